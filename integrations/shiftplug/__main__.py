@@ -1,0 +1,5 @@
+"""`python -m shiftplug` is the `shiftplug` command."""
+
+from shiftplug.cli._app import main
+
+raise SystemExit(main())

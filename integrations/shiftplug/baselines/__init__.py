@@ -1,0 +1,3 @@
+"""The methods and providers that the papers compare with."""
+
+__all__: list[str] = []

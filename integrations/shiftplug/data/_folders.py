@@ -1,0 +1,155 @@
+"""Folders of class folders: which files count, what their labels are, and how an image is read."""
+
+import functools
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from shiftplug._errors import ShiftplugError, brief
+from shiftplug.data._arrays import MAX_LABEL
+from shiftplug.data._preprocessing import Preprocessing
+from shiftplug.data._sets import ImageSet
+
+_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir"}
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in name order, without what operating systems and editors leave there."""
+    return sorted(
+        path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _CLUTTER
+    )
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.is_dir()]
+
+
+def image_files(folder: Path) -> Iterator[Path]:
+    """Every image below `folder`."""
+    for path in visible(folder):
+        if path.is_dir():
+            yield from image_files(path)
+        elif path.suffix.lower() in _SUFFIXES:
+            yield path
+
+
+def class_name(folder: Path) -> str:
+    return unicodedata.normalize("NFC", folder.name)  # macOS spells accents in its own way
+
+
+def number_classes(names: Iterable[str]) -> dict[str, int]:
+    """The label of each class folder: its own number, its ImageNet index, or its place in name order."""
+    ordered = sorted(set(names))
+    if all(name.isdecimal() and int(name) <= MAX_LABEL for name in ordered):
+        if len(set(map(int, ordered))) == len(ordered):
+            return {name: int(name) for name in ordered}
+    elif all(name[0] == "n" and name[1:].isdecimal() for name in ordered):
+        from timm.data import ImageNetInfo  # slow to import
+
+        indices = {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
+        if indices.keys() >= set(ordered):
+            return {name: indices[name] for name in ordered}
+    return {name: label for label, name in enumerate(ordered)}
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode in ("1", "L", "LA") or image.mode.startswith("I")
+
+
+def _converted(image: Image.Image, channels: int | None) -> Image.Image:
+    mode = "L" if channels == 1 or (channels is None and _is_grey(image)) else "RGB"
+    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+
+
+def as_bytes(image: Image.Image, to: Preprocessing | None = None) -> Tensor:
+    """A PIL image of any mode as CHW bytes."""
+    to = to or Preprocessing()
+    return torch.from_numpy(np.atleast_3d(np.array(to.resize(_converted(image, to.channels))))).permute(
+        2, 0, 1
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ShiftplugError(f"cannot read the image {path}: {brief(error)}") from error
+
+
+class FolderSet(ImageSet):
+    """One folder of class folders. `numbers` also covers the classes that only its sibling sets have."""
+
+    def __init__(self, folder: Path, numbers: dict[str, int]) -> None:
+        found = [(file, numbers[class_name(sub)]) for sub in subfolders(folder) for file in image_files(sub)]
+        if not found:
+            raise ShiftplugError(f"{folder} has no images in class folders")
+        found.sort(key=lambda pair: pair[1])
+        names = {label: name for name, label in numbers.items()}
+        classes = [names.get(label, str(label)) for label in range(max(names) + 1)]
+        super().__init__(torch.tensor([label for _, label in found]), classes, str(folder))
+        self.files = tuple(file for file, _ in found)
+        self.numbers = numbers
+
+    @property
+    def labelled_by_place(self) -> bool:
+        """Whether the labels come from nothing but the order of the folders' names."""
+        return (
+            list(self.numbers.values()) == list(range(len(self.numbers))) and not self.classes[0].isdecimal()
+        )
+
+    def renumbered(self) -> Self:
+        """With its class folders numbered 0, 1, 2, ..., as by a model that was trained on just these."""
+        result = self.fitted(self.preprocessing)
+        used = sorted(self.numbers.values())
+        result.labels = torch.searchsorted(torch.tensor(used), self.labels)
+        result.classes = [self.classes[label] for label in used]
+        result.numbers = {name: label for label, name in enumerate(result.classes)}
+        return result
+
+    @functools.cached_property
+    def _usual(self) -> tuple[int, tuple[int, int]]:
+        return _usual_shape(self.files)
+
+    def read(self, rows: Tensor) -> Tensor:
+        to = self.preprocessing
+        to = replace(to, channels=to.channels or self._usual[0], size=to.size or self._usual[1])
+        images = []
+        for row in rows.tolist():
+            with _opened(self.files[row]) as image:
+                images.append(as_bytes(ImageOps.exif_transpose(image), to))
+        return torch.stack(images)
+
+    def check(self, rows: Tensor) -> None:
+        for row in rows.tolist():
+            with _opened(self.files[row]) as image:
+                image.draft(None, (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
+                image.load()
+
+    def order(self) -> Tensor:
+        return torch.randperm(len(self))
+
+
+def _usual_shape(files: Sequence[Path]) -> tuple[int, tuple[int, int]]:
+    """One channel if every image is grey, or else three; and the commonest height and width."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    grey = True
+    for file in files:
+        with _opened(file) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes[image.size if turned else (image.height, image.width)] += 1
+            grey &= _is_grey(image)
+    return 1 if grey else 3, sizes.most_common(1)[0][0]

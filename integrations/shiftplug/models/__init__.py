@@ -1,0 +1,3 @@
+"""Classifiers from timm and from users' own code."""
+
+__all__: list[str] = []

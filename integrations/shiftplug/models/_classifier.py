@@ -1,0 +1,70 @@
+"""Gives any network one interface: images on the [0, 1] scale in, plain logits out."""
+
+from dataclasses import asdict, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._errors import ShiftplugError
+from shiftplug._records import fingerprint
+from shiftplug.data._preprocessing import Preprocessing
+
+
+class Classifier(nn.Module):
+    """`network` behind its normalisation. `source` records where it came from."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing | None = None,
+        source: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        preprocessing = preprocessing or Preprocessing()
+        self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
+        self.source = source or {"spec": type(network).__name__}
+        like = next(
+            (t for t in chain(network.parameters(), network.buffers()) if t.is_floating_point()), None
+        )
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(preprocessing, name)).view(-1, 1, 1)
+            self.register_buffer(name, values if like is None else values.to(like), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.network((images - self.mean) / self.std)
+        if isinstance(output, dict):
+            output = output.get("logits", output)
+        output = getattr(output, "logits", output)
+        logits = output[0] if isinstance(output, tuple | list) else output
+        if not (isinstance(logits, Tensor) and logits.ndim == 2):
+            got = (
+                f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            )
+            raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
+        return logits
+
+
+def _channels(network: nn.Module) -> int | None:
+    """Whether image files are to be read as grey or as colour, if the first convolution tells."""
+    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
+    return first.in_channels if first is not None and first.in_channels in (1, 3) else None
+
+
+def describe_model(model: nn.Module) -> dict[str, Any]:
+    """The record of a model, with the hash of the weights that it has now."""
+    if not isinstance(model, nn.Module):
+        raise ShiftplugError(
+            f"the model must be a torch.nn.Module, not {type(model).__name__}; see load_model"
+        )
+    classifier = model if isinstance(model, Classifier) else Classifier(model)
+    weights = (value for value in model.state_dict().values() if isinstance(value, Tensor))
+    return classifier.source | {
+        "sha256": fingerprint(weights),
+        "preprocessing": asdict(classifier.preprocessing),
+    }
