@@ -1,0 +1,44 @@
+"""The command's entry point. Commands import torch only when they run, so that `plugins` and `--help` are quick."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from shiftplug._errors import ShiftplugError
+from shiftplug.cli import _condense, _demo, _evaluate, _plugins, _score
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (_demo.demo, _plugins.plugins, _evaluate.evaluate, _condense.condense, _score.score):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def shiftplug(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Adapt a classifier to drifting images, or condense a data set."""
+    if context.invoked_subcommand is None:
+        typer.echo(version("shiftplug") if show_version else context.get_help())
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Bad input is one line on standard error."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            return app(arguments, prog_name="shiftplug", standalone_mode=False) or 0
+        except typer.TyperException as error:
+            _say("error", error.format_message())
+            return error.exit_code
+        except (ShiftplugError, OSError) as error:
+            _say("error", error)
+            return 1

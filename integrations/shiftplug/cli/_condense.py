@@ -1,0 +1,87 @@
+"""`shiftplug condense`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import shiftplug
+from shiftplug._errors import ShiftplugError
+from shiftplug._registry import registry
+from shiftplug.cli import _arguments as arguments
+from shiftplug.cli._output import console, progress_bar, show, write_results
+from shiftplug.evaluation._tables import table
+
+if TYPE_CHECKING:
+    from shiftplug import CondensedSet
+
+
+def condense(
+    *,
+    provider: Annotated[str, typer.Option(metavar="NAME", help="How to make the set.")] = "dc",
+    data: arguments.Data,
+    root: arguments.Root = None,
+    size: arguments.Size = None,
+    ipc: Annotated[int, typer.Option(min=1, metavar="N", help="Images for each class.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file; a .png goes beside it.")],
+    option: arguments.Options = None,
+    seed: arguments.Seed = 0,
+    device: arguments.Device = None,
+    json_file: arguments.Json = None,
+) -> None:
+    """Turn a training set into a few images a class."""
+    (options,) = arguments.share_options([registry().select("provider", provider)], option)
+    sides = arguments.numbers("--size", size, int)
+    if out == arguments.STDOUT or not out.name:
+        raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
+    arguments.check_outputs([out, _sheet(out), json_file], inputs=[data])
+
+    train = shiftplug.load_data(data, split="train", root=root, size=sides)
+    unfinished = out.with_name(f"{out.name}.checkpoint")
+    with progress_bar("Condensing") as progress:
+        small = shiftplug.provide(
+            provider,
+            train,
+            ipc=ipc,
+            seed=seed,
+            device=device,
+            progress=progress,
+            checkpoint=unfinished,
+            **options,
+        )
+    saved = save(small, out)
+
+    row = [
+        provider,
+        out,
+        saved["sheet"],
+        saved["classes"],
+        saved["images"],
+        " x ".join(map(str, saved["shape"])),
+    ]
+    header = ["provider", "file", "contact sheet", "classes", "images", "shape", "seconds"]
+    show(
+        console(json_file),
+        table("Condensed set", header, [[*row, f"{small.provenance['seconds']:.1f}"]], left=3),
+    )
+    write_results(json_file, condense=[saved])
+
+
+def _sheet(out: Path) -> Path:
+    return out.with_suffix(".png")
+
+
+def save(small: "CondensedSet", out: Path) -> dict[str, Any]:
+    """Write the set and its contact sheet, and return their entry for a results file."""
+    from shiftplug.evaluation._pictures import save_contact_sheet
+
+    small.save(out)
+    save_contact_sheet(small, _sheet(out))
+    return {
+        "file": str(out),
+        "sheet": str(_sheet(out)),
+        "classes": len(small.labels.unique()),
+        "images": len(small),
+        "shape": list(small.images.shape[1:]),
+        "provenance": small.provenance,
+    }

@@ -1,0 +1,67 @@
+"""Results as terminal tables. Every cell is `Text`, so that a user's names are never read as markup."""
+
+import io
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from shiftplug.evaluation._results import Report, Score
+
+UNLIMITED = 10_000  # columns
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> Table:
+    """A plain table. The columns after the first `left` hold numbers."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    made.title, made.title_justify, made.min_width = Text(title, "bold"), "left", cell_len(title)
+    for index, name in enumerate(header):
+        made.add_column(Text(name), justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(str(cell)) for cell in row))
+    return made
+
+
+def error_tables(reports: Sequence["Report"], width: int = UNLIMITED) -> list[Table]:
+    """A row for each method and a column for each domain, continued in further tables past `width`."""
+    columns = [["mean", *(f"{report.mean_error:.1f}" for report in reports)]]
+    columns += [[name, *(f"{report.errors[name]:.1f}" for report in reports)] for name in reports[0].errors]
+    columns += [["seconds", *(f"{report.seconds:.1f}" for report in reports)]]
+    blocks: list[list[list[str]]] = []
+    for column in columns:
+        if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
+            blocks.append([["method", *(report.method for report in reports)]])
+        blocks[-1].append(column)
+    tables = []
+    for block in blocks:
+        header, *rows = zip(*block, strict=True)
+        tables.append(table("continued" if tables else "Online error (%)", header, rows))
+    return tables
+
+
+def score_table(scores: Sequence["Score"]) -> Table:
+    header = ["provider", "arch", "augmentation", "epochs", "images", "networks", "accuracy"]
+    rows = [
+        [
+            score.provenance["set"].get("provider", "unknown"),
+            score.arch,
+            score.protocol["augment"],
+            score.protocol["epochs"],
+            score.provenance["set"]["images"],
+            len(score.accuracies),
+            f"{score.accuracy:.1f}" + ("" if score.std is None else f" +/- {score.std:.1f}"),
+        ]
+        for score in scores
+    ]
+    return table("Test accuracy (%)", header, rows, left=3)
+
+
+def as_text(*tables: Table) -> str:
+    text = io.StringIO()
+    Console(file=text, width=UNLIMITED, color_system=None, force_jupyter=False).print(*tables)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
