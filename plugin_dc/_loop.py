@@ -52,9 +52,7 @@ def dc(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> CondensedSet
                 run.progress(iteration * outer + step + 1, o.iterations * outer)
 
     images = denormalize(synthetic.flatten(0, 1), data.mean, data.std)
-    return CondensedSet(
-        images, labels, provenance={"options": {"outer": outer, "inner": inner, "chunk": chunk}}
-    )
+    return CondensedSet(images, labels, provenance={"options": {"outer": outer, "inner": inner, "chunk": chunk}})
 
 
 def condense(

@@ -19,15 +19,6 @@ def default_chunk(shape: tuple[int, int, int], device: torch.device) -> int:
     return max(1, (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) // (shape[1] * shape[2]))
 
 
-def _keep_heap() -> None:
-    """Stop glibc from handing each chunk's memory back to the system, only to fault it in again.
-
-    It trims its heap above twice the largest block freed so far, counting blocks up to 32 MiB (see
-    M_MMAP_THRESHOLD in mallopt(3)). This block is never touched, so it costs nothing under any allocator.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
-
-
 def _summed_loss(network: nn.Module, images: Tensor, label: int) -> Tensor:
     return -F.log_softmax(network(images), dim=1)[:, label].sum()
 
@@ -38,10 +29,7 @@ def real_gradient(network: nn.Module, images: Tensor, label: int, chunk: int) ->
     This is exact only because no layer mixes the images of a batch.
     """
     weights = matched_weights(network)
-    parts = (
-        torch.autograd.grad(_summed_loss(network, x, label) / len(images), weights)
-        for x in images.split(chunk)
-    )
+    parts = (torch.autograd.grad(_summed_loss(network, x, label) / len(images), weights) for x in images.split(chunk))
     total = next(parts)
     for part in parts:
         for running, gradient in zip(total, part, strict=True):
@@ -49,23 +37,18 @@ def real_gradient(network: nn.Module, images: Tensor, label: int, chunk: int) ->
     return total
 
 
-def image_gradient(
-    network: nn.Module, real: Iterable[Tensor], synthetic: Tensor, chunk: int
-) -> tuple[Tensor, Tensor]:
+def image_gradient(network: nn.Module, real: Iterable[Tensor], synthetic: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
     """The distance summed over classes, and its gradient with respect to `synthetic`.
 
     `real` gives a batch for each class in turn, and `synthetic` is (classes, ipc, C, H, W). A class's distance
     depends on its own images alone, so each graph is freed before the next is built.
     """
-    _keep_heap()
     weights = matched_weights(network)
     distances, gradients = [], []
     for label, batch in enumerate(real):
         target = real_gradient(network, batch, label, chunk)
         images = synthetic[label].detach().requires_grad_()
-        own = torch.autograd.grad(
-            _summed_loss(network, images, label) / len(images), weights, create_graph=True
-        )
+        own = torch.autograd.grad(_summed_loss(network, images, label) / len(images), weights, create_graph=True)
         apart = distance(own, target)
         gradients.append(torch.autograd.grad(apart, images)[0])
         distances.append(apart.detach())

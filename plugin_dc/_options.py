@@ -13,9 +13,7 @@ Momentum = Annotated[float, Interval(ge=0, lt=1)]
 class Options:
     iterations: Annotated[int, Ge(0), "Freshly initialised networks to match on"] = 1000
     outer: Annotated[int | None, Gt(0), "Image steps on each network; left out, ipc chooses"] = None
-    inner: Annotated[int | None, Ge(0), "Epochs of network training between them; left out, ipc chooses"] = (
-        None
-    )
+    inner: Annotated[int | None, Ge(0), "Epochs of network training between them; left out, ipc chooses"] = None
     real_batch: Annotated[int, Gt(0), "Real images of a class in each gradient"] = 256
     init: Annotated[Literal["noise", "real"], "What the synthetic images start as"] = "noise"
     image_lr: Annotated[float, Gt(0), "SGD's rate for the images"] = 0.1

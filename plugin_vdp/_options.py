@@ -13,9 +13,7 @@ SIZES = {"cifar": 4, "imagenet": 30}
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    preset: Annotated[Literal["cifar", "imagenet"] | None, "Whose defaults; left out, image size chooses"] = (
-        None
-    )
+    preset: Annotated[Literal["cifar", "imagenet"] | None, "Whose defaults; left out, image size chooses"] = None
 
     specific: Annotated[bool, "Use the domain-specific prompt"] = True
     agnostic: Annotated[bool, "Use the domain-agnostic prompt"] = True
@@ -25,16 +23,14 @@ class Options:
 
     lr: Annotated[float, Ge(0), "The student's learning rate"] = 1e-3
     optimizer: Annotated[Literal["adam", "sgd"], "The student's optimizer; sgd has momentum 0.9"] = "adam"
-    ema: Annotated[float, Interval(ge=0, le=1), "The share of itself that the teacher keeps at a step"] = (
-        0.999
-    )
+    ema: Annotated[float, Interval(ge=0, le=1), "The share of itself that the teacher keeps at a step"] = 0.999
     augment: Annotated[Literal["cotta", "flip", "noise"], "h, applied to the teacher's input"] = "cotta"
     predictor: Annotated[Literal["teacher", "student"], "Whose prediction is returned"] = "teacher"
     statistics: Annotated[Literal["batch", "stored"], "What BatchNorm normalises by"] = "batch"
 
     alpha: Annotated[float, Ge(0), "The weight of the homeostatic term"] = 1.0
     xi: Annotated[float, Gt(0), "Keeps Lambda finite where a parameter did not move"] = 1e-3
-    delta: Annotated[
-        Literal["domain", "step"], "Lambda divides by the change over a domain, or its last step"
-    ] = "domain"
+    delta: Annotated[Literal["domain", "step"], "Lambda divides by the change over a domain, or its last step"] = (
+        "domain"
+    )
     threshold: Annotated[float, Ge(0), "The change in mean confidence that ends a domain"] = 0.25

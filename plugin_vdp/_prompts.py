@@ -50,9 +50,7 @@ class Prompts(nn.Module):
         for patch, offset in ((self.specific, -self.distance), (self.agnostic, self.distance)):
             if patch is not None:
                 left = corner[1] + max(offset, 0)
-                images = images + F.pad(
-                    patch, (left, width - left - self.size, top, height - top - self.size)
-                )
+                images = images + F.pad(patch, (left, width - left - self.size, top, height - top - self.size))
         return images
 
     @torch.no_grad()

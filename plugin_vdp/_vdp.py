@@ -19,7 +19,7 @@ from shiftplug.toolkit import check_options, choose_preset, cotta_augment, use_b
 AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "cotta": cotta_augment,
     "flip": lambda images: images.flip(3),
-    "noise": lambda images: images + 0.02 * torch.randn_like(images),
+    "noise": lambda images: images + 0.02 * torch.randn_like(images, dtype=torch.float32).to(images),
 }
 
 
@@ -74,10 +74,8 @@ class VDP(Method):
 
         self.optimizer.zero_grad()
         loss.backward()
-        if not all(value.isfinite().all() for value in (loss, *(p.grad for p in self.student.parameters()))):
-            raise ShiftplugError(
-                "vdp: the loss or its gradient is not finite; nothing was learned from the batch"
-            )
+        if not all(p.grad is not None and p.grad.isfinite().all() for p in self.student.parameters()):
+            raise ShiftplugError("vdp: the prompts' gradient is absent or not finite; nothing was learned")
         self._descend(shifted=self.detector(logits))
         self.teacher.follow(self.student, o.ema)
         return logits

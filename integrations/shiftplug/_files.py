@@ -14,9 +14,7 @@ def check_writable(path: PathLike) -> None:
     """Refuse now a path that could not be written after the work. Creates nothing."""
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
-        raise ShiftplugError(
-            f"cannot write {path}: it is a {'folder' if target.is_dir() else 'special file'}"
-        )
+        raise ShiftplugError(f"cannot write {path}: it is a {'folder' if target.is_dir() else 'special file'}")
     folder = next(parent for parent in target.parents if parent.exists())
     try:
         tempfile.TemporaryFile(dir=folder).close()

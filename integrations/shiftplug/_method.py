@@ -39,9 +39,7 @@ class Method(nn.Module):
         }
         with learning():
             own = copy.deepcopy(model)
-            self.model = (
-                (own if isinstance(own, Classifier) else Classifier(own)).eval().requires_grad_(False)
-            )
+            self.model = (own if isinstance(own, Classifier) else Classifier(own)).eval().requires_grad_(False)
             floats = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
             # An empty tensor that follows `.to()`, and so tells the device and the precision.
             self.register_buffer("_anchor", next(floats, torch.empty(0)).new_empty(0), persistent=False)
@@ -111,21 +109,11 @@ class Method(nn.Module):
                     self._restart(())
 
     def _checked(self, images: Tensor) -> Tensor:
-        if not (
-            isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()
-        ):
-            got = (
-                f"{images.dtype} {tuple(images.shape)}"
-                if isinstance(images, Tensor)
-                else type(images).__name__
-            )
-            raise ShiftplugError(
-                f"a batch must be a non-empty float NCHW tensor on the [0, 1] scale, not {got}"
-            )
+        if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
+            got = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
+            raise ShiftplugError(f"a batch must be a non-empty float NCHW tensor on the [0, 1] scale, not {got}")
         if self._shape and images.shape[1] != self._shape[0]:
-            raise ShiftplugError(
-                f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}"
-            )
+            raise ShiftplugError(f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}")
         # A copy: a tensor made in inference mode cannot join a graph.
         batch = images.detach().to(self._anchor, copy=True)
         if not batch.isfinite().all():
@@ -195,12 +183,7 @@ def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> M
     if not (isinstance(method, nn.Module) and hasattr(method, "reset") and hasattr(method, "predict")):
         raise ShiftplugError(f"{entry.full_name} did not return an nn.Module with reset() and predict()")
     described = method.provenance["model"] if isinstance(method, Method) else describe_model(model)
-    record = {
-        "method": entry.name,
-        "owner": f"{entry.owner} {entry.version}",
-        "options": values,
-        "seed": seed,
-    }
+    record = {"method": entry.name, "owner": f"{entry.owner} {entry.version}", "options": values, "seed": seed}
     built: Any = method  # a plugin may keep the contract without the base class
     built.provenance = record | {"model": described}
     return built

@@ -38,9 +38,7 @@ class Option:
 
     @property
     def help(self) -> str:
-        return " ".join(
-            note for note in getattr(self.annotation, "__metadata__", ()) if isinstance(note, str)
-        )
+        return " ".join(note for note in getattr(self.annotation, "__metadata__", ()) if isinstance(note, str))
 
     @property
     def type(self) -> str:

@@ -84,9 +84,7 @@ class Registry:
         if not found:
             known = ", ".join(sorted({entry.name for entry in self.entries if entry.kind == kind}))
             problem = f"{name!r} is a {named[0].kind}, not a {kind}" if named else f"unknown {kind} {name!r}"
-            raise ShiftplugError(
-                "; ".join([problem, f"{kind}s: {known or 'none'}", *map(str, self.failures)])
-            )
+            raise ShiftplugError("; ".join([problem, f"{kind}s: {known or 'none'}", *map(str, self.failures)]))
         return found[0]
 
 
@@ -122,24 +120,16 @@ def _registrations(point: EntryPoint, owner: str, version: str) -> list[Entry]:
     found: list[Entry] = []
 
     def register(
-        kind: Kind,
-        name: str,
-        factory: str | Callable[..., Any],
-        *,
-        options: type | None = None,
-        summary: str = "",
+        kind: Kind, name: str, factory: str | Callable[..., Any], *, options: type | None = None, summary: str = ""
     ) -> None:
-        found.append(
-            _validated(Entry(kind, name, owner, version, factory, options or NoOptions, str(summary)))
-        )
+        declared = NoOptions if options is None else options
+        found.append(_validated(Entry(kind, name, owner, version, factory, declared, str(summary))))
 
     for kind in _RESERVED:
         hook = getattr(manager.hook, f"register_{kind}s")
         for implementation in hook.get_hookimpls():
             if implementation.kwargnames:  # pluggy would pass the default, never our value
-                raise ShiftplugError(
-                    f"argument {implementation.kwargnames[0]!r} of {hook.name} has a default"
-                )
+                raise ShiftplugError(f"argument {implementation.kwargnames[0]!r} of {hook.name} has a default")
         hook(register=functools.partial(register, kind))
     if not found:
         raise ShiftplugError("it registers nothing; is @shiftplug.hookimpl on its hook?")

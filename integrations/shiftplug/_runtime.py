@@ -1,5 +1,6 @@
 """The conditions that work runs under: its device, its random state, and autograd."""
 
+import functools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,8 +58,19 @@ def seeded(seed: int, *keys: int, device: torch.device | None = None) -> Iterato
         cudnn.deterministic, cudnn.benchmark = flags
 
 
+@functools.cache
+def _keep_heap() -> None:
+    """Stop glibc from handing each pass's activations back to the system, only to fault them in again.
+
+    It trims its heap above twice the largest block freed so far, counting blocks up to 32 MiB (see
+    M_MMAP_THRESHOLD in mallopt(3)). This block is never touched, so it costs nothing under any allocator.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 @contextmanager
 def learning() -> Iterator[None]:
     """Allow gradients, even inside a host's `no_grad` or `inference_mode`."""
+    _keep_heap()
     with torch.inference_mode(False), torch.enable_grad():
         yield

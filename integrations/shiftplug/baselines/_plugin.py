@@ -6,9 +6,7 @@ from shiftplug._hooks import Register, hookimpl
 @hookimpl
 def register_methods(register: Register) -> None:
     register("source", "shiftplug.baselines._methods:Source", summary="The model as it is")
-    register(
-        "norm", "shiftplug.baselines._methods:Norm", summary="BatchNorm uses the test batch's statistics"
-    )
+    register("norm", "shiftplug.baselines._methods:Norm", summary="BatchNorm uses the test batch's statistics")
 
 
 @hookimpl

@@ -18,8 +18,7 @@ for command in (_demo.demo, _plugins.plugins, _evaluate.evaluate, _condense.cond
 
 @app.callback(invoke_without_command=True)
 def shiftplug(
-    context: typer.Context,
-    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     """Adapt a classifier to drifting images, or condense a data set."""
     if context.invoked_subcommand is None:

@@ -16,26 +16,17 @@ STDOUT = Path("-")
 Data = Annotated[
     str,
     typer.Option(
-        metavar="NAME_OR_PATH",
-        help="mnist, fashion-mnist, an .npz, a folder of class folders, or a folder of those.",
+        metavar="NAME_OR_PATH", help="mnist, fashion-mnist, an .npz, a folder of class folders, or a folder of those."
     ),
 ]
-Root = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where named data sets are kept [~/.cache/shiftplug].")
-]
+Root = Annotated[Path | None, typer.Option(metavar="DIR", help="Where named data sets are kept [~/.cache/shiftplug].")]
 Size = Annotated[str | None, typer.Option(metavar="N|H,W", help="Resize and crop images to this size.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The same seed gives the same result.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="cpu, cuda, cuda:1, ... [cuda if there is one].")
-]
-Json = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", help="Also write JSON; - is standard output.")
-]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="cpu, cuda, cuda:1, ... [cuda if there is one].")]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write JSON; - is standard output.")]
 Options = Annotated[
     list[str] | None,
-    typer.Option(
-        "--option", "-o", metavar="KEY=VALUE", help="Set a plugin's option; see `shiftplug plugins`."
-    ),
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set a plugin's option; see `shiftplug plugins`."),
 ]
 
 
@@ -65,15 +56,9 @@ def share_options(entries: Sequence[Entry], pairs: Sequence[str] | None) -> list
         if not equals:
             raise ShiftplugError(f"-o takes KEY=VALUE, not {pair!r}")
         name, _, key = spelt.strip().rpartition(".")
-        takers = [
-            i
-            for i, entry in enumerate(entries)
-            if key in known[i] and name in ("", entry.name, entry.full_name)
-        ]
+        takers = [i for i, entry in enumerate(entries) if key in known[i] and name in ("", entry.name, entry.full_name)]
         if not takers:
-            valid = (
-                f"{e.name} takes {', '.join(keys) or 'none'}" for e, keys in zip(entries, known, strict=True)
-            )
+            valid = (f"{e.name} takes {', '.join(keys) or 'none'}" for e, keys in zip(entries, known, strict=True))
             raise ShiftplugError(f"unknown option {spelt!r}; {'; '.join(valid)}")
         for index in takers:
             given[index][key] = value.strip()
@@ -87,7 +72,5 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | 
         if path is not None and path != STDOUT:
             check_writable(path)
             if (target := path.expanduser().resolve()) in taken:
-                raise ShiftplugError(
-                    f"{path} is already an input or an output of this command; choose another name"
-                )
+                raise ShiftplugError(f"{path} is already an input or an output of this command; choose another name")
             taken.add(target)

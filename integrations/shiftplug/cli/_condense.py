@@ -40,30 +40,13 @@ def condense(
     unfinished = out.with_name(f"{out.name}.checkpoint")
     with progress_bar("Condensing") as progress:
         small = shiftplug.provide(
-            provider,
-            train,
-            ipc=ipc,
-            seed=seed,
-            device=device,
-            progress=progress,
-            checkpoint=unfinished,
-            **options,
+            provider, train, ipc=ipc, seed=seed, device=device, progress=progress, checkpoint=unfinished, **options
         )
     saved = save(small, out)
 
-    row = [
-        provider,
-        out,
-        saved["sheet"],
-        saved["classes"],
-        saved["images"],
-        " x ".join(map(str, saved["shape"])),
-    ]
+    row = [provider, out, saved["sheet"], saved["classes"], saved["images"], " x ".join(map(str, saved["shape"]))]
     header = ["provider", "file", "contact sheet", "classes", "images", "shape", "seconds"]
-    show(
-        console(json_file),
-        table("Condensed set", header, [[*row, f"{small.provenance['seconds']:.1f}"]], left=3),
-    )
+    show(console(json_file), table("Condensed set", header, [[*row, f"{small.provenance['seconds']:.1f}"]], left=3))
     write_results(json_file, condense=[saved])
 
 

@@ -51,15 +51,11 @@ def demo(
     sets, scores = [], []
     for name, options in _PROVIDERS.items():
         with progress_bar(f"Making {name}'s set") as progress:
-            small = shiftplug.provide(
-                f"shiftplug:{name}", train, ipc=1, progress=progress, **common, **options
-            )
+            small = shiftplug.provide(f"shiftplug:{name}", train, ipc=1, progress=progress, **common, **options)
         sets.append(save(small, out / f"{name}.safetensors"))
         with progress_bar(f"Scoring {name}'s set") as progress:
             scores.append(shiftplug.score(small, test, progress=progress, **common))
     show(screen, score_table(scores))
 
     screen.print(f"Pictures: {', '.join(map(str, pictures))}")
-    write_results(
-        json_file, evaluate=list(map(asdict, reports)), condense=sets, score=list(map(asdict, scores))
-    )
+    write_results(json_file, evaluate=list(map(asdict, reports)), condense=sets, score=list(map(asdict, scores)))

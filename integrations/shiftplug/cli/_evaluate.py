@@ -15,24 +15,16 @@ from shiftplug.evaluation._tables import error_tables
 
 def evaluate(
     *,
-    method: Annotated[
-        str, typer.Option(metavar="NAMES", help="Methods to compare, such as source,norm,vdp.")
-    ],
+    method: Annotated[str, typer.Option(metavar="NAMES", help="Methods to compare, such as source,norm,vdp.")],
     model: Annotated[str, typer.Option(metavar="SPEC", help="timm:NAME, FILE.py:FACTORY or MODULE:FACTORY.")],
     checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's weights.")] = None,
-    mean: Annotated[
-        str | None, typer.Option(metavar="R,G,B", help="The mean that the model expects.")
-    ] = None,
+    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="The mean that the model expects.")] = None,
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation that it expects.")] = None,
     size: arguments.Size = None,
     data: arguments.Data,
     root: arguments.Root = None,
-    batch_size: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="[200; 64 for large images]")
-    ] = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Images to play of each domain.")
-    ] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="[200; 64 for large images]")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Images to play of each domain.")] = None,
     option: arguments.Options = None,
     seed: arguments.Seed = 0,
     device: arguments.Device = None,
@@ -54,17 +46,11 @@ def evaluate(
     on = choose_device(device)
     domains = shiftplug.load_domains(data, root=root)
     classifier = shiftplug.load_model(model, checkpoint=checkpoint, **preprocessing)
-    methods = [
-        shiftplug.adapt(name, classifier, seed=seed, **own) for name, own in zip(names, options, strict=True)
-    ]
+    methods = [shiftplug.adapt(name, classifier, seed=seed, **own) for name, own in zip(names, options, strict=True)]
     with progress_bar("Evaluating", heading=f"Domains, in order: {', '.join(domains)}") as progress:
-        reports = compare(
-            methods, domains, batch_size=batch_size, limit=limit, seed=seed, device=on, progress=progress
-        )
+        reports = compare(methods, domains, batch_size=batch_size, limit=limit, seed=seed, device=on, progress=progress)
 
-    reports = [
-        replace(report, method=name) for report, name in zip(reports, names, strict=True)
-    ]  # with any owner
+    reports = [replace(report, method=name) for report, name in zip(reports, names, strict=True)]  # with any owner
     out = console(json_file)
     show(out, *error_tables(reports, out.width))
     write_results(json_file, evaluate=list(map(asdict, reports)))

@@ -19,10 +19,7 @@ def plugins(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     """List the installed methods and providers, with their options."""
     found = registry()
     if as_json:
-        listing = {
-            "plugins": list(map(_described, found.entries)),
-            "failures": list(map(asdict, found.failures)),
-        }
+        listing = {"plugins": list(map(_described, found.entries)), "failures": list(map(asdict, found.failures))}
         print(json.dumps({"format": FORMAT, "version": VERSION, **listing}, indent=2, default=str))
         return
 
@@ -31,15 +28,8 @@ def plugins(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     show(out, table("Plugins", ["name", "kind", "owner", "summary"], rows, left=4))
     for entry in found.entries:
         if options := list_options(entry.options).values():
-            rows = [
-                [o.name, "required" if o.required else _spelt(o.default), o.type, o.help] for o in options
-            ]
-            show(
-                out,
-                table(
-                    f"Options of {entry.full_name}", ["option", "default", "takes", "meaning"], rows, left=4
-                ),
-            )
+            rows = [[o.name, "required" if o.required else _spelt(o.default), o.type, o.help] for o in options]
+            show(out, table(f"Options of {entry.full_name}", ["option", "default", "takes", "meaning"], rows, left=4))
     for failure in found.failures:
         out.print(str(failure), style="red")
 
@@ -54,6 +44,4 @@ def _described(entry: Entry) -> dict[str, Any]:
         | {"required": o.required, "help": o.help}
         for o in list_options(entry.options).values()
     ]
-    return {key: getattr(entry, key) for key in ("name", "kind", "owner", "version", "summary")} | {
-        "options": options
-    }
+    return {key: getattr(entry, key) for key in ("name", "kind", "owner", "version", "summary")} | {"options": options}

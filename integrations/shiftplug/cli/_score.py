@@ -20,12 +20,9 @@ def score(
     arch: Annotated[str, typer.Option(metavar="NAMES", help="Architectures to train.")] = "convnet",
     networks: Annotated[int, typer.Option(min=1, metavar="N", help="Networks to train of each.")] = 1,
     augment: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="none or crop-scale-rotate [the second for mnist only]."),
+        str | None, typer.Option(metavar="NAME", help="none or crop-scale-rotate [the second for mnist only].")
     ] = None,
-    epochs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="[300; 1000 with augmentation]")
-    ] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="[300; 1000 with augmentation]")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Test images to use.")] = None,
     seed: arguments.Seed = 0,
     device: arguments.Device = None,
@@ -46,9 +43,7 @@ def score(
     for name in names:
         with progress_bar(f"Scoring on {name}") as progress:
             scores.append(
-                shiftplug.score(
-                    small, test, arch=name, seed=seed, device=device, progress=progress, **settings
-                )
+                shiftplug.score(small, test, arch=name, seed=seed, device=device, progress=progress, **settings)
             )
 
     show(console(json_file), score_table(scores))

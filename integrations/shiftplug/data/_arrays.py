@@ -67,9 +67,7 @@ def as_images(images: Any, source: str) -> Tensor:
     if array.ndim == 3:
         array = array[:, None]
     elif array.ndim != 4 or not {shape[1], shape[3]} & {1, 3}:
-        raise ShiftplugError(
-            f"{source} has images of shape {shape}; give NHW, NHWC or NCHW, with 1 or 3 channels"
-        )
+        raise ShiftplugError(f"{source} has images of shape {shape}; give NHW, NHWC or NCHW, with 1 or 3 channels")
     elif shape[1] not in (1, 3):
         array = array.transpose(0, 3, 1, 2)
     elif shape[3] in (1, 3):
@@ -84,9 +82,7 @@ def as_images(images: Any, source: str) -> Tensor:
     if not np.isfinite([low, high]).all():
         raise ShiftplugError(f"{source} has pixels that are NaN or infinite")
     if low < -_OVERSHOOT:
-        raise ShiftplugError(
-            f"{found}: they look normalised; give floats from 0 to 1, with no mean or std applied"
-        )
+        raise ShiftplugError(f"{found}: they look normalised; give floats from 0 to 1, with no mean or std applied")
     if high > 1 + _OVERSHOOT:
         raise ShiftplugError(f"{found}; floats must run from 0 to 1: divide by 255, or store them as uint8")
     return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
@@ -95,9 +91,7 @@ def as_images(images: Any, source: str) -> Tensor:
 def as_labels(labels: Any, source: str) -> Tensor:
     array = _as_numpy(labels, "labels", source)
     if array.shape[1:] not in ((), (1,)) or array.ndim == 0:
-        raise ShiftplugError(
-            f"{source} has labels of shape {array.shape}; give one class number for each image"
-        )
+        raise ShiftplugError(f"{source} has labels of shape {array.shape}; give one class number for each image")
     numbers = array.astype(np.float64).reshape(-1)
     wrong = ~((numbers >= 0) & (numbers <= MAX_LABEL) & (numbers == numbers.round()))
     if wrong.any():

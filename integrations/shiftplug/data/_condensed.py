@@ -41,13 +41,9 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
         std: Sequence[float] | None = None,
         provenance: dict[str, Any] | None = None,
     ) -> None:
-        if not (
-            isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()
-        ):
+        if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
             raise ShiftplugError("a condensed set's images must be a non-empty float NCHW tensor")
-        self.images = images.detach().to(
-            "cpu", torch.float32, memory_format=torch.contiguous_format, copy=True
-        )
+        self.images = images.detach().to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
         if not self.images.isfinite().all():
             raise ShiftplugError("the condensed set has pixels that are NaN or infinite")
         self.labels = as_labels(labels, "the condensed set")

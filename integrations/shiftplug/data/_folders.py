@@ -25,9 +25,7 @@ _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir"}
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries in name order, without what operating systems and editors leave there."""
-    return sorted(
-        path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _CLUTTER
-    )
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _CLUTTER)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -76,9 +74,7 @@ def _converted(image: Image.Image, channels: int | None) -> Image.Image:
 def as_bytes(image: Image.Image, to: Preprocessing | None = None) -> Tensor:
     """A PIL image of any mode as CHW bytes."""
     to = to or Preprocessing()
-    return torch.from_numpy(np.atleast_3d(np.array(to.resize(_converted(image, to.channels))))).permute(
-        2, 0, 1
-    )
+    return torch.from_numpy(np.atleast_3d(np.array(to.resize(_converted(image, to.channels))))).permute(2, 0, 1)
 
 
 @contextmanager
@@ -107,9 +103,7 @@ class FolderSet(ImageSet):
     @property
     def labelled_by_place(self) -> bool:
         """Whether the labels come from nothing but the order of the folders' names."""
-        return (
-            list(self.numbers.values()) == list(range(len(self.numbers))) and not self.classes[0].isdecimal()
-        )
+        return list(self.numbers.values()) == list(range(len(self.numbers))) and not self.classes[0].isdecimal()
 
     def renumbered(self) -> Self:
         """With its class folders numbered 0, 1, 2, ..., as by a model that was trained on just these."""

@@ -65,9 +65,7 @@ def _parts(data: PathLike) -> tuple[dict[str, Callable[[], ImageSet]], bool]:
         raise ShiftplugError(f"data must be a name or a path, not {type(data).__name__}")
     path = Path(data).expanduser()
     if not data or not path.exists():
-        raise ShiftplugError(
-            f"data {str(data)!r} is neither a path that exists nor one of {', '.join(NAMES)}"
-        )
+        raise ShiftplugError(f"data {str(data)!r} is neither a path that exists nor one of {', '.join(NAMES)}")
     if not path.is_dir():
         return {path.stem: partial(read_npz, path)}, True
 

@@ -32,7 +32,7 @@ class Preprocessing:
         if self.size is None or size == self.size:
             return picture
         resized = _transform(self)(picture)
-        return resized.clamp(0, 1) if isinstance(resized, Tensor) else resized  # bicubic overshoots
+        return resized if isinstance(picture, Image) else resized.clamp(0, 1)  # bicubic overshoots
 
 
 @functools.cache
@@ -41,11 +41,7 @@ def _transform(to: Preprocessing) -> Callable[[Any], Any]:
 
     assert to.size is not None
     transform = create_transform(
-        (3, *to.size),
-        interpolation=to.interpolation,
-        crop_pct=to.crop,
-        crop_mode=to.crop_mode,
-        normalize=False,
+        (3, *to.size), interpolation=to.interpolation, crop_pct=to.crop, crop_mode=to.crop_mode, normalize=False
     )
     transform.transforms.pop()  # the conversion to a tensor
     return transform

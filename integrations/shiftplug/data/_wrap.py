@@ -55,9 +55,7 @@ class _Wrapped(ImageSet):
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise ShiftplugError(f"{source} is not an (image, label) pair")
         image = as_bytes(item[0]) if isinstance(item[0], Image.Image) else item[0]
-        return as_images(image[None] if isinstance(image, Tensor) else np.asarray(image)[None], source), item[
-            1
-        ]
+        return as_images(image[None] if isinstance(image, Tensor) else np.asarray(image)[None], source), item[1]
 
     def check(self, rows: Tensor) -> None:
         if len({shape[:1] if self.preprocessing.size else shape for shape in self.shapes}) > 1:

@@ -34,12 +34,7 @@ def train_classifier(train: ArraySet, seed: int, progress: Progress) -> nn.Modul
     with seeded(seed):
         layers: list[nn.Module] = []
         for inputs, outputs in ((1, 16), (16, 32), (32, 64)):
-            layers += [
-                nn.Conv2d(inputs, outputs, 3, padding=1),
-                nn.BatchNorm2d(outputs),
-                nn.ReLU(),
-                nn.MaxPool2d(2),
-            ]
+            layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
         network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 2 * 2, 10))
         optimizer = torch.optim.Adam(network.parameters(), lr=2e-3)
         for epoch in range(_EPOCHS):

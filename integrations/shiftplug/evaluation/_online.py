@@ -12,7 +12,7 @@ import torch
 
 from shiftplug._errors import ShiftplugError, whole_number
 from shiftplug._method import Method
-from shiftplug._records import environment, fingerprint, plain
+from shiftplug._records import environment, plain
 from shiftplug._runtime import Progress, choose_device, no_progress, seeded
 from shiftplug.data._wrap import Data
 from shiftplug.evaluation._results import Report
@@ -37,9 +37,9 @@ def evaluate(
     `limit` keeps that many images of each domain, and `seed` shuffles those that need it. `batch_size` is 200
     for small images and 64 for large. The method stays on its own device unless `device` is given.
     """
-    return compare(
-        [method], domains, batch_size=batch_size, limit=limit, seed=seed, device=device, progress=progress
-    )[0]
+    return compare([method], domains, batch_size=batch_size, limit=limit, seed=seed, device=device, progress=progress)[
+        0
+    ]
 
 
 def compare(
@@ -72,9 +72,7 @@ def compare(
     return [_play(method, stream, protocol, lambda: report(next(done), total)) for method in methods]
 
 
-def _play(
-    method: Method, stream: Sequence[Domain], protocol: dict[str, Any], tick: Callable[[], None]
-) -> Report:
+def _play(method: Method, stream: Sequence[Domain], protocol: dict[str, Any], tick: Callable[[], None]) -> Report:
     device = device_of(method)
     protocol = protocol | {"earlier_batches": getattr(method, "batches", None)}
     errors, records, seconds = {}, {}, 0.0
@@ -82,7 +80,7 @@ def _play(
         wrong, digest = 0, hashlib.sha256()
         with seeded(protocol["seed"], 1, index):  # a user's Dataset may draw random numbers
             for images, labels in domain.batches(protocol["batch_size"]):
-                digest.update(fingerprint([images, labels]).encode())
+                digest.update(images.numpy().tobytes())
                 started = time.perf_counter()
                 logits = method(images.to(device)).detach().cpu()
                 seconds += time.perf_counter() - started
@@ -90,6 +88,7 @@ def _play(
                     raise ShiftplugError(f"the model's output is NaN in {domain.name!r}; check its weights")
                 wrong += int((logits.argmax(dim=1) != labels).sum())
                 tick()
+        digest.update(domain.data.labels[domain.rows].numpy().tobytes())
         errors[domain.name] = 100 * wrong / len(domain.rows)
         records[domain.name] = domain.data.origin | {"sha256": digest.hexdigest()}
 

@@ -20,7 +20,7 @@ _MOST_CLASSES, _MOST_IMAGES = 100, 10  # on a contact sheet
 def _draw(axes: Axes, images: Tensor, title: str, *, across: bool = False) -> None:
     """Images in a column, or a row, clipped to [0, 1]."""
     framed = torch.nn.functional.pad(images.cpu().clamp(0, 1).expand(-1, 3, -1, -1), (0, 1, 0, 1), value=1)
-    axes.imshow(torch.cat(list(framed), dim=2 if across else 1).permute(1, 2, 0), interpolation="nearest")
+    axes.imshow(torch.cat(list(framed), dim=2 if across else 1).permute(1, 2, 0).numpy(), interpolation="nearest")
     axes.set_title(title, fontsize=9, parse_math=False)
     axes.set_anchor("N")
     axes.set_axis_off()
@@ -43,11 +43,7 @@ def save_contact_sheet(small: CondensedSet, path: PathLike) -> None:
     drawn = 0
     for place, label in enumerate(shown):
         images, name = small.images[small.labels == label][:depth], small.classes[label]
-        _draw(
-            figure.add_subplot(rows, columns, place + 1),
-            images,
-            name if len(name) < 15 else f"{name[:12]}...",
-        )
+        _draw(figure.add_subplot(rows, columns, place + 1), images, name if len(name) < 15 else f"{name[:12]}...")
         drawn += len(images)
     part = "" if drawn == len(small) else f"{drawn} of "
     figure.suptitle(f"{small.provenance.get('provider', 'set')}: {part}{len(small)} images", parse_math=False)
@@ -64,11 +60,9 @@ def save_stream_picture(reports: Sequence[Report], samples: Mapping[str, Tensor]
     width = 0.8 / len(reports)
     for index, report in enumerate(reports):
         places = [column - 0.4 + (index + 0.5) * width for column in range(len(samples))]
-        bars = axes.bar(
-            places, list(report.errors.values()), width, label=f"{report.method}: {report.mean_error:.1f}"
-        )
+        bars = axes.bar(places, list(report.errors.values()), width, label=f"{report.method}: {report.mean_error:.1f}")
         axes.bar_label(bars, fmt="%.1f", fontsize=8)
     axes.set(ylabel="online error (%)", xticks=[], xlim=(-0.5, len(samples) - 0.5))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(title="mean", frameon=False)
+    figure.legend(title="mean error", loc="outside right center", frameon=False)
     _save(figure, path)

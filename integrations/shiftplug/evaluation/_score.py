@@ -57,28 +57,20 @@ def score(
 
     with seeded(seed, 0):
         real = _fitted(as_image_set(test), small)
-        rows = real.order()[:limit]
+        rows = real.order()[:limit].sort().values
         real_labels, real_images = _labels_in(small, real, rows), real.read(rows)
     if real_images.shape[1:] != small.images.shape[1:]:
         ours, theirs = (" x ".join(map(str, x.shape[1:])) for x in (small.images, real_images))
-        raise ShiftplugError(
-            f"the set's images are {ours}, but those of {real.origin['source']} are {theirs}"
-        )
+        raise ShiftplugError(f"the set's images are {ours}, but those of {real.origin['source']} are {theirs}")
     made_from = small.provenance.get("data", {})
     if made_from.get("sha256") == fingerprint(real_images[real_labels == k] for k in real_labels.unique()):
-        warnings.warn(
-            "the test images are those that the set was made from; accuracy will look high", stacklevel=2
-        )
+        warnings.warn("the test images are those that the set was made from; accuracy will look high", stacklevel=2)
     if augment is None:
-        augment = (
-            "crop-scale-rotate" if "mnist" in (real.origin["source"], made_from.get("source")) else "none"
-        )
+        augment = "crop-scale-rotate" if "mnist" in (real.origin["source"], made_from.get("source")) else "none"
     epochs = epochs or (300 if augment == "none" else 1000)
 
     test_batch = max(1, _TEST_PIXELS // small.images[0, 0].numel())
-    batches = list(
-        zip(real_images.to(on).split(test_batch), real_labels.to(on).split(test_batch), strict=True)
-    )
+    batches = list(zip(real_images.to(on).split(test_batch), real_labels.to(on).split(test_batch), strict=True))
     done, total, report = itertools.count(1), networks * (epochs + len(batches)), progress or no_progress
 
     def tick() -> None:
@@ -121,15 +113,12 @@ def _labels_in(small: CondensedSet, real: ImageSet, rows: Tensor) -> Tensor:
     """
     present = small.labels.unique().tolist()
     named = all(
-        len(set(names)) == len(names) and not "".join(names).isdecimal()
-        for names in (small.classes, real.classes)
+        len(set(names)) == len(names) and not "".join(names).isdecimal() for names in (small.classes, real.classes)
     )
     outputs = {small.classes[label] if named else label: output for output, label in enumerate(present)}
     keys = [real.classes[label] if named else label for label in real.labels[rows].tolist()]
     if unknown := set(keys) - outputs.keys():
-        raise ShiftplugError(
-            f"the set has no image of these test classes: {some(sorted(map(repr, unknown)))}"
-        )
+        raise ShiftplugError(f"the set has no image of these test classes: {some(sorted(map(repr, unknown)))}")
     return torch.tensor([outputs[key] for key in keys])
 
 
@@ -143,9 +132,7 @@ def _trained(
     optimizer = torch.optim.SGD(network.parameters(), **_SGD)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [(epochs + 1) // 2], gamma=0.1)
     for _ in range(epochs):
-        train_epoch(
-            network, optimizer, images, labels, batch_size=_BATCH_SIZE, augment=_AUGMENTATIONS[augment]
-        )
+        train_epoch(network, optimizer, images, labels, batch_size=_BATCH_SIZE, augment=_AUGMENTATIONS[augment])
         schedule.step()
         tick()
     if not all(parameter.isfinite().all() for parameter in network.parameters()):
@@ -159,8 +146,6 @@ def _correct(
 ) -> int:
     correct = 0
     for images, labels in batches:
-        correct += int(
-            (network(normalize(as_float(images), small.mean, small.std)).argmax(dim=1) == labels).sum()
-        )
+        correct += int((network(normalize(as_float(images), small.mean, small.std)).argmax(dim=1) == labels).sum())
         tick()
     return correct

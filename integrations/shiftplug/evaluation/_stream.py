@@ -31,9 +31,7 @@ def device_of(method: Method) -> torch.device:
     return next((t.device for t in [*method.parameters(), *method.buffers()]), torch.device("cpu"))
 
 
-def open_stream(
-    methods: Sequence[Method], domains: Mapping[str, Data], limit: int | None, seed: int
-) -> list[Domain]:
+def open_stream(methods: Sequence[Method], domains: Mapping[str, Data], limit: int | None, seed: int) -> list[Domain]:
     """The stream for methods that share one model."""
     if not isinstance(domains, Mapping) or not domains:
         raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
@@ -43,9 +41,7 @@ def open_stream(
     for index, (name, data) in enumerate(domains.items()):
         with seeded(seed, 0, index):
             images = as_image_set(data)
-            images = images.fitted(
-                wanted if wanted.size else replace(images.preprocessing, channels=wanted.channels)
-            )
+            images = images.fitted(wanted if wanted.size else replace(images.preprocessing, channels=wanted.channels))
             rows = images.order()[:limit]
             images.check(rows)
             outputs = min(_outputs(method, images.batch(rows[:1]), name) for method in methods)
@@ -62,9 +58,7 @@ def _outputs(method: Method, sample: Tensor, domain: str) -> int:
         raise
     except Exception as error:
         shape = " x ".join(map(str, sample.shape[1:]))
-        raise ShiftplugError(
-            f"the model cannot take the {shape} images of {domain!r}: {brief(error)}"
-        ) from error
+        raise ShiftplugError(f"the model cannot take the {shape} images of {domain!r}: {brief(error)}") from error
 
 
 def _labelled_for(images: ImageSet, outputs: int, domain: str) -> ImageSet:

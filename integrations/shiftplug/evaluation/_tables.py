@@ -37,7 +37,7 @@ def error_tables(reports: Sequence["Report"], width: int = UNLIMITED) -> list[Ta
         if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
             blocks.append([["method", *(report.method for report in reports)]])
         blocks[-1].append(column)
-    tables = []
+    tables: list[Table] = []
     for block in blocks:
         header, *rows = zip(*block, strict=True)
         tables.append(table("continued" if tables else "Online error (%)", header, rows))

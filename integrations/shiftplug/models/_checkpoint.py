@@ -27,9 +27,7 @@ def read_checkpoint(path: PathLike) -> dict[str, Tensor]:
             break
         content = inner[0]
     if not (isinstance(content, Mapping) and any(isinstance(value, Tensor) for value in content.values())):
-        raise ShiftplugError(
-            f"checkpoint {path} holds no state dict, at its top or under {', '.join(_WRAPPERS)}"
-        )
+        raise ShiftplugError(f"checkpoint {path} holds no state dict, at its top or under {', '.join(_WRAPPERS)}")
     return {str(key): value for key, value in content.items()}
 
 
@@ -43,10 +41,7 @@ def _read(path: Path) -> Any:
             if head[8:] == b"{":  # eight bytes of length, then safetensors' JSON header
                 return safetensors.torch.load(file.read())
             # Training scripts often save their arguments. A Namespace is only data.
-            with (
-                torch.serialization.safe_globals([argparse.Namespace]),
-                warnings.catch_warnings(action="ignore"),
-            ):
+            with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             # PyTorch's own message advises loading the file unsafely.

@@ -19,19 +19,14 @@ class Classifier(nn.Module):
     std: Tensor
 
     def __init__(
-        self,
-        network: nn.Module,
-        preprocessing: Preprocessing | None = None,
-        source: dict[str, Any] | None = None,
+        self, network: nn.Module, preprocessing: Preprocessing | None = None, source: dict[str, Any] | None = None
     ) -> None:
         super().__init__()
         self.network = network
         preprocessing = preprocessing or Preprocessing()
         self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
         self.source = source or {"spec": type(network).__name__}
-        like = next(
-            (t for t in chain(network.parameters(), network.buffers()) if t.is_floating_point()), None
-        )
+        like = next((t for t in chain(network.parameters(), network.buffers()) if t.is_floating_point()), None)
         for name in ("mean", "std"):
             values = torch.tensor(getattr(preprocessing, name)).view(-1, 1, 1)
             self.register_buffer(name, values if like is None else values.to(like), persistent=False)
@@ -43,9 +38,7 @@ class Classifier(nn.Module):
         output = getattr(output, "logits", output)
         logits = output[0] if isinstance(output, tuple | list) else output
         if not (isinstance(logits, Tensor) and logits.ndim == 2):
-            got = (
-                f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            )
+            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
         return logits
 
@@ -59,12 +52,7 @@ def _channels(network: nn.Module) -> int | None:
 def describe_model(model: nn.Module) -> dict[str, Any]:
     """The record of a model, with the hash of the weights that it has now."""
     if not isinstance(model, nn.Module):
-        raise ShiftplugError(
-            f"the model must be a torch.nn.Module, not {type(model).__name__}; see load_model"
-        )
+        raise ShiftplugError(f"the model must be a torch.nn.Module, not {type(model).__name__}; see load_model")
     classifier = model if isinstance(model, Classifier) else Classifier(model)
     weights = (value for value in model.state_dict().values() if isinstance(value, Tensor))
-    return classifier.source | {
-        "sha256": fingerprint(weights),
-        "preprocessing": asdict(classifier.preprocessing),
-    }
+    return classifier.source | {"sha256": fingerprint(weights), "preprocessing": asdict(classifier.preprocessing)}

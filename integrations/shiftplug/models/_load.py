@@ -33,18 +33,14 @@ def load_model(
     place, _, name = ("timm", "", spec[5:]) if spec.startswith("timm:") else spec.rpartition(":")
     if not (place and name):
         examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"timm:{name or 'NAME'}, FILE.py:FACTORY"
-        raise ShiftplugError(
-            f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY"
-        )
+        raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
     means, stds, sides = _per_channel("mean", mean), _per_channel("std", std), as_size(size)
     if stds is not None and min(stds) <= 0:
         raise ShiftplugError(f"std must be above 0, not {min(stds):g}")
 
     with learning(), seeded(0):  # so that a model without a checkpoint is at least the same each time
         weights = None if checkpoint is None else read_checkpoint(checkpoint)
-        network, own = (
-            build_timm(name, weights) if place == "timm" else (build_user(place, name), Preprocessing())
-        )
+        network, own = build_timm(name, weights) if place == "timm" else (build_user(place, name), Preprocessing())
         if weights is not None and checkpoint is not None:
             load_weights(network, weights, checkpoint)
         preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
@@ -57,9 +53,7 @@ def _per_channel(name: str, numbers: Numbers | None) -> tuple[float, ...] | None
         return None
     values = np.asarray(numbers).reshape(-1)
     if values.dtype.kind not in "uif" or len(values) not in (1, 3) or not np.isfinite(values).all():
-        raise ShiftplugError(
-            f"{name} takes one finite number, or one for each of three channels, not {numbers!r}"
-        )
+        raise ShiftplugError(f"{name} takes one finite number, or one for each of three channels, not {numbers!r}")
     if values.max() > 10:  # far above any mean or std of [0, 1] pixels
         raise ShiftplugError(f"{name} must be on the [0, 1] scale; divide {numbers!r} by 255")
     return tuple(map(float, values))

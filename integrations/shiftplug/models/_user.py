@@ -46,9 +46,7 @@ def _call(module: ModuleType, place: str, name: str) -> nn.Module:
     try:
         factory = operator.attrgetter(name)(module)
     except AttributeError:
-        own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise ShiftplugError(f"{place} has no {name!r}; it defines {some(own, 10) or 'nothing'}") from None
     try:
         network = factory()

@@ -50,4 +50,4 @@ def cotta_augment(images: Tensor) -> Tensor:
     shift = _uniform(-1 / 8, 1 / 8, 1, 2) * torch.tensor([images.shape[3], images.shape[2]])
     x = warp(x, _uniform(-15, 15, 1), _uniform(0.9, 1.1, 1, 1).expand(1, 2), shift.round(), "border")
     x = v2.RandomHorizontalFlip()(v2.GaussianBlur(5, sigma=(0.001, 0.5))(x))
-    return (x + 0.005 * torch.randn_like(x)).clamp(0, 1)
+    return (x + 0.005 * torch.randn_like(x, dtype=torch.float32).to(x)).clamp(0, 1)

@@ -43,17 +43,23 @@ class AveragePool(nn.Module):
 
 
 def convnet(shape: tuple[int, int, int], classes: int) -> nn.Module:
-    """Three blocks of 3 x 3 convolution, instance norm, ReLU and pooling, then a linear layer."""
+    """Three blocks of 3 x 3 convolution, instance norm, ReLU and pooling, then a linear layer.
+
+    No block pools below the 4 x 4 that the paper's images end at. Instance norm over fewer pixels has
+    gradients too erratic to match: on 8 x 8 digits, the condensed set then does worse than a random one.
+    """
     channels, height, width = shape
-    if min(height, width) < 8:
-        raise ShiftplugError(f"convnet needs images of at least 8 x 8, not {height} x {width}; resize them")
+    if height * width == 1:
+        raise ShiftplugError("convnet needs images of more than one pixel")
     margin = 2 if (height, width) == (28, 28) else 0  # the paper pads MNIST to 32 x 32
+    height, width = height + 2 * margin, width + 2 * margin
     layers: list[nn.Module] = []
     for inputs, padding in ((channels, 1 + margin), (128, 1), (128, 1)):
-        convolution = nn.Conv2d(inputs, 128, 3, padding=padding)
-        layers += [convolution, nn.GroupNorm(128, 128), nn.ReLU(inplace=True), AveragePool()]
-    features = 128 * ((height + 2 * margin) // 8) * ((width + 2 * margin) // 8)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, classes))
+        layers += [nn.Conv2d(inputs, 128, 3, padding=padding), nn.GroupNorm(128, 128), nn.ReLU(inplace=True)]
+        if min(height, width) >= 8:
+            layers.append(AveragePool())
+            height, width = height // 2, width // 2
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * height * width, classes))
 
 
 NETWORKS: dict[str, Callable[[tuple[int, int, int], int], nn.Module]] = {"convnet": convnet}
