@@ -1,0 +1,75 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from shiftplug._registry import registry
+from shiftplug.toolkit import seeded
+from support import Net, toy_data
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    with seeded(0):
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def model():
+    return Net().eval()
+
+
+@pytest.fixture
+def npz(tmp_path):
+    """A small training set of three classes, as a file."""
+    images, labels = toy_data()
+    np.savez(tmp_path / "toy.npz", images=images.numpy(), labels=labels.numpy(), classes=["ant", "bee", "cat"])
+    return tmp_path / "toy.npz"
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Gives the path of a part of the reference data, or skips. CI sets SHIFTPLUG_REQUIRE_DATA, and fails."""
+
+    def find(part):
+        root = os.environ.get("SHIFTPLUG_TEST_DATA")
+        if root and (path := Path(root).expanduser() / part).exists():
+            return path
+        stop = pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip
+        stop(f"needs {part} of the reference data in $SHIFTPLUG_TEST_DATA; see docs/development.md")
+
+    return find
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lays out a distribution as pip would, with one plugin module, and makes the registry look again."""
+
+    def install(distribution, source, entry_point="plugin"):
+        module = f"{distribution}_{tmp_path.name}".replace("-", "_")
+        info = tmp_path / f"{distribution.replace('-', '_')}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[shiftplug]\n{entry_point} = {module}\n")
+        (tmp_path / f"{module}.py").write_text(f"import shiftplug\n{source}")
+        monkeypatch.syspath_prepend(tmp_path)
+        registry.cache_clear()
+
+    yield install
+    registry.cache_clear()

@@ -1,0 +1,64 @@
+"""Small models and data that many tests share."""
+
+import random
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+
+class Net(nn.Sequential):
+    """Has what trips methods up: BatchNorm2d, BatchNorm1d and dropout. Takes any image size."""
+
+    def __init__(self, channels=3, classes=3):
+        super().__init__(
+            nn.Conv2d(channels, 8, 3, padding=1),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Dropout(0.5),
+            nn.Linear(8, 8),
+            nn.BatchNorm1d(8),
+            nn.Linear(8, classes),
+        )
+
+
+def batches(count, size=6, shape=(3, 12, 12), device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.rand(size, *shape, generator=generator).to(device) for _ in range(count)]
+
+
+def toy_data(per_class=6, shape=(3, 8, 8), classes=3):
+    """Bytes, NCHW, with the classes interleaved. Each class is its own pattern under noise."""
+    generator = torch.Generator().manual_seed(2)
+    labels = torch.arange(classes).repeat(per_class)
+    patterns = torch.randint(200, (classes, *shape), generator=generator)
+    return (patterns[labels] + torch.randint(56, (len(labels), *shape), generator=generator)).byte(), labels
+
+
+def write_folder(folder, images, labels, classes):
+    for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder / classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(folder / classes[label] / f"{index:03}.png")
+    return folder
+
+
+def snapshot(module):
+    return {key: value.clone() for key, value in module.state_dict().items()}
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def random_state():
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
+    numpy = np.random.get_state()
+    return (
+        [state.tolist() for state in (torch.get_rng_state(), *gpus)],
+        numpy[1].tolist(),
+        numpy[2],
+        random.getstate(),
+    )

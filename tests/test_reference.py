@@ -1,0 +1,75 @@
+"""Both jobs on real data. These skip without the reference data."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import plain_dc
+import shiftplug
+from plugin_dc._matching import default_chunk, image_gradient
+from shiftplug.toolkit import build_network, normalize
+
+
+@pytest.fixture(scope="module")
+def resnet20(reference):
+    checkpoint = reference("weights/cifar10_resnet20.th")
+    shared = Path(os.environ.get("SHIFTPLUG_SHARED", Path(__file__).parents[2] / "shared"))
+    spec = f"{reference(shared.resolve() / 'cifar_resnet.py')}:resnet20"
+    return shiftplug.load_model(spec, checkpoint=checkpoint, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def test_the_stream_errors(resnet20, reference, device):
+    domains = shiftplug.load_domains(reference("stream"))
+    methods = {name: shiftplug.adapt(name, resnet20) for name in ("source", "norm", "vdp")}
+    error = {
+        name: shiftplug.evaluate(method, domains, batch_size=100, device=device).mean_error
+        for name, method in methods.items()
+    }
+    assert (error["source"], error["norm"]) == pytest.approx((51.69, 28.59), abs=0.05)
+    assert error["vdp"] <= error["norm"] + 0.5
+    # Not by standing still: the prompt that predicts has moved by whole grey levels.
+    assert methods["vdp"].teacher.specific.square().mean().sqrt() > 2 / 255
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "mean", "std"),
+    [("mnist", "MNIST", 0.1307, 0.3081), ("fashion-mnist", "FashionMNIST", 0.2861, 0.3530)],
+)
+def test_named_data_has_the_published_statistics(reference, name, folder, mean, std):
+    root = reference(folder).parent
+    small = shiftplug.provide("random", shiftplug.load_data(name, root=root), ipc=1)
+    assert (*small.mean, *small.std) == pytest.approx((mean, std), abs=1e-4)
+    assert (small.provenance["data"]["images"], len(shiftplug.load_data(name, split="test", root=root))) == (
+        60_000,
+        10_000,
+    )
+
+
+def test_a_short_condensation_of_mnist_beats_random(reference, device):
+    root = reference("MNIST").parent
+    train, test = (shiftplug.load_data("mnist", split=split, root=root) for split in ("train", "test"))
+    condensed = shiftplug.provide("dc", train, ipc=1, iterations=60, real_batch=16, device=device)
+    accuracies = [
+        shiftplug.score(small, test, augment="none", epochs=100, limit=1000, device=device).accuracy
+        for small in (condensed, shiftplug.provide("random", train, ipc=1))
+    ]
+    assert accuracies[0] > accuracies[1] + 15
+
+
+def test_the_tuned_step_is_the_plain_one_on_cifar10(reference):
+    data = shiftplug.ClassImages(shiftplug.load_data(reference("cifar10"), split="test"))
+    network, stock = build_network("convnet", data.shape, 10), plain_dc.convnet(3, 10)
+    stock.load_state_dict(network.state_dict())
+    real = [normalize(data.sample(label, 20), data.mean, data.std) for label in range(10)]
+    synthetic = torch.randn(10, 1, *data.shape)
+    tuned = image_gradient(network, real, synthetic, default_chunk(data.shape, synthetic.device))[1]
+    plain = plain_dc.image_gradient(stock, real, synthetic)[1]
+    assert (tuned - plain).norm() < 1e-2 * plain.norm()  # float32: rounding can flip a ReLU
+
+
+def test_photographs_get_their_imagenet_labels(reference):
+    photos = shiftplug.load_data(reference("photos"))
+    assert (len(photos), len(photos.labels.unique())) == (1000, 430)
+    assert photos.labels.max() > 900
