@@ -58,3 +58,9 @@ class Prompts(nn.Module):
         """The teacher's update: theta' = ema * theta' + (1 - ema) * theta."""
         for own, other in zip(self.parameters(), student.parameters(), strict=True):
             own.lerp_(other, 1 - ema)
+
+    @torch.no_grad()
+    def restore(self, chance: float) -> None:
+        """CoTTA's stochastic restoration. Nothing else bounds the prompts on a long stream."""
+        for patch in self.parameters():
+            patch.masked_fill_((torch.rand(patch.shape) < chance).to(patch.device), 0)

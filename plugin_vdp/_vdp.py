@@ -73,11 +73,13 @@ class VDP(Method):
         logits = self.model(taught) if o.predictor == "teacher" else student
 
         self.optimizer.zero_grad()
-        loss.backward()
+        if loss.requires_grad:  # it does not if the model detaches its input
+            loss.backward()
         if not all(p.grad is not None and p.grad.isfinite().all() for p in self.student.parameters()):
             raise ShiftplugError("vdp: the prompts' gradient is absent or not finite; nothing was learned")
         self._descend(shifted=self.detector(logits))
         self.teacher.follow(self.student, o.ema)
+        self.student.restore(o.restore)
         return logits
 
     def _descend(self, shifted: bool) -> None:

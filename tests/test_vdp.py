@@ -16,7 +16,7 @@ from support import Net, assert_same, batches, snapshot
 
 
 def test_gradients_reach_only_the_prompts(model):
-    method = VDP(model)
+    method = VDP(model, restore=0)
     weights = snapshot(method.model)
     for images in batches(3):
         method(images.requires_grad_())
@@ -31,7 +31,7 @@ def test_gradients_reach_only_the_prompts(model):
 def test_matches_the_equations_written_out(delta):
     model = Net().double().eval()
     lr, ema, alpha, xi = 0.5, 0.7, 3.0, 0.01
-    options = {"size": 3, "placement": "top-left", "distance": 4, "augment": "flip", "optimizer": "sgd"}
+    options = {"size": 3, "placement": "top-left", "distance": 4, "augment": "flip", "optimizer": "sgd", "restore": 0}
     method = VDP(model, lr=lr, ema=ema, alpha=alpha, xi=xi, delta=delta, threshold=0.01, **options)
 
     backbone = copy.deepcopy(model)
@@ -75,7 +75,7 @@ def test_matches_the_equations_written_out(delta):
 
 def test_the_prompts_lower_the_loss_that_they_are_trained_on(model):
     (images,) = batches(1, size=16)
-    method = VDP(model, augment="flip", placement="center", size=8, ema=1.0, lr=0.01, predictor="student")
+    method = VDP(model, restore=0, augment="flip", placement="center", size=8, ema=1.0, lr=0.01, predictor="student")
     target = method.predict(images.flip(3)).softmax(1)
     divergences = [F.kl_div(method(images).log_softmax(1), target, reduction="batchmean") for _ in range(40)]
     assert divergences[-1] < 0.9 * divergences[0]
@@ -108,7 +108,7 @@ def two_domains(**options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 12 * 12, 3, bias=False))
     model[1].weight.data = 10 * (model[1].weight.data - model[1].weight.data.mean(1, keepdim=True))
-    method = VDP(model, placement="center", augment="flip", lr=1e-3, **options)
+    method = VDP(model, placement="center", augment="flip", lr=1e-3, restore=0, **options)
     stream = batches(40, size=64)
     for images in stream[:20]:
         method(images)
@@ -197,7 +197,7 @@ def test_the_imagenet_preset_has_the_papers_size(model):
 def test_learns_without_batchnorm(augment):
     method = VDP(nn.Sequential(nn.Flatten(), nn.Linear(3 * 12 * 12, 3)), augment=augment)
     method(batches(1)[0])
-    assert method.student.specific.all()
+    assert method.teacher.specific.all()
 
 
 def test_prompts_that_do_not_fit_are_refused_before_any_change(model):
@@ -224,3 +224,16 @@ def test_the_class_is_the_registered_method(model):
     assert_same([direct(x) for x in batches(3)], [registered(x) for x in batches(3)])
     with pytest.raises(ValueError, match="valid options: preset"):
         VDP(model, rate=0.1)
+
+
+def test_restoration_zeroes_its_share_of_the_student(model):
+    method = VDP(model, size=12, restore=0.25)
+    method(batches(1)[0])
+    assert float((method.student.specific == 0).float().mean()) == pytest.approx(0.25, abs=0.07)
+    assert method.teacher.specific.all()
+
+
+def test_a_model_that_passes_no_gradient_is_refused(model):
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+    with pytest.raises(ValueError, match="gradient is absent"):
+        VDP(model)(batches(1)[0])
