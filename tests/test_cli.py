@@ -33,7 +33,7 @@ def test_evaluate_gives_what_the_python_call_gives(run, model, npz):
     status, out, err = run(f"{EVALUATE} source,vdp {flags} -o lr=0.5 -o vdp.ema=0 --json new/results.json")
     assert status == 0
     assert "Domains, in order: toy" in err
-    assert "8/8" in err
+    assert "4/4" in err
     assert "left" in err
 
     loaded = shiftplug.load_model("support:Net", checkpoint="net.pt", mean=(0.1, 0.2, 0.3), std=0.5)

@@ -218,7 +218,7 @@ def test_named_data_is_fetched_once_or_refused_with_the_way_out(name, cls, tmp_p
 
 def test_class_images_by_hand():
     images = torch.tensor([0, 255, 255, 255]).byte().view(4, 1, 1).expand(4, 2, 2)
-    data = shiftplug.ClassImages(as_image_set((images, [5, 2, 5, 5])))
+    data = shiftplug.ClassImages((images, [5, 2, 5, 5]))
     assert (data.classes, data.counts, data.shape) == (["2", "5"], [1, 3], (1, 2, 2))
     assert (*data.mean, *data.std) == pytest.approx((0.75, 3**0.5 / 4))
     assert sorted(data.sample(1, 99)[:, 0, 0, 0].tolist()) == [0, 1, 1]

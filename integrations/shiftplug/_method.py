@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shiftplug._errors import ShiftplugError, whole_number
+from shiftplug._errors import ShiftplugError, brief, whole_number
 from shiftplug._registry import registry
 from shiftplug._runtime import learning, seeded
 from shiftplug.models._classifier import Classifier, describe_model
@@ -38,7 +38,10 @@ class Method(nn.Module):
             "model": describe_model(model),
         }
         with learning():
-            own = copy.deepcopy(model)
+            try:
+                own = copy.deepcopy(model)
+            except Exception as error:
+                raise ShiftplugError(f"a method needs a copy of the model, and that failed: {brief(error)}") from error
             self.model = (own if isinstance(own, Classifier) else Classifier(own)).eval().requires_grad_(False)
             floats = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
             # An empty tensor that follows `.to()`, and so tells the device and the precision.

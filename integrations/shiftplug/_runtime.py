@@ -39,7 +39,8 @@ def seeded(seed: int, *keys: int, device: torch.device | None = None) -> Iterato
     value = int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1)[0])
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[torch.empty(0, device=device).device.index])
+        index = torch.empty(0, device=device).device.index  # this also starts CUDA, which makes its generators
+        generators.append(torch.cuda.default_generators[index])
     cudnn = torch.backends.cudnn
     states = [generator.get_state() for generator in generators]
     python, numpy, flags = random.getstate(), np.random.get_state(), (cudnn.deterministic, cudnn.benchmark)

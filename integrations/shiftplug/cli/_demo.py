@@ -12,8 +12,8 @@ from shiftplug.cli._condense import save
 from shiftplug.cli._output import console, progress_bar, show, write_results
 from shiftplug.evaluation._tables import error_tables, score_table
 
-# With their owner, so that another plugin's use of a name cannot stop the demo.
-_METHODS = ("shiftplug:source", "shiftplug:norm", "shiftplug:vdp")
+# Chosen with their owner, so that another plugin's use of a name cannot stop the demo.
+_METHODS = ("source", "norm", "vdp")
 _PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc": {"iterations": 100, "real_batch": 32}}
 
 
@@ -30,7 +30,6 @@ def demo(
 
     from shiftplug._runtime import choose_device
     from shiftplug.evaluation._demo import digits, drifting, train_classifier
-    from shiftplug.evaluation._online import compare
     from shiftplug.evaluation._pictures import save_stream_picture
 
     common: dict[str, Any] = {"seed": seed, "device": choose_device(device)}
@@ -41,9 +40,11 @@ def demo(
     with progress_bar("Training") as progress:
         model = train_classifier(train, seed, progress)
     domains = drifting(test, seed)
-    methods = [shiftplug.adapt(name, model, seed=seed) for name in _METHODS]
-    with progress_bar("Adapting") as progress:
-        reports = compare(methods, domains, batch_size=50, progress=progress, **common)
+    reports = []
+    for name in _METHODS:
+        with progress_bar(f"Playing to {name}") as progress:
+            method = shiftplug.adapt(f"shiftplug:{name}", model, seed=seed)
+            reports.append(shiftplug.evaluate(method, domains, batch_size=50, progress=progress, **common))
     save_stream_picture(reports, {name: domain.images[:3] for name, domain in domains.items()}, pictures[0])
     show(screen, *error_tables(reports, screen.width))
 

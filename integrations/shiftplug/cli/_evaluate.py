@@ -41,16 +41,23 @@ def evaluate(
     arguments.check_outputs([json_file], inputs=[checkpoint, data, model.rpartition(":")[0]])
 
     from shiftplug._runtime import choose_device
-    from shiftplug.evaluation._online import compare
+    from shiftplug.evaluation._online import play
+    from shiftplug.evaluation._stream import open_stream
 
     on = choose_device(device)
     domains = shiftplug.load_domains(data, root=root)
     classifier = shiftplug.load_model(model, checkpoint=checkpoint, **preprocessing)
-    methods = [shiftplug.adapt(name, classifier, seed=seed, **own) for name, own in zip(names, options, strict=True)]
-    with progress_bar("Evaluating", heading=f"Domains, in order: {', '.join(domains)}") as progress:
-        reports = compare(methods, domains, batch_size=batch_size, limit=limit, seed=seed, device=on, progress=progress)
+    methods = [
+        shiftplug.adapt(name, classifier, seed=seed, **own).to(on) for name, own in zip(names, options, strict=True)
+    ]
+    stream = open_stream(methods, domains, batch_size=batch_size, limit=limit, seed=seed)
 
-    reports = [replace(report, method=name) for report, name in zip(reports, names, strict=True)]  # with any owner
+    typer.echo(f"Domains, in order: {', '.join(domains)}", err=True)
+    reports = []
+    for name, each in zip(names, methods, strict=True):
+        with progress_bar(name.ljust(max(map(len, names)))) as progress:
+            reports.append(replace(play(each, stream, progress), method=name))  # as spelt, with any owner
+
     out = console(json_file)
     show(out, *error_tables(reports, out.width))
     write_results(json_file, evaluate=list(map(asdict, reports)))

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from shiftplug._files import write_whole
 from shiftplug.cli._arguments import STDOUT
-from shiftplug.evaluation._tables import UNLIMITED
+from shiftplug.evaluation._tables import UNLIMITED, as_text
 
 _LOG_SECONDS = 30  # between the lines that stand for the bar in a log
 
@@ -25,12 +25,12 @@ def console(json_file: Path | None = None) -> Console:
 
 def show(out: Console, *tables: Any) -> None:
     for table in tables:
-        out.print(table)
+        out.print(table if out.is_terminal else as_text(table))
         out.print()
 
 
 @contextmanager
-def progress_bar(description: str, heading: str = "") -> Iterator[Callable[[int, int], None]]:
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """A bar with the time left. It appears at the first step, so that a refusal stays a single line."""
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -50,8 +50,6 @@ def progress_bar(description: str, heading: str = "") -> Iterator[Callable[[int,
     def advance(done: int, total: int) -> None:
         nonlocal logged
         bar.update(task, completed=done, total=total)
-        if heading and not bar.live.is_started:
-            bar.console.out(heading, highlight=False)
         bar.start()
         if not bar.console.is_terminal and bar.get_time() - logged > _LOG_SECONDS:
             logged = bar.get_time()

@@ -1,30 +1,14 @@
 """The real images as a provider sees them."""
 
 import copy
-from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from shiftplug._records import fingerprint
-from shiftplug.data._sets import ImageSet, as_float
-
-Moments = tuple[tuple[float, ...], tuple[float, ...]]
-
-
-def channel_moments(batches: Sequence[Tensor]) -> Moments:
-    """Each channel's mean and standard deviation. A constant channel gets 1, so that dividing is safe."""
-    total = squares = torch.zeros((), dtype=torch.float64)
-    pixels = 0
-    for batch in batches:
-        for chunk in batch.split(max(1, 2**20 // batch[0].numel())):
-            values = as_float(chunk).double()
-            total, squares = total + values.sum((0, 2, 3)), squares + values.square().sum((0, 2, 3))
-            pixels += values[:, 0].numel()
-    mean = total / pixels
-    std = (squares / pixels - mean.square()).clamp(min=0).sqrt()
-    return tuple(mean.tolist()), tuple(std.where(std > 1e-6, 1.0).tolist())
+from shiftplug.data._sets import as_float, channel_moments
+from shiftplug.data._wrap import Data, as_image_set
 
 
 class ClassImages:
@@ -34,7 +18,8 @@ class ClassImages:
     each channel's over all images. Images are stored as they came, so bytes take a byte a pixel.
     """
 
-    def __init__(self, source: ImageSet) -> None:
+    def __init__(self, data: Data) -> None:
+        source = as_image_set(data)
         labels = source.labels.unique()
         self._images = [source.read((source.labels == label).nonzero()[:, 0]) for label in labels]
         self.classes = [source.classes[label] for label in labels]

@@ -16,7 +16,7 @@ from shiftplug._errors import ShiftplugError, brief
 from shiftplug._files import PathLike, write_whole
 from shiftplug._records import plain
 from shiftplug.data._arrays import as_labels, class_names
-from shiftplug.data._by_class import channel_moments
+from shiftplug.data._sets import channel_moments
 
 FORMAT = "shiftplug.condensed-set"
 VERSION = 1

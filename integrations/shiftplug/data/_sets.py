@@ -16,6 +16,20 @@ def as_float(images: Tensor) -> Tensor:
     return images.float() / 255 if images.dtype == torch.uint8 else images.float()
 
 
+def channel_moments(batches: Sequence[Tensor]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and standard deviation. A constant channel gets 1, so that dividing is safe."""
+    total = squares = torch.zeros((), dtype=torch.float64)
+    pixels = 0
+    for batch in batches:
+        for chunk in batch.split(max(1, 2**20 // batch[0].numel())):
+            values = as_float(chunk).double()
+            total, squares = total + values.sum((0, 2, 3)), squares + values.square().sum((0, 2, 3))
+            pixels += values[:, 0].numel()
+    mean = total / pixels
+    std = (squares / pixels - mean.square()).clamp(min=0).sqrt()
+    return tuple(mean.tolist()), tuple(std.where(std > 1e-6, 1.0).tolist())
+
+
 class ImageSet(Dataset[tuple[Tensor, int]]):
     """A Dataset of float CHW images on the [0, 1] scale, whose labels are known without reading an image."""
 
