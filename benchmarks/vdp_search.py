@@ -1,4 +1,4 @@
-"""Compares settings of `vdp` with `norm` on one stream, and shows how far each one's prompts moved.
+"""Compares settings of `vdp` with the baselines on one stream, and shows how far each one's prompts moved.
 
 A grid is one argument, such as "augment=cotta,flip lr=1e-3,1e-2". An empty one is the defaults.
 """
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
-    rows = [("norm", {}), *(("vdp", options) for grid in args.grids for options in settings(grid))]
+    rows = [("source", {}), ("norm", {}), *(("vdp", options) for grid in args.grids for options in settings(grid))]
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
         jobs = [[pool.submit(run, args, *row, seed) for seed in range(args.seeds)] for row in rows]
         print("error  +/-   last round  prompt RMS  loss fall  shifts  setting")

@@ -21,9 +21,9 @@ class Options:
     placement: Annotated[Placement, "Where the prompts go; random moves them at each batch"] = "random"
     distance: Annotated[int, "Pixels from the specific prompt to the agnostic one; negative is left"] = 0
 
-    lr: Annotated[float, Ge(0), "The student's learning rate"] = 1e-3
+    lr: Annotated[float, Ge(0), "The student's learning rate"] = 5e-4
     optimizer: Annotated[Literal["adam", "sgd"], "The student's optimizer; sgd has momentum 0.9"] = "adam"
-    ema: Annotated[float, Interval(ge=0, le=1), "The share of itself that the teacher keeps at a step"] = 0.999
+    ema: Annotated[float, Interval(ge=0, le=1), "The share of itself that the teacher keeps at a step"] = 0.99
     restore: Annotated[float, Interval(ge=0, le=1), "The chance that a student's value goes back to 0 at a step"] = 0.01
     augment: Annotated[Literal["cotta", "flip", "noise"], "h, applied to the teacher's input"] = "cotta"
     predictor: Annotated[Literal["teacher", "student"], "Whose prediction is returned"] = "teacher"

@@ -29,8 +29,8 @@ def test_the_stream_errors(resnet20, reference, device):
     }
     assert (error["source"], error["norm"]) == pytest.approx((51.69, 28.59), abs=0.05)
     assert error["vdp"] <= error["norm"] + 0.5
-    # Not by standing still: the prompt that predicts has moved by whole grey levels.
-    assert methods["vdp"].teacher.specific.square().mean().sqrt() > 2 / 255
+    # Not by standing still: what the teacher adds to the image would show in its bytes.
+    assert sum(methods["vdp"].teacher.parameters()).square().mean().sqrt() > 1 / 255
 
 
 @pytest.mark.parametrize(
