@@ -51,7 +51,7 @@ def play(method, stream):
 
 
 def test_the_suite_covers_the_built_in_methods():
-    assert {"shiftplug:source", "shiftplug:norm", "shiftplug:vdp"} <= set(NAMES)
+    assert {f"shiftplug:{name}" for name in ("source", "norm", "pseudo-label", "tent", "cotta", "roid", "vdp")} <= set(NAMES)
 
 
 def test_is_a_module_that_returns_plain_logits(build, model, device):

@@ -17,4 +17,4 @@ class Norm(Method):
     def __init__(self, model: nn.Module, *, seed: int = 0) -> None:
         super().__init__(model, seed=seed)
         if not use_batch_statistics(self.model):
-            raise ShiftplugError("norm needs BatchNorm layers, and this model has none; use source or vdp")
+            raise ShiftplugError("norm needs BatchNorm layers, and this model has none; use source, tent or vdp")

@@ -4,7 +4,7 @@ from shiftplug._options import check_options
 from shiftplug._runtime import seeded
 from shiftplug.toolkit._augment import cotta_augment, crop_scale_rotate
 from shiftplug.toolkit._networks import build_network
-from shiftplug.toolkit._norm import use_batch_statistics
+from shiftplug.toolkit._norm import norm_parameters, use_batch_statistics
 from shiftplug.toolkit._presets import choose_preset
 from shiftplug.toolkit._training import denormalize, normalize, train_epoch
 
@@ -15,6 +15,7 @@ __all__ = [
     "cotta_augment",
     "crop_scale_rotate",
     "denormalize",
+    "norm_parameters",
     "normalize",
     "seeded",
     "train_epoch",

@@ -38,8 +38,8 @@ def crop_scale_rotate(images: Tensor) -> Tensor:
     return warp(images - fill, degrees, zoom, shift, "zeros") + fill
 
 
-def cotta_augment(images: Tensor) -> Tensor:
-    """CoTTA's test-time augmentation, with one draw for the whole batch. Takes and gives the [0, 1] scale."""
+def jitter_and_move(images: Tensor, padding: str) -> Tensor:
+    """The part of CoTTA's augmentation that ROID shares: colour, gamma, and an affine map."""
     from torchvision.transforms import v2  # slow to import
 
     # Colour operations know grey and RGB. The channels of any other image are each taken as grey.
@@ -48,6 +48,12 @@ def cotta_augment(images: Tensor) -> Tensor:
     x = (x.clamp(1e-8, 1) ** float(_uniform(0.7, 1.3))).reshape(images.shape)
     # CoTTA pads by half a side before it moves the image by a sixteenth: an eighth of the side itself.
     shift = _uniform(-1 / 8, 1 / 8, 1, 2) * torch.tensor([images.shape[3], images.shape[2]])
-    x = warp(x, _uniform(-15, 15, 1), _uniform(0.9, 1.1, 1, 1).expand(1, 2), shift.round(), "border")
-    x = v2.RandomHorizontalFlip()(v2.GaussianBlur(5, sigma=(0.001, 0.5))(x))
+    return warp(x, _uniform(-15, 15, 1), _uniform(0.9, 1.1, 1, 1).expand(1, 2), shift.round(), padding)
+
+
+def cotta_augment(images: Tensor) -> Tensor:
+    """CoTTA's test-time augmentation, with one draw for the whole batch. Takes and gives the [0, 1] scale."""
+    from torchvision.transforms import v2  # slow to import
+
+    x = v2.RandomHorizontalFlip()(v2.GaussianBlur(5, sigma=(0.001, 0.5))(jitter_and_move(images, "border")))
     return (x + 0.005 * torch.randn_like(x, dtype=torch.float32).to(x)).clamp(0, 1)

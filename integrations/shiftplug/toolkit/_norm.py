@@ -1,7 +1,15 @@
-"""BatchNorm on the statistics of the test batch."""
+"""Norm layers: BatchNorm on the statistics of the test batch, and the affine weights that baselines train."""
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # the first is BatchNorm and InstanceNorm
+
+
+def norm_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The affine weights and biases of `model`'s norm layers, each once."""
+    layers = (module for module in model.modules() if isinstance(module, _NORMS))
+    return list(dict.fromkeys(parameter for layer in layers for parameter in layer.parameters(recurse=False)))
 
 
 def use_batch_statistics(model: nn.Module) -> int:
