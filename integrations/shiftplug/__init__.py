@@ -14,7 +14,8 @@ if _TYPE_CHECKING:
     from shiftplug._provider import Run, provide
     from shiftplug.data._by_class import ClassImages
     from shiftplug.data._condensed import CondensedSet
-    from shiftplug.data._load import load_data, load_domains
+    from shiftplug.data._domains import load_domains
+    from shiftplug.data._load import load_data
     from shiftplug.evaluation._online import evaluate
     from shiftplug.evaluation._results import Report, Score
     from shiftplug.evaluation._score import score
@@ -48,7 +49,7 @@ _HOMES = {
     "adapt": "_method",
     "evaluate": "evaluation._online",
     "load_data": "data._load",
-    "load_domains": "data._load",
+    "load_domains": "data._domains",
     "load_model": "models._load",
     "provide": "_provider",
     "score": "evaluation._score",

@@ -16,6 +16,17 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def reason(error: BaseException) -> str:
+    """Any exception, to follow a colon in one of our messages."""
+    return str(error) if isinstance(error, ShiftplugError) else brief(error)
+
+
+def check_version(found: int, newest: int) -> None:
+    """Refuse a file that a later release saved."""
+    if found > newest:
+        raise ShiftplugError(f"its format version is {found}, and this shiftplug reads up to {newest}; upgrade it")
+
+
 def some(names: Iterable[str], most: int = 5) -> str:
     """A list of names, cut to fit on a line."""
     listed = list(names)

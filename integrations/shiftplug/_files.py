@@ -1,13 +1,19 @@
-"""Writing files so that none is ever left half-written."""
+"""Where files are kept, and writing them so that none is ever left half-written."""
 
 import os
 import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from shiftplug._errors import ShiftplugError
 
 PathLike = str | os.PathLike[str]
+
+
+def cache_folder(root: PathLike | None = None) -> Path:
+    """`root`, or else where downloads and regenerated images are kept."""
+    return Path(root or os.environ.get("SHIFTPLUG_CACHE") or "~/.cache/shiftplug").expanduser()
 
 
 def check_writable(path: PathLike) -> None:
@@ -22,7 +28,7 @@ def check_writable(path: PathLike) -> None:
         raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
+def write_whole(path: PathLike, content: bytes | Iterable[bytes]) -> None:
     """Write beside `path`, then rename over it. Missing folders are made."""
     check_writable(path)
     target = Path(path).expanduser().resolve()
@@ -30,7 +36,7 @@ def write_whole(path: PathLike, content: bytes) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("xb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -11,9 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shiftplug._errors import ShiftplugError, brief, whole_number
+from shiftplug._files import PathLike
 from shiftplug._registry import registry
 from shiftplug._runtime import learning, seeded
+from shiftplug._tensor_files import read_tensors, write_tensors
 from shiftplug.models._classifier import Classifier, describe_model
+
+FORMAT = "shiftplug.method-state"
+VERSION = 1
 
 
 class Method(nn.Module):
@@ -90,6 +96,29 @@ class Method(nn.Module):
         """Forget every batch."""
         if self._initial is not None:
             self.load_state_dict(self._initial)
+
+    def save(self, path: PathLike) -> None:
+        """Write all that has been learned. Weights that are still the model's own are left out."""
+        state = {key: value.cpu() for key, value in self.state_dict().items()}
+        initial = state if self._initial is None else self._initial
+        learned = {key: value for key, value in state.items() if not (key in initial and value.equal(initial[key]))}
+        learned["position"] = state["position"]
+        write_tensors(path, FORMAT, VERSION, learned, {"provenance": self.provenance})
+
+    @classmethod
+    def load(cls, path: PathLike, model: nn.Module, /, **options: Any) -> "Method":
+        """Continue from a file that `save` wrote, on the model that the method began with.
+
+        `options` replace the saved ones. A method that is not registered is loaded through its own class.
+        """
+        with read_tensors(path, FORMAT, VERSION, ["provenance"]) as (learned, fields):
+            saved = fields["provenance"]
+            _check_same_model(saved["model"], describe_model(model))
+            owner = saved.get("owner", "").partition(" ")[0]
+            build = partial(adapt, f"{owner}:{saved['method']}".lstrip(":")) if cls is Method else cls
+            method = build(model, seed=saved["seed"], **saved["options"] | options)
+            method.load_state_dict(method.state_dict() | learned)
+        return method
 
     def train(self, mode: bool = True) -> Self:
         """Changes nothing inside: a host's `.eval()` must not stop adaptation, nor `.train()` start dropout."""
@@ -173,6 +202,14 @@ class Method(nn.Module):
                     state.setdefault(int(index), {})[key] = state_dict.pop(saved).clone()
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _check_same_model(saved: dict[str, Any], given: dict[str, Any]) -> None:
+    if saved["sha256"] != given["sha256"]:
+        raise ShiftplugError(f"it was learned on other weights, those of {saved.get('checkpoint') or saved['spec']}")
+    for name in ("mean", "std"):
+        if (then := saved["preprocessing"][name]) != list(given["preprocessing"][name]):
+            raise ShiftplugError(f"it was learned with the {name} {then}, and this model has another")
 
 
 def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> Method:

@@ -8,6 +8,7 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -46,6 +47,11 @@ class Option:
             choice if isinstance(choice, str) else getattr(choice, "__name__", str(choice))
             for choice in _choices(self.annotation)
         ).replace("NoneType", "none")
+
+    @property
+    def takes_text(self) -> bool:
+        """Whether a comma could be part of one value."""
+        return any(choice in (str, Path, Any) for choice in _choices(self.annotation))
 
     def check(self, value: Any) -> Any:
         """The value as its declared type. Text is parsed, since that is all a command line can give."""

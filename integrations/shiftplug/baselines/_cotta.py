@@ -40,7 +40,9 @@ class CoTTA(Learner):
         loss = symmetric_cross_entropy if self.settings["symmetric"] else cross_entropy
         self.descend(loss(self.model(images), target).mean())
         with torch.no_grad():
-            for student, teacher, source in zip(*map(self.trainable, (self.model, self.teacher, self.source)), strict=True):
+            for student, teacher, source in zip(
+                *map(self.trainable, (self.model, self.teacher, self.source)), strict=True
+            ):
                 teacher.lerp_(student, 1 - self.settings["ema"])
                 restored = torch.rand_like(student, dtype=torch.float32) < self.settings["restore"]
                 student.copy_(source.where(restored, student))

@@ -62,7 +62,9 @@ class Learner(Method):
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         try:
             if not (gradients and nn.utils.get_total_norm(gradients).isfinite()):
-                raise ShiftplugError(f"{type(self).__name__}: the gradient is absent or not finite; nothing was learned")
+                raise ShiftplugError(
+                    f"{type(self).__name__}: the gradient is absent or not finite; nothing was learned"
+                )
             self.optimizer.step()
         finally:
             self.optimizer.zero_grad()

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from shiftplug._errors import ShiftplugError
-from shiftplug.cli import _condense, _demo, _evaluate, _plugins, _score
+from shiftplug.cli import _condense, _demo, _evaluate, _plugins, _report, _score
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (_demo.demo, _plugins.plugins, _evaluate.evaluate, _condense.condense, _score.score):
+for command in (_demo.demo, _plugins.plugins, _evaluate.evaluate, _report.report, _condense.condense, _score.score):
     app.command()(command)
 
 

@@ -1,6 +1,8 @@
 """The flags that commands share, and the parsing of their values."""
 
+import math
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,10 +18,10 @@ STDOUT = Path("-")
 Data = Annotated[
     str,
     typer.Option(
-        metavar="NAME_OR_PATH", help="mnist, fashion-mnist, an .npz, a folder of class folders, or a folder of those."
+        metavar="NAME_OR_PATH", help="mnist, fashion-mnist, cifar10, cifar100, an .npz, or a folder of classes."
     ),
 ]
-Root = Annotated[Path | None, typer.Option(metavar="DIR", help="Where named data sets are kept [~/.cache/shiftplug].")]
+Root = Annotated[Path | None, typer.Option(metavar="DIR", help="Where downloads are kept [~/.cache/shiftplug].")]
 Size = Annotated[str | None, typer.Option(metavar="N|H,W", help="Resize and crop images to this size.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The same seed gives the same result.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="cpu, cuda, cuda:1, ... [cuda if there is one].")]
@@ -47,12 +49,17 @@ def numbers(flag: str, text: str | None, kind: type[int] | type[float]) -> Any:
         raise ShiftplugError(f"{flag} takes {what} separated by commas, not {text!r}") from None
 
 
-def share_options(entries: Sequence[Entry], pairs: Sequence[str] | None) -> list[dict[str, Any]]:
-    """Each entry's checked options. `key=value` goes to all that have the key, and `name.key=value` to one."""
+def sweep_options(entries: Sequence[Entry], pairs: Sequence[str] | None, most: int) -> list[list[dict[str, Any]]]:
+    """For each entry, every combination of the values given for its options, checked.
+
+    `key=value` goes to all that have the key, and `name.key=value` to one, which then takes no other. Values are
+    repeated, or separated by commas; those of an option that takes any text are not split.
+    """
     known = [list_options(entry.options) for entry in entries]
-    given: list[dict[str, str]] = [{} for _ in entries]
+    shared: list[dict[str, list[str]]] = [{} for _ in entries]
+    own: list[dict[str, list[str]]] = [{} for _ in entries]
     for pair in pairs or ():
-        spelt, equals, value = pair.partition("=")
+        spelt, equals, text = pair.partition("=")
         if not equals:
             raise ShiftplugError(f"-o takes KEY=VALUE, not {pair!r}")
         name, _, key = spelt.strip().rpartition(".")
@@ -61,8 +68,19 @@ def share_options(entries: Sequence[Entry], pairs: Sequence[str] | None) -> list
             valid = (f"{e.name} takes {', '.join(keys) or 'none'}" for e, keys in zip(entries, known, strict=True))
             raise ShiftplugError(f"unknown option {spelt!r}; {'; '.join(valid)}")
         for index in takers:
-            given[index][key] = value.strip()
-    return [entry.check(values) for entry, values in zip(entries, given, strict=True)]
+            values = [text] if known[index][key].takes_text else text.split(",")
+            (own if name else shared)[index].setdefault(key, []).extend(value.strip() for value in values)
+    return [_combinations(entry, a | b, most) for entry, a, b in zip(entries, shared, own, strict=True)]
+
+
+def _combinations(entry: Entry, given: dict[str, list[str]], most: int) -> list[dict[str, Any]]:
+    if (count := math.prod(map(len, given.values()))) > most:
+        raise ShiftplugError(f"-o gives {entry.name} {count:,} combinations of values, and this command takes {most:,}")
+    found: dict[str, dict[str, Any]] = {}  # 0.1 and 1e-1 are one
+    for values in product(*given.values()):
+        checked = entry.check(dict(zip(given, values, strict=True)))
+        found[repr(checked)] = {key: checked[key] for key in given}
+    return list(found.values())
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | None] = ()) -> None:

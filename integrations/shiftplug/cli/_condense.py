@@ -30,7 +30,7 @@ def condense(
     json_file: arguments.Json = None,
 ) -> None:
     """Turn a training set into a few images a class."""
-    (options,) = arguments.share_options([registry().select("provider", provider)], option)
+    ((options,),) = arguments.sweep_options([registry().select("provider", provider)], option, most=1)
     sides = arguments.numbers("--size", size, int)
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")

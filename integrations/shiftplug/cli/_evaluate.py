@@ -1,63 +1,139 @@
 """`shiftplug evaluate`"""
 
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import shiftplug
+from shiftplug._errors import ShiftplugError
 from shiftplug._registry import registry
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli._output import console, progress_bar, show, write_results
-from shiftplug.evaluation._tables import error_tables
+from shiftplug.cli import _reports
+from shiftplug.cli._output import progress_bar
+from shiftplug.evaluation._comparison import compare
+
+MAX_RUNS = 10_000
+
+
+def _text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
 
 
 def evaluate(
     *,
-    method: Annotated[str, typer.Option(metavar="NAMES", help="Methods to compare, such as source,norm,vdp.")],
-    model: Annotated[str, typer.Option(metavar="SPEC", help="timm:NAME, FILE.py:FACTORY or MODULE:FACTORY.")],
-    checkpoint: Annotated[Path | None, typer.Option(metavar="FILE", help="The model's weights.")] = None,
-    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="The mean that the model expects.")] = None,
-    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation that it expects.")] = None,
+    method: Annotated[str, _text("NAMES", "Methods to compare, such as source,norm,vdp.")],
+    model: Annotated[
+        str, _text("SPEC", "robustbench:DATASET/NAME, timm:NAME, torchvision:NAME, FILE.py:FACTORY or MODULE:FACTORY.")
+    ],
+    checkpoint: Annotated[Path | None, _text("FILE", "The model's weights.")] = None,
+    mean: Annotated[str | None, _text("R,G,B", "The mean that the model expects.")] = None,
+    std: Annotated[str | None, _text("R,G,B", "The deviation that it expects.")] = None,
     size: arguments.Size = None,
-    data: arguments.Data,
+    data: Annotated[
+        str, _text("NAME_OR_PATH", "cifar10-c, cifar100-c, imagenet-c, a folder of domains, or one clean set.")
+    ],
     root: arguments.Root = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="[200; 64 for large images]")] = None,
+    corrupt: Annotated[str | None, _text("NAMES|all", "Regenerate these corruptions from a clean set.")] = None,
+    corruptions: Annotated[str | None, _text("NAMES", "The corruptions or domains to play, in order [all].")] = None,
+    severity: Annotated[str | None, _text("N,...", "Of the corruptions, from 1 to 5 [5].")] = None,
+    protocol: Annotated[str, _text("NAMES", "continual, reset, gradual, mixed, correlated, recurring.")] = "continual",
+    rounds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of the protocol recurring [3].")] = None,
+    batch_size: Annotated[str | None, _text("N,...", "[200; 64 for large images]")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Images to play of each domain.")] = None,
+    views: Annotated[str, _text("1|2", "2 averages each prediction with the mirrored image's.")] = "1",
     option: arguments.Options = None,
     seed: arguments.Seed = 0,
+    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Run N seeds, counting up from --seed.")] = 1,
     device: arguments.Device = None,
+    load_state: Annotated[Path | None, _text("FILE", "Continue the method that --save-state saved.")] = None,
+    save_state: Annotated[Path | None, _text("FILE", "Save the adapted method.")] = None,
     json_file: arguments.Json = None,
+    csv: _reports.Csv = None,
+    markdown: _reports.Markdown = None,
+    latex: _reports.Latex = None,
+    plot: _reports.Plot = None,
+    prompt_plot: Annotated[Path | None, _text("FILE", "Draw images before and after the prompt.")] = None,
 ) -> None:
-    """Measure each method's online error on a stream of domains."""
+    """Measure each method's online error on a stream of domains.
+
+    Several values for an option, or for --protocol, --severity, --batch-size or --views, give a row each.
+    """
     names = arguments.names("--method", method)
-    options = arguments.share_options([registry().select("method", name) for name in names], option)
+    entries = [registry().select("method", name) for name in names]
+    sweeps = arguments.sweep_options(entries, option, most=MAX_RUNS)
     preprocessing = {
         "mean": arguments.numbers("--mean", mean, float),
         "std": arguments.numbers("--std", std, float),
         "size": arguments.numbers("--size", size, int),
     }
-    arguments.check_outputs([json_file], inputs=[checkpoint, data, model.rpartition(":")[0]])
+    outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
+    _reports.check_picture(prompt_plot)
+    if save_state == arguments.STDOUT:
+        raise ShiftplugError("--save-state takes the name of a file, not '-'")
+    written, read = [*outputs.paths, prompt_plot], [checkpoint, data, model.rpartition(":")[0]]
+    arguments.check_outputs([*written, save_state], inputs=read)
+    arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 
     from shiftplug._runtime import choose_device
-    from shiftplug.evaluation._online import play
-    from shiftplug.evaluation._stream import open_stream
+    from shiftplug.evaluation._sweep import Conditions, Contender, Sweep
+
+    conditions = Conditions(
+        protocols=arguments.names("--protocol", protocol),
+        rounds=rounds,
+        severities=_counts("--severity", severity),
+        batch_sizes=_counts("--batch-size", batch_size),
+        views=_counts("--views", views),
+        seeds=range(seed, seed + min(seeds, MAX_RUNS + 1)),
+        limit=limit,
+    )
+    contenders = [Contender(name, options) for name, sweep in zip(names, sweeps, strict=True) for options in sweep]
+    runs = len(contenders) * len(conditions)
+    if runs > MAX_RUNS:
+        raise ShiftplugError(f"that is more than {MAX_RUNS:,} runs; give fewer values or seeds")
+    if save_state is not None and runs > 1:
+        raise ShiftplugError(f"--save-state keeps one method, and this command makes {runs} runs")
 
     on = choose_device(device)
-    domains = shiftplug.load_domains(data, root=root)
-    classifier = shiftplug.load_model(model, checkpoint=checkpoint, **preprocessing)
-    methods = [
-        shiftplug.adapt(name, classifier, seed=seed, **own).to(on) for name, own in zip(names, options, strict=True)
-    ]
-    stream = open_stream(methods, domains, batch_size=batch_size, limit=limit, seed=seed)
+    classifier = shiftplug.load_model(model, checkpoint=checkpoint, root=root, **preprocessing)
+    if load_state is not None:
+        saved = shiftplug.Method.load(load_state, classifier).provenance["method"]
+        continued = [name for name, entry in zip(names, entries, strict=True) if entry.name == saved]
+        if not continued:
+            raise ShiftplugError(f"{load_state} is a state of {saved}, which --method does not name")
+        contenders = [replace(each, state=load_state) if each.name in continued else each for each in contenders]
 
-    typer.echo(f"Domains, in order: {', '.join(domains)}", err=True)
+    @cache
+    def load(severity: int | None, seed: int) -> Any:
+        chosen: dict[str, Any] = {"corrupt": corrupt, "corruptions": corruptions, "severity": severity}
+        return shiftplug.load_domains(data, root=root, seed=seed, **chosen)
+
+    sweep = Sweep(contenders, classifier, lambda level, seed: load(level, seed if corrupt else 0), conditions, on)
+    if prompt_plot is not None and not sweep.prompting:
+        raise ShiftplugError("--prompt-plot needs a method that has a prompt, such as vdp")
+    if save_state is not None and not sweep.savable:
+        raise ShiftplugError(f"{names[0]} does not derive from shiftplug.Method, so its state cannot be saved")
+
+    typer.echo(f"Domains, in order: {', '.join(domain.name for domain in sweep.streams[0].domains)}", err=True)
     reports = []
-    for name, each in zip(names, methods, strict=True):
-        with progress_bar(name.ljust(max(map(len, names)))) as progress:
-            reports.append(replace(play(each, stream, progress), method=name))  # as spelt, with any owner
+    for report in sweep.run(progress_bar, glimpses=prompt_plot is not None, save_state=save_state):
+        reports.append(report)
+        outputs.keep(reports)
+    outputs.write(reports)
+    if prompt_plot is not None:
+        from shiftplug.evaluation._plots import save_prompt_plot
 
-    out = console(json_file)
-    show(out, *error_tables(reports, out.width))
-    write_results(json_file, evaluate=list(map(asdict, reports)))
+        save_prompt_plot(sweep.glimpses, compare(reports[:1])[0].caption, prompt_plot)
+
+
+def _counts(flag: str, text: str | None) -> Sequence[Any]:
+    """Whole numbers from 1, each once; or None alone, which stands for the default."""
+    if text is None:
+        return [None]
+    values = list(dict.fromkeys(arguments.numbers(flag, text, int)))
+    if min(values) < 1:
+        raise ShiftplugError(f"{flag} must be 1 or more, not {min(values)}")
+    return values

@@ -1,26 +1,22 @@
 """A condensed set, and its file format."""
 
-import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shiftplug._errors import ShiftplugError, brief
-from shiftplug._files import PathLike, write_whole
-from shiftplug._records import plain
+from shiftplug._errors import ShiftplugError
+from shiftplug._files import PathLike
+from shiftplug._tensor_files import read_tensors, write_tensors
 from shiftplug.data._arrays import as_labels, class_names
 from shiftplug.data._sets import channel_moments
 
 FORMAT = "shiftplug.condensed-set"
 VERSION = 1
-_JSON_FIELDS = ("classes", "mean", "std", "provenance")
+_FIELDS = ("classes", "mean", "std", "provenance")
 
 
 class CondensedSet(Dataset[tuple[Tensor, int]]):
@@ -70,25 +66,11 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file. An existing one is replaced only once the new one is whole."""
-        metadata = {"format": FORMAT, "version": str(VERSION)}
-        metadata |= {name: json.dumps(plain(getattr(self, name))) for name in _JSON_FIELDS}
-        tensors = {"images": self.images.contiguous(), "labels": self.labels.contiguous()}
-        write_whole(path, safetensors.torch.save(tensors, metadata))
+        fields = {name: getattr(self, name) for name in _FIELDS}
+        write_tensors(path, FORMAT, VERSION, {"images": self.images, "labels": self.labels}, fields)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read a file that `save` wrote."""
-        try:
-            with safetensors.safe_open(Path(path).expanduser(), framework="pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != FORMAT:
-                    raise ShiftplugError("it holds other tensors")
-                if (version := int(metadata["version"])) > VERSION:
-                    raise ShiftplugError(
-                        f"its format version is {version}, and this shiftplug reads up to {VERSION}; upgrade it"
-                    )
-                fields = {name: json.loads(metadata[name]) for name in _JSON_FIELDS}
-                return cls(file.get_tensor("images"), file.get_tensor("labels"), **fields)
-        except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            reason = error if isinstance(error, ShiftplugError) else brief(error)
-            raise ShiftplugError(f"cannot read {path} as a condensed set: {reason}") from error
+        with read_tensors(path, FORMAT, VERSION, _FIELDS) as (tensors, fields):
+            return cls(tensors["images"], tensors["labels"], **fields)

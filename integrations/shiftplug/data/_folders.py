@@ -1,7 +1,8 @@
 """Folders of class folders: which files count, what their labels are, and how an image is read."""
 
-import functools
+import copy
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -87,49 +88,55 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 class FolderSet(ImageSet):
-    """One folder of class folders. `numbers` also covers the classes that only its sibling sets have."""
+    """One folder of class folders. `numbers` also covers the classes that only its sibling sets have.
 
-    def __init__(self, folder: Path, numbers: dict[str, int]) -> None:
-        found = [(file, numbers[class_name(sub)]) for sub in subfolders(folder) for file in image_files(sub)]
-        if not found:
+    `files` are paths within the folder; left out, they are all its images, class by class.
+    """
+
+    def __init__(self, folder: Path, numbers: dict[str, int], files: Sequence[str] | None = None) -> None:
+        if files is None:
+            classes = sorted(subfolders(folder), key=lambda sub: numbers[class_name(sub)])
+            files = [file.relative_to(folder).as_posix() for sub in classes for file in image_files(sub)]
+        if not files:
             raise ShiftplugError(f"{folder} has no images in class folders")
-        found.sort(key=lambda pair: pair[1])
+        labels = torch.tensor([numbers[class_name(Path(file.partition("/")[0]))] for file in files])
         names = {label: name for name, label in numbers.items()}
-        classes = [names.get(label, str(label)) for label in range(max(names) + 1)]
-        super().__init__(torch.tensor([label for _, label in found]), classes, str(folder))
-        self.files = tuple(file for file, _ in found)
-        self.numbers = numbers
+        super().__init__(labels, [names.get(label, str(label)) for label in range(max(names) + 1)], str(folder))
+        self.folder, self.files, self.numbers = folder, files, numbers
+        self._usual: list[tuple[int, tuple[int, int]]] = []  # found when first needed; all copies share it
 
-    @property
-    def labelled_by_place(self) -> bool:
-        """Whether the labels come from nothing but the order of the folders' names."""
-        return list(self.numbers.values()) == list(range(len(self.numbers))) and not self.classes[0].isdecimal()
-
-    def renumbered(self) -> Self:
-        """With its class folders numbered 0, 1, 2, ..., as by a model that was trained on just these."""
-        result = self.fitted(self.preprocessing)
+    def labelled_for(self, outputs: int) -> Self:
+        """A model with as many outputs as there are class folders was trained on just these, as 0, 1, 2, ..."""
         used = sorted(self.numbers.values())
-        result.labels = torch.searchsorted(torch.tensor(used), self.labels)
-        result.classes = [self.classes[label] for label in used]
-        result.numbers = {name: label for label, name in enumerate(result.classes)}
-        return result
-
-    @functools.cached_property
-    def _usual(self) -> tuple[int, tuple[int, int]]:
-        return _usual_shape(self.files)
+        if len(used) == outputs:
+            result = copy.copy(self)
+            result.labels = torch.searchsorted(torch.tensor(used), self.labels)
+            result.classes = [self.classes[label] for label in used]
+            result.numbers = {name: label for label, name in enumerate(result.classes)}
+            return result
+        by_place = list(self.numbers.values()) == list(range(len(used))) and not self.classes[0].isdecimal()
+        if len(used) < outputs and by_place:
+            warnings.warn(
+                f"the model has {outputs} classes but the data has {len(used)} class folders, which are "
+                "labelled from 0 in name order; if that is wrong, name each folder by its label",
+                stacklevel=1,
+            )
+        return self
 
     def read(self, rows: Tensor) -> Tensor:
         to = self.preprocessing
-        to = replace(to, channels=to.channels or self._usual[0], size=to.size or self._usual[1])
+        if not (to.channels and to.size):
+            self._usual[:] = self._usual or [_usual_shape(self.folder / file for file in self.files)]
+            to = replace(to, channels=to.channels or self._usual[0][0], size=to.size or self._usual[0][1])
         images = []
         for row in rows.tolist():
-            with _opened(self.files[row]) as image:
+            with _opened(self.folder / self.files[row]) as image:
                 images.append(as_bytes(ImageOps.exif_transpose(image), to))
         return torch.stack(images)
 
     def check(self, rows: Tensor) -> None:
         for row in rows.tolist():
-            with _opened(self.files[row]) as image:
+            with _opened(self.folder / self.files[row]) as image:
                 image.draft(None, (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
                 image.load()
 
@@ -137,7 +144,7 @@ class FolderSet(ImageSet):
         return torch.randperm(len(self))
 
 
-def _usual_shape(files: Sequence[Path]) -> tuple[int, tuple[int, int]]:
+def _usual_shape(files: Iterable[Path]) -> tuple[int, tuple[int, int]]:
     """One channel if every image is grey, or else three; and the commonest height and width."""
     sizes: Counter[tuple[int, int]] = Counter()
     grey = True

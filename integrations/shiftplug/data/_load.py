@@ -1,4 +1,4 @@
-"""Finds out what a name or a path holds, and opens it as one set or as a stream of domains."""
+"""Finds out what a name or a path holds, and opens the sets in it."""
 
 import os
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from shiftplug._files import PathLike
 from shiftplug.data._arrays import read_npz
 from shiftplug.data._folders import FolderSet, class_name, image_files, number_classes, subfolders, visible
 from shiftplug.data._named import NAMES, load_named
+from shiftplug.data._official import FOLDERS
 from shiftplug.data._preprocessing import Preprocessing, Size, as_size
 from shiftplug.data._sets import ImageSet
 
@@ -41,17 +42,14 @@ def load_data(
     return loaded
 
 
-def load_domains(data: PathLike, *, root: PathLike | None = None) -> dict[str, ImageSet]:
-    """The domains of a stream, in natural order of their names.
-
-    Whatever `load_data` reads is a stream too: of its test split alone, or of the one set.
-    """
+def stream_parts(data: PathLike, root: PathLike | None) -> dict[str, Callable[[], ImageSet]]:
+    """How to read each domain. Of data with a training and a test split, only the second is one."""
     if isinstance(data, str) and data in NAMES:
-        return {data: load_named(data, "test", root)}
+        return {data: partial(load_named, data, "test", root)}
     parts, _ = _parts(data)
     if _find("train", parts) and (test := _find("test", parts)):
-        return {test: parts[test]()}
-    return {name: read() for name, read in parts.items()}
+        return {test: parts[test]}
+    return parts
 
 
 def _find(split: str, parts: dict[str, Callable[[], ImageSet]]) -> str | None:
@@ -65,7 +63,8 @@ def _parts(data: PathLike) -> tuple[dict[str, Callable[[], ImageSet]], bool]:
         raise ShiftplugError(f"data must be a name or a path, not {type(data).__name__}")
     path = Path(data).expanduser()
     if not data or not path.exists():
-        raise ShiftplugError(f"data {str(data)!r} is neither a path that exists nor one of {', '.join(NAMES)}")
+        names = f"{', '.join(NAMES)} or, as a stream, {', '.join(FOLDERS)}"
+        raise ShiftplugError(f"data {str(data)!r} is neither a path that exists nor one of {names}")
     if not path.is_dir():
         return {path.stem: partial(read_npz, path)}, True
 

@@ -2,14 +2,17 @@
 
 import contextlib
 import sys
-from pathlib import Path
 
 from shiftplug._errors import ShiftplugError, brief
-from shiftplug._files import PathLike
+from shiftplug._files import PathLike, cache_folder
 from shiftplug.data._arrays import ArraySet, from_arrays
 
-NAMES = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}  # ours, and torchvision's
-DEFAULT_ROOT = "~/.cache/shiftplug"
+NAMES = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}  # torchvision's
 
 
 def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
@@ -18,14 +21,19 @@ def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
 
     if split not in ("train", "test"):
         raise ShiftplugError(f"{name} has no split {split!r}; it has train and test")
-    folder = Path(root or DEFAULT_ROOT).expanduser()
+    folder = cache_folder(root)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             found = getattr(datasets, NAMES[name])(folder, train=split == "train", download=True)
     except Exception as error:
+        kind = getattr(datasets, NAMES[name])
+        by_hand = (
+            f"{kind.url} in {folder}"
+            if hasattr(kind, "url")
+            else f"its four unpacked *-ubyte files in {folder / NAMES[name] / 'raw'}"
+        )
         raise ShiftplugError(
-            f"cannot read or download {name}; put its four unpacked *-ubyte files in "
-            f"{folder / NAMES[name] / 'raw'}, or give another root ({brief(error)})"
+            f"cannot read or download {name}; put {by_hand}, or give another root ({brief(error)})"
         ) from error
     classes = None if name == "mnist" else found.classes  # torchvision's "7 - seven" matches no folder
     loaded = from_arrays(found.data, found.targets, classes, source=name)

@@ -38,6 +38,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         self.classes = list(classes)  # a label is an index into this
         self.origin: dict[str, Any] = {"source": source, "kind": "user"}  # or "official", "regenerated"
         self.preprocessing = Preprocessing()
+        self.severity: int | None = None  # of its corruption, if `at_severity` can give the others
 
     def read(self, rows: Tensor) -> Tensor:
         """The images of `rows`, NCHW, as bytes or as floats."""
@@ -45,6 +46,20 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     def check(self, rows: Tensor) -> None:
         """Refuse now any of `rows` that could not be read later."""
+
+    def cached(self, rows: Tensor) -> bool:
+        """Whether `rows` can be read with no slow work."""
+        return True
+
+    def cache(self, rows: Tensor) -> None:
+        """Do that work now."""
+
+    def at_severity(self, severity: int) -> Self:
+        raise NotImplementedError
+
+    def labelled_for(self, outputs: int) -> Self:
+        """The same set, labelled for a model of that many classes."""
+        return self
 
     def batch(self, rows: Tensor) -> Tensor:
         return as_float(self.read(rows))

@@ -1,9 +1,10 @@
-"""Pictures, as PNG files. Users' names are drawn as they are, never as mathematics."""
+"""Pictures, in the format that their suffix names. Users' names are drawn as they are, never as mathematics."""
 
 import io
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from matplotlib.axes import Axes
@@ -17,7 +18,7 @@ from shiftplug.evaluation._results import Report
 _MOST_CLASSES, _MOST_IMAGES = 100, 10  # on a contact sheet
 
 
-def _draw(axes: Axes, images: Tensor, title: str, *, across: bool = False) -> None:
+def draw_images(axes: Axes, images: Tensor, title: str, *, across: bool = False) -> None:
     """Images in a column, or a row, clipped to [0, 1]."""
     framed = torch.nn.functional.pad(images.cpu().clamp(0, 1).expand(-1, 3, -1, -1), (0, 1, 0, 1), value=1)
     axes.imshow(torch.cat(list(framed), dim=2 if across else 1).permute(1, 2, 0).numpy(), interpolation="nearest")
@@ -26,10 +27,10 @@ def _draw(axes: Axes, images: Tensor, title: str, *, across: bool = False) -> No
     axes.set_axis_off()
 
 
-def _save(figure: Figure, path: PathLike) -> None:
+def save_figure(figure: Figure, path: PathLike) -> None:
     content = io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # a glyph that the font lacks
-        figure.savefig(content, format="png", dpi=110, bbox_inches="tight")
+        figure.savefig(content, format=Path(path).suffix[1:].lower(), dpi=110, bbox_inches="tight")
     write_whole(path, content.getvalue())
 
 
@@ -43,11 +44,11 @@ def save_contact_sheet(small: CondensedSet, path: PathLike) -> None:
     drawn = 0
     for place, label in enumerate(shown):
         images, name = small.images[small.labels == label][:depth], small.classes[label]
-        _draw(figure.add_subplot(rows, columns, place + 1), images, name if len(name) < 15 else f"{name[:12]}...")
+        draw_images(figure.add_subplot(rows, columns, place + 1), images, name if len(name) < 15 else f"{name[:12]}...")
         drawn += len(images)
     part = "" if drawn == len(small) else f"{drawn} of "
     figure.suptitle(f"{small.provenance.get('provider', 'set')}: {part}{len(small)} images", parse_math=False)
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def save_stream_picture(reports: Sequence[Report], samples: Mapping[str, Tensor], path: PathLike) -> None:
@@ -55,7 +56,7 @@ def save_stream_picture(reports: Sequence[Report], samples: Mapping[str, Tensor]
     figure = Figure(figsize=(2.2 * len(samples), 4.2), layout="constrained")
     grid = figure.add_gridspec(2, len(samples), height_ratios=(1, 4))
     for column, (name, images) in enumerate(samples.items()):
-        _draw(figure.add_subplot(grid[0, column]), images, name, across=True)
+        draw_images(figure.add_subplot(grid[0, column]), images, name, across=True)
     axes = figure.add_subplot(grid[1, :])
     width = 0.8 / len(reports)
     for index, report in enumerate(reports):
@@ -65,4 +66,4 @@ def save_stream_picture(reports: Sequence[Report], samples: Mapping[str, Tensor]
     axes.set(ylabel="online error (%)", xticks=[], xlim=(-0.5, len(samples) - 0.5))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(title="mean error", loc="outside right center", frameon=False)
-    _save(figure, path)
+    save_figure(figure, path)

@@ -2,10 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from shiftplug._errors import ShiftplugError, check_version, reason
 from shiftplug._records import plain
+from shiftplug.evaluation._comparison import compare
 from shiftplug.evaluation._tables import as_text, error_tables, score_table
 
 FORMAT = "shiftplug.results"
@@ -22,6 +27,15 @@ class Report:
     images: dict[str, int]
     seconds: float  # inside the method: reading the images is left out
     provenance: dict[str, Any]
+    peak_memory_mb: float | None = None  # of tensors on a CUDA GPU; elsewhere, resident in the whole process
+    round_errors: list[float] = field(default_factory=list)  # the mean error of each round
+    batch_errors: list[float] = field(default_factory=list, repr=False)
+    starts: list[list[Any]] = field(default_factory=list, repr=False)  # each stretch's name and first batch
+    shifts: list[int] | None = field(default=None, repr=False)  # the batches at which the method detected one
+
+    @property
+    def seconds_per_batch(self) -> float | None:
+        return self.seconds / len(self.batch_errors) if self.batch_errors else None
 
     def __str__(self) -> str:
         return as_text(*error_tables([self]))
@@ -45,3 +59,19 @@ class Score:
 def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
     """A results file. Each section is a list, under the name of the command that makes its items."""
     return json.dumps({"format": FORMAT, "version": VERSION, **plain(sections)}, indent=2) + "\n"
+
+
+def read_reports(path: Path) -> list[Report]:
+    """The reports of `evaluate` in a results file."""
+    try:
+        results = json.loads(path.expanduser().read_bytes())
+        if results["format"] != FORMAT:
+            raise ShiftplugError("it holds something else")
+        check_version(results["version"], VERSION)
+        reports = TypeAdapter(list[Report]).validate_python(results.get("evaluate", []))
+        if not reports:
+            raise ShiftplugError("it has none from evaluate")
+        compare(reports)  # which reads the provenance
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ShiftplugError(f"cannot read {path} as results: {reason(error)}") from error
+    return reports

@@ -10,6 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shiftplug.evaluation._columns import columns_of
+from shiftplug.evaluation._comparison import compare
+
 if TYPE_CHECKING:
     from shiftplug.evaluation._results import Report, Score
 
@@ -29,18 +32,22 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], *
 
 def error_tables(reports: Sequence["Report"], width: int = UNLIMITED) -> list[Table]:
     """A row for each method and a column for each domain, continued in further tables past `width`."""
-    columns = [["mean", *(f"{report.mean_error:.1f}" for report in reports)]]
-    columns += [[name, *(f"{report.errors[name]:.1f}" for report in reports)] for name in reports[0].errors]
-    columns += [["seconds", *(f"{report.seconds:.1f}" for report in reports)]]
-    blocks: list[list[list[str]]] = []
-    for column in columns:
-        if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
-            blocks.append([["method", *(report.method for report in reports)]])
-        blocks[-1].append(column)
-    tables: list[Table] = []
-    for block in blocks:
-        header, *rows = zip(*block, strict=True)
-        tables.append(table("continued" if tables else "Online error (%)", header, rows))
+    tables = []
+    for comparison in compare(reports):
+        own = columns_of(comparison)
+        columns = [["mean", *own.mean.cells("+/-")], *([c.name, *c.cells()] for c in (*own.domains, *own.rest))]
+        blocks: list[list[list[str]]] = []
+        for column in columns:
+            if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
+                blocks.append([["method", *(row.label for row in comparison.rows)]])
+            blocks[-1].append(column)
+        title = "Online error (%)" + (", regenerated" if comparison.regenerated else "")
+        for block in blocks:
+            header, *rows = zip(*block, strict=True)
+            tables.append(table(title if block is blocks[0] else "continued", header, rows))
+        if comparison.caption:
+            tables[-1].caption, tables[-1].caption_justify = Text(comparison.caption, "dim"), "left"
+            tables[-1].min_width = min(width, max(cell_len(title), 60))
     return tables
 
 

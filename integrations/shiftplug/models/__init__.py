@@ -1,3 +1,3 @@
-"""Classifiers from timm and from users' own code."""
+"""Classifiers from RobustBench, timm, torchvision and users' own code."""
 
 __all__: list[str] = []

@@ -20,7 +20,7 @@ _PREFIXES = ("module.", "_orig_mod.", "model.")  # left by DataParallel, torch.c
 
 def read_checkpoint(path: PathLike) -> dict[str, Tensor]:
     """The weights in a safetensors or `torch.save` file, whatever its name."""
-    content = _read(Path(path).expanduser())
+    content = read_file(path)
     while isinstance(content, Mapping):
         inner = [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
         if not inner:
@@ -31,7 +31,9 @@ def read_checkpoint(path: PathLike) -> dict[str, Tensor]:
     return {str(key): value for key, value in content.items()}
 
 
-def _read(path: Path) -> Any:
+def read_file(path: PathLike) -> Any:
+    """All that the file holds."""
+    path = Path(path).expanduser()
     if not path.is_file():
         raise ShiftplugError(f"checkpoint {path} is not a file")
     with path.open("rb") as file:

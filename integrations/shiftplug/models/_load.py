@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from shiftplug._errors import ShiftplugError
 from shiftplug._files import PathLike
@@ -11,10 +12,14 @@ from shiftplug._runtime import learning, seeded
 from shiftplug.data._preprocessing import Preprocessing, Size, as_size
 from shiftplug.models._checkpoint import load_weights, read_checkpoint
 from shiftplug.models._classifier import Classifier
+from shiftplug.models._robustbench import build_robustbench
 from shiftplug.models._timm import build_timm
+from shiftplug.models._torchvision import build_torchvision
 from shiftplug.models._user import build_user
 
 Numbers = float | Sequence[float]
+
+_LIBRARIES = ("robustbench:", "timm:", "torchvision:")
 
 
 def load_model(
@@ -24,28 +29,45 @@ def load_model(
     mean: Numbers | None = None,
     std: Numbers | None = None,
     size: Size | None = None,
+    root: PathLike | None = None,
 ) -> Classifier:
-    """Load "timm:NAME", "file.py:factory" or "package.module:factory", in eval mode.
+    """Load a classifier, in eval mode.
 
+    `spec` is "robustbench:DATASET/NAME", "timm:NAME", "torchvision:NAME", "file.py:factory" or "module:factory".
     The result takes images on the [0, 1] scale, and normalises them itself by `mean` and `std`. `size` is what
-    evaluation resizes images to. A timm model brings all three; `.preprocessing` has what is in force.
+    evaluation resizes images to. A library's model brings all three; `.preprocessing` has what is in force.
+    RobustBench's weights are kept under `root`.
     """
-    place, _, name = ("timm", "", spec[5:]) if spec.startswith("timm:") else spec.rpartition(":")
+    place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
     if not (place and name):
-        examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"timm:{name or 'NAME'}, FILE.py:FACTORY"
+        libraries = f"robustbench:DATASET/{name or 'NAME'}, timm:{name or 'NAME'}, torchvision:{name or 'NAME'}"
+        examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"{libraries}, FILE.py:FACTORY"
         raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
     means, stds, sides = _per_channel("mean", mean), _per_channel("std", std), as_size(size)
     if stds is not None and min(stds) <= 0:
         raise ShiftplugError(f"std must be above 0, not {min(stds):g}")
 
     with learning(), seeded(0):  # so that a model without a checkpoint is at least the same each time
-        weights = None if checkpoint is None else read_checkpoint(checkpoint)
-        network, own = build_timm(name, weights) if place == "timm" else (build_user(place, name), Preprocessing())
-        if weights is not None and checkpoint is not None:
-            load_weights(network, weights, checkpoint)
+        if place == "robustbench":
+            if means or stds:
+                raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
+            network, own = build_robustbench(name, checkpoint, root)
+        else:
+            network, own = _build(place, name, checkpoint)
         preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
         source = {"spec": spec, "checkpoint": None if checkpoint is None else str(checkpoint)}
         return Classifier(network, preprocessing, source).eval()
+
+
+def _build(place: str, name: str, checkpoint: PathLike | None) -> tuple[nn.Module, Preprocessing]:
+    weights = None if checkpoint is None else read_checkpoint(checkpoint)
+    if place in ("timm", "torchvision"):
+        network, own = (build_timm if place == "timm" else build_torchvision)(name, weights)
+    else:
+        network, own = build_user(place, name), Preprocessing()
+    if weights is not None and checkpoint is not None:
+        load_weights(network, weights, checkpoint)
+    return network, own
 
 
 def _per_channel(name: str, numbers: Numbers | None) -> tuple[float, ...] | None:

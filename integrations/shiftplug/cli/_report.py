@@ -1,0 +1,31 @@
+"""`shiftplug report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shiftplug._errors import ShiftplugError
+from shiftplug.cli import _arguments as arguments
+from shiftplug.cli import _reports
+
+
+def report(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="What `evaluate --json` saved.")],
+    *,
+    json_file: arguments.Json = None,
+    csv: _reports.Csv = None,
+    markdown: _reports.Markdown = None,
+    latex: _reports.Latex = None,
+    plot: _reports.Plot = None,
+) -> None:
+    """Join saved runs of `evaluate` in one table, in any format."""
+    outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
+    arguments.check_outputs(outputs.paths, inputs=files)
+
+    from shiftplug.evaluation._results import read_reports
+
+    reports = [each for file in files for each in read_reports(file)]
+    if plot is not None and not any(each.batch_errors for each in reports):
+        raise ShiftplugError("these results hold no errors for single batches, so there is nothing to plot")
+    outputs.write(reports)

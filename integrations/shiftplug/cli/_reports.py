@@ -1,0 +1,66 @@
+"""The flags that say where reports go, and the writing of those files. `evaluate` and `report` share them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shiftplug._errors import ShiftplugError
+from shiftplug._files import write_whole
+from shiftplug.cli._arguments import STDOUT
+from shiftplug.cli._output import console, show, write_results
+from shiftplug.evaluation._comparison import compare
+from shiftplug.evaluation._exports import as_csv, as_latex, as_markdown
+from shiftplug.evaluation._tables import error_tables
+
+if TYPE_CHECKING:
+    from shiftplug import Report
+
+Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as CSV.")]
+Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as Markdown.")]
+Latex = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as LaTeX.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the error along the stream: .png, .pdf or .svg.")]
+
+
+def check_picture(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ShiftplugError(f"a plot's name must end in .png, .pdf or .svg, not {str(path)!r}")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    json: Path | None
+    csv: Path | None
+    markdown: Path | None
+    latex: Path | None
+    plot: Path | None
+
+    def __post_init__(self) -> None:
+        check_picture(self.plot)
+        if self.paths.count(STDOUT) > 1:
+            raise ShiftplugError("only one format can go to standard output")
+
+    @property
+    def paths(self) -> list[Path | None]:
+        return list(vars(self).values())
+
+    def keep(self, reports: Sequence["Report"]) -> None:
+        """Save the runs so far, so that a later failure does not lose them."""
+        if self.json != STDOUT:
+            write_results(self.json, evaluate=list(map(asdict, reports)))
+
+    def write(self, reports: Sequence["Report"]) -> None:
+        out, comparisons = console(STDOUT if STDOUT in self.paths else None), compare(reports)
+        show(out, *error_tables(reports, out.width))
+        write_results(self.json, evaluate=list(map(asdict, reports)))
+        for path, written in ((self.csv, as_csv), (self.markdown, as_markdown), (self.latex, as_latex)):
+            if path == STDOUT:
+                print(written(comparisons), end="")
+            elif path is not None:
+                write_whole(path, written(comparisons).encode(errors="backslashreplace"))
+        if self.plot is not None:
+            from shiftplug.evaluation._plots import save_error_plot
+
+            save_error_plot(comparisons, self.plot)

@@ -1,0 +1,42 @@
+"""Peak memory over a block."""
+
+import ctypes
+import platform
+import threading
+from typing import Self
+
+import psutil
+import torch
+
+_INTERVAL = 0.02  # seconds between looks
+
+
+class PeakMemory:
+    """Of tensors on a CUDA GPU. On any other device, the process's resident memory, sampled by a thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.megabytes = device, 0.0
+        self._done = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            return self
+        if platform.libc_ver()[0] == "glibc":  # it still holds what an earlier method freed
+            ctypes.CDLL(None).malloc_trim(0)
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.device.type == "cuda":
+            self.megabytes = torch.cuda.max_memory_allocated(self.device) / 1e6
+        else:
+            self._done.set()
+            self._watcher.join()
+
+    def _watch(self) -> None:
+        process, last = psutil.Process(), False
+        while not last:
+            last = self._done.wait(_INTERVAL)
+            self.megabytes = max(self.megabytes, process.memory_info().rss / 1e6)
