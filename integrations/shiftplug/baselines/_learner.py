@@ -46,7 +46,7 @@ class Learner(Method):
             self.classes: int = self.model(self._anchor.new_zeros(1, *shape)).shape[1]
         preset = self.given["preset"] or choose_preset(shape)
         chosen = {name: value for name, value in self.given.items() if value is not None}
-        self.settings = self.given | {"preset": preset} | self.defaults(preset) | chosen
+        self.settings: dict[str, Any] = self.given | {"preset": preset} | self.defaults(preset) | chosen
         self.provenance["options"] = self.settings
 
         self.weights, lr = self.trainable(self.model), self.settings["lr"]

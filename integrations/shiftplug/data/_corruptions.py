@@ -114,13 +114,13 @@ def elastic_transform(x: Array, rng: Generator, unit: float, strength: float, sm
 def pixelate(x: Array, rng: Generator, factor: float) -> Array:
     image = _as_picture(x)
     small = image.resize((max(int(image.width * factor), 1), max(int(image.height * factor), 1)), Image.Resampling.BOX)
-    return np.atleast_3d(small.resize(image.size, Image.Resampling.BOX)) / 255
+    return np.atleast_3d(np.asarray(small.resize(image.size, Image.Resampling.BOX))) / 255
 
 
 def jpeg_compression(x: Array, rng: Generator, quality: int) -> Array:
     file = io.BytesIO()
     _as_picture(x).save(file, "JPEG", quality=quality)
-    return np.atleast_3d(Image.open(file)) / 255
+    return np.atleast_3d(np.asarray(Image.open(file))) / 255
 
 
 def _grey(x: Array) -> Array:

@@ -7,12 +7,8 @@ from shiftplug._errors import ShiftplugError, brief
 from shiftplug._files import PathLike, cache_folder
 from shiftplug.data._arrays import ArraySet, from_arrays
 
-NAMES = {
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-}  # torchvision's
+# With torchvision's name for each.
+NAMES = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 
 
 def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:

@@ -37,7 +37,7 @@ def evaluate(
 
     `protocol` is continual, reset, gradual, mixed, correlated or recurring; the last plays `rounds` times, or 3.
     `limit` keeps that many images of each domain, and `seed` shuffles those that need it. `batch_size` is 200
-    for small images and 64 for large. Two `views` average each prediction with that of the mirrored image.
+    for small images and 64 for large. Two `views` average each image's logits with those of its mirror.
     The method stays on its own device unless `device` is given.
     """
     if not (isinstance(method, torch.nn.Module) and hasattr(method, "predict")):
@@ -96,8 +96,8 @@ def play(method: Method, stream: Stream, progress: Progress, watcher: Watcher | 
 
 
 def _scores(method: Method, images: Tensor, views: int) -> Tensor:
-    """Both views are predicted by the same state, and only the plain one is learned from."""
+    """The logits. Both views are predicted by the same state, and only the plain one is learned from."""
     if views == 1:
         return method(images).detach()
     mirrored = method.predict(images.flip(3)).detach()
-    return mirrored.softmax(dim=1) + method(images).detach().softmax(dim=1)
+    return (mirrored + method(images).detach()) / 2

@@ -1,4 +1,4 @@
-"""`robustbench:DATASET/NAME`: a model of RobustBench's zoo for corruptions, and what it takes to import that package."""
+"""`robustbench:DATASET/NAME`: a model of RobustBench's zoo for corruptions, and how that package is imported."""
 
 import importlib
 import re
