@@ -1,4 +1,5 @@
 import os
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from shiftplug._registry import registry
+from shiftplug.cli._app import main
 from shiftplug.toolkit import seeded
 from support import Net, toy_data
 
@@ -49,6 +51,18 @@ def npz(tmp_path):
     images, labels = toy_data()
     np.savez(tmp_path / "toy.npz", images=images.numpy(), labels=labels.numpy(), classes=["ant", "bee", "cat"])
     return tmp_path / "toy.npz"
+
+
+@pytest.fixture
+def run(npz, capsys, monkeypatch):
+    """The command, in the folder of `toy.npz`. Gives its status, output and errors."""
+    monkeypatch.chdir(npz.parent)
+
+    def run(command):
+        status = main(shlex.split(command))
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

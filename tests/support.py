@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+import shiftplug
+
 
 class Net(nn.Sequential):
     """Has what trips methods up: BatchNorm2d, BatchNorm1d and dropout. Takes any image size."""
@@ -23,6 +25,25 @@ class Net(nn.Sequential):
             nn.BatchNorm1d(8),
             nn.Linear(8, classes),
         )
+
+
+class Recorder(shiftplug.Method):
+    """Always answers class 0, and keeps each image's first byte."""
+
+    def __init__(self, outputs=3):
+        super().__init__(nn.Identity())
+        self.outputs, self.seen = outputs, []
+
+    def classify(self, images):
+        return -torch.arange(self.outputs).float().expand(len(images), -1)
+
+    def step(self, images):
+        self.seen.append((images[:, 0, 0, 0] * 255).round().long().tolist())
+        return self.classify(images)
+
+
+def numbered(labels, start=0):
+    return torch.arange(start, start + len(labels)).byte().view(-1, 1, 1, 1).repeat(1, 1, 4, 4), torch.tensor(labels)
 
 
 def batches(count, size=6, shape=(3, 12, 12), device="cpu"):

@@ -1,5 +1,4 @@
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,23 +7,11 @@ import torch
 from PIL import Image
 
 import shiftplug
-from shiftplug.cli._app import main
 from shiftplug.evaluation._tables import as_text, error_tables
 from support import toy_data, write_folder
 
 EVALUATE = "evaluate --model support:Net --data toy.npz --method"
 CONDENSE = "condense --data toy.npz --ipc 1 --out set.safetensors"
-
-
-@pytest.fixture
-def run(npz, capsys, monkeypatch):
-    monkeypatch.chdir(npz.parent)
-
-    def run(command):
-        status = main(shlex.split(command))
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_evaluate_gives_what_the_python_call_gives(run, model, npz):
@@ -85,6 +72,22 @@ def test_condense_then_score(run):
         (f"{EVALUATE} source,vdp -o size=9", "do not fit"),
         (f"{EVALUATE} vdp --json toy.npz", "already an input"),
         (f"{EVALUATE} vdp --json toy.npz/x.json", "cannot write"),
+        (f"{EVALUATE} vdp --protocol continual,sudden", "unknown protocol 'sudden'"),
+        (f"{EVALUATE} vdp --protocol gradual", "gradual needs severities"),
+        (f"{EVALUATE} vdp --rounds 2", "rounds is for the protocol recurring"),
+        (f"{EVALUATE} vdp --views 3", "views must be 1, or 2"),
+        (f"{EVALUATE} vdp --corrupt fog --severity 5,6", "severity must be from 1 to 5"),
+        (f"{EVALUATE} vdp --corruptions fog", "no corruption or domain 'fog'"),
+        (f"{EVALUATE} vdp -o size=2,9", "do not fit"),
+        (f"{EVALUATE} vdp --seeds 99999999999999999999", "more than 10,000 runs"),
+        (f"{EVALUATE} vdp --plot errors.txt", "must end in .png"),
+        (f"{EVALUATE} vdp --csv - --latex -", "only one format"),
+        (f"{EVALUATE} vdp --csv same --latex same", "already an input or an output"),
+        (f"{EVALUATE} norm --prompt-plot prompt.png", "needs a method that has a prompt"),
+        (f"{EVALUATE} norm,vdp --save-state state", "makes 2 runs"),
+        (f"{EVALUATE} vdp --load-state toy.npz", "cannot read toy.npz as a method state"),
+        ("report toy.npz", "cannot read toy.npz as results"),
+        (f"{CONDENSE} -o iterations=1,2", "2 combinations"),
         (f"{CONDENSE} --ipc 7", "class 'ant' has only 6 images"),
         (f"{CONDENSE} --data nowhere", "'nowhere' is neither a path"),
         (f"{CONDENSE} -o iterations=-1", "iterations"),

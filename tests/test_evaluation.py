@@ -4,32 +4,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.data import TensorDataset
 
 import shiftplug
 from shiftplug import ShiftplugError, evaluate, score
 from shiftplug.toolkit import build_network, seeded
-from support import Net, assert_same, random_state, toy_data, write_folder
-
-
-class Recorder(shiftplug.Method):
-    """Always answers class 0, and keeps each image's first byte."""
-
-    def __init__(self, outputs=3):
-        super().__init__(nn.Identity())
-        self.outputs, self.seen = outputs, []
-
-    def classify(self, images):
-        return -torch.arange(self.outputs).float().expand(len(images), -1)
-
-    def step(self, images):
-        self.seen.append((images[:, 0, 0, 0] * 255).round().long().tolist())
-        return self.classify(images)
-
-
-def numbered(labels):
-    return torch.arange(len(labels)).byte().view(-1, 1, 1, 1).repeat(1, 1, 4, 4), torch.tensor(labels)
+from support import Net, Recorder, assert_same, numbered, random_state, toy_data, write_folder
 
 
 def played(data, **keywords):
@@ -45,7 +25,7 @@ def test_errors_by_hand():
     assert (report.errors, report.mean_error, report.images) == ({"[red]a": 25, "b": 80}, 52.5, {"[red]a": 4, "b": 5})
     assert method.seen == [[0, 1, 2], [3], [0, 1, 2], [3, 4]]
     assert ticks == [(1, 4), (2, 4), (3, 4), (4, 4)]
-    header, _, row = str(report).splitlines()[1:]
+    header, _, row = str(report).splitlines()[1:4]
     assert (header.split()[:4], row.split()[:4]) == (
         ["method", "mean", "[red]a", "b"],
         ["Recorder", "52.5", "25.0", "80.0"],

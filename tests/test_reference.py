@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
+import timm
 import torch
+import torchvision
 
 import plain_dc
 import shiftplug
@@ -22,12 +24,13 @@ def resnet20(reference):
 
 def test_the_stream_errors(resnet20, reference, device):
     domains = shiftplug.load_domains(reference("stream"))
-    methods = {name: shiftplug.adapt(name, resnet20) for name in ("source", "norm", "vdp")}
+    methods = {name: shiftplug.adapt(name, resnet20) for name in ("source", "norm", "tent", "vdp")}
     error = {
         name: shiftplug.evaluate(method, domains, batch_size=100, device=device).mean_error
         for name, method in methods.items()
     }
     assert (error["source"], error["norm"]) == pytest.approx((51.69, 28.59), abs=0.05)
+    assert error["tent"] == pytest.approx(26.8, abs=0.3)
     assert error["vdp"] <= error["norm"] + 0.5
     # Not by standing still: what the teacher adds to the image would show in its bytes.
     assert sum(methods["vdp"].teacher.parameters()).square().mean().sqrt() > 1 / 255
@@ -73,3 +76,20 @@ def test_photographs_get_their_imagenet_labels(reference):
     photos = shiftplug.load_data(reference("photos"))
     assert (len(photos), len(photos.labels.unique())) == (1000, 430)
     assert photos.labels.max() > 900
+
+
+def test_source_is_a_plain_timm_loop_on_the_photographs(reference):
+    folder, name = reference("photos"), "resnet18.a1_in1k"
+    network = timm.create_model(name, pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    photos, wnids = torchvision.datasets.ImageFolder(folder, transform), timm.data.ImageNetInfo().label_names()
+    with torch.no_grad():
+        wrong = sum(
+            wnids[predicted] != photos.classes[label]
+            for images, labels in torch.utils.data.DataLoader(photos, 20)
+            for predicted, label in zip(network(images).argmax(1), labels, strict=True)
+        )
+    source = shiftplug.adapt("source", shiftplug.load_model(f"timm:{name}"))
+    error = shiftplug.evaluate(source, shiftplug.load_domains(folder), batch_size=20).mean_error
+    assert error == pytest.approx(wrong / 10, abs=0.01)
+    assert error < 25
