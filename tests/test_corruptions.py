@@ -47,7 +47,7 @@ def test_severity_5_changes_more_than_severity_1(name, preset, side):
 
 
 def test_formulas_by_hand():
-    grey = np.full((200, 200, 1), 0.5)
+    grey = np.full((500, 500, 1), 0.5)  # enough pixels that each tolerance is 7 standard errors or more
     assert (corrupt(grey, "gaussian_noise", 5, "cifar", rng(0)) / 255).std() == pytest.approx(0.1, rel=0.02)
     assert (corrupt(grey, "shot_noise", 5, "cifar", rng(0)) / 255).var() == pytest.approx(0.5 / 50, rel=0.03)
     impulses = corrupt(grey, "impulse_noise", 5, "imagenet", rng(0))

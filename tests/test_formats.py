@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shiftplug import CondensedSet, Report, Score, ShiftplugError
+from shiftplug import CondensedSet, Method, Report, Score, ShiftplugError
 from support import assert_same
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -23,11 +23,24 @@ def test_a_version_1_set_opens_whole():
     assert (small.mean, small.std, small.provenance) == ((0.5,), (0.25,), {"provider": "fixture", "seed": 0})
 
 
-def test_version_1_results_open_whole():
+def test_a_version_1_method_state_opens_whole():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 2))
+    model[1].load_state_dict({"weight": (torch.arange(32.0).view(2, 16) % 5 - 2) / 4, "bias": torch.zeros(2)})
+    method = Method.load(FIXTURES / "method-state-v1.safetensors", model)
+    saved = safetensors.torch.load_file(FIXTURES / "method-state-v1.safetensors")
+    assert_same({key: method.state_dict()[key] for key in saved}, saved)
+    assert (method.seed, method.batches, method.options.size, method.options.lr) == (7, 3, 2, 0.1)
+    assert method(torch.ones(1, 1, 4, 4))[0].tolist() == pytest.approx([-0.5061, -0.25], abs=1e-4)
+
+
+def test_version_1_results_open_whole(run):
     results = json.loads((FIXTURES / "results-v1.json").read_text())
     assert (results["format"], results["version"]) == ("shiftplug.results", 1)
     assert "source" in str(Report(**results["evaluate"][0]))
     assert "random" in str(Score(**results["score"][0]))
+    status, out, _ = run(f"report '{FIXTURES / 'results-v1.json'}' --json -")
+    assert status == 0
+    assert json.loads(out)["evaluate"][0].items() >= results["evaluate"][0].items()
 
 
 @given(st.lists(st.text(), min_size=1, max_size=4), st.floats(-1e6, 1e6))

@@ -87,9 +87,9 @@ def test_two_views_average_the_logits_and_learn_from_one(model, device):
 
 
 def test_the_mirror_can_outvote_the_image():
-    images = torch.tensor([[0.5, 0.4, 0.0]]).view(1, 1, 1, 3)
+    images = torch.tensor([0.5, 0.0, 0.4, 0.0, 0.0]).view(1, 1, 1, 5)
     method = shiftplug.Method(torch.nn.Flatten())
-    assert [evaluate(method, {"one": (images, [1])}, views=views).mean_error for views in (1, 2)] == [100, 0]
+    assert [evaluate(method, {"one": (images, [2])}, views=views).mean_error for views in (1, 2)] == [100, 0]
 
 
 def test_detected_shifts_are_recorded_by_batch(model):
