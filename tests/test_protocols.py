@@ -33,6 +33,15 @@ def test_each_image_is_played_once_and_scored_against_its_own_label(protocol, ba
     assert report.batch_errors == pytest.approx(wrong, abs=0.01)
 
 
+@pytest.mark.parametrize("protocol", ["continual", "mixed"])
+@pytest.mark.parametrize("batches_ahead", [0, 2])
+def test_reading_ahead_changes_no_batch(protocol, batches_ahead, monkeypatch):
+    whole, whole_report = play(protocol, batch_size=2)
+    monkeypatch.setattr("shiftplug.evaluation._tally._READ_AHEAD", batches_ahead * TWO["a"][0][:2].numel())
+    parts, report = play(protocol, batch_size=2)
+    assert (parts.seen, report.provenance["data"]) == (whole.seen, whole_report.provenance["data"])
+
+
 def test_mixed_shuffles_the_domains_together_by_the_seed():
     first, again, other = (play("mixed", seed=seed)[0].seen for seed in (1, 1, 2))
     assert first == again != other

@@ -148,7 +148,7 @@ class Method(nn.Module):
             raise ShiftplugError(f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}")
         # A copy: a tensor made in inference mode cannot join a graph.
         batch = images.detach().to(self._anchor, copy=True)
-        if not batch.isfinite().all():
+        if not torch.stack(batch.aminmax()).isfinite().all():  # one pass, and NaN carries through it
             raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
         return batch
 

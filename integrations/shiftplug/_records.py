@@ -1,5 +1,6 @@
 """The parts of the record that every result keeps of what made it."""
 
+import functools
 import hashlib
 import json
 import platform
@@ -25,9 +26,14 @@ def environment(device: torch.device) -> dict[str, Any]:
     return {
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
-        "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in ("shiftplug", "torch", "torchvision", "timm", "numpy")},
+        "versions": dict(_versions()),
     }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    packages = ("shiftplug", "torch", "torchvision", "timm", "numpy")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}
 
 
 def plain(record: Any) -> Any:

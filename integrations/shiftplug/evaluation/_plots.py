@@ -1,6 +1,7 @@
 """Plots of a run: the error along the stream, and what a prompt does to an image."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -32,9 +33,13 @@ def save_error_plot(comparisons: Sequence[Comparison], path: PathLike) -> None:
     figure = Figure(figsize=(12, 4 * max(len(panels), 1)), layout="constrained")
     for place, (caption, rows) in enumerate(panels.values(), start=1):
         axes = figure.add_subplot(len(panels), 1, place)
-        axes.set_title(caption, fontsize=9, parse_math=False)
+        axes.set_title(_wrapped(caption, 9), fontsize=9, parse_math=False)
         _draw_errors(axes, rows)
     save_figure(figure, path)
+
+
+def _wrapped(caption: str, inches: float) -> str:
+    return textwrap.fill(caption, int(14 * inches), break_on_hyphens=False)  # letters of 9 points
 
 
 def _draw_errors(axes: Axes, rows: Sequence[Row]) -> None:
@@ -100,9 +105,9 @@ def save_prompt_plot(glimpses: Mapping[str, Mapping[str, Glimpse]], caption: str
                 [
                     (seen.images[:1], f"{name}\nbefore: {said[0]}"),
                     (seen.images[1:], f"{method}: {said[1]}"),
-                    (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.1f}/255"),
+                    (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.3g}/255"),
                 ]
             ):
                 draw_images(figure.add_subplot(grid[3 * index + row, column]), image, title)
-    figure.suptitle(caption, fontsize=9, parse_math=False)
+    figure.suptitle(_wrapped(caption, figure.get_figwidth()), fontsize=9, parse_math=False)
     save_figure(figure, path)

@@ -12,12 +12,16 @@ from shiftplug.data._sets import as_float
 from shiftplug.evaluation._protocols import Domain, Stretch
 from shiftplug.evaluation._stream import Stream, inspect
 
+_READ_AHEAD = 2**21  # values, in whole batches: a read has a fixed cost, which a small batch would feel
+
 
 class Tally:
     """Reads the images, and keeps the labels on this side."""
 
     def __init__(self, stream: Stream) -> None:
         self.batch_size = stream.batch_size
+        values = self.batch_size * max(sample.numel() for sample in stream.samples.values())
+        self.block = self.batch_size * max(_READ_AHEAD // values, 1)
         self.digests = {domain.name: hashlib.sha256() for domain in stream.domains}
         self.wrong: Counter[tuple[str, int]] = Counter()  # by domain and round
         self.played: Counter[tuple[str, int]] = Counter()
@@ -25,15 +29,16 @@ class Tally:
         self.starts: list[list[str | int]] = []
 
     def batches(self, stretch: Stretch) -> Iterator[Tensor]:
-        for start in range(0, len(stretch.rows), self.batch_size):
-            owners, rows = (each[start : start + self.batch_size] for each in (stretch.owners, stretch.rows))
+        for start in range(0, len(stretch.rows), self.block):
+            owners, rows = (each[start : start + self.block] for each in (stretch.owners, stretch.rows))
             if len(stretch.domains) == 1:
-                yield self._read(stretch.domains[0], rows)
+                images = self._read(stretch.domains[0], rows)
             else:
                 parts = [
                     self._read(stretch.domains[owner], rows[owners == owner]) for owner in owners.unique().tolist()
                 ]
-                yield torch.cat(parts)[owners.argsort(stable=True).argsort()]
+                images = torch.cat(parts)[owners.argsort(stable=True).argsort()]
+            yield from images.split(self.batch_size)
 
     def _read(self, domain: Domain, rows: Tensor) -> Tensor:
         images = domain.data.read(rows).contiguous()
