@@ -1,6 +1,7 @@
 """Peak memory over a block."""
 
 import ctypes
+import gc
 import platform
 import threading
 from typing import Self
@@ -9,6 +10,13 @@ import psutil
 import torch
 
 _INTERVAL = 0.02  # seconds between looks
+
+
+def release_memory() -> None:
+    """Give back what earlier work has left, so that it does not count toward the next peak."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # it holds on to freed memory
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class PeakMemory:
@@ -23,8 +31,6 @@ class PeakMemory:
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
             return self
-        if platform.libc_ver()[0] == "glibc":  # it still holds what an earlier method freed
-            ctypes.CDLL(None).malloc_trim(0)
         self._watcher.start()
         return self
 

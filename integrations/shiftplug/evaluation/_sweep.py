@@ -1,6 +1,5 @@
 """Many runs on one model. All of them are checked before the first one starts, and one method is held at a time."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from shiftplug._errors import ShiftplugError
 from shiftplug._method import Method, adapt
 from shiftplug._runtime import Progress
 from shiftplug.data._sets import ImageSet
+from shiftplug.evaluation._memory import release_memory
 from shiftplug.evaluation._online import play
 from shiftplug.evaluation._plots import Glimpse, glimpse
 from shiftplug.evaluation._results import Report
@@ -99,7 +99,7 @@ class Sweep:
     def _play(
         self, contender: Contender, stream: Stream, progress: Progress, glimpses: bool, save_state: Path | None
     ) -> Report:
-        gc.collect()  # the last method, which would count as this one's memory
+        release_memory()  # the last method's
         method, name = contender.build(self.model, stream.seed, self.device), contender.name
 
         def watch(domain: str, images: Tensor) -> None:
