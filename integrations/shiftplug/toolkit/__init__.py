@@ -2,6 +2,7 @@
 
 from shiftplug._options import check_options
 from shiftplug._runtime import seeded
+from shiftplug.data._sample import sample_images
 from shiftplug.toolkit._augment import cotta_augment, crop_scale_rotate
 from shiftplug.toolkit._networks import build_network
 from shiftplug.toolkit._norm import norm_parameters, use_batch_statistics
@@ -17,6 +18,7 @@ __all__ = [
     "denormalize",
     "norm_parameters",
     "normalize",
+    "sample_images",
     "seeded",
     "train_epoch",
     "use_batch_statistics",
