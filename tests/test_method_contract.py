@@ -37,6 +37,9 @@ class Trained(shiftplug.Method):
 
 BUILDERS = {name: lambda model, name=name, **given: shiftplug.adapt(name, model, **given) for name in NAMES} | {
     "vdp, shifting at each batch": lambda model, **given: shiftplug.adapt("vdp", model, threshold=0, **given),
+    "vdp-plus, learning at each batch": lambda model, **given: shiftplug.adapt(
+        "vdp-plus", model, window=2, steps=32, **given
+    ),
     "a subclass": Trained,
 }
 

@@ -76,15 +76,17 @@ class Glimpse:
 
     images: Tensor
     probabilities: Tensor
+    summary: str = ""  # the method's own words for its prompt, parted by semicolons
 
 
 def glimpse(method: Method, images: Tensor) -> Glimpse:
     """Of a batch's first image. The backbone sees the whole batch, since it may use its statistics."""
-    prompted = method.inspect(images)["prompted"]
+    told = method.inspect(images)
+    prompted = told["prompted"]
     with torch.no_grad():
         logits = [method.model(images.to(prompted))[0], method.predict(images)[0]]
     pair = torch.stack([images[0].float().cpu(), prompted[0].float().cpu()])
-    return Glimpse(pair, torch.stack(logits).float().softmax(dim=1).cpu())
+    return Glimpse(pair, torch.stack(logits).float().softmax(dim=1).cpu(), told.get("summary", ""))
 
 
 def save_prompt_plot(glimpses: Mapping[str, Mapping[str, Glimpse]], caption: str, path: PathLike) -> None:
@@ -94,7 +96,8 @@ def save_prompt_plot(glimpses: Mapping[str, Mapping[str, Glimpse]], caption: str
         shown = list(domains.items())[:_MOST_DOMAINS]
         blocks += [(method, shown[start : start + _ACROSS]) for start in range(0, len(shown), _ACROSS)]
     across = max(len(block) for _, block in blocks)
-    figure = Figure(figsize=(max(1.7 * across, 5), 5.6 * len(blocks)), layout="constrained")
+    lines = max(seen.summary.count(";") for _, block in blocks for _, seen in block)
+    figure = Figure(figsize=(max(1.7 * across, 5), (5.6 + 0.16 * lines) * len(blocks)), layout="constrained")
     grid = figure.add_gridspec(3 * len(blocks), across)
     for index, (method, block) in enumerate(blocks):
         for column, (name, seen) in enumerate(block):
@@ -104,7 +107,7 @@ def save_prompt_plot(glimpses: Mapping[str, Mapping[str, Glimpse]], caption: str
             for row, (image, title) in enumerate(
                 [
                     (seen.images[:1], f"{name}\nbefore: {said[0]}"),
-                    (seen.images[1:], f"{method}: {said[1]}"),
+                    (seen.images[1:], "\n".join([f"{method}: {said[1]}", *filter(None, seen.summary.split("; "))])),
                     (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.3g}/255"),
                 ]
             ):

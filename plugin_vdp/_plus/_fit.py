@@ -1,0 +1,110 @@
+"""Fitting a prompt by alignment: first by trying what the images suggest, then by gradient steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus._backbone import Backbone
+from plugin_vdp._plus._denoise import PATCH
+from plugin_vdp._plus._guard import information
+from plugin_vdp._plus._prompt import FAMILIES, Prompt, split, stretching, whitening
+from plugin_vdp._plus._repair import find_lost, find_pattern, find_peaks
+from shiftplug import ShiftplugError
+
+_WORTH_A_TRIAL = 0.06  # the least change to the images, as a share of their contrast
+_TRIAL_INFORMATION, _STEP_INFORMATION = 0.2, 0.1  # its weight beside alignment
+_WHITENING_MARGIN = 0.03  # for a smaller gain than this, the steps do better from no whitening
+_WARY = 0.7  # on a few classes, which are themselves a misalignment, a suggestion must cut the distance to this share
+_DECAY = 0.003  # towards where the steps began
+_QUIET = 0.02  # Adam's epsilon. Most numbers have only noise for a gradient, and a usual epsilon lets them wander.
+
+
+def _early(depth: float) -> float:
+    """The layers where the classes hardly show."""
+    return depth <= 0.5
+
+
+def _late(depth: float) -> float:
+    """Early layers also keep the marks of the augmentation in training, which no prompt should imitate."""
+    return depth - 0.25
+
+
+@dataclass(frozen=True)
+class Descent:
+    """Adam's state. `torch.optim` would tie it to one parameter, and each domain has its own."""
+
+    done: int
+    theta: Tensor
+    gradient: Tensor
+    square: Tensor
+
+    @classmethod
+    def at(cls, theta: Tensor) -> "Descent":
+        return cls(0, theta, torch.zeros_like(theta), torch.zeros_like(theta))
+
+    def stepped(self, gradient: Tensor, lr: float) -> "Descent":
+        done, mean, square = self.done + 1, self.gradient.lerp(gradient, 0.3), self.square.lerp(gradient**2, 0.01)
+        step = mean / (1 - 0.7**done) / ((square / (1 - 0.99**done)).sqrt() + _QUIET)
+        return Descent(done, self.theta - lr * step, mean, square)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    backbone: Backbone
+    reference: Tensor  # the statistics of the source data
+    without: str | None
+
+    def propose(self, images: Tensor, trial: int, *, wary: bool = False) -> Prompt:
+        """The prompt made of each suggestion that lowers the loss on `trial` images. `wary` is for a few classes."""
+        images = images[: 4 * trial]
+        prompt, repaired = Prompt.blank(images), images
+        suggestions: dict[str, Callable[[], Prompt]] = {
+            "lost": lambda: replace(prompt, lost=find_lost(repaired)),
+            "pattern": lambda: replace(prompt, pattern=find_pattern(repaired)),
+            "peaks": lambda: replace(prompt, peaks=find_peaks(repaired)),
+            "denoise": lambda: replace(prompt, denoise=True),
+            "stretch": lambda: replace(prompt, theta=stretching(repaired, prompt.theta)),
+            "whiten": lambda: replace(prompt, theta=prompt.theta + whitening(best, prompt.theta)),
+        }
+        best = images[:trial]
+        lowest = self._trial(best, wary)
+        for part, suggest in suggestions.items():
+            if part == self.without or min(images.shape[2:]) < PATCH:
+                continue
+            tried = suggest()
+            prompted = tried(images[:trial])
+            if (prompted - best).norm() <= _WORTH_A_TRIAL * (best - best.mean((2, 3), keepdim=True)).norm():
+                continue
+            loss = self._trial(prompted, wary)
+            if loss < (_WARY * lowest if wary else lowest - _WHITENING_MARGIN * (part == "whiten")):
+                prompt, best, lowest = tried, prompted, loss
+                if not prompt.theta.any():
+                    repaired = torch.cat([best, prompt(images[trial:])]) if len(images) > trial else best
+                    prompt = replace(prompt, mean=repaired.mean((0, 2, 3), keepdim=True))
+        return prompt
+
+    def _trial(self, images: Tensor, wary: bool) -> float:
+        if wary:
+            return float(self.backbone.aligned(images, self.reference, _early, own=False)[1])
+        logits, distance = self.backbone.aligned(images, self.reference, lambda depth: 1)
+        return float(distance - _TRIAL_INFORMATION * information(logits))
+
+    def descend(self, start: Prompt, descent: Descent, images: Tensor, rates: list[float], size: int) -> Descent:
+        """A step at each of the learning `rates`, on `size` of the images."""
+        repaired, free = start.repair(images[: size * len(rates)]), torch.ones_like(start.theta)
+        for name in FAMILIES.get(self.without or "", ()):
+            split(free)[name].zero_()
+        for rate in rates:
+            theta = descent.theta.clone().requires_grad_()
+            with torch.enable_grad():
+                prompted = start.restyle(repaired[torch.randperm(len(repaired))[:size]], theta)
+                logits, distance = self.backbone.aligned(prompted, self.reference, _late)
+                loss = distance - _STEP_INFORMATION * information(logits)
+            if loss.requires_grad:  # it does not if the model detaches its input
+                loss.backward()
+            if theta.grad is None or not theta.grad.isfinite().all():
+                raise ShiftplugError("vdp-plus: the prompt's gradient is absent or not finite; nothing was learned")
+            descent = descent.stepped(free * (theta.grad + 2 * _DECAY * (descent.theta - start.theta)), rate)
+        return descent
