@@ -59,6 +59,17 @@ def toy_data(per_class=6, shape=(3, 8, 8), classes=3):
     return (patterns[labels] + torch.randint(56, (len(labels), *shape), generator=generator)).byte(), labels
 
 
+def scenes(count, channels=3, side=16, seed=0):
+    """Smooth, like photographs: soft blobs under faint stripes, whose slant is the class, one of six."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(6, (count,), generator=generator)
+    blobs = torch.rand(count, channels, 3, 3, generator=generator)
+    slants, phases = (labels * torch.pi / 6).view(-1, 1, 1, 1), 7 * torch.rand(count, 1, 1, 1, generator=generator)
+    places = torch.arange(side) * 16 / side
+    stripes = (0.8 * (slants.cos() * places[:, None] + slants.sin() * places) + phases).sin()
+    return 0.15 + 0.7 * nn.functional.interpolate(blobs, side, mode="bilinear") + 0.06 * stripes, labels
+
+
 def write_folder(folder, images, labels, classes):
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
         (folder / classes[label]).mkdir(parents=True, exist_ok=True)

@@ -138,6 +138,7 @@ def test_the_demo_does_both_jobs(run):
     results = json.loads(Path("demo.json").read_text())
     errors = {report["method"]: report["mean_error"] for report in results["evaluate"]}
     assert errors["vdp"] < errors["source"] - 20
+    assert errors["vdp-plus"] < errors["norm"]
     random, condensed = (score["accuracy"] for score in results["score"])
     assert condensed > random + 10
     for name in ("drift", "random", "dc"):

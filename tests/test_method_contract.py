@@ -54,9 +54,9 @@ def play(method, stream):
 
 
 def test_the_suite_covers_the_built_in_methods():
-    assert {f"shiftplug:{name}" for name in ("source", "norm", "pseudo-label", "tent", "cotta", "roid", "vdp")} <= set(
-        NAMES
-    )
+    assert {
+        f"shiftplug:{name}" for name in ("source", "norm", "pseudo-label", "tent", "cotta", "roid", "vdp", "vdp-plus")
+    } <= set(NAMES)
 
 
 def test_is_a_module_that_returns_plain_logits(build, model, device):

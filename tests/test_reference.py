@@ -24,7 +24,7 @@ def resnet20(reference):
 
 def test_the_stream_errors(resnet20, reference, device):
     domains = shiftplug.load_domains(reference("stream"))
-    methods = {name: shiftplug.adapt(name, resnet20) for name in ("source", "norm", "tent", "vdp")}
+    methods = {name: shiftplug.adapt(name, resnet20) for name in ("source", "norm", "tent", "vdp", "vdp-plus")}
     error = {
         name: shiftplug.evaluate(method, domains, batch_size=100, device=device).mean_error
         for name, method in methods.items()
@@ -32,8 +32,20 @@ def test_the_stream_errors(resnet20, reference, device):
     assert (error["source"], error["norm"]) == pytest.approx((51.69, 28.59), abs=0.05)
     assert error["tent"] == pytest.approx(26.8, abs=0.3)
     assert error["vdp"] <= error["norm"] + 0.5
+    assert error["vdp-plus"] <= 20
     # Not by standing still: what the teacher adds to the image would show in its bytes.
     assert sum(methods["vdp"].teacher.parameters()).square().mean().sqrt() > 1 / 255
+
+
+def test_vdp_plus_spares_clean_images_and_bears_runs_of_one_class(resnet20, reference):
+    clean = shiftplug.load_domains(reference("cifar10"))
+    noisy = shiftplug.load_domains(reference("stream"), corruptions="1_gaussian_noise")
+    for domains, protocol, allowed in ((clean, "continual", 0.7), (noisy, "correlated", -20)):
+        source, plus = (
+            shiftplug.evaluate(shiftplug.adapt(name, resnet20), domains, protocol=protocol, batch_size=100, limit=2000)
+            for name in ("source", "vdp-plus")
+        )
+        assert plus.mean_error <= source.mean_error + allowed
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,9 @@ class Prompt:
             t = split(self.theta)
             gains = band_means(log_gains(images, t)[0] + t["gain"].mean() / 2, bands(images)).exp()
             said.append(f"coarse x{gains[1]:.1f}, fine x{gains[-2]:.1f}")
-            grey = self.restyle(self.mean.expand_as(images[:1]), self.theta)
-            said.append(f"brightness {255 * (grey.mean() - self.mean.mean()):+.0f}/255")
+            middle = self.restyle(self.mean.expand(1, -1, 3, 3), self.theta)[..., 1, 1]
+            said.append(f"brightness {255 * (middle.mean() - self.mean.mean()):+.0f}/255")
+            said.append(f"border x{1 + 2 * t['frame'][0]:.1f}")
         return said
 
 
