@@ -112,6 +112,13 @@ def test_a_full_pool_forgets_the_domain_that_was_away_longest(network):
     assert (numbers, told(method)["domains"]) == ([1, 2, 1, 3, 1, 4], 2)
 
 
+def test_a_batch_that_straddles_a_shift_is_not_taken_for_the_new_domain(network):
+    method = adapt("vdp-plus", network)
+    method(torch.cat([domain("haze", 16)[0], domain("holes", 16)[0]]))
+    error(method, "holes", size=32, count=64)
+    assert told(method)["domain"] == 2
+
+
 def test_one_frame_at_a_time(network):
     method = adapt("vdp-plus", network)
     assert told(method)["domain"] is None
@@ -144,6 +151,13 @@ def test_each_image_size_is_a_domain_of_its_own(model):
     for size, side in ((6, 12), (2, 20), (3, 1), (6, 1), (6, 20), (1, 12), (6, 12)):
         assert method(batches(1, size, (3, side, side))[0]).isfinite().all()
     assert [found.signature.shape[1] for found in method.memory.value.domains] == [12, 20, 1]
+
+
+def test_frames_that_can_never_fill_a_window_are_warned_of(model):
+    method = adapt("vdp-plus", model)
+    method(torch.rand(1, 3, 8, 8))
+    with pytest.warns(UserWarning, match="size keeps changing"):
+        method(torch.rand(1, 3, 9, 8))
 
 
 @pytest.mark.parametrize("value", [0.0, 0.5, 1.0])

@@ -1,5 +1,6 @@
 """The method: it gathers batches into windows, and keeps what the learner makes of each."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,12 +76,16 @@ class VDPPlus(Method):
     @torch.no_grad()
     def step(self, images: Tensor) -> Tensor:
         images, memory, learner = images.float(), self.memory.value, self._learner()
-        early = self.classify(images) if len(images) < self.preset.window else None
-        if early is not None and memory.waiting.shape[1:] == images.shape[1:]:
-            images = torch.cat([memory.waiting, images])
-        if early is not None and len(images) < self.preset.window:
-            self.memory.value = replace(memory, waiting=images)
-            return early
+        early = None
+        if len(images) < self.preset.window:
+            early = self.classify(images)
+            if memory.waiting.shape[1:] == images.shape[1:]:
+                images = torch.cat([memory.waiting, images])
+            elif len(memory.waiting) and not memory.domains:
+                warnings.warn("vdp-plus cannot adapt to small batches whose image size keeps changing", stacklevel=1)
+            if len(images) < self.preset.window:
+                self.memory.value = replace(memory, waiting=images)
+                return early
 
         with self.backbone.exact():
             meeting = learner.meet(memory, images)

@@ -32,7 +32,9 @@ class Signature:
 
     def distance(self, other: "Signature") -> float:
         """The largest difference in a feature, in deviations between images, less what sampling could explain."""
-        gaps = (self.mean - other.mean).square() / ((self.variance + other.variance) / 2 + _LEAST_SPREAD**2)
+        # A batch that straddled a shift is so varied that, uncapped, it would match the domains on both sides.
+        variance = ((self.variance + other.variance) / 2).minimum(2 * other.variance)
+        gaps = (self.mean - other.mean).square() / (variance + _LEAST_SPREAD**2)
         return math.sqrt(max(float(gaps.max()) - _ERRORS**2 * (1 / self.count + 1 / other.count), 0))
 
     def joined(self, other: "Signature") -> "Signature":
