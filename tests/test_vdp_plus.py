@@ -14,6 +14,7 @@ import plugin_vdp
 import shiftplug
 from plugin_vdp._plus._backbone import Backbone
 from plugin_vdp._plus._fit import Fitter
+from plugin_vdp._plus._prompt import Prompt
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug.evaluation import _plots as plots
 from shiftplug.toolkit import sample_images, seeded
@@ -134,6 +135,15 @@ def test_one_class_at_a_time(network):
         method = adapt(name, network)
         errors[name] = (torch.cat([method(x) for x in images[order].split(50)]).argmax(1) != labels[order]).sum()
     assert errors["vdp-plus"] < min(errors["source"], errors["norm"]) / 2
+
+
+def test_a_shift_that_collapses_the_model_is_not_taken_for_one_class(network, monkeypatch):
+    monkeypatch.setattr("plugin_vdp._plus._learner.one_sided", lambda backbone, images: True)
+    monkeypatch.setattr(Fitter, "propose", lambda self, images, trial, wary=False: Prompt.blank(images))
+    for name, runs in (("clean", True), ("haze", False)):
+        method = adapt("vdp-plus", network, steps=0)
+        error(method, name, count=100)
+        assert method.memory.value.domains[0].runs == runs
 
 
 def test_it_learns_once_the_runs_of_one_class_end(network):

@@ -17,6 +17,7 @@ _WORTH_A_TRIAL = 0.06  # the least change to the images, as a share of their con
 _TRIAL_INFORMATION, _STEP_INFORMATION = 0.2, 0.1  # its weight beside alignment
 _WHITENING_MARGIN = 0.03  # for a smaller gain than this, the steps do better from no whitening
 _WARY = 0.7  # on a few classes, which are themselves a misalignment, a suggestion must cut the distance to this share
+_HOPELESS = 0.6  # a distance in the early layers; one class of a repaired domain gives 0.15 to 0.4
 _DECAY = 0.003  # towards where the steps began
 _QUIET = 0.02  # Adam's epsilon. Most numbers have only noise for a gradient, and a usual epsilon lets them wander.
 
@@ -84,6 +85,10 @@ class Fitter:
                     repaired = torch.cat([best, prompt(images[trial:])]) if len(images) > trial else best
                     prompt = replace(prompt, mean=repaired.mean((0, 2, 3), keepdim=True))
         return prompt
+
+    def hopeless(self, images: Tensor) -> bool:
+        """Whether the stored statistics are too far off to use. The model then names one class, whatever it sees."""
+        return self._trial(images, wary=True) > _HOPELESS
 
     def _trial(self, images: Tensor, wary: bool) -> float:
         if wary:

@@ -44,14 +44,7 @@ class Learner:
         signature = Signature.of(images)
         domain = memory.recall(images, signature, self.options.threshold)
         if domain is None:
-            prompt = self.fitter.propose(images, self.preset.trial)
-            if not one_sided(self.backbone, prompt(images[: self.preset.trial])):
-                return self._open(memory, memory.met + 1, signature, prompt, images)
-            prompt = self.fitter.propose(images, self.preset.trial, wary=True)
-            leaders, logits = _led(enter(self.backbone, images, [(prompt, 0.0)]))
-            return Meeting(
-                Domain(memory.met + 1, signature, prompt, Descent.at(prompt.theta), leaders, runs=True), logits
-            )
+            return self._first_look(memory, signature, images)
 
         if not domain.settled:
             domain = replace(domain, signature=domain.signature.joined(signature))
@@ -70,6 +63,16 @@ class Learner:
     @property
     def _share(self) -> float:
         return 0.0 if not self.backbone.norms else 1.0 if self.options.without == "blend" else _SHARE
+
+    def _first_look(self, memory: Memory, signature: Signature, images: Tensor) -> Meeting:
+        number, trial = memory.met + 1, self.preset.trial
+        prompt = self.fitter.propose(images, trial)
+        if one_sided(self.backbone, prompt(images[:trial])):
+            wary = self.fitter.propose(images, trial, wary=True)
+            if not self.fitter.hopeless(wary(images[:trial])):
+                leaders, logits = _led(enter(self.backbone, images, [(wary, 0.0)]))
+                return Meeting(Domain(number, signature, wary, Descent.at(wary.theta), leaders, runs=True), logits)
+        return self._open(memory, number, signature, prompt, images)
 
     def _open(self, memory: Memory, number: int, signature: Signature, prompt: Prompt, images: Tensor) -> Meeting:
         """Start the race: `source` and `norm` against what was proposed, with the domain-agnostic prompt added."""
