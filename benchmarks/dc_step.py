@@ -1,71 +1,77 @@
-"""Times the tuned matching step beside the plain one, on the same networks and batches.
+"""Times `dc`'s outer step beside the plain loop's, turn by turn in one process.
 
-python benchmarks/dc_step.py $SHIFTPLUG_TEST_DATA/cifar10
+python benchmarks/dc_step.py $SHIFTPLUG_TEST_DATA/cifar10 --ipc 10 -o compile=true
 """
 
 import argparse
-import resource
 import statistics
 import time
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 
 import torch
-from torch import Tensor
 
 import plain_dc
 import shiftplug
-from plugin_dc._matching import image_gradient
-from shiftplug.toolkit import build_network, normalize, seeded
+from shiftplug.toolkit import normalize
+
+GRADIENT_FLOP = 296e6  # the ConvNet's, for one CIFAR image, with direct convolutions
 
 
-def timed(step: Callable[[], tuple[Tensor, Tensor]]) -> tuple[float, Tensor]:
-    started = time.perf_counter()
-    gradient = step()[1].cpu()  # the copy waits for a GPU
-    return time.perf_counter() - started, gradient
+class EnoughError(Exception):
+    """Ends the run before its last step, which trains nothing."""
 
 
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts KiB
+def now(device: str) -> float:
+    torch.zeros(1, device=device).item()  # waits for a GPU
+    return time.perf_counter()
+
+
+def product_rate(device: str) -> float:
+    """FLOP a second, in a matrix product of the shape of the ConvNet's largest convolution."""
+    a, b = torch.randn(4096, 1152, device=device), torch.randn(1152, 128, device=device)
+    started = now(device)
+    for _ in range(50):
+        a @ b
+    return 50 * 2 * a.numel() * 128 / (now(device) - started)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="CIFAR-10, as an .npz or a folder")
-    parser.add_argument("--ipc", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--ipc", type=int, choices=(1, 10), default=1)
+    parser.add_argument("--repeats", type=int, choices=range(1, 9), default=5)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("-o", action="append", default=[], metavar="KEY=VALUE", help="An option of dc")
     args = parser.parse_args()
 
-    # Memory first, through the public call: a process's peak never falls, and the plain step will raise it.
-    train = shiftplug.load_data(args.data)
-    made = shiftplug.provide("dc", train, ipc=args.ipc, iterations=2, outer=1, device=args.device)
-    tuned_gb, chunk = peak_gb(), made.provenance["options"]["chunk"]
+    train, inner = shiftplug.load_data(args.data), 50 if args.ipc == 10 else 0
+    data = shiftplug.ClassImages(train)
+    real = [normalize(data.images(label), data.mean, data.std).to(args.device) for label in range(len(data))]
+    flop = GRADIENT_FLOP * len(data) * (256 + inner * args.ipc)  # without the second-order pass
+    times: dict[str, list[float]] = {"dc": [], "plain": [], "direct floor": []}
+    started = now(args.device)
 
-    data = shiftplug.ClassImages(train).to(torch.device(args.device))
-    times: dict[str, list[float]] = {"plain": [], "tuned": []}
-    differences = []
-    for repeat in range(args.repeats + 1):
-        with seeded(repeat):
-            network = build_network("convnet", data.shape, len(data)).to(args.device)
-            stock = plain_dc.convnet(data.shape[0], len(data)).to(args.device)
-            stock.load_state_dict(network.state_dict())
-            real = [normalize(data.sample(label, 256), data.mean, data.std) for label in range(len(data))]
-            synthetic = torch.randn(len(data), args.ipc, *data.shape).to(args.device)
-            plain_seconds, plain = timed(partial(plain_dc.image_gradient, stock, real, synthetic))
-            tuned_seconds, tuned = timed(partial(image_gradient, network, real, synthetic, chunk))
-        differences.append(float((tuned - plain).norm() / plain.norm()))
-        if repeat > 0:  # the first warms up
-            times["plain"].append(plain_seconds)
-            times["tuned"].append(tuned_seconds)
+    def take_turns(done: int, total: int) -> None:
+        nonlocal started
+        ended = now(args.device)
+        plain_dc.outer_step(real, args.ipc, inner)
+        for name, seconds in zip(
+            times, (ended - started, now(args.device) - ended, flop / product_rate(args.device)), strict=True
+        ):
+            times[name].append(seconds)
+        if done > args.repeats:  # the first warms up
+            raise EnoughError
+        started = now(args.device)
 
-    ratios = [plain / tuned for plain, tuned in zip(times["plain"], times["tuned"], strict=True)]
-    print(f"{made.provenance['hardware']}; torch {torch.__version__}; ipc {args.ipc}; chunks of {chunk}")
+    with suppress(EnoughError):
+        options = dict(pair.split("=", 1) for pair in args.o)
+        shiftplug.provide("dc", train, ipc=args.ipc, device=args.device, progress=take_turns, **options)
+
+    ratios = [plain / tuned for plain, tuned in zip(times["plain"][1:], times["dc"][1:], strict=True)]
+    print(f"{args.device}, {torch.get_num_threads()} threads; torch {torch.__version__}; ipc {args.ipc}", *args.o)
     for name, seconds in times.items():
-        print(f"{name}: {statistics.median(seconds):.3f} s a step (median of {len(seconds)})")
+        print(f"{name}: {statistics.median(seconds[1:]):.2f} s a step (median of {args.repeats})")
     print(f"speed-up: {statistics.median(ratios):.2f} (from {min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"peak memory of the process: {tuned_gb:.2f} GB tuned, {peak_gb():.2f} GB once plain has run")
-    print(f"relative difference of the image gradients: at most {max(differences):.1e}")
 
 
 if __name__ == "__main__":

@@ -30,3 +30,22 @@ def image_gradient(network: nn.Module, real: list[Tensor], synthetic: Tensor) ->
                 a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
                 loss = loss + (1 - (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-6)).sum()
     return loss.detach(), torch.autograd.grad(loss, synthetic)[0]
+
+
+def train(network: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor, epochs: int) -> None:
+    for _ in range(epochs):
+        for rows in torch.randperm(len(images)).split(256):
+            optimizer.zero_grad()
+            F.cross_entropy(network(images[rows]), labels[rows]).backward()
+            optimizer.step()
+
+
+def outer_step(by_class: list[Tensor], ipc: int, inner: int) -> None:
+    """A fresh network, one step of the images, and `inner` epochs on them. `by_class` holds normalised images."""
+    device = by_class[0].device
+    network = convnet(by_class[0].shape[1], len(by_class)).to(device)
+    synthetic = torch.randn(len(by_class), ipc, *by_class[0].shape[1:], device=device)
+    real = [images[torch.randperm(len(images))[:256]] for images in by_class]
+    synthetic -= 0.1 * image_gradient(network, real, synthetic)[1]
+    labels = torch.arange(len(by_class), device=device).repeat_interleave(ipc)
+    train(network, torch.optim.SGD(network.parameters(), 0.01, 0.5), synthetic.flatten(0, 1), labels, inner)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 
-def matched_weights(network: nn.Module) -> list[Tensor]:
+def matched_weights(network: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters whose gradients are matched: all but the biases and the norm layers' scales."""
-    return [parameter for parameter in network.parameters() if parameter.ndim > 1]
+    return {name: weight for name, weight in network.named_parameters() if weight.ndim > 1 and weight.requires_grad}
 
 
 def layer_distance(a: Tensor, b: Tensor) -> Tensor:

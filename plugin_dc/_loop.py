@@ -1,5 +1,6 @@
 """The condensation loop: the paper's Algorithm 1."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -7,52 +8,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plugin_dc._matching import default_chunk, image_gradient
-from plugin_dc._options import Options, schedule
+from plugin_dc._options import Options
+from plugin_dc._settings import settle
+from plugin_dc._steps import Steps
 from shiftplug import ClassImages, CondensedSet, Run, ShiftplugError, provide
-from shiftplug.toolkit import build_network, check_options, denormalize, normalize, seeded, train_epoch
+from shiftplug.toolkit import check_options, denormalize, network_factory, seeded
+
+_LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
 
 
 def dc(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> CondensedSet:
     """Learn `ipc` images a class whose gradients match the real images', on many fresh networks."""
     o = check_options(Options, options)
-    outer, inner = schedule(ipc)
-    outer, inner = o.outer or outer, inner if o.inner is None else o.inner
-    chunk = o.chunk or default_chunk(data.shape, run.device)
-    data, classes = data.to(run.device), range(len(data))
-    if len(data) < 2:
-        raise ShiftplugError(f"dc needs two classes or more; the data has only {data.classes[0]!r}")
-
-    def real(label: int, count: int) -> Tensor:
-        return normalize(data.sample(label, count), data.mean, data.std)
+    data, fresh = data.to(run.device), network_factory(o.arch, data.shape, len(data))
+    network = fresh().to(run.device)
+    s = settle(o, data, ipc, network, run.device)
+    steps = Steps(data, network, o, s, run)
 
     # Everything below is in normalised pixel space, and is never clamped.
     with seeded(run.seed, 0):
         if o.init == "noise":
             synthetic = torch.randn(len(data), ipc, *data.shape).to(run.device)
         else:
-            synthetic = torch.stack([real(label, ipc) for label in classes])
-    labels = torch.arange(len(data), device=run.device).repeat_interleave(ipc)
-    image_sgd = torch.optim.SGD([synthetic], lr=o.image_lr, momentum=o.image_momentum)
+            synthetic = torch.stack([steps.real(label, ipc) for label in range(len(data))])
+    image_sgd = torch.optim.SGD([synthetic], lr=s.image_lr, momentum=o.image_momentum)
+    losses = torch.zeros(min(o.iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
+    lasting: dict[str, Any] = {"images": synthetic, "image_sgd": image_sgd, "losses": losses}
+    done, total = run.restore(**lasting), o.iterations * s.outer
 
-    for iteration in range(o.iterations):
-        with seeded(run.seed, 1, iteration):
-            network = build_network("convnet", data.shape, len(data)).to(run.device)
+    for iteration in range(done // s.outer, o.iterations):
+        with seeded(run.seed, 1, iteration, device=run.device):
+            network = fresh().to(run.device)
             network_sgd = torch.optim.SGD(network.parameters(), lr=o.network_lr, momentum=o.network_momentum)
-            for step in range(outer):
-                batches = (real(label, o.real_batch) for label in classes)
-                loss, synthetic.grad = image_gradient(network, batches, synthetic, chunk)
+            passing: dict[str, Any] = {"network": network, "network_sgd": network_sgd, **_generators(run.device)}
+            if done % s.outer:  # it stopped within this iteration
+                run.restore(**passing)
+            for step in range(done % s.outer + 1, s.outer + 1):
+                loss, synthetic.grad = steps.match(network, synthetic)
                 image_sgd.step()
-                if not (loss.isfinite() and synthetic.isfinite().all()):
-                    raise ShiftplugError(
-                        f"dc diverged at iteration {iteration + 1}, step {step + 1}; lower image_lr or network_lr"
-                    )
-                for _ in range(inner if step < outer - 1 else 0):
-                    train_epoch(network, network_sgd, synthetic.flatten(0, 1), labels)
-                run.progress(iteration * outer + step + 1, o.iterations * outer)
+                if step < s.outer:
+                    steps.train(network, network_sgd, synthetic)
+                _check_finite([loss, synthetic, *network.parameters()], iteration + 1, step, run)
+                losses[iteration * len(losses) // o.iterations] += torch.tensor([float(loss), len(data)])
+                done += 1
+                run.keep(done, **lasting, **(passing if step < s.outer else {}))
+                run.progress(done, total)
 
     images = denormalize(synthetic.flatten(0, 1), data.mean, data.std)
-    return CondensedSet(images, labels, provenance={"options": {"outer": outer, "inner": inner, "chunk": chunk}})
+    record = {"options": asdict(s), "loss": [round(float(summed / count), 3) for summed, count in losses]}
+    return CondensedSet(images, torch.arange(len(data)).repeat_interleave(ipc), provenance=record)
+
+
+def _generators(device: torch.device) -> dict[str, torch.Generator]:
+    gpu = {"gpu_random": torch.cuda.default_generators[device.index or 0]} if device.type == "cuda" else {}
+    return {"random": torch.default_generator} | gpu
+
+
+def _check_finite(tensors: list[Tensor], iteration: int, step: int, run: Run) -> None:
+    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+        kept = f"; {run.checkpoint} has the last good state" if run.checkpoint and iteration + step > 2 else ""
+        raise ShiftplugError(f"dc diverged at iteration {iteration}, step {step}; lower image_lr or network_lr{kept}")
 
 
 def condense(
@@ -62,8 +77,9 @@ def condense(
     seed: int = 0,
     device: str | torch.device | None = None,
     progress: Callable[[int, int], None] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> CondensedSet:
     """`shiftplug.provide("dc", ...)` without the registry. `data` is any Dataset, or `(images, labels)`."""
-    values = asdict(check_options(Options, options))
-    return provide(dc, data, ipc=ipc, seed=seed, device=device, progress=progress, **values)
+    values = vars(check_options(Options, options))
+    return provide(dc, data, ipc=ipc, seed=seed, device=device, progress=progress, checkpoint=checkpoint, **values)

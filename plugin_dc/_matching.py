@@ -1,55 +1,37 @@
-"""One matching step: the gradient of the distance with respect to the synthetic images."""
+"""One matching step, a class at a time: the gradient of the distance with respect to the synthetic images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plugin_dc._distance import distance, matched_weights
-
-# Pixels in one pass; the ConvNet's first activation takes 512 bytes for each. On a CPU that makes 4 MiB, or
-# eight CIFAR images, which stay in cache. A GPU wants large passes, and is limited only to bound its memory.
-_CPU_PIXELS = 2**13
-_GPU_PIXELS = 2**21
+from shiftplug.toolkit import Backprop
 
 
-def default_chunk(shape: tuple[int, int, int], device: torch.device) -> int:
-    """Images in one pass. A rule and not a timing, since the order of a sum must not vary between runs."""
-    return max(1, (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) // (shape[1] * shape[2]))
+class Pair(NamedTuple):
+    """A class's real batch, and its synthetic images."""
+
+    label: int
+    real: Tensor
+    synthetic: Tensor
 
 
-def _summed_loss(network: nn.Module, images: Tensor, label: int) -> Tensor:
-    return -F.log_softmax(network(images), dim=1)[:, label].sum()
+def image_gradients(network: nn.Module, pairs: Iterable[Pair], backprop: Backprop) -> list[tuple[Tensor, Tensor]]:
+    """Each pair's distance, and its gradient with respect to the synthetic images.
 
-
-def real_gradient(network: nn.Module, images: Tensor, label: int, chunk: int) -> Sequence[Tensor]:
-    """The weights' gradient of the mean cross-entropy of one class's images, summed over chunks.
-
-    This is exact only because no layer mixes the images of a batch.
+    A class's distance depends on its own images alone, so each graph is freed before the next is built.
     """
-    weights = matched_weights(network)
-    parts = (torch.autograd.grad(_summed_loss(network, x, label) / len(images), weights) for x in images.split(chunk))
-    total = next(parts)
-    for part in parts:
-        for running, gradient in zip(total, part, strict=True):
-            running += gradient
-    return total
-
-
-def image_gradient(network: nn.Module, real: Iterable[Tensor], synthetic: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
-    """The distance summed over classes, and its gradient with respect to `synthetic`.
-
-    `real` gives a batch for each class in turn, and `synthetic` is (classes, ipc, C, H, W). A class's distance
-    depends on its own images alone, so each graph is freed before the next is built.
-    """
-    weights = matched_weights(network)
-    distances, gradients = [], []
-    for label, batch in enumerate(real):
-        target = real_gradient(network, batch, label, chunk)
-        images = synthetic[label].detach().requires_grad_()
-        own = torch.autograd.grad(_summed_loss(network, images, label) / len(images), weights, create_graph=True)
-        apart = distance(own, target)
-        gradients.append(torch.autograd.grad(apart, images)[0])
-        distances.append(apart.detach())
-    return torch.stack(distances).sum(), torch.stack(gradients)
+    weights, found = list(matched_weights(network).values()), []
+    for label, real, synthetic in pairs:
+        target, _ = backprop.gradients(network, real, torch.full((len(real),), label, device=real.device))
+        images = synthetic.detach().requires_grad_()
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kernels of attention have no second derivative
+            entropy = -F.log_softmax(network(images), dim=1)[:, label].mean()
+        own = torch.autograd.grad(entropy, weights, create_graph=True, materialize_grads=True)
+        apart = distance(own, [gradient for gradient in target if gradient.ndim > 1])
+        found.append((apart.detach(), torch.autograd.grad(apart, images)[0]))
+    return found

@@ -94,3 +94,8 @@ def random_state():
         numpy[2],
         random.getstate(),
     )
+
+
+def linear(num_classes):
+    """For 4 x 4 grey images."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, num_classes))

@@ -113,7 +113,7 @@ def test_an_interrupt_ends_quietly(run, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("plugin_dc._loop.image_gradient", interrupted)
+    monkeypatch.setattr("plugin_dc._steps.Steps.match", interrupted)
     assert run(CONDENSE)[0] == 130
 
 

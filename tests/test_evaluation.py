@@ -1,15 +1,10 @@
-import statistics
-import warnings
-
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 import shiftplug
-from shiftplug import ShiftplugError, evaluate, score
-from shiftplug.toolkit import build_network, seeded
-from support import Net, Recorder, assert_same, numbered, random_state, toy_data, write_folder
+from shiftplug import ShiftplugError, evaluate
+from support import Net, Recorder, numbered, random_state, toy_data, write_folder
 
 
 def played(data, **keywords):
@@ -92,84 +87,3 @@ def test_evaluate_refuses_before_the_first_batch(second, keywords, cause):
     with pytest.raises(ShiftplugError, match=cause):
         evaluate(method, {"first": toy_data(), "second": second}, **keywords)
     assert method.batches == 0
-
-
-@pytest.fixture
-def small():
-    return shiftplug.provide("random", toy_data(), ipc=2)
-
-
-def test_score_is_the_papers_protocol_written_out(small, monkeypatch):
-    built = []
-    monkeypatch.setattr(
-        "shiftplug.evaluation._score.build_network", lambda *a: built.append(build_network(*a)) or built[0]
-    )
-    images, labels = torch.rand(60, 3, 8, 8), torch.arange(3).repeat(20)
-    result = score(small, (images, labels), epochs=4, seed=3, device="cpu")
-
-    mean, std = torch.tensor([small.mean, small.std]).view(2, 3, 1, 1)
-    with seeded(3, 1, 0):
-        network = build_network("convnet", (3, 8, 8), 3)
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
-    for rate in (0.01, 0.01, 0.001, 0.001):
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.zero_grad()
-        F.cross_entropy(network((small.images - mean) / std), small.labels).backward()
-        optimizer.step()
-    torch.testing.assert_close(built[0].state_dict(), network.state_dict(), rtol=0, atol=1e-6)
-    assert result.accuracy == pytest.approx(100 * (network((images - mean) / std).argmax(1) == labels).float().mean())
-
-
-def test_score_is_seeded_and_names_its_protocol(small, device):
-    test, before = (torch.rand(90, 3, 8, 8), torch.arange(3).repeat(30)), random_state()
-    with torch.inference_mode():
-        result = score(small, test, epochs=2, networks=3, augment="crop-scale-rotate", device=device)
-    assert random_state() == before
-    assert result == score(small, test, epochs=2, networks=3, augment="crop-scale-rotate", device=device)
-    assert (result.accuracy, result.std) == (statistics.fmean(result.accuracies), statistics.stdev(result.accuracies))
-    assert len(set(result.accuracies)) > 1
-    assert "crop-scale-rotate" in str(result)
-    assert result.provenance["set"]["provider"] == "random"
-
-
-def test_only_mnist_is_augmented_by_default(small):
-    assert score(small, toy_data(1)).protocol.items() >= {"augment": "none", "epochs": 300}.items()
-    small.provenance["data"]["source"] = "mnist"
-    assert score(small, toy_data(1), epochs=1).protocol["augment"] == "crop-scale-rotate"
-
-
-def test_test_classes_are_paired_by_name_or_by_label(npz, tmp_path):
-    small = shiftplug.provide("random", shiftplug.load_data(npz), ipc=3)
-    images, labels = toy_data(9)
-    lacking = write_folder(tmp_path / "test", images[labels > 0], labels[labels > 0], small.classes)
-    assert score(small, shiftplug.load_data(lacking), epochs=10).accuracy == 100
-    gapped = shiftplug.CondensedSet(small.images, small.labels * 4 + 1)
-    assert score(gapped, (images, labels * 4 + 1), epochs=10).accuracy == 100
-
-
-def test_a_resized_set_is_scored_on_resized_images(npz):
-    small = shiftplug.provide("random", shiftplug.load_data(npz, size=6), ipc=3)
-    assert_same(small.images.shape, (9, 3, 6, 6))
-    assert score(small, toy_data(9), epochs=10).accuracy == 100
-
-
-def test_scoring_on_the_training_images_is_pointed_out(small):
-    with pytest.warns(UserWarning, match="those that the set was made from"):
-        score(small, toy_data(), epochs=1)
-    with warnings.catch_warnings(action="error"):
-        score(small, toy_data(5), epochs=1)
-
-
-@pytest.mark.parametrize(
-    ("test", "keywords", "cause"),
-    [
-        (toy_data(shape=(1, 9, 9)), {}, "are 3 x 8 x 8, but those of the data are 1 x 9 x 9"),
-        (toy_data(classes=4), {}, "no image of these test classes: 3"),
-        (toy_data(), {"arch": "vgg99"}, "architectures: convnet"),
-        (toy_data(), {"augment": "mixup"}, "augmentations: none"),
-        (toy_data(), {"networks": 0}, "networks"),
-    ],
-)
-def test_score_refuses_before_training(small, test, keywords, cause):
-    with pytest.raises(ShiftplugError, match=cause):
-        score(small, test, progress=lambda *_: pytest.fail("it trained"), **keywords)

@@ -12,6 +12,8 @@ from support import assert_same, random_state, toy_data
 NAMES = [entry.full_name for entry in registry().entries if entry.kind == "provider"]
 BRIEFLY = {"iterations": 2, "outer": 2, "inner": 1, "real_batch": 4, "epochs": 1}
 
+pytestmark = pytest.mark.filterwarnings("ignore:too few images were forgotten")
+
 
 @pytest.fixture(params=NAMES)
 def entry(request):
@@ -25,7 +27,7 @@ def provide(entry):
 
 
 def test_the_suite_covers_the_built_in_providers():
-    assert {"shiftplug:random", "shiftplug:dc"} <= set(NAMES)
+    assert {f"shiftplug:{name}" for name in ("random", "herding", "k-center", "forgetting", "dc", "dsa")} <= set(NAMES)
 
 
 @pytest.mark.parametrize("shape", [(3, 28, 28), (1, 28, 20), (1, 30, 30), (3, 32, 48), (1, 8, 8), (1, 5, 4)])

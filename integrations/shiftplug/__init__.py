@@ -11,6 +11,7 @@ from shiftplug._hooks import hookimpl
 
 if _TYPE_CHECKING:
     from shiftplug._method import Method, adapt
+    from shiftplug._processes import sharded
     from shiftplug._provider import Run, provide
     from shiftplug.data._by_class import ClassImages
     from shiftplug.data._condensed import CondensedSet
@@ -37,6 +38,7 @@ __all__ = [
     "load_model",
     "provide",
     "score",
+    "sharded",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "load_model": "models._load",
     "provide": "_provider",
     "score": "evaluation._score",
+    "sharded": "_processes",
 }
 
 

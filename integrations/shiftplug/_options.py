@@ -17,6 +17,8 @@ from shiftplug._errors import ShiftplugError, brief
 
 T = TypeVar("T")
 
+WHOLE_EPOCHS = 2  # of training on all the data, where the paper has hundreds: each takes a minute or two on a CPU
+
 _RULES = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 

@@ -1,15 +1,18 @@
 """`provide`, which runs a data provider, and what it tells the provider about the run."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from shiftplug._checkpoints import Checkpoint, Part
 from shiftplug._errors import ShiftplugError, whole_number
 from shiftplug._files import PathLike
+from shiftplug._processes import Team, current_team
 from shiftplug._records import environment, plain
 from shiftplug._registry import registry
 from shiftplug._runtime import Progress, choose_device, learning, no_progress, seeded
@@ -26,6 +29,26 @@ class Run:
     device: torch.device
     progress: Progress  # call it with the steps done and the steps in all
     checkpoint: Path | None  # where unfinished work may be kept, if anywhere
+    _state: Checkpoint = field(default_factory=lambda: Checkpoint(None, {}, Team()), repr=False, compare=False)
+
+    def keep(self, step: int, /, **parts: Part) -> None:
+        """Note the state after `step` steps: tensors, modules, optimizers and generators, by name.
+
+        It is written every ten seconds, and when the run fails or is interrupted.
+        """
+        self._state.keep(step, parts)
+
+    def restore(self, /, **parts: Part) -> int:
+        """Fill `parts` with what an interrupted run kept under those names, and return its step; or else 0."""
+        return self._state.restore(parts)
+
+    def share(self, count: int) -> range:
+        """Which of `count` classes are this process's to work on. On its own, all of them."""
+        return self._state.team.share(count)
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum of `values` over all the processes, each of which must make this call."""
+        return self._state.team.total(values)
 
 
 def provide(
@@ -42,53 +65,63 @@ def provide(
 ) -> CondensedSet:
     """Turn `data`, any Dataset or `(images, labels)`, into `ipc` images for each class.
 
-    `provider` is a registered name, or a factory. Further keywords are its options.
+    `provider` is a registered name, or a factory. Further keywords are its options. Unfinished work is kept in the
+    file `checkpoint`, from which the same call continues; the file is deleted at the end.
     """
+    with providing(provider, data, options, ipc, seed, device, progress, checkpoint) as small:
+        return small
+
+
+@contextmanager
+def providing(
+    provider: str | Callable[..., CondensedSet],
+    data: Data,
+    options: Mapping[str, Any],
+    ipc: int,
+    seed: int,
+    device: str | torch.device | None,
+    progress: Progress | None,
+    checkpoint: PathLike | None,
+) -> Iterator[CondensedSet]:
+    """`provide`, with the checkpoint kept until the block has saved the set."""
     if isinstance(provider, str):
         entry = registry().select("provider", provider)
         options, factory = entry.check(options), entry.load()
-        record = {"provider": entry.name, "owner": f"{entry.owner} {entry.version}"}
+        name, owner = entry.name, {"owner": f"{entry.owner} {entry.version}"}
     else:
-        factory, record = provider, {"provider": getattr(provider, "__name__", type(provider).__name__)}
-    ipc = whole_number("ipc", ipc)
-    run = Run(
-        seed=whole_number("seed", seed, least=0),
-        device=choose_device(device),
-        progress=progress or no_progress,
-        checkpoint=None if checkpoint is None else Path(checkpoint),
-    )
+        factory, name, owner = provider, getattr(provider, "__name__", type(provider).__name__), {}
+    ipc, seed, team = whole_number("ipc", ipc), whole_number("seed", seed, least=0), current_team()
+    on, path = choose_device(team.device(device)), None if checkpoint is None else Path(checkpoint)
 
-    with learning(), seeded(run.seed, 0):  # a user's Dataset may draw random numbers
+    with learning(), seeded(seed, 0):  # a user's Dataset may draw random numbers
         source = as_image_set(data)
         present, counts = source.labels.unique(return_counts=True)
         if (fewest := int(counts.min())) < ipc:
-            name = source.classes[present[counts.argmin()]]
-            raise ShiftplugError(f"class {name!r} has only {fewest} images; lower ipc from {ipc} to {fewest}")
+            smallest = source.classes[present[counts.argmin()]]
+            raise ShiftplugError(f"class {smallest!r} has only {fewest} images; lower ipc from {ipc} to {fewest}")
         by_class = ClassImages(source)
-    started = time.perf_counter()
-    with learning(), seeded(run.seed, 1, device=run.device):
-        made = factory(by_class, ipc=ipc, run=run, **options)
-    if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
-        raise ShiftplugError(f"{record['provider']} did not return a CondensedSet of the data's classes")
+    record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
+    state = Checkpoint(path, record | {"data": by_class.identity}, team)
+    state.check_team()
+    run = Run(seed=seed, device=on, progress=progress or no_progress, checkpoint=path, _state=state)
 
-    provenance = (
-        made.provenance
-        | record
-        | {
-            "ipc": ipc,
-            "options": options | made.provenance.get("options", {}),
-            "seed": run.seed,
+    with state.guarding():
+        with learning(), seeded(seed, 1, device=on):
+            made = factory(by_class, ipc=ipc, run=run, **options)
+        if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
+            raise ShiftplugError(f"{name} did not return a CondensedSet of the data's classes")
+        record |= owner | {
+            "options": record["options"] | made.provenance.get("options", {}),
             "data": source.origin | {"images": len(source), "sha256": by_class.sha256},
-            "seconds": round(time.perf_counter() - started, 3),
-            **environment(run.device),
+            "seconds": round(state.seconds, 3),
+            "processes": team.size,
         }
-    )
-    # The provider numbers the classes that are present from 0. The caller gets the data's own labels back.
-    return CondensedSet(
-        made.images,
-        present[made.labels],
-        source.classes,
-        mean=by_class.mean,
-        std=by_class.std,
-        provenance=plain(provenance),
-    )
+        # The provider numbers the classes that are present from 0. The caller gets the data's own labels back.
+        yield CondensedSet(
+            made.images,
+            present[made.labels],
+            source.classes,
+            mean=by_class.mean,
+            std=by_class.std,
+            provenance=plain(made.provenance | record | environment(on)),
+        )

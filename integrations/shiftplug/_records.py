@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import platform
+import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
@@ -37,5 +38,8 @@ def _versions() -> dict[str, str]:
 
 
 def plain(record: Any) -> Any:
-    """A copy that JSON can hold. Anything else, such as a tensor given as an option, becomes its text."""
-    return json.loads(json.dumps(record, default=str))
+    """A copy that JSON can hold. Anything else, such as a tensor given as an option, becomes its text.
+
+    A function's text loses its address, so that a record is the same in every process.
+    """
+    return json.loads(json.dumps(record, default=lambda value: re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))))

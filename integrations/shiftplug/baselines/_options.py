@@ -1,9 +1,11 @@
-"""The options of the baselines that learn. Every default is their authors'. Imports no torch."""
+"""The options of the baselines that learn. A method's defaults are its authors'. Imports no torch."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval
+
+from shiftplug._options import WHOLE_EPOCHS
 
 _SHARE = Interval(ge=0, le=1)
 
@@ -30,3 +32,8 @@ class RoidOptions(TentOptions):
     temperature: Annotated[float, Gt(0), "Lower gives certain and diverse images more weight"] = 1 / 3
     consistency: Annotated[bool, "Also train for agreement with an augmented copy"] = True
     prior_correction: Annotated[bool, "Scale the logits by the batch's class prior"] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoresetOptions:
+    epochs: Annotated[int, Gt(0), "Of the ConvNet's training on all the data"] = WHOLE_EPOCHS

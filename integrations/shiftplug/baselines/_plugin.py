@@ -1,7 +1,7 @@
 """The baselines register through the same hooks as everybody else."""
 
 from shiftplug._hooks import Register, hookimpl
-from shiftplug.baselines._options import CottaOptions, RoidOptions, TentOptions
+from shiftplug.baselines._options import CoresetOptions, CottaOptions, RoidOptions, TentOptions
 
 
 @hookimpl
@@ -20,3 +20,9 @@ def register_methods(register: Register) -> None:
 @hookimpl
 def register_providers(register: Register) -> None:
     register("random", "shiftplug.baselines._coresets:random", summary="Real images, chosen at random")
+    for name, factory, summary in (
+        ("herding", "herding", "Real images whose features have the class's mean"),
+        ("k-center", "k_center", "Real images whose features lie far apart"),
+        ("forgetting", "forgetting", "Real images that training most often forgets"),
+    ):
+        register(name, f"shiftplug.baselines._coresets:{factory}", options=CoresetOptions, summary=summary)

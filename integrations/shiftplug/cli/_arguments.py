@@ -18,7 +18,7 @@ STDOUT = Path("-")
 Data = Annotated[
     str,
     typer.Option(
-        metavar="NAME_OR_PATH", help="mnist, fashion-mnist, cifar10, cifar100, an .npz, or a folder of classes."
+        metavar="NAME_OR_PATH", help="mnist, fashion-mnist, svhn, cifar10, cifar100, an .npz, or a folder of classes."
     ),
 ]
 Root = Annotated[Path | None, typer.Option(metavar="DIR", help="Where downloads are kept [~/.cache/shiftplug].")]

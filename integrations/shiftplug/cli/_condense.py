@@ -1,5 +1,7 @@
 """`shiftplug condense`"""
 
+import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +12,7 @@ from shiftplug._errors import ShiftplugError
 from shiftplug._registry import registry
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, progress_bar, show, write_results
+from shiftplug.cli._reports import check_picture
 from shiftplug.evaluation._tables import table
 
 if TYPE_CHECKING:
@@ -28,26 +31,43 @@ def condense(
     seed: arguments.Seed = 0,
     device: arguments.Device = None,
     json_file: arguments.Json = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the loss: .png, .pdf or .svg.")] = None,
 ) -> None:
-    """Turn a training set into a few images a class."""
+    """Turn a training set into a few images a class. The same command resumes an interrupted run."""
     ((options,),) = arguments.sweep_options([registry().select("provider", provider)], option, most=1)
     sides = arguments.numbers("--size", size, int)
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
-    arguments.check_outputs([out, _sheet(out), json_file], inputs=[data])
+    unfinished = out.with_name(f"{out.name}.checkpoint")
+    check_picture(plot)
+    arguments.check_outputs([out, _sheet(out), unfinished, json_file, plot], inputs=[data])
+
+    from shiftplug._provider import providing
 
     train = shiftplug.load_data(data, split="train", root=root, size=sides)
-    unfinished = out.with_name(f"{out.name}.checkpoint")
-    with progress_bar("Condensing") as progress:
-        small = shiftplug.provide(
-            provider, train, ipc=ipc, seed=seed, device=device, progress=progress, checkpoint=unfinished, **options
-        )
-    saved = save(small, out)
+    with shiftplug.sharded() as rank, ExitStack() as until_saved:
+        with progress_bar("Condensing") as progress:
+            call = providing(provider, train, options, ipc, seed, device, None if rank else progress, unfinished)
+            small = until_saved.enter_context(call)
+        if rank:
+            return
+        saved = save(small, out)
+    if plot is not None:
+        _plot_loss(small, plot)
 
     row = [provider, out, saved["sheet"], saved["classes"], saved["images"], " x ".join(map(str, saved["shape"]))]
     header = ["provider", "file", "contact sheet", "classes", "images", "shape", "seconds"]
     show(console(json_file), table("Condensed set", header, [[*row, f"{small.provenance['seconds']:.1f}"]], left=3))
     write_results(json_file, condense=[saved])
+
+
+def _plot_loss(small: "CondensedSet", path: Path) -> None:
+    from shiftplug.evaluation._score_plots import save_loss_plot
+
+    if small.provenance.get("loss"):
+        save_loss_plot(small, path)
+    else:
+        warnings.warn(f"{small.provenance['provider']} recorded no loss, so {path} is not written", stacklevel=1)
 
 
 def _sheet(out: Path) -> Path:

@@ -11,7 +11,7 @@ from shiftplug.cli import _reports
 
 
 def report(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="What `evaluate --json` saved.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="What `--json` saved.")],
     *,
     json_file: arguments.Json = None,
     csv: _reports.Csv = None,
@@ -19,13 +19,14 @@ def report(
     latex: _reports.Latex = None,
     plot: _reports.Plot = None,
 ) -> None:
-    """Join saved runs of `evaluate` in one table, in any format."""
+    """Join saved runs of `evaluate` or `score` in one table, in any format."""
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     arguments.check_outputs(outputs.paths, inputs=files)
 
-    from shiftplug.evaluation._results import read_reports
+    from shiftplug.evaluation._results import read_results
 
-    reports = [each for file in files for each in read_reports(file)]
-    if plot is not None and not any(each.batch_errors for each in reports):
+    saved = [read_results(file) for file in files]
+    reports, scores = [each for found, _ in saved for each in found], [each for _, found in saved for each in found]
+    if plot is not None and reports and not any(each.batch_errors for each in reports):
         raise ShiftplugError("these results hold no errors for single batches, so there is nothing to plot")
-    outputs.write(reports)
+    outputs.write(reports, scores)

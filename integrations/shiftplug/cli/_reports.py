@@ -1,4 +1,4 @@
-"""The flags that say where reports go, and the writing of those files. `evaluate` and `report` share them."""
+"""The flags that say where reports go, and the writing of those files. Three commands share them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,15 +13,15 @@ from shiftplug.cli._arguments import STDOUT
 from shiftplug.cli._output import console, show, write_results
 from shiftplug.evaluation._comparison import compare
 from shiftplug.evaluation._exports import as_csv, as_latex, as_markdown
-from shiftplug.evaluation._tables import error_tables
+from shiftplug.evaluation._tables import error_tables, score_table
 
 if TYPE_CHECKING:
-    from shiftplug import Report
+    from shiftplug import Report, Score
 
 Csv = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as CSV.")]
 Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as Markdown.")]
 Latex = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as LaTeX.")]
-Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the error along the stream: .png, .pdf or .svg.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the results: .png, .pdf or .svg.")]
 
 
 def check_picture(path: Path | None) -> None:
@@ -46,21 +46,30 @@ class Outputs:
     def paths(self) -> list[Path | None]:
         return list(vars(self).values())
 
-    def keep(self, reports: Sequence["Report"]) -> None:
+    def keep(self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = ()) -> None:
         """Save the runs so far, so that a later failure does not lose them."""
         if self.json != STDOUT:
-            write_results(self.json, evaluate=list(map(asdict, reports)))
+            self._write_json(reports, scores)
 
-    def write(self, reports: Sequence["Report"]) -> None:
+    def _write_json(self, reports: Sequence["Report"], scores: Sequence["Score"]) -> None:
+        sections = {"evaluate": list(map(asdict, reports)), "score": list(map(asdict, scores))}
+        write_results(self.json, **{name: items for name, items in sections.items() if items})
+
+    def write(self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = ()) -> None:
+        """The plot is of the reports, if there are any."""
         out, comparisons = console(STDOUT if STDOUT in self.paths else None), compare(reports)
-        show(out, *error_tables(reports, out.width))
-        write_results(self.json, evaluate=list(map(asdict, reports)))
+        show(out, *error_tables(reports, out.width), *([score_table(scores)] if scores else []))
+        self._write_json(reports, scores)
         for path, written in ((self.csv, as_csv), (self.markdown, as_markdown), (self.latex, as_latex)):
             if path == STDOUT:
-                print(written(comparisons), end="")
+                print(written(comparisons, scores), end="")
             elif path is not None:
-                write_whole(path, written(comparisons).encode(errors="backslashreplace"))
-        if self.plot is not None:
+                write_whole(path, written(comparisons, scores).encode(errors="backslashreplace"))
+        if self.plot is not None and reports:
             from shiftplug.evaluation._plots import save_error_plot
 
             save_error_plot(comparisons, self.plot)
+        elif self.plot is not None:
+            from shiftplug.evaluation._score_plots import save_accuracy_plot
+
+            save_accuracy_plot(scores, self.plot)

@@ -1,50 +1,78 @@
 """`shiftplug score`"""
 
-from dataclasses import asdict
+import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import shiftplug
+from shiftplug._errors import ShiftplugError
+from shiftplug._options import WHOLE_EPOCHS
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli._output import console, progress_bar, show, write_results
-from shiftplug.evaluation._tables import score_table
+from shiftplug.cli import _reports
+from shiftplug.cli._output import progress_bar
 
 
 def score(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A set that `condense` saved.")],
+    files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE...]", help="Sets that `condense` saved.")] = None,
     *,
     data: arguments.Data,
     root: arguments.Root = None,
-    arch: Annotated[str, typer.Option(metavar="NAMES", help="Architectures to train.")] = "convnet",
-    networks: Annotated[int, typer.Option(min=1, metavar="N", help="Networks to train of each.")] = 1,
+    whole: Annotated[bool, typer.Option("--whole", help="Also train on the whole training split.")] = False,
+    whole_epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{WHOLE_EPOCHS}].")] = None,
+    size: arguments.Size = None,
+    arch: Annotated[
+        str,
+        typer.Option(metavar="NAMES", help="convnet, mlp, lenet, alexnet, vgg11, resnet18, timm:NAME, FILE.py:NAME"),
+    ] = "convnet",
+    networks: Annotated[int, typer.Option(min=1, metavar="N", help="Networks to train of each, on each set.")] = 1,
     augment: Annotated[
-        str | None, typer.Option(metavar="NAME", help="none or crop-scale-rotate [the second for mnist only].")
+        str | None, typer.Option(metavar="NAME", help="none, crop-scale-rotate, dsa or dsa-no-flip [as the papers].")
     ] = None,
     epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="[300; 1000 with augmentation]")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Test images to use.")] = None,
     seed: arguments.Seed = 0,
     device: arguments.Device = None,
     json_file: arguments.Json = None,
+    csv: _reports.Csv = None,
+    markdown: _reports.Markdown = None,
+    latex: _reports.Latex = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plot accuracy against ipc: .png, .pdf or .svg.")
+    ] = None,
 ) -> None:
-    """Train fresh networks on a condensed set, and test them on real images."""
-    arguments.check_outputs([json_file], inputs=[file, data])
+    """Train fresh networks on condensed sets, and test them on real images."""
+    files, whole = list(dict.fromkeys(files or [])), whole or whole_epochs is not None
+    if not (files or whole):
+        raise ShiftplugError("score takes one FILE or more, or --whole")
+    outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
+    arguments.check_outputs(outputs.paths, inputs=[*files, data])
 
-    from shiftplug.toolkit._networks import check_arch
+    from shiftplug.evaluation._score import plan
+    from shiftplug.toolkit._architectures import check_arch
 
-    names = arguments.names("--arch", arch)
+    names, sides = arguments.names("--arch", arch), arguments.numbers("--size", size, int)
     for name in names:
         check_arch(name)
-    small = shiftplug.CondensedSet.load(file)
-    test = shiftplug.load_data(data, split="test", root=root)
-    settings: dict[str, Any] = {"networks": networks, "augment": augment, "epochs": epochs, "limit": limit}
-    scores = []
-    for name in names:
-        with progress_bar(f"Scoring on {name}") as progress:
-            scores.append(
-                shiftplug.score(small, test, arch=name, seed=seed, device=device, progress=progress, **settings)
-            )
+    sets: list[tuple[object, int | None]] = []
+    for file in files:
+        small = shiftplug.CondensedSet.load(file)
+        small.provenance["file"] = str(file)
+        sets.append((small, epochs))
+    test = shiftplug.load_data(data, split="test", root=root, size=sides)
+    if whole:
+        train = shiftplug.load_data(data, split="train", root=root, size=sides)
+        sets.append((train, whole_epochs or (None if files else epochs)))
+    trials = plan(sets, test, names, networks, augment, limit, seed, device)
+    if len({trial.lesson.augment for trial in trials[: len(files) * len(names)]}) > 1:
+        warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
 
-    show(console(json_file), score_table(scores))
-    write_results(json_file, score=list(map(asdict, scores)))
+    scores = []
+    for trial in trials:
+        with progress_bar(
+            f"Scoring {trial.trainer.record.get('file', 'the whole set')} on {trial.lesson.arch}"
+        ) as progress:
+            scores.append(trial.run(progress))
+        outputs.keep(scores=scores)
+    outputs.write(scores=scores)

@@ -1,49 +1,55 @@
-"""Images and labels that come as arrays, in any usual layout, and the `.npz` files that hold them."""
+"""Images and labels that come as arrays, in any usual layout."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.npyio import NpzFile
 from torch import Tensor
 
-from shiftplug._errors import ShiftplugError, brief, some
+from shiftplug._errors import ShiftplugError, brief
 from shiftplug.data._sets import ImageSet
+from shiftplug.data._shelf import Shelf
 
 MAX_LABEL = 99_999  # a label is an index into the list of class names
 _OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
 
 
 class ArraySet(ImageSet):
-    """Images held in memory. Bytes stay bytes."""
+    """Images held in memory, or on a shelf. Bytes stay bytes."""
 
-    def __init__(self, images: Tensor, labels: Tensor, classes: Sequence[str], source: str) -> None:
+    def __init__(self, images: Tensor | Shelf, labels: Tensor, classes: Sequence[str], source: str) -> None:
         super().__init__(labels, classes, source)
-        self.images = images
+        self.stored = images
+
+    @property
+    def images(self) -> Tensor:
+        """All of them, in memory from now on."""
+        if isinstance(self.stored, Shelf):
+            self.stored = self.stored[torch.arange(len(self))]
+        return self.stored
+
+    @images.setter
+    def images(self, images: Tensor) -> None:
+        self.stored = images
 
     def read(self, rows: Tensor) -> Tensor:
-        return self.resized(self.images[rows])
+        return self.resized(self.stored[rows])
+
+    def decoded(self, rows: Tensor) -> tuple[Tensor | Shelf, Tensor]:
+        fits = self.preprocessing.size in (None, tuple(self.stored.shape[2:]))
+        return (self.stored, rows) if fits else super().decoded(rows)
 
 
 def from_arrays(images: Any, labels: Any, classes: Any = None, *, source: str) -> ArraySet:
-    images, labels = as_images(images, source), as_labels(labels, source)
+    return labelled(as_images(images, source), labels, classes, source=source)
+
+
+def labelled(images: Tensor | Shelf, labels: Any, classes: Any, *, source: str) -> ArraySet:
+    labels = as_labels(labels, source)
     if len(images) != len(labels):
         raise ShiftplugError(f"{source} has {len(images)} images but {len(labels)} labels")
     return ArraySet(images, labels, class_names(classes, labels, source), source)
-
-
-def read_npz(path: Path) -> ArraySet:
-    try:
-        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-            names = archive.files
-            arrays = {name: archive[name] for name in ("images", "labels", "classes") if name in names}
-    except Exception as error:  # NumPy, zipfile and zlib each have their own
-        raise ShiftplugError(f"cannot read {path} as an .npz of plain arrays: {brief(error)}") from error
-    if "images" not in arrays or "labels" not in arrays:
-        raise ShiftplugError(f"{path} must hold 'images' and 'labels'; it has {some(names) or 'nothing'}")
-    return from_arrays(**arrays, source=str(path))
 
 
 def _as_numpy(values: Any, what: str, source: str) -> np.ndarray[Any, Any]:

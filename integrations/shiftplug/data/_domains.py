@@ -12,6 +12,7 @@ from shiftplug.data._npy import Spilled
 from shiftplug.data._official import FOLDERS, load_official, present, read_layout
 from shiftplug.data._sets import ImageSet
 from shiftplug.data._severities import CORRUPTIONS, SEVERITIES
+from shiftplug.data._shelf import Shelf
 from shiftplug.data._wrap import Data, as_image_set
 
 Names = str | Sequence[str]
@@ -64,7 +65,7 @@ def load_domains(
 
 
 def _out_of_memory(data: ImageSet) -> ImageSet:
-    return Spilled(data) if isinstance(data, ArraySet) else data
+    return Spilled(data) if isinstance(data, ArraySet) and not isinstance(data.stored, Shelf) else data
 
 
 def _chosen(names: Names | None, known: Collection[str]) -> list[str]:

@@ -9,9 +9,9 @@ from natsort import natsorted
 
 from shiftplug._errors import ShiftplugError, some
 from shiftplug._files import PathLike
-from shiftplug.data._arrays import read_npz
 from shiftplug.data._folders import FolderSet, class_name, image_files, number_classes, subfolders, visible
 from shiftplug.data._named import NAMES, load_named
+from shiftplug.data._npz import read_npz
 from shiftplug.data._official import FOLDERS
 from shiftplug.data._preprocessing import Preprocessing, Size, as_size
 from shiftplug.data._sets import ImageSet

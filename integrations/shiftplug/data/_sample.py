@@ -1,7 +1,6 @@
 """`sample_images`: a few of a user's images, with or without labels, as a model takes them."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,7 @@ def sample_images(data: Any, model: nn.Module, count: int, *, seed: int = 0) -> 
     """
     count = whole_number("count", count)
     with seeded(seed):
-        images, wanted = _opened(data), getattr(model, "preprocessing", Preprocessing())
-        images = images.fitted(wanted if wanted.size else replace(images.preprocessing, channels=wanted.channels))
+        images = _opened(data).for_model(getattr(model, "preprocessing", Preprocessing()))
         return images.batch(torch.randperm(len(images))[:count])
 
 

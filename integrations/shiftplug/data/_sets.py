@@ -1,7 +1,9 @@
 """The one form that all labelled images take inside shiftplug."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -9,6 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shiftplug.data._preprocessing import Preprocessing
+from shiftplug.data._shelf import Shelf, keep, piece_rows
+
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 def as_float(images: Tensor) -> Tensor:
@@ -16,12 +21,12 @@ def as_float(images: Tensor) -> Tensor:
     return images.float() / 255 if images.dtype == torch.uint8 else images.float()
 
 
-def channel_moments(batches: Sequence[Tensor]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def channel_moments(batches: Iterable[Tensor]) -> Moments:
     """Each channel's mean and standard deviation. A constant channel gets 1, so that dividing is safe."""
     total = squares = torch.zeros((), dtype=torch.float64)
     pixels = 0
     for batch in batches:
-        for chunk in batch.split(max(1, 2**20 // batch[0].numel())):
+        for chunk in batch.split(piece_rows(batch.shape[1:])):
             values = as_float(chunk).double()
             total, squares = total + values.sum((0, 2, 3)), squares + values.square().sum((0, 2, 3))
             pixels += values[:, 0].numel()
@@ -39,10 +44,17 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         self.origin: dict[str, Any] = {"source": source, "kind": "user"}  # or "official", "regenerated"
         self.preprocessing = Preprocessing()
         self.severity: int | None = None  # of its corruption, if `at_severity` can give the others
+        self.moments: Moments | None = None  # each channel's mean and std, where they are published
 
     def read(self, rows: Tensor) -> Tensor:
         """The images of `rows`, NCHW, as bytes or as floats."""
         raise NotImplementedError
+
+    def decoded(self, rows: Tensor) -> tuple[Tensor | Shelf, Tensor]:
+        """Where the images of `rows` can be read quickly and often, and their rows there."""
+        first, rest = self.read(rows[:1]), rows[1:]
+        pieces = map(self.read, rest.split(piece_rows(first.shape[1:])) if len(rest) else ())
+        return keep(chain([first], pieces), len(rows)), torch.arange(len(rows))
 
     def check(self, rows: Tensor) -> None:
         """Refuse now any of `rows` that could not be read later."""
@@ -73,6 +85,10 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         fitted = copy.copy(self)
         fitted.preprocessing = preprocessing
         return fitted
+
+    def for_model(self, wanted: Preprocessing) -> Self:
+        """The same set, as a model takes it. A model that has no size leaves the set's own."""
+        return self.fitted(wanted if wanted.size else replace(self.preprocessing, channels=wanted.channels))
 
     def order(self) -> Tensor:
         """The rows in playing order: as they are, or shuffled where each class is one unbroken run.

@@ -38,17 +38,18 @@ class _Wrapped(ImageSet):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         source = f"the {type(dataset).__name__}"
-        numbers, shapes = [], set()
+        numbers, shapes, dtypes = [], set(), set()
         for row in range(len(dataset)):
             image, label = self._item(row)
             shapes.add(tuple(image.shape[1:]))
+            dtypes.add(image.dtype)
             numbers.append(label.tolist() if isinstance(label, Tensor) else label)
         labels = as_labels(numbers, source)
         names = getattr(dataset, "classes", None)
         if names is not None and len(names) <= labels.max():  # a target transform has renumbered them
             names = None
         super().__init__(labels, class_names(names, labels, source), source)
-        self.shapes = shapes
+        self.shapes, self.mixed = shapes, len(dtypes) > 1
 
     def _item(self, row: int) -> tuple[Tensor, Any]:
         item, source = self.dataset[row], f"item {row} of the {type(self.dataset).__name__}"
@@ -67,5 +68,5 @@ class _Wrapped(ImageSet):
     def read(self, rows: Tensor) -> Tensor:
         self.check(rows)
         images = [self.resized(self._item(row)[0]) for row in rows.tolist()]
-        mixed = len({image.dtype for image in images}) > 1
+        mixed = self.mixed or len(self.shapes) > 1  # resizing gives floats
         return torch.cat([as_float(image) for image in images] if mixed else images)

@@ -1,12 +1,17 @@
-"""The paper's table as CSV, Markdown and LaTeX. A user's names stay text in each."""
+"""The papers' tables as CSV, Markdown and LaTeX. A user's names stay text in each."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from shiftplug.evaluation._columns import columns_of
 from shiftplug.evaluation._comparison import Comparison
+from shiftplug.evaluation._score_groups import score_grid
+
+if TYPE_CHECKING:
+    from shiftplug.evaluation._results import Score
 
 _LATEX = {
     **{special: f"\\{special}" for special in "&%$#_{}"},
@@ -20,8 +25,17 @@ _LATEX = {
 }
 
 
-def as_csv(comparisons: Sequence[Comparison]) -> str:
-    """One table for all, to four decimals. With several seeds, each error has a column for its deviation."""
+def as_csv(comparisons: Sequence[Comparison], scores: Sequence["Score"] = ()) -> str:
+    """To four decimals: one table for all the errors, and one for the scores."""
+    grids = [_error_records(comparisons)] if comparisons else []
+    grids += [[list(map(_no_formula, row)) for row in score_grid(scores, None)]] if scores else []
+    text = io.StringIO()
+    csv.writer(text).writerows([row for grid in grids for row in (*grid, [])][:-1])
+    return text.getvalue()
+
+
+def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
+    """With several seeds, each error has a column for its deviation."""
     records: list[dict[tuple[int, str], str]] = []  # by a column's rank, so that a domain may be called "mean"
     for comparison in comparisons:
         columns = columns_of(comparison)
@@ -35,11 +49,7 @@ def as_csv(comparisons: Sequence[Comparison]) -> str:
                     record[4, f"{column.name} sd"] = f"{round(deviation, 4):.10g}"
             records.append(record)
     header = sorted(dict.fromkeys(key for record in records for key in record), key=lambda key: key[0])
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(_no_formula(name) for _, name in header)
-    writer.writerows([record.get(key, "") for key in header] for record in records)
-    return text.getvalue()
+    return [[_no_formula(name) for _, name in header], *([record.get(key, "") for key in header] for record in records)]
 
 
 def _no_formula(text: str) -> str:
@@ -56,13 +66,23 @@ def _grid(comparison: Comparison, escape: Callable[[str], str], plus_minus: str)
     return list(zip(*cells, strict=True))
 
 
-def as_markdown(comparisons: Sequence[Comparison]) -> str:
-    blocks = []
+def _tables(
+    comparisons: Sequence[Comparison], scores: Sequence["Score"], escape: Callable[[str], str], plus_minus: str
+) -> Iterator[tuple[str, Sequence[Sequence[str]], int]]:
+    """Each table's caption, its cells, and how many of its columns are text."""
     for comparison in comparisons:
-        header, *rows = _grid(comparison, _markdown, "±")
-        rule = ("---", *["---:"] * (len(header) - 1))
+        yield escape(f"Online error (%). {comparison.caption}"), _grid(comparison, escape, plus_minus), 1
+    if scores:
+        grid = [[*map(escape, row[:4]), *row[4:]] for row in score_grid(scores, plus_minus)]
+        yield escape("Test accuracy (%)."), grid, 4
+
+
+def as_markdown(comparisons: Sequence[Comparison], scores: Sequence["Score"] = ()) -> str:
+    blocks = []
+    for caption, (header, *rows), left in _tables(comparisons, scores, _markdown, "±"):
+        rule = ["---"] * left + ["---:"] * (len(header) - left)
         lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
-        blocks.append(f"Online error (%). {_markdown(comparison.caption)}\n\n{''.join(lines)}")
+        blocks.append(f"{caption}\n\n{''.join(lines)}")
     return "\n".join(blocks)
 
 
@@ -71,16 +91,15 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def as_latex(comparisons: Sequence[Comparison]) -> str:
+def as_latex(comparisons: Sequence[Comparison], scores: Sequence["Score"] = ()) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
-    for comparison in comparisons:
-        header, *rows = (" & ".join(row) + r" \\" for row in _grid(comparison, _latex, r"$\pm$"))
-        columns = columns_of(comparison)
+    for caption, grid, left in _tables(comparisons, scores, _latex, r"$\pm$"):
+        header, *rows = (" & ".join(row) + r" \\" for row in grid)
         lines += [
             r"\begin{table*}",
-            rf"\caption{{Online error (\%). {_latex(comparison.caption)}}}",
+            rf"\caption{{{caption}}}",
             r"\resizebox{\linewidth}{!}{%",
-            rf"\begin{{tabular}}{{l{'r' * (len(columns.domains) + 1 + len(columns.rest))}}}",
+            rf"\begin{{tabular}}{{{'l' * left}{'r' * (len(grid[0]) - left)}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",
             r"\end{table*}",

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from shiftplug._errors import ShiftplugError, check_version, reason
 from shiftplug._records import plain
 from shiftplug.evaluation._comparison import compare
+from shiftplug.evaluation._score_groups import score_grid
 from shiftplug.evaluation._tables import as_text, error_tables, score_table
 
 FORMAT = "shiftplug.results"
@@ -61,17 +62,19 @@ def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
     return json.dumps({"format": FORMAT, "version": VERSION, **plain(sections)}, indent=2) + "\n"
 
 
-def read_reports(path: Path) -> list[Report]:
-    """The reports of `evaluate` in a results file."""
+def read_results(path: Path) -> tuple[list[Report], list[Score]]:
+    """What `evaluate` and `score` left in a results file."""
     try:
         results = json.loads(path.expanduser().read_bytes())
         if results["format"] != FORMAT:
             raise ShiftplugError("it holds something else")
         check_version(results["version"], VERSION)
         reports = TypeAdapter(list[Report]).validate_python(results.get("evaluate", []))
-        if not reports:
-            raise ShiftplugError("it has none from evaluate")
-        compare(reports)  # which reads the provenance
+        scores = TypeAdapter(list[Score]).validate_python(results.get("score", []))
+        if not (reports or scores):
+            raise ShiftplugError("it has none from evaluate or score")
+        compare(reports)  # these two read the provenance
+        score_grid(scores, None)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ShiftplugError(f"cannot read {path} as results: {reason(error)}") from error
-    return reports
+    return reports, scores

@@ -1,37 +1,32 @@
 """The condensation paper's score: train a fresh network on the small set, and test it on real images."""
 
 import itertools
-import statistics
+import os
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from shiftplug._errors import ShiftplugError, some, whole_number
-from shiftplug._records import environment, fingerprint, plain
+from shiftplug._errors import ShiftplugError, whole_number
+from shiftplug._records import environment, plain
 from shiftplug._runtime import Progress, choose_device, learning, no_progress, seeded
 from shiftplug.data._condensed import CondensedSet
-from shiftplug.data._folders import FolderSet
-from shiftplug.data._sets import ImageSet, as_float
 from shiftplug.data._wrap import Data, as_image_set
 from shiftplug.evaluation._results import Score
-from shiftplug.toolkit import build_network, crop_scale_rotate, normalize, train_epoch
-from shiftplug.toolkit._networks import check_arch
-
-_AUGMENTATIONS = {"none": None, "crop-scale-rotate": crop_scale_rotate}
-_SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
-_BATCH_SIZE = 256
-_TEST_PIXELS = 2**15  # in one test batch: few enough to stay in a CPU's cache
+from shiftplug.evaluation._score_groups import pooled, summary
+from shiftplug.evaluation._test_set import TestSet
+from shiftplug.evaluation._trainers import AUGMENTATIONS, Lesson, OnAll, OnSet
+from shiftplug.toolkit._architectures import Arch, check_arch, network_factory
+from shiftplug.toolkit._protocol import BATCH_SIZE, SGD
 
 
 def score(
-    small: CondensedSet,
+    small: CondensedSet | Sequence[CondensedSet] | Data,
     test: Data,
     *,
-    arch: str = "convnet",
+    arch: Arch = "convnet",
     networks: int = 1,
     augment: str | None = None,
     epochs: int | None = None,
@@ -42,110 +37,110 @@ def score(
 ) -> Score:
     """Train `networks` fresh networks on `small`, and test each on `test`, or on `limit` of its images.
 
-    Left out, `augment` and `epochs` are the paper's: "crop-scale-rotate" and 1,000 for the data set named
-    mnist; "none" and 300 for any other.
+    `small` is a condensed set; or a list of them, whose networks all count in one mean; or any other Dataset, to
+    train on all of it. Left out, `augment` and `epochs` are the papers': "dsa" for a set that was made with it, or
+    "crop-scale-rotate" for the data set named mnist, both for 1,000 epochs; otherwise "none", for 300. A whole data
+    set gets "none", for 2.
     """
-    if not isinstance(small, CondensedSet):
-        raise ShiftplugError(f"score takes a CondensedSet, not {type(small).__name__}; see CondensedSet.load")
-    check_arch(arch)
-    if augment is not None and augment not in _AUGMENTATIONS:
-        raise ShiftplugError(f"unknown augmentation {augment!r}; augmentations: {', '.join(_AUGMENTATIONS)}")
+    several = isinstance(small, list | tuple) and all(isinstance(each, CondensedSet) for each in small)
+    sets = list(small) if several else [small]  # type: ignore[arg-type]
+    if not sets:
+        raise ShiftplugError("score takes one set or more")
+    trials = plan([(each, epochs) for each in sets], test, [arch], networks, augment, limit, seed, device)
+    if len({(trial.lesson.augment, trial.lesson.epochs) for trial in trials}) > 1:
+        raise ShiftplugError(
+            "these sets have different protocols, so they have no common mean; choose one with augment"
+        )
+    report, ends = progress or no_progress, list(itertools.accumulate((trial.steps for trial in trials), initial=0))
+    scores = [
+        trial.run(lambda done, _, before=before: report(before + done, ends[-1]))  # type: ignore[misc]
+        for trial, before in zip(trials, ends, strict=False)
+    ]
+    return pooled(scores)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set on one architecture, checked and ready to run."""
+
+    trainer: OnSet | OnAll
+    lesson: Lesson
+    networks: int
+    test: TestSet
+    outputs: Tensor
+
+    @property
+    def steps(self) -> int:
+        return self.networks * (self.trainer.steps(self.lesson.epochs) + self.test.pieces)
+
+    def run(self, progress: Progress) -> Score:
+        lesson, (mean, std) = self.lesson, self.trainer.moments
+        with learning():
+            accuracies = [self._accuracy(index, progress) for index in range(self.networks)]
+        provenance = {
+            "set": self.trainer.record,
+            "data": self.test.record(self.outputs),
+            "preprocessing": {"mean": mean, "std": std},
+            "seed": lesson.seed,
+        }
+        return Score(
+            arch=plain(lesson.arch),
+            **summary(accuracies),
+            protocol={"augment": lesson.augment, "epochs": lesson.epochs, "batch_size": BATCH_SIZE, **SGD},
+            provenance=plain(provenance | environment(lesson.device)),
+        )
+
+    def _accuracy(self, index: int, progress: Progress) -> float:
+        before = index * self.steps // self.networks
+        network = self.trainer.train(self.lesson, index, lambda done: progress(before + done, self.steps))
+        tested = itertools.count(before + self.trainer.steps(self.lesson.epochs) + 1)
+        return self.test.accuracy(
+            network, self.outputs, self.trainer.moments, lambda: progress(next(tested), self.steps)
+        )
+
+
+def plan(
+    sets: Sequence[tuple[object, int | None]],
+    test: Data,
+    archs: Sequence[Arch],
+    networks: int,
+    augment: str | None,
+    limit: int | None,
+    seed: int,
+    device: str | torch.device | None,
+) -> list[Trial]:
+    """A trial of each set, for its epochs, on each architecture. Whatever is wrong with any is refused here."""
+    for arch in archs:
+        check_arch(arch)
+    if augment is not None and augment not in AUGMENTATIONS:
+        raise ShiftplugError(f"unknown augmentation {augment!r}; augmentations: {', '.join(AUGMENTATIONS)}")
     networks, seed = whole_number("networks", networks), whole_number("seed", seed, least=0)
-    epochs = None if epochs is None else whole_number("epochs", epochs)
     limit = None if limit is None else whole_number("limit", limit)
-    on = choose_device(device)
+    on, trials = choose_device(device), []
+    tests: dict[tuple[tuple[int, ...], bool], TestSet] = {}
 
-    with seeded(seed, 0):
-        real = _fitted(as_image_set(test), small)
-        rows = real.order()[:limit].sort().values
-        real_labels, real_images = _labels_in(small, real, rows), real.read(rows)
-    if real_images.shape[1:] != small.images.shape[1:]:
-        ours, theirs = (" x ".join(map(str, x.shape[1:])) for x in (small.images, real_images))
-        raise ShiftplugError(f"the set's images are {ours}, but those of {real.origin['source']} are {theirs}")
-    made_from = small.provenance.get("data", {})
-    if made_from.get("sha256") == fingerprint(real_images[real_labels == k] for k in real_labels.unique()):
-        warnings.warn("the test images are those that the set was made from; accuracy will look high", stacklevel=2)
-    if augment is None:
-        augment = "crop-scale-rotate" if "mnist" in (real.origin["source"], made_from.get("source")) else "none"
-    epochs = epochs or (300 if augment == "none" else 1000)
-
-    test_batch = max(1, _TEST_PIXELS // small.images[0, 0].numel())
-    batches = list(zip(real_images.to(on).split(test_batch), real_labels.to(on).split(test_batch), strict=True))
-    done, total, report = itertools.count(1), networks * (epochs + len(batches)), progress or no_progress
-
-    def tick() -> None:
-        report(next(done), total)
-
-    accuracies = []
-    for index in range(networks):
-        with learning(), seeded(seed, 1, index, device=on):
-            network = _trained(arch, small, on, augment, epochs, tick)
-        accuracies.append(100 * _correct(network, small, batches, tick) / len(rows))
-
-    provenance = {
-        "set": small.provenance | {"images": len(small), "sha256": fingerprint([small.images, small.labels])},
-        "data": real.origin | {"images": len(rows), "sha256": fingerprint([real_images, real_labels])},
-        "preprocessing": {"mean": small.mean, "std": small.std},
-        "seed": seed,
-    }
-    return Score(
-        arch=arch,
-        accuracy=statistics.fmean(accuracies),
-        std=statistics.stdev(accuracies) if networks > 1 else None,
-        accuracies=accuracies,
-        protocol={"augment": augment, "epochs": epochs, "batch_size": _BATCH_SIZE, **_SGD},
-        provenance=plain(provenance | environment(on)),
-    )
+    with learning(), seeded(seed, 0):  # a user's Dataset may draw random numbers
+        real = as_image_set(test)
+        for small, epochs in sets:
+            trainer = _trainer(small)
+            made_from, (channels, height, width) = trainer.record.get("data", {}), trainer.shape
+            key = trainer.shape, "size" in made_from
+            images = tests[key] = tests.get(key) or TestSet(real, *key, limit, seed)
+            outputs = images.outputs(trainer.classes, trainer.present)
+            if images.is_training_data(made_from.get("sha256"), outputs):
+                warnings.warn(
+                    "the test images are those that the set was made from; accuracy will look high", stacklevel=3
+                )
+            given = None if epochs is None else whole_number("epochs", epochs)
+            used, length = trainer.protocol(augment, given, real.origin["source"])
+            for arch in archs:
+                fresh = network_factory(arch, (channels, height, width), len(trainer.present))
+                lesson = Lesson(arch=arch, fresh=fresh, augment=used, epochs=length, seed=seed, device=on)
+                trials.append(Trial(trainer, lesson, networks, images, outputs))
+    return trials
 
 
-def _fitted(real: ImageSet, small: CondensedSet) -> ImageSet:
-    """Image files are read at the set's shape. Arrays are resized only if the set's own data was."""
-    channels, height, width = small.images.shape[1:]
-    if isinstance(real, FolderSet) or "size" in small.provenance.get("data", {}):
-        return real.fitted(replace(real.preprocessing, size=(height, width), channels=channels))
-    return real
-
-
-def _labels_in(small: CondensedSet, real: ImageSet, rows: Tensor) -> Tensor:
-    """The test labels as outputs of a network that has one for each class of the set.
-
-    Classes are paired by name, since a test folder may lack one. Where a side has only numbers, by label.
-    """
-    present = small.labels.unique().tolist()
-    named = all(
-        len(set(names)) == len(names) and not "".join(names).isdecimal() for names in (small.classes, real.classes)
-    )
-    outputs = {small.classes[label] if named else label: output for output, label in enumerate(present)}
-    keys = [real.classes[label] if named else label for label in real.labels[rows].tolist()]
-    if unknown := set(keys) - outputs.keys():
-        raise ShiftplugError(f"the set has no image of these test classes: {some(sorted(map(repr, unknown)))}")
-    return torch.tensor([outputs[key] for key in keys])
-
-
-def _trained(
-    arch: str, small: CondensedSet, device: torch.device, augment: str, epochs: int, tick: Callable[[], None]
-) -> nn.Module:
-    present, labels = small.labels.to(device).unique(return_inverse=True)
-    images = normalize(small.images, small.mean, small.std).to(device)
-    channels, height, width = images.shape[1:]
-    network = build_network(arch, (channels, height, width), len(present)).to(device)
-    optimizer = torch.optim.SGD(network.parameters(), **_SGD)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [(epochs + 1) // 2], gamma=0.1)
-    for _ in range(epochs):
-        train_epoch(network, optimizer, images, labels, batch_size=_BATCH_SIZE, augment=_AUGMENTATIONS[augment])
-        schedule.step()
-        tick()
-    if not all(parameter.isfinite().all() for parameter in network.parameters()):
-        raise ShiftplugError(f"training {arch} on the set diverged, so it has no score")
-    return network.eval()
-
-
-@torch.no_grad()
-def _correct(
-    network: nn.Module, small: CondensedSet, batches: list[tuple[Tensor, Tensor]], tick: Callable[[], None]
-) -> int:
-    correct = 0
-    for images, labels in batches:
-        correct += int((network(normalize(as_float(images), small.mean, small.std)).argmax(dim=1) == labels).sum())
-        tick()
-    return correct
+def _trainer(small: object) -> OnSet | OnAll:
+    if isinstance(small, str | os.PathLike):
+        raise ShiftplugError(f"score takes a CondensedSet, not {type(small).__name__}; see CondensedSet.load")
+    return OnSet(small) if isinstance(small, CondensedSet) else OnAll(as_image_set(small))  # type: ignore[arg-type]

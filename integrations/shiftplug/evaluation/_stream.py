@@ -1,7 +1,7 @@
 """Turns domains into the stream that a method is played, and refuses beforehand what could not be played."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -93,8 +93,7 @@ def open_stream(
     outputs = 0
     for name, data in domains.items():
         with seeded(seed, 0):  # alike for each, so that a domain's images do not depend on which others are played
-            images = as_image_set(data)
-            images = images.fitted(wanted if wanted.size else replace(images.preprocessing, channels=wanted.channels))
+            images = as_image_set(data).for_model(wanted)
             rows = images.order()[:limit]
             sample = images.batch(rows[:1])
         if all(sample.shape != other.shape for other in samples.values()):

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from shiftplug.evaluation._columns import columns_of
 from shiftplug.evaluation._comparison import compare
+from shiftplug.evaluation._score_groups import score_grid
 
 if TYPE_CHECKING:
     from shiftplug.evaluation._results import Report, Score
@@ -52,20 +53,8 @@ def error_tables(reports: Sequence["Report"], width: int = UNLIMITED) -> list[Ta
 
 
 def score_table(scores: Sequence["Score"]) -> Table:
-    header = ["provider", "arch", "augmentation", "epochs", "images", "networks", "accuracy"]
-    rows = [
-        [
-            score.provenance["set"].get("provider", "unknown"),
-            score.arch,
-            score.protocol["augment"],
-            score.protocol["epochs"],
-            score.provenance["set"]["images"],
-            len(score.accuracies),
-            f"{score.accuracy:.1f}" + ("" if score.std is None else f" +/- {score.std:.1f}"),
-        ]
-        for score in scores
-    ]
-    return table("Test accuracy (%)", header, rows, left=3)
+    header, *rows = score_grid(scores, "+/-")
+    return table("Test accuracy (%)", header, rows, left=4)
 
 
 def as_text(*tables: Table) -> str:

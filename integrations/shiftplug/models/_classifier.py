@@ -32,15 +32,19 @@ class Classifier(nn.Module):
             self.register_buffer(name, values if like is None else values.to(like), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.network((images - self.mean) / self.std)
-        if isinstance(output, dict):
-            output = output.get("logits", output)
-        output = getattr(output, "logits", output)
-        logits = output[0] if isinstance(output, tuple | list) else output
-        if not (isinstance(logits, Tensor) and logits.ndim == 2):
-            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
-        return logits
+        return as_logits(self.network((images - self.mean) / self.std))
+
+
+def as_logits(output: Any) -> Tensor:
+    """The logits in what a network returned."""
+    if isinstance(output, dict):
+        output = output.get("logits", output)
+    output = getattr(output, "logits", output)
+    logits = output[0] if isinstance(output, tuple | list) else output
+    if not (isinstance(logits, Tensor) and logits.ndim == 2):
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
+    return logits
 
 
 def _channels(network: nn.Module) -> int | None:

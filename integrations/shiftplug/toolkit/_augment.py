@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _uniform(low: float, high: float, *shape: int) -> Tensor:
+def uniform(low: float, high: float, *shape: int) -> Tensor:
     return torch.empty(shape).uniform_(low, high)
 
 
@@ -32,8 +32,8 @@ def crop_scale_rotate(images: Tensor) -> Tensor:
     count = len(images)
     choice = torch.randint(3, (count, 1))
     shift = torch.randint(-4, 5, (count, 2)).float() * (choice == 0)
-    zoom = 1 + _uniform(-0.2, 0.2, count, 2) * (choice == 1)
-    degrees = _uniform(-45, 45, count) * (choice[:, 0] == 2)
+    zoom = 1 + uniform(-0.2, 0.2, count, 2) * (choice == 1)
+    degrees = uniform(-45, 45, count) * (choice[:, 0] == 2)
     fill = images.mean((0, 2, 3), keepdim=True)
     return warp(images - fill, degrees, zoom, shift, "zeros") + fill
 
@@ -45,10 +45,10 @@ def jitter_and_move(images: Tensor, padding: str) -> Tensor:
     # Colour operations know grey and RGB. The channels of any other image are each taken as grey.
     x = (images if images.shape[1] == 3 else images.flatten(0, 1)[:, None]).clamp(0, 1)
     x = v2.ColorJitter(brightness=0.4, contrast=0.3, saturation=0.5, hue=0.06)(x)
-    x = (x.clamp(1e-8, 1) ** float(_uniform(0.7, 1.3))).reshape(images.shape)
+    x = (x.clamp(1e-8, 1) ** float(uniform(0.7, 1.3))).reshape(images.shape)
     # CoTTA pads by half a side before it moves the image by a sixteenth: an eighth of the side itself.
-    shift = _uniform(-1 / 8, 1 / 8, 1, 2) * torch.tensor([images.shape[3], images.shape[2]])
-    return warp(x, _uniform(-15, 15, 1), _uniform(0.9, 1.1, 1, 1).expand(1, 2), shift.round(), padding)
+    shift = uniform(-1 / 8, 1 / 8, 1, 2) * torch.tensor([images.shape[3], images.shape[2]])
+    return warp(x, uniform(-15, 15, 1), uniform(0.9, 1.1, 1, 1).expand(1, 2), shift.round(), padding)
 
 
 def cotta_augment(images: Tensor) -> Tensor:

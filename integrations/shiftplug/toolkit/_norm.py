@@ -12,13 +12,18 @@ def norm_parameters(model: nn.Module) -> list[nn.Parameter]:
     return list(dict.fromkeys(parameter for layer in layers for parameter in layer.parameters(recurse=False)))
 
 
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """The BatchNorm layers of `model`."""
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
 def use_batch_statistics(model: nn.Module) -> int:
     """Make each BatchNorm layer of `model` use the batch's statistics, and return how many there are.
 
     The stored statistics are kept, and never updated. A layer falls back on them when it is given a single
     value a channel, which has no variance: that is how a batch of one passes through `BatchNorm1d`.
     """
-    layers = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    layers = batch_norms(model)
     for layer in layers:
         layer.track_running_stats = False
         layer.register_forward_pre_hook(_choose_statistics)

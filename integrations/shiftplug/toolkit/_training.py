@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shiftplug.toolkit._backprop import Backprop, trainable
+from shiftplug.toolkit._norm import batch_norms
+
 
 def _per_channel(values: Sequence[float], images: Tensor) -> Tensor:
     return images.new_tensor(values).view(-1, 1, 1)
@@ -21,6 +24,30 @@ def denormalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> 
     return images * _per_channel(std, images) + _per_channel(mean, images)
 
 
+def shuffled_batches(network: nn.Module, count: int, batch_size: int) -> list[Tensor]:
+    """The rows of each batch of an epoch. BatchNorm cannot train on one image, so that joins the batch before it."""
+    batches = list(torch.randperm(count).split(batch_size))
+    if count > batch_size > 1 == len(batches[-1]) and batch_norms(network):
+        batches[-2:] = [torch.cat(batches[-2:])]
+    return batches
+
+
+def train_step(
+    network: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor, backprop: Backprop | None
+) -> Tensor:
+    """One step on the mean cross-entropy. Returns the logits from before it."""
+    optimizer.zero_grad()
+    if backprop is None:
+        logits = network(images)
+        F.cross_entropy(logits, labels).backward()
+    else:
+        gradients, logits = backprop.gradients(network, images, labels)
+        for parameter, gradient in zip(trainable(network), gradients, strict=True):
+            parameter.grad = gradient
+    optimizer.step()
+    return logits.detach()
+
+
 def train_epoch(
     network: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -29,11 +56,10 @@ def train_epoch(
     *,
     batch_size: int = 256,
     augment: Callable[[Tensor], Tensor] | None = None,
+    backprop: Backprop | None = None,
 ) -> None:
-    """One pass of cross-entropy training, shuffled with the global generator."""
+    """One pass of cross-entropy training, shuffled with the global generator. `backprop` makes it faster."""
     network.train()
-    for rows in torch.randperm(len(images)).to(images.device).split(batch_size):
+    for rows in shuffled_batches(network, len(images), batch_size):
         batch = images[rows] if augment is None else augment(images[rows])
-        optimizer.zero_grad()
-        F.cross_entropy(network(batch), labels[rows]).backward()
-        optimizer.step()
+        train_step(network, optimizer, batch, labels[rows], backprop)

@@ -1,0 +1,144 @@
+"""A provider's unfinished work, and its file format."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from shiftplug._errors import ShiftplugError, reason
+from shiftplug._files import check_writable
+from shiftplug._processes import Team
+from shiftplug._records import plain
+from shiftplug._tensor_files import read_tensors, write_tensors
+
+FORMAT = "shiftplug.checkpoint"
+VERSION = 1
+SECONDS = 10.0  # between writes
+
+Part = Tensor | nn.Module | torch.optim.Optimizer | torch.Generator
+
+
+def _tensors(part: Part) -> Mapping[str, Tensor]:
+    if isinstance(part, nn.Module):
+        return part.state_dict()
+    if isinstance(part, torch.optim.Optimizer):
+        state = part.state_dict()["state"]
+        return {f"{at}.{key}": value for at in state for key, value in state[at].items() if isinstance(value, Tensor)}
+    return {"value": part.get_state() if isinstance(part, torch.Generator) else part}
+
+
+def _fill(part: Part, tensors: Mapping[str, Tensor]) -> None:
+    if isinstance(part, nn.Module):
+        part.load_state_dict(tensors)
+    elif isinstance(part, torch.optim.Optimizer):
+        state: dict[int, dict[str, Tensor]] = {}
+        for name, value in tensors.items():
+            at, _, key = name.partition(".")
+            state.setdefault(int(at), {})[key] = value.clone()
+        part.load_state_dict(part.state_dict() | {"state": state})
+    elif not isinstance(part, torch.Generator):
+        part.detach().copy_(tensors["value"].view_as(part))
+    elif tensors:  # a run that began on another device has no state for this one's generator
+        part.set_state(tensors["value"])
+
+
+def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    """What differs between two records of a run. An option that only `ours` has is one that a later release added."""
+    found = [
+        "the data differs" if key == "data" else f"{key} was {value!r} and is {ours.get(key)!r}"
+        for key, value in theirs.items()
+        if key != "options" and value != ours.get(key)
+    ]
+    if "options" in theirs and theirs.get("provider") == ours.get("provider"):
+        found.append(differences(theirs["options"], ours["options"]))
+    return ", ".join(filter(None, found))
+
+
+class Checkpoint:
+    """The state of the run that `record` describes. Only a team's first process touches the file."""
+
+    def __init__(self, path: Path | None, record: Mapping[str, Any], team: Team) -> None:
+        self.path, self.record, self.team = path, plain(record), team
+        self._saved: dict[str, Tensor] | None = None
+        self._unwritten: dict[str, Tensor] = {}
+        self._started = self._written = perf_counter()
+        self._in_use = False  # a provider may also use the path in a way of its own
+
+    @property
+    def seconds(self) -> float:
+        """Spent on the run, with the time before it was resumed."""
+        return perf_counter() - self._started + float((self._saved or {}).get("seconds", 0))
+
+    def restore(self, parts: Mapping[str, Part]) -> int:
+        if not (saved := self._open()):
+            return 0
+        try:
+            for name, part in parts.items():
+                own = {
+                    key.removeprefix(f"{name}/"): value for key, value in saved.items() if key.startswith(f"{name}/")
+                }
+                _fill(part, own)
+            return int(saved["step"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise ShiftplugError(
+                f"{self.path} does not fit this run; delete it to start anew ({reason(error)})"
+            ) from error
+
+    def keep(self, step: int, parts: Mapping[str, Part]) -> None:
+        self._open()
+        if self._in_use:
+            self._unwritten = {"step": torch.tensor(step), "seconds": torch.tensor(self.seconds)} | {
+                f"{name}/{key}": value.detach().clone()
+                for name, part in parts.items()
+                for key, value in _tensors(part).items()
+            }
+            if perf_counter() - self._written >= SECONDS:
+                self.write()
+
+    def write(self) -> None:
+        if self._unwritten and self.path is not None:
+            write_tensors(self.path, FORMAT, VERSION, self._unwritten, {"run": self.record})
+            self._unwritten, self._written = {}, perf_counter()
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """If the block fails or is interrupted, write the last state. If it ends, the file has done its job."""
+        try:
+            yield
+        except BaseException:
+            self.write()
+            raise
+        if self._in_use and self.path is not None:
+            self.path.expanduser().unlink(missing_ok=True)
+
+    def _open(self) -> dict[str, Tensor]:
+        if self._saved is None:
+            self._in_use = self.path is not None and self.team.rank == 0
+            self._saved = self._read(self.path) if self.path is not None and self._in_use else {}
+            if self.team.size > 1:
+                self._saved = safetensors.torch.load(self.team.from_first(safetensors.torch.save(self._saved)))
+        return self._saved
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        check_writable(path)
+        if not path.expanduser().exists():
+            return {}
+        with read_tensors(path, FORMAT, VERSION, ["run"]) as (tensors, fields):
+            differing = differences(fields["run"], self.record)
+            saved = {key: value.clone() for key, value in tensors.items()}  # the file will be replaced
+        if differing:
+            raise ShiftplugError(f"{path} is of another run: {differing}; repeat that run, or delete the file")
+        return saved
+
+    def check_team(self) -> None:
+        """Refuse processes that were not all given the same run."""
+        first = json.loads(self.team.from_first(json.dumps(self.record).encode()))
+        differing = differences(first, self.record)
+        if self.team.total(torch.tensor(int(bool(differing)))):
+            raise ShiftplugError(f"the processes were given different runs: {differing or 'see the others'}")

@@ -1,0 +1,96 @@
+"""Scores of sets that differ only in their seed, taken together; and the table's row for each such group."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shiftplug.evaluation._results import Score
+
+_SPEED_ONLY = {"chunk", "compile", "batched", "cuda_graphs"}
+
+
+def summary(accuracies: list[float]) -> dict[str, Any]:
+    std = statistics.stdev(accuracies) if len(accuracies) > 1 else None
+    return {"accuracy": statistics.fmean(accuracies), "std": std, "accuracies": accuracies}
+
+
+def sets_of(score: "Score") -> list[dict[str, Any]]:
+    return score.provenance.get("sets", [score.provenance["set"]])
+
+
+def pooled(scores: Sequence["Score"]) -> "Score":
+    """One mean and deviation over the networks of all."""
+    if len(scores) == 1:
+        return scores[0]
+    provenance = scores[0].provenance | {"sets": [made for score in scores for made in sets_of(score)]}
+    return replace(scores[0], **summary([a for score in scores for a in score.accuracies]), provenance=provenance)
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    label: str  # the provider, with the options that tell it from the other rows of that provider and size
+    score: "Score"
+
+    @property
+    def made(self) -> dict[str, Any]:
+        return self.score.provenance["set"]
+
+    @property
+    def data(self) -> str:
+        return str(self.score.provenance["data"]["source"])
+
+    @property
+    def protocol(self) -> str:
+        return f"augmentation {self.score.protocol['augment']}, {self.score.protocol['epochs']} epochs"
+
+
+def _recipe(made: dict[str, Any]) -> dict[str, Any]:
+    """What, besides its provider, size and seed, made a set."""
+    if "provider" not in made:
+        return {"file": made.get("file", made["sha256"][:8])}
+    options = {key: value for key, value in made.get("options", {}).items() if key not in _SPEED_ONLY}
+    return options | {"data": made.get("data", {}).get("sha256", "")[:8]}
+
+
+def score_rows(scores: Sequence["Score"]) -> list[ScoreRow]:
+    groups: dict[str, dict[str, Score]] = {}
+    for score in scores:
+        made, tested = score.provenance["set"], score.provenance["data"]["sha256"]
+        alike = [made.get("provider"), made["images"], _recipe(made), score.arch, score.protocol, tested]
+        # The same set under the same seed is one measurement, however often it is given.
+        itself = json.dumps([[each["sha256"] for each in sets_of(score)], score.provenance["seed"]])
+        groups.setdefault(json.dumps(alike, sort_keys=True), {})[itself] = score
+    joined = [pooled(list(group.values())) for group in groups.values()]
+    return [ScoreRow(_label(score, joined), score) for score in joined]
+
+
+def _label(score: "Score", scores: Sequence["Score"]) -> str:
+    def kind(each: "Score") -> tuple[Any, ...]:
+        return (
+            each.provenance["set"].get("provider"),
+            each.provenance["set"]["images"],
+            each.provenance["data"]["source"],
+        )
+
+    recipe = _recipe(score.provenance["set"])
+    rivals = [_recipe(other.provenance["set"]) for other in scores if kind(other) == kind(score)]
+    differing = (f"{key}={value}" for key, value in recipe.items() if any(other.get(key) != value for other in rivals))
+    return " ".join([kind(score)[0] or "unknown", *differing])
+
+
+def score_grid(scores: Sequence["Score"], plus_minus: str | None) -> list[list[str]]:
+    """The header, then the rows. Without `plus_minus`, the deviation has its own."""
+    header = ["provider", "data", "arch", "augmentation", "epochs", "images", "sets", "networks", "accuracy"]
+    grid = [header if plus_minus else [*header, "sd"]]
+    for row in score_rows(scores):
+        score, sets = row.score, len({made["sha256"] for made in sets_of(row.score)})
+        if plus_minus:
+            figures = [f"{score.accuracy:.1f}" + ("" if score.std is None else f" {plus_minus} {score.std:.1f}")]
+        else:
+            figures = [f"{score.accuracy:.4f}", "" if score.std is None else f"{score.std:.4f}"]
+        counts = score.protocol["epochs"], row.made["images"], sets, len(score.accuracies)
+        grid.append([row.label, row.data, score.arch, score.protocol["augment"], *map(str, counts), *figures])
+    return grid

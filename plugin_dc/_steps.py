@@ -1,0 +1,79 @@
+"""The two things that the loop does with a network: match gradients on it, and train it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from plugin_dc._batched import Batched
+from plugin_dc._distance import matched_weights
+from plugin_dc._matching import Pair, image_gradients
+from plugin_dc._options import Options
+from plugin_dc._settings import Settings
+from shiftplug import ClassImages, Run, ShiftplugError
+from shiftplug.toolkit import Backprop, batch_norms, draw_dsa, normalize, train_epoch
+
+_NORM_IMAGES = 16  # of each class, from which BatchNorm takes its statistics
+
+
+class Steps:
+    """For networks built like `network`. Synthetic images are (classes, ipc, C, H, W), and normalised."""
+
+    def __init__(self, data: ClassImages, network: nn.Module, o: Options, settings: Settings, run: Run) -> None:
+        if not matched_weights(network):
+            raise ShiftplugError("the network has no weight of two dimensions or more, so there is nothing to match")
+        self.data, self.run, self.o, self.settings = data, run, o, settings
+        self.backprop = Backprop(chunk=settings.chunk, compile=settings.compile, amp=o.amp)
+        largest = min(o.real_batch, max(data.counts))
+        self.gradients = (
+            Batched(network, largest, settings.chunk, amp=o.amp, graphs=o.cuda_graphs)
+            if settings.batched
+            else partial(image_gradients, backprop=self.backprop)
+        )
+
+    def real(self, label: int, count: int) -> Tensor:
+        return normalize(self.data.sample(label, count), self.data.mean, self.data.std)
+
+    def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
+        """The distance summed over classes, and its gradient with respect to `synthetic`."""
+        data = self.data
+        if batch_norms(network):  # a class's few synthetic images cannot give the statistics
+            with torch.no_grad():
+                network.train()(torch.cat([self.real(label, _NORM_IMAGES) for label in range(len(data))]))
+        network.eval()
+
+        # Every process draws for every class, so that a class's draws do not depend on who has it.
+        rows = [torch.randperm(count)[: self.o.real_batch].clone() for count in data.counts]
+        augment = [
+            draw_dsa(data.shape, flip=self.settings.flip) if self.o.augment == "dsa" else torch.clone for _ in rows
+        ]
+        images, mine = synthetic.detach(), self.run.share(len(data))
+        leaves = [images[label].requires_grad_() for label in mine]
+        seen = [augment[label](leaf) for label, leaf in zip(mine, leaves, strict=True)]
+        pairs = (
+            Pair(label, augment[label](normalize(data.images(label, rows[label]), data.mean, data.std)), own)
+            for label, own in zip(mine, seen, strict=True)
+        )
+        try:
+            found = self.gradients(network, pairs)
+        except RuntimeError as error:
+            if "is not implemented" not in str(error):
+                raise
+            raise ShiftplugError(
+                f"matching needs the second derivative of every layer of the network: {error}"
+            ) from error
+
+        distances, gradient = images.new_zeros(len(data)), torch.zeros_like(images)
+        for label, leaf, own, (apart, slope) in zip(mine, leaves, seen, found, strict=True):
+            distances[label], gradient[label] = apart, torch.autograd.grad(own, leaf, slope)[0]
+        return self.run.total(distances).sum(), self.run.total(gradient)
+
+    def train(self, network: nn.Module, optimizer: torch.optim.Optimizer, synthetic: Tensor) -> None:
+        """`inner` epochs on the synthetic set. Every process does the same, so their networks stay alike."""
+        labels = torch.arange(len(synthetic), device=synthetic.device).repeat_interleave(synthetic.shape[1])
+        augment = self._augment if self.o.augment == "dsa" else None
+        for _ in range(self.settings.inner):
+            train_epoch(network, optimizer, synthetic.flatten(0, 1), labels, augment=augment, backprop=self.backprop)
+
+    def _augment(self, images: Tensor) -> Tensor:
+        return draw_dsa(self.data.shape, len(images), flip=self.settings.flip)(images)
