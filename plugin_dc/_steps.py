@@ -1,5 +1,6 @@
 """The two things that the loop does with a network: match gradients on it, and train it."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -36,7 +37,7 @@ class Steps:
 
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
         """The distance summed over classes, and its gradient with respect to `synthetic`."""
-        data = self.data
+        data, dsa = self.data, self.o.augment == "dsa"
         if batch_norms(network):  # a class's few synthetic images cannot give the statistics
             with torch.no_grad():
                 network.train()(torch.cat([self.real(label, _NORM_IMAGES) for label in range(len(data))]))
@@ -44,29 +45,27 @@ class Steps:
 
         # Every process draws for every class, so that a class's draws do not depend on who has it.
         rows = [torch.randperm(count)[: self.o.real_batch].clone() for count in data.counts]
-        augment = [
-            draw_dsa(data.shape, flip=self.settings.flip) if self.o.augment == "dsa" else torch.clone for _ in rows
-        ]
-        images, mine = synthetic.detach(), self.run.share(len(data))
-        leaves = [images[label].requires_grad_() for label in mine]
-        seen = [augment[label](leaf) for label, leaf in zip(mine, leaves, strict=True)]
-        pairs = (
-            Pair(label, augment[label](normalize(data.images(label, rows[label]), data.mean, data.std)), own)
-            for label, own in zip(mine, seen, strict=True)
-        )
+        augment = [draw_dsa(data.shape, flip=self.settings.flip) if dsa else torch.clone for _ in rows]
+        images = synthetic.detach().cpu() if dsa else synthetic.detach()  # a warp's gradient on a GPU is not repeatable
+        leaves = {label: images[label].requires_grad_() for label in self.run.share(len(data))}
+        seen = {label: augment[label](leaf).to(synthetic.device) for label, leaf in leaves.items()}
+        real = (augment[label](normalize(data.images(label, rows[label]), data.mean, data.std)) for label in seen)
+        found = self._differentiate(network, map(Pair, seen, real, seen.values()))
+
+        distances, gradient = synthetic.new_zeros(len(data)), torch.zeros_like(synthetic)
+        for label, (apart, slope) in zip(seen, found, strict=True):
+            distances[label], gradient[label] = apart, torch.autograd.grad(seen[label], leaves[label], slope)[0]
+        return self.run.total(distances).sum(), self.run.total(gradient)
+
+    def _differentiate(self, network: nn.Module, pairs: Iterable[Pair]) -> list[tuple[Tensor, Tensor]]:
         try:
-            found = self.gradients(network, pairs)
+            return self.gradients(network, pairs)
         except RuntimeError as error:
-            if "is not implemented" not in str(error):
+            if "not implemented" not in str(error):
                 raise
             raise ShiftplugError(
-                f"matching needs the second derivative of every layer of the network: {error}"
+                f"matching needs each layer's second derivative; choose another arch ({error})"
             ) from error
-
-        distances, gradient = images.new_zeros(len(data)), torch.zeros_like(images)
-        for label, leaf, own, (apart, slope) in zip(mine, leaves, seen, found, strict=True):
-            distances[label], gradient[label] = apart, torch.autograd.grad(own, leaf, slope)[0]
-        return self.run.total(distances).sum(), self.run.total(gradient)
 
     def train(self, network: nn.Module, optimizer: torch.optim.Optimizer, synthetic: Tensor) -> None:
         """`inner` epochs on the synthetic set. Every process does the same, so their networks stay alike."""

@@ -13,7 +13,7 @@ from plugin_dc._matching import Pair, image_gradients
 from plugin_dc._options import Options, schedule
 from plugin_dc._settings import settle
 from shiftplug.toolkit import Backprop, build_network, draw_dsa, seeded
-from support import assert_same, toy_data
+from support import Net, assert_same, toy_data
 
 
 def test_distance_by_hand():
@@ -203,6 +203,11 @@ class Odd(torch.nn.Module):
         return self.head(self.attend(self.embed(x).flatten(2).mT).flatten(1)), None
 
 
+class Once(torch.nn.Module):
+    def forward(self, x):
+        return torch.cdist(x, torch.eye(3), p=1)  # which PyTorch can differentiate only once
+
+
 @pytest.mark.parametrize("arch", [Odd, "timm:test_resnet", "timm:test_vit"])
 def test_matching_on_anybodys_network(arch):
     data, options = toy_data(4, (1, 32, 32)), {"ipc": 2, "inner": 1, "arch": arch}
@@ -217,6 +222,7 @@ def test_matching_on_anybodys_network(arch):
     [
         ({"arch": "resnet50"}, "unknown architecture 'resnet50'.*timm:NAME"),
         ({"arch": lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(192))}, "nothing to match"),
+        ({"arch": lambda: torch.nn.Sequential(Net(), Once())}, "needs each layer's second derivative"),
         ({"cuda_graphs": True, "device": "cpu"}, "needs a CUDA GPU"),
         ({"cuda_graphs": True, "batched": False}, "cannot go with batched=false"),
     ],

@@ -107,6 +107,7 @@ def test_the_convnets_passes_are_autograds(shape, unrolled):
     torch.testing.assert_close(backprop.gradients(network, images, labels), plain, rtol=1e-8, atol=1e-9)
     torch.testing.assert_close(backprop.logits(network, images), plain[1])
     torch.testing.assert_close(backprop.features(network, images), network[:-1](images))
+    assert not backprop.unrolls(network[:-1], shape, CPU)
 
 
 def test_the_unrolled_pass_rounds_no_worse_than_a_few_digits():

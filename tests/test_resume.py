@@ -159,10 +159,11 @@ dist.init_process_group("gloo")
 labels, match, options = set(), _steps.image_gradients, json.loads(sys.argv[1])
 _steps.image_gradients = lambda network, pairs, **k: match(network, (labels.add(p.label) or p for p in pairs), **k)
 with shiftplug.sharded() as rank:
-    try:
-        shiftplug.provide("dsa", toy_data(), **options, seed=rank)
-    except shiftplug.ShiftplugError as error:
-        print(error)
+    for seed in (rank, 1):
+        try:
+            shiftplug.provide("dsa", toy_data(), **options, seed=seed, checkpoint=f"checkpoint{rank}")
+        except shiftplug.ShiftplugError as error:
+            print(error)
     shiftplug.provide("dsa", toy_data(), **options, checkpoint=f"checkpoint{rank}").save(f"set{rank}")
 print(sorted(labels))
 if rank == 0:  # outside the block, a process is on its own
@@ -187,7 +188,12 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     finally:
         for process in both:
             process.kill()
-    assert (first[1], second[1]) == ("[0, 2]", "[1]")
+    assert (first[2], second[2]) == ("[0, 2]", "[1]")
+    assert (
+        first[1]
+        == second[1]
+        == "checkpoint0 is of another run: seed was 0 and is 1; repeat that run, or delete the file"
+    )
     assert "different runs" in first[0]
     assert "seed was 0 and is 1" in second[0]
     one, other, alone = (CondensedSet.load(name).images for name in ("set0", "set1", "alone"))

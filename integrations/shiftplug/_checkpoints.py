@@ -1,6 +1,7 @@
 """A provider's unfinished work, and its file format."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -120,9 +121,14 @@ class Checkpoint:
     def _open(self) -> dict[str, Tensor]:
         if self._saved is None:
             self._in_use = self.path is not None and self.team.rank == 0
-            self._saved = self._read(self.path) if self.path is not None and self._in_use else {}
-            if self.team.size > 1:
-                self._saved = safetensors.torch.load(self.team.from_first(safetensors.torch.save(self._saved)))
+            saved, refusal = {}, ""
+            try:
+                saved = self._read(self.path) if self.path is not None and self._in_use else {}
+            except ShiftplugError as error:
+                refusal = str(error)
+            if refusal := self.team.from_first(os.fsencode(refusal)).decode(errors="replace"):  # all stop together
+                raise ShiftplugError(refusal)
+            self._saved = safetensors.torch.load(self.team.from_first(safetensors.torch.save(saved)))
         return self._saved
 
     def _read(self, path: Path) -> dict[str, Tensor]:
@@ -131,10 +137,9 @@ class Checkpoint:
             return {}
         with read_tensors(path, FORMAT, VERSION, ["run"]) as (tensors, fields):
             differing = differences(fields["run"], self.record)
-            saved = {key: value.clone() for key, value in tensors.items()}  # the file will be replaced
         if differing:
             raise ShiftplugError(f"{path} is of another run: {differing}; repeat that run, or delete the file")
-        return saved
+        return tensors
 
     def check_team(self) -> None:
         """Refuse processes that were not all given the same run."""

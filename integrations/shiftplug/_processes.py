@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shiftplug._errors import ShiftplugError, brief
+
 
 @dataclass(frozen=True)
 class Team:
@@ -30,7 +32,10 @@ class Team:
         if self.size == 1:
             return values
         summed = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(summed, group=self.group)
+        try:
+            dist.all_reduce(summed, group=self.group)
+        except RuntimeError as error:
+            raise ShiftplugError(f"another process of this run has stopped ({brief(error)})") from error
         return summed.to(values.device)
 
     def from_first(self, content: bytes) -> bytes:

@@ -15,7 +15,7 @@ Watch = Callable[[int, Tensor], None]  # a layer's index, and its features with 
 
 
 class _Moments(torch.autograd.Function):
-    """Each channel's mean and variance, as two rows. Several times as fast as `var_mean` on a CPU, in both passes."""
+    """Each channel's mean and variance, as two rows."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> Tensor:

@@ -84,12 +84,9 @@ class Candidate:
 
 def enter(backbone: Backbone, images: Tensor, ways: Sequence[tuple[Prompt, float]]) -> list[tuple[Candidate, Tensor]]:
     """Each prompt and share as a candidate that has seen just these images, with its logits."""
-    prompted: dict[int, Tensor] = {}
     entered = []
     for prompt, share in ways:
-        if id(prompt) not in prompted:
-            prompted[id(prompt)] = prompt(images)
-        logits, statistics = backbone.blended(prompted[id(prompt)], share)
+        logits, statistics = backbone.blended(prompt(images), share)
         p = beliefs(logits)
         entered.append((Candidate(prompt, share, len(p), statistics, p.mean(0), float(entropy(p).mean())), logits))
     return entered

@@ -31,8 +31,11 @@ class Signature:
         return self.shape.tolist() == list(images.shape[1:])
 
     def distance(self, other: "Signature") -> float:
-        """The largest difference in a feature, in deviations between images, less what sampling could explain."""
-        # A batch that straddled a shift is so varied that, uncapped, it would match the domains on both sides.
+        """The largest difference in a feature, in deviations between images, less what sampling could explain.
+
+        It is not symmetric: the variance is capped by `other`'s. A batch that straddled a shift is so varied that,
+        uncapped, it would match the domains on both sides.
+        """
         variance = ((self.variance + other.variance) / 2).minimum(2 * other.variance)
         gaps = (self.mean - other.mean).square() / (variance + _LEAST_SPREAD**2)
         return math.sqrt(max(float(gaps.max()) - _ERRORS**2 * (1 / self.count + 1 / other.count), 0))

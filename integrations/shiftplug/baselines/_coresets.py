@@ -69,16 +69,19 @@ def _distances(features: Features, point: Tensor) -> Tensor:
     return torch.cat([(piece - point).norm(dim=1) for piece in in_pieces(features)])
 
 
-def _features(network: nn.Module, data: ClassImages, label: int) -> Features:
+def _features(network: nn.Sequential, data: ClassImages, label: int) -> Features:
     """What the network's last layer is given."""
     pieces = torch.arange(data.counts[label]).split(piece_rows(data.shape))
     batches = (normalize(data.images(label, rows), data.mean, data.std) for rows in pieces)
     return keep((Backprop().features(network, batch).cpu() for batch in batches), data.counts[label])
 
 
-def _choose(data: ClassImages, run: Run, epochs: int, pick: Callable[[nn.Module, int, Tensor], Tensor]) -> CondensedSet:
+def _choose(
+    data: ClassImages, run: Run, epochs: int, pick: Callable[[nn.Sequential, int, Tensor], Tensor]
+) -> CondensedSet:
     data, steps = data.to(run.device), steps_on_all(data, epochs)
     total = steps + len(data)
+    run.restore()  # every process must look, even one that will find the network in its cache
     network, forgotten = cached_convnet(data, epochs, run.seed, run.device, lambda n, _: run.progress(n, total), run)
     images = []
     for label, counts in enumerate(forgotten.split(data.counts)):

@@ -108,9 +108,8 @@ class Backprop:
         return torch.cat([network(x) for x in images.split(self.chunk_for(network, images.shape[1:], images.device))])
 
     @torch.no_grad()
-    def features(self, network: nn.Module, images: Tensor) -> Tensor:
-        """What the last layer of one of the paper's networks is given."""
+    def features(self, network: nn.Sequential, images: Tensor) -> Tensor:
+        """What the last layer is given. Each of the paper's networks is a `Sequential`."""
         shape, device = images.shape[1:], images.device
-        body = nn.Sequential(*list(network.children())[:-1])
-        forward = Unrolled(network, shape).features if self.unrolls(network, shape, device) else body
+        forward = Unrolled(network, shape).features if self.unrolls(network, shape, device) else network[:-1]
         return torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])

@@ -30,7 +30,7 @@ class ConvNet(nn.Sequential):
     """Marks the layers that `convnet` builds, for which there is a faster pass."""
 
 
-def convnet(shape: Shape, classes: int) -> nn.Module:
+def convnet(shape: Shape, classes: int) -> ConvNet:
     """Three blocks of 3 x 3 convolution, instance norm, ReLU and pooling, then a linear layer.
 
     No block pools below the 4 x 4 that the paper's images end at. Instance norm over fewer pixels has

@@ -84,7 +84,7 @@ def train_on_all(
 
 def cached_convnet(
     data: ClassImages, epochs: int, seed: int, device: torch.device, progress: Progress, keeper: Keeper | None = None
-) -> tuple[nn.Module, Tensor]:
+) -> tuple[nn.Sequential, Tensor]:
     """A ConvNet after `train_on_all`, and what that returned. It is trained once for the same data, epochs and seed."""
     key = hashlib.sha256(json.dumps([VERSION, data.identity, epochs, seed, device.type]).encode()).hexdigest()
     path = cache_folder() / "networks" / f"{key[:32]}.safetensors"

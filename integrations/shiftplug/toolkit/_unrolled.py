@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from shiftplug.toolkit._networks import ConvNet
 from shiftplug.toolkit._winograd import Winograd
 
+_LAYERS = 14
 _EPS = 1e-5
 _LARGEST_SIDE = 128  # a transform's cost for each pixel grows with the side
 _aten = torch.ops.aten
@@ -140,17 +141,16 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(_add_gradient, dynamic=False)
 
 
-def _first_map(network: nn.Sequential, shape: Sequence[int]) -> tuple[int, int, int]:
+def _first_map(network: nn.Module, shape: Sequence[int]) -> tuple[int, int, int]:
     """The first convolution's padding, and the size of its output."""
-    padding = int(cast(nn.Conv2d, network[0]).padding[0])
+    padding = int(cast(nn.Conv2d, next(network.children())).padding[0])
     return padding, shape[1] + 2 * padding - 2, shape[2] + 2 * padding - 2
 
 
 def can_unroll(network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
     """Whether this is the ConvNet on a CPU, with all three pools, and images of `shape` (C, H, W) give whole tiles."""
-    if not (
-        isinstance(network, ConvNet) and device.type == "cpu" and all(p.requires_grad for p in network.parameters())
-    ):
+    whole = isinstance(network, ConvNet) and len(network) == _LAYERS  # a slice of one is a ConvNet too
+    if not (whole and device.type == "cpu" and all(p.requires_grad for p in network.parameters())):
         return False
     return all(side % 16 == 0 and 32 <= side <= _LARGEST_SIDE for side in _first_map(network, shape)[1:])
 
@@ -162,7 +162,7 @@ class Unrolled:
     def __init__(self, network: nn.Module, shape: Sequence[int]) -> None:
         *blocks, head, head_bias = (parameter.detach() for parameter in network.parameters())
         (first, *kernels), scales, shifts = blocks[0::4], blocks[2::4], blocks[3::4]
-        self.padding, height, width = _first_map(cast(ConvNet, network), shape)
+        self.padding, height, width = _first_map(network, shape)
         self.maps = _maps(height, width, head.dtype)
         self.weights = _Weights(
             [first.flatten(1).T.contiguous(), *map(self.maps[0].spread_kernel, kernels)],
