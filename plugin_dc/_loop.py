@@ -22,7 +22,7 @@ def dc(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> CondensedSet
     o = check_options(Options, options)
     data, fresh = data.to(run.device), network_factory(o.arch, data.shape, len(data))
     network = fresh().to(run.device)
-    s = settle(o, data, ipc, network, run.device)
+    s = settle(o, data, ipc, network, run)
     steps = Steps(data, network, o, s, run)
 
     # Everything below is in normalised pixel space, and is never clamped.

@@ -203,11 +203,6 @@ class Odd(torch.nn.Module):
         return self.head(self.attend(self.embed(x).flatten(2).mT).flatten(1)), None
 
 
-class Once(torch.nn.Module):
-    def forward(self, x):
-        return torch.cdist(x, torch.eye(3), p=1)  # which PyTorch can differentiate only once
-
-
 @pytest.mark.parametrize("arch", [Odd, "timm:test_resnet", "timm:test_vit"])
 def test_matching_on_anybodys_network(arch):
     data, options = toy_data(4, (1, 32, 32)), {"ipc": 2, "inner": 1, "arch": arch}
@@ -222,31 +217,46 @@ def test_matching_on_anybodys_network(arch):
     [
         ({"arch": "resnet50"}, "unknown architecture 'resnet50'.*timm:NAME"),
         ({"arch": lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(192))}, "nothing to match"),
-        ({"arch": lambda: torch.nn.Sequential(Net(), Once())}, "needs each layer's second derivative"),
+        ({"arch": lambda: torch.nn.Sequential(Net(), torch.nn.Hardsigmoid())}, "each layer's second derivative"),
         ({"cuda_graphs": True, "device": "cpu"}, "needs a CUDA GPU"),
         ({"cuda_graphs": True, "batched": False}, "cannot go with batched=false"),
     ],
 )
 def test_what_cannot_work_is_refused(options, cause):
     with pytest.raises(shiftplug.ShiftplugError, match=cause):
-        plugin_dc.condense(toy_data(), ipc=1, **options)
+        plugin_dc.condense(toy_data(), ipc=1, iterations=1, **options)
+
+
+def settled(**options):
+    data = shiftplug.ClassImages(toy_data(shape=(1, 32, 32)))
+    run = shiftplug.Run(seed=0, device=torch.device("cpu"), progress=lambda *_: None, checkpoint=None)
+    return settle(Options(**options), data, 1, build_network("convnet", data.shape, 3), run)
 
 
 @pytest.mark.parametrize(
-    ("side", "options", "expected"),
+    ("options", "expected"),
     [
-        (30, {"iterations": 10}, False),
-        (30, {"iterations": 100_000}, True),
-        (32, {"iterations": 100_000}, False),  # the unrolled pass gains nothing
-        (30, {"iterations": 100_000, "compile": False}, False),
-        (32, {"iterations": 1, "compile": True}, True),
+        ({"iterations": 1000}, False),
+        ({"iterations": 100_000}, True),
+        ({"iterations": 100_000, "arch": "lenet"}, False),
+        ({"iterations": 100_000, "compile": False}, False),
+        ({"iterations": 1, "compile": True}, True),
     ],
 )
-def test_it_compiles_when_asked_or_when_the_run_is_long_enough(side, options, expected, monkeypatch):
-    monkeypatch.setattr("shutil.which", lambda name: name)
-    data = shiftplug.ClassImages(toy_data(shape=(1, side, side)))
-    network = build_network("convnet", data.shape, 3)
-    assert settle(Options(**options), data, 1, network, torch.device("cpu")).compile is expected
+def test_it_compiles_when_asked_or_when_the_run_is_long_enough(options, expected, monkeypatch):
+    monkeypatch.setattr("plugin_dc._settings._can_compile", lambda *_: True)
+    assert settled(**options).compile is expected
+
+
+def test_without_a_compiler_only_a_run_that_asked_for_one_stops(monkeypatch):
+    def fail(*_):
+        raise torch._dynamo.exc.TorchDynamoException("no working C++ compiler")
+
+    monkeypatch.setattr("shiftplug.toolkit._unrolled._compiled", lambda: fail)
+    with pytest.warns(UserWarning, match="no working C"):
+        assert not settled(iterations=100_000).compile
+    with pytest.raises(shiftplug.ShiftplugError, match="set compile=false"):
+        plugin_dc.condense(toy_data(shape=(1, 32, 32)), ipc=1, chunk=2, compile=True, device="cpu")
 
 
 def test_a_long_runs_losses_are_averaged_in_groups(monkeypatch):
