@@ -38,6 +38,6 @@ Path("net.py").write_text(MODEL)
 
 reports = shiftplug("evaluate --method source,norm,vdp --model net.py:net --data digits")["evaluate"]
 assert [report["method"] for report in reports] == ["source", "norm", "vdp"]
-shiftplug("condense --provider dc --data digits --ipc 1 -o iterations=30 -o real_batch=8 --out s.safetensors")
+shiftplug("condense --data digits --ipc 1 -o iterations=30 -o real_batch=8 --out s.safetensors")
 (score,) = shiftplug("score s.safetensors --data digits --epochs 50")["score"]
 assert score["accuracy"] > 40, f"the condensed set scores {score['accuracy']}"

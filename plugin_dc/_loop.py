@@ -1,62 +1,60 @@
-"""The condensation loop: the paper's Algorithm 1."""
+"""The condensation loop: the paper's Algorithm 1, which every recipe runs on."""
 
-import os
-from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from plugin_dc._options import Options
-from plugin_dc._settings import settle
-from plugin_dc._steps import Steps
-from shiftplug import ClassImages, CondensedSet, Run, ShiftplugError, provide
-from shiftplug.toolkit import check_options, denormalize, network_factory, seeded
+from shiftplug import Run, ShiftplugError
+from shiftplug.toolkit import seeded
 
 _LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
 
 
-def dc(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> CondensedSet:
-    """Learn `ipc` images a class whose gradients match the real images', on many fresh networks."""
-    o = check_options(Options, options)
-    data, fresh = data.to(run.device), network_factory(o.arch, data.shape, len(data))
-    network = fresh().to(run.device)
-    s = settle(o, data, ipc, network, run)
-    steps = Steps(data, network, o, s, run)
+class Recipe(Protocol):
+    """What is done at each place in the loop. Synthetic images are (classes, ipc, C, H, W), and normalised."""
 
-    # Everything below is in normalised pixel space, and is never clamped.
-    with seeded(run.seed, 0):
-        if o.init == "noise":
-            synthetic = torch.randn(len(data), ipc, *data.shape).to(run.device)
-        else:
-            synthetic = torch.stack([steps.real(label, ipc) for label in range(len(data))])
-    image_sgd = torch.optim.SGD([synthetic], lr=s.image_lr, momentum=o.image_momentum)
-    losses = torch.zeros(min(o.iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
-    lasting: dict[str, Any] = {"images": synthetic, "image_sgd": image_sgd, "losses": losses}
-    done, total = run.restore(**lasting), o.iterations * s.outer
+    remedy: str  # for divergence
 
-    for iteration in range(done // s.outer, o.iterations):
+    def begin(self) -> tuple[nn.Module, dict[str, Any]]:
+        """A fresh network, and by name whatever `train` will change."""
+
+    def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss summed over classes, and its gradient with respect to `synthetic`."""
+
+    def rate(self, progress: float) -> float:
+        """The images' learning rate, when this share of the run is done."""
+
+    def train(self, network: nn.Module, synthetic: Tensor) -> None:
+        """What happens to the network between two steps of the images."""
+
+
+def learn(
+    recipe: Recipe, synthetic: Tensor, optimizer: torch.optim.Optimizer, iterations: int, outer: int, run: Run
+) -> list[float]:
+    """Take `outer` steps of `synthetic` on each of `iterations` networks. Returns the losses, as means over classes."""
+    losses = torch.zeros(min(iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
+    lasting: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses}
+    done, total = run.restore(**lasting), iterations * outer
+
+    for iteration in range(done // outer, iterations):
         with seeded(run.seed, 1, iteration, device=run.device):
-            network = fresh().to(run.device)
-            network_sgd = torch.optim.SGD(network.parameters(), lr=o.network_lr, momentum=o.network_momentum)
-            passing: dict[str, Any] = {"network": network, "network_sgd": network_sgd, **_generators(run.device)}
-            if done % s.outer:  # it stopped within this iteration
+            network, passing = recipe.begin()
+            passing |= _generators(run.device)
+            if done % outer:  # it stopped within this iteration
                 run.restore(**passing)
-            for step in range(done % s.outer + 1, s.outer + 1):
-                loss, synthetic.grad = steps.match(network, synthetic)
-                image_sgd.step()
-                if step < s.outer:
-                    steps.train(network, network_sgd, synthetic)
-                _check_finite([loss, synthetic, *network.parameters()], iteration + 1, step, run)
-                losses[iteration * len(losses) // o.iterations] += torch.tensor([float(loss), len(data)])
+            for step in range(done % outer + 1, outer + 1):
+                loss, synthetic.grad = recipe.match(network, synthetic)
+                optimizer.param_groups[0]["lr"] = recipe.rate(done / total)
+                optimizer.step()
+                if step < outer:
+                    recipe.train(network, synthetic)
+                _check_finite([loss, synthetic, *network.parameters()], iteration + 1, step, recipe.remedy, run)
+                losses[iteration * len(losses) // iterations] += torch.tensor([float(loss), len(synthetic)])
                 done += 1
-                run.keep(done, **lasting, **(passing if step < s.outer else {}))
+                run.keep(done, **lasting, **(passing if step < outer else {}))
                 run.progress(done, total)
-
-    images = denormalize(synthetic.flatten(0, 1), data.mean, data.std)
-    record = {"options": asdict(s), "loss": [round(float(summed / count), 3) for summed, count in losses]}
-    return CondensedSet(images, torch.arange(len(data)).repeat_interleave(ipc), provenance=record)
+    return [round(float(summed / count), 3) for summed, count in losses]
 
 
 def _generators(device: torch.device) -> dict[str, torch.Generator]:
@@ -64,22 +62,7 @@ def _generators(device: torch.device) -> dict[str, torch.Generator]:
     return {"random": torch.default_generator} | gpu
 
 
-def _check_finite(tensors: list[Tensor], iteration: int, step: int, run: Run) -> None:
+def _check_finite(tensors: list[Tensor], iteration: int, step: int, remedy: str, run: Run) -> None:
     if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
         kept = f"; {run.checkpoint} has the last good state" if run.checkpoint and iteration + step > 2 else ""
-        raise ShiftplugError(f"dc diverged at iteration {iteration}, step {step}; lower image_lr or network_lr{kept}")
-
-
-def condense(
-    data: Any,
-    *,
-    ipc: int,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    progress: Callable[[int, int], None] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    **options: Any,
-) -> CondensedSet:
-    """`shiftplug.provide("dc", ...)` without the registry. `data` is any Dataset, or `(images, labels)`."""
-    values = vars(check_options(Options, options))
-    return provide(dc, data, ipc=ipc, seed=seed, device=device, progress=progress, checkpoint=checkpoint, **values)
+        raise ShiftplugError(f"matching diverged at iteration {iteration}, step {step}; {remedy}{kept}")

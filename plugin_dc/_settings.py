@@ -26,11 +26,15 @@ class Settings:
     batched: bool
 
 
+def check_classes(data: ClassImages) -> None:
+    if len(data) < 2:
+        raise ShiftplugError(f"gradient matching needs two classes or more; the data has only {data.classes[0]!r}")
+
+
 def settle(o: Options, data: ClassImages, ipc: int, network: nn.Module, run: Run) -> Settings:
     """Nothing here depends on a timing or on the steps left, so a resumed run settles as it first did."""
     device = run.device
-    if len(data) < 2:
-        raise ShiftplugError(f"dc needs two classes or more; the data has only {data.classes[0]!r}")
+    check_classes(data)
     if o.cuda_graphs and device.type != "cuda":
         raise ShiftplugError(f"cuda_graphs needs a CUDA GPU, and the device is {device}")
     outer, inner = schedule(ipc)

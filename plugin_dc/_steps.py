@@ -1,7 +1,8 @@
-"""The two things that the loop does with a network: match gradients on it, and train it."""
+"""What `dc` does at each place in the loop: match gradients on a network, and train it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,32 @@ from shiftplug.toolkit import Backprop, batch_norms, draw_dsa, normalize, train_
 _NORM_IMAGES = 16  # of each class, from which BatchNorm takes its statistics
 
 
-class Steps:
-    """For networks built like `network`. Synthetic images are (classes, ipc, C, H, W), and normalised."""
+def freeze_norms(network: nn.Module, data: ClassImages) -> None:
+    """Put the network in eval mode. BatchNorm first sees real images: a few synthetic ones cannot give statistics."""
+    if batch_norms(network):
+        images = torch.cat([data.sample(label, _NORM_IMAGES) for label in range(len(data))])
+        with torch.no_grad():
+            network.train()(normalize(images, data.mean, data.std))
+    network.eval()
 
-    def __init__(self, data: ClassImages, network: nn.Module, o: Options, settings: Settings, run: Run) -> None:
+
+class Steps:
+    """The published recipe, for the networks of `fresh`, of which `network` is one."""
+
+    remedy = "lower image_lr or network_lr"
+
+    def __init__(
+        self,
+        data: ClassImages,
+        fresh: Callable[[], nn.Module],
+        network: nn.Module,
+        o: Options,
+        settings: Settings,
+        run: Run,
+    ) -> None:
         if not matched_weights(network):
             raise ShiftplugError("the network has no weight of two dimensions or more, so there is nothing to match")
-        self.data, self.run, self.o, self.settings = data, run, o, settings
+        self.data, self.fresh, self.run, self.o, self.settings = data, fresh, run, o, settings
         self.backprop = Backprop(chunk=settings.chunk, compile=settings.compile, amp=o.amp)
         largest = min(o.real_batch, max(data.counts))
         self.gradients = (
@@ -35,13 +55,18 @@ class Steps:
     def real(self, label: int, count: int) -> Tensor:
         return normalize(self.data.sample(label, count), self.data.mean, self.data.std)
 
+    def begin(self) -> tuple[nn.Module, dict[str, Any]]:
+        network = self.fresh().to(self.run.device)
+        self.sgd = torch.optim.SGD(network.parameters(), lr=self.o.network_lr, momentum=self.o.network_momentum)
+        return network, {"network": network, "network_sgd": self.sgd}
+
+    def rate(self, progress: float) -> float:
+        return self.settings.image_lr
+
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
         """The distance summed over classes, and its gradient with respect to `synthetic`."""
         data, dsa = self.data, self.o.augment == "dsa"
-        if batch_norms(network):  # a class's few synthetic images cannot give the statistics
-            with torch.no_grad():
-                network.train()(torch.cat([self.real(label, _NORM_IMAGES) for label in range(len(data))]))
-        network.eval()
+        freeze_norms(network, data)
 
         # Every process draws for every class, so that a class's draws do not depend on who has it.
         rows = [torch.randperm(count)[: self.o.real_batch].clone() for count in data.counts]
@@ -67,12 +92,12 @@ class Steps:
                 f"matching needs each layer's second derivative; choose another arch ({error})"
             ) from error
 
-    def train(self, network: nn.Module, optimizer: torch.optim.Optimizer, synthetic: Tensor) -> None:
+    def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """`inner` epochs on the synthetic set. Every process does the same, so their networks stay alike."""
         labels = torch.arange(len(synthetic), device=synthetic.device).repeat_interleave(synthetic.shape[1])
         augment = self._augment if self.o.augment == "dsa" else None
         for _ in range(self.settings.inner):
-            train_epoch(network, optimizer, synthetic.flatten(0, 1), labels, augment=augment, backprop=self.backprop)
+            train_epoch(network, self.sgd, synthetic.flatten(0, 1), labels, augment=augment, backprop=self.backprop)
 
     def _augment(self, images: Tensor) -> Tensor:
         return draw_dsa(self.data.shape, len(images), flip=self.settings.flip)(images)

@@ -113,7 +113,7 @@ def test_an_interrupt_ends_quietly(run, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("plugin_dc._steps.Steps.match", interrupted)
+    monkeypatch.setattr("plugin_dc._fast._steps.FastSteps.match", interrupted)
     assert run(CONDENSE)[0] == 130
 
 
@@ -141,7 +141,7 @@ def test_the_demo_does_both_jobs(run):
     assert errors["vdp-plus"] < errors["norm"]
     random, condensed = (score["accuracy"] for score in results["score"])
     assert condensed > random + 10
-    for name in ("drift", "random", "dc"):
+    for name in ("drift", "random", "dc-fast"):
         assert f"{name}.png" in out
         Image.open(f"shiftplug-demo/{name}.png").verify()
     # Whatever a program could read from a version 1 file is still written.

@@ -23,6 +23,14 @@ def test_a_version_1_set_opens_whole():
     assert (small.mean, small.std, small.provenance) == ((0.5,), (0.25,), {"provider": "fixture", "seed": 0})
 
 
+def test_a_version_2_set_opens_whole():
+    small = CondensedSet.load(FIXTURES / "condensed-set-v2.safetensors")
+    assert_same(small.slots, (torch.arange(32.0).view(2, 1, 4, 4) - 8) / 16)
+    assert (16 * small.images[1, 0, 0]).tolist() == [-6, -5.75, -5.25, -5]
+    assert (small.packed, small.labels.tolist(), small.classes) == (True, [0] * 4 + [2] * 4, ["=ant", "bee", "café"])
+    assert (small.mean, small.std, small.provenance) == ((0.5,), (0.25,), {"provider": "fixture", "seed": 0})
+
+
 def test_a_version_1_method_state_opens_whole():
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 2))
     model[1].load_state_dict({"weight": (torch.arange(32.0).view(2, 16) % 5 - 2) / 4, "bias": torch.zeros(2)})
@@ -56,7 +64,7 @@ def test_any_set_comes_back_as_it_was(tmp_path_factory, classes, scale):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": "2"}, "version is 2, and this shiftplug reads up to 1"),
+        ({"version": "3"}, "version is 3, and this shiftplug reads up to 2"),
         ({"format": "pt"}, "other tensors"),
         ({"std": "[0]"}, "positive std"),
         ({"classes": "["}, "JSONDecodeError"),

@@ -27,7 +27,8 @@ def provide(entry):
 
 
 def test_the_suite_covers_the_built_in_providers():
-    assert {f"shiftplug:{name}" for name in ("random", "herding", "k-center", "forgetting", "dc", "dsa")} <= set(NAMES)
+    built_in = ("random", "herding", "k-center", "forgetting", "dc", "dsa", "dc-fast")
+    assert {f"shiftplug:{name}" for name in built_in} <= set(NAMES)
 
 
 @pytest.mark.parametrize("shape", [(3, 28, 28), (1, 28, 20), (1, 30, 30), (3, 32, 48), (1, 8, 8), (1, 5, 4)])
@@ -57,9 +58,9 @@ def test_the_same_seed_gives_the_same_set(provide, device):
     assert first.images.is_cpu
 
 
-@pytest.mark.parametrize("name", ["shiftplug:random", "shiftplug:dc"])
+@pytest.mark.parametrize("name", ["shiftplug:random", "shiftplug:dc", "shiftplug:dc-fast"])
 def test_another_seed_gives_another_set(name):
-    options = {"iterations": 1} if name.endswith("dc") else {}
+    options = {"iterations": 1} if "dc" in name else {}
     one, other = (shiftplug.provide(name, toy_data(20), ipc=1, seed=seed, **options) for seed in (0, 1))
     assert not torch.equal(one.images, other.images)
 

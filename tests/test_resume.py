@@ -18,6 +18,8 @@ from shiftplug import CondensedSet, ShiftplugError
 from support import assert_same, toy_data
 
 BRIEFLY = {"ipc": 2, "iterations": 3, "outer": 3, "inner": 2, "real_batch": 4}
+FAST = {"ipc": 2, "iterations": 3, "outer": 3, "real_batch": 4}
+FAST_COMMAND = "condense --data toy.npz --out set.safetensors --ipc 2 -o iterations=2 -o pack=true"
 COMMAND = "condense --data toy.npz --out set.safetensors --provider dsa --ipc 2 -o iterations=2 -o inner=2"
 
 
@@ -34,9 +36,17 @@ def interrupted(name, path, steps, data=None, **options):
         shiftplug.provide(name, data or toy_data(), checkpoint=path, progress=stop_after(steps), **options)
 
 
-@pytest.mark.parametrize(("name", "arch"), [("dc", "convnet"), ("dsa", "support:Net")])
-def test_a_run_that_stops_again_and_again_gives_the_unbroken_set(name, arch, tmp_path, device):
-    options, path, seen = BRIEFLY | {"arch": arch, "device": device}, tmp_path / "checkpoint", []
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("dc", BRIEFLY),
+        ("dsa", BRIEFLY | {"arch": "support:Net"}),
+        ("dc-fast", FAST),
+        ("dc-fast", FAST | {"arch": "support:Net", "pack": True}),
+    ],
+)
+def test_a_run_that_stops_again_and_again_gives_the_unbroken_set(name, options, tmp_path, device):
+    options, path, seen = options | {"device": device}, tmp_path / "checkpoint", []
     unbroken = shiftplug.provide(name, toy_data(), **options)
     for steps in (1, 3, 5):  # within an iteration, at its end, and within another
         interrupted(name, path, steps, **options)
@@ -201,13 +211,14 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     torch.testing.assert_close(one, alone, rtol=0, atol=1e-3)
 
 
-def test_the_command_under_torchrun_gives_the_set_of_one_process(run):
-    launch = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m shiftplug {COMMAND}"
+@pytest.mark.parametrize(("command", "count"), [(COMMAND, 2), (FAST_COMMAND, 4)])  # the fourth has no class
+def test_the_command_under_torchrun_gives_the_set_of_one_process(command, count, run):
+    launch = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {count} -m shiftplug"
     done = subprocess.run(
-        [sys.executable, *launch.split(), "--json", "-"], capture_output=True, timeout=120, check=True
+        [sys.executable, *launch.split(), *command.split(), "--json", "-"], capture_output=True, timeout=120, check=True
     )
-    assert json.loads(done.stdout)["condense"][0]["provenance"]["processes"] == 2  # printed once
-    assert run(f"{COMMAND} --out alone")[0] == 0
+    assert json.loads(done.stdout)["condense"][0]["provenance"]["processes"] == count  # printed once
+    assert run(f"{command} --out alone")[0] == 0
     torch.testing.assert_close(
         *(CondensedSet.load(name).images for name in ("set.safetensors", "alone")), rtol=0, atol=1e-3
     )

@@ -118,10 +118,11 @@ def providing(
         }
         # The provider numbers the classes that are present from 0. The caller gets the data's own labels back.
         yield CondensedSet(
-            made.images,
-            present[made.labels],
+            made.slots,
+            present[made.slot_labels],
             source.classes,
             mean=by_class.mean,
             std=by_class.std,
             provenance=plain(made.provenance | record | environment(on)),
+            packed=made.packed,
         )

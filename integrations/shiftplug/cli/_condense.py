@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def condense(
     *,
-    provider: Annotated[str, typer.Option(metavar="NAME", help="How to make the set.")] = "dc",
+    provider: Annotated[str, typer.Option(metavar="NAME", help="How to make the set.")] = "dc-fast",
     data: arguments.Data,
     root: arguments.Root = None,
     size: arguments.Size = None,
@@ -55,7 +55,8 @@ def condense(
     if plot is not None:
         _plot_loss(small, plot)
 
-    row = [provider, out, saved["sheet"], saved["classes"], saved["images"], " x ".join(map(str, saved["shape"]))]
+    name = f"{provider} packed" if small.packed else provider
+    row = [name, out, saved["sheet"], saved["classes"], saved["images"], " x ".join(map(str, saved["shape"]))]
     header = ["provider", "file", "contact sheet", "classes", "images", "shape", "seconds"]
     show(console(json_file), table("Condensed set", header, [[*row, f"{small.provenance['seconds']:.1f}"]], left=3))
     write_results(json_file, condense=[saved])
@@ -85,6 +86,7 @@ def save(small: "CondensedSet", out: Path) -> dict[str, Any]:
         "sheet": str(_sheet(out)),
         "classes": len(small.labels.unique()),
         "images": len(small),
+        "packed": small.packed,
         "shape": list(small.images.shape[1:]),
         "provenance": small.provenance,
     }

@@ -14,7 +14,7 @@ from shiftplug.evaluation._tables import error_tables, score_table
 
 # Chosen with their owner, so that another plugin's use of a name cannot stop the demo.
 _METHODS = ("source", "norm", "vdp", "vdp-plus")
-_PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc": {"iterations": 100, "real_batch": 32}}
+_PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc-fast": {"iterations": 100}}
 
 
 def demo(

@@ -12,10 +12,11 @@ from shiftplug._errors import ShiftplugError
 from shiftplug._files import PathLike
 from shiftplug._tensor_files import read_tensors, write_tensors
 from shiftplug.data._arrays import as_labels, class_names
+from shiftplug.data._packing import unpack
 from shiftplug.data._sets import channel_moments
 
 FORMAT = "shiftplug.condensed-set"
-VERSION = 1
+VERSION = 2  # has packed sets. Others are still written as version 1, which every release reads.
 _FIELDS = ("classes", "mean", "std", "provenance")
 
 
@@ -25,6 +26,9 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
     `images` is float32 NCHW on the [0, 1] scale, unclipped. `labels` index `classes`. `mean` and `std` are the
     real data's, by which a network's input is normalised; left out, they are those of `images`. `provenance`
     records what made the set.
+
+    With `packed`, each image given is a slot that holds four half-size ones. `slots` keeps those, and is what is
+    saved; `images`, `labels` and the Dataset's items are the unpacked ones, four times as many.
     """
 
     def __init__(
@@ -36,6 +40,7 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         provenance: dict[str, Any] | None = None,
+        packed: bool = False,
     ) -> None:
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
             raise ShiftplugError("a condensed set's images must be a non-empty float NCHW tensor")
@@ -46,6 +51,11 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
         if len(self.labels) != len(images):
             raise ShiftplugError(f"the condensed set has {len(images)} images but {len(self.labels)} labels")
         self.classes = class_names(classes, self.labels, "the condensed set")
+        self.packed, self._slots = packed, self.images if packed else None
+        if packed:
+            if min(images.shape[2:]) < 2:
+                raise ShiftplugError("a packed set needs slots of 2 x 2 pixels or more")
+            self.images, self.labels = unpack(self.images), self.labels.repeat_interleave(4)
         own_mean, own_std = channel_moments([self.images])
         self.mean = own_mean if mean is None else tuple(map(float, mean))
         self.std = own_std if std is None else tuple(map(float, std))
@@ -53,6 +63,15 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
         if not (len(self.mean) == len(self.std) == images.shape[1] and finite and min(self.std) > 0):
             raise ShiftplugError("a condensed set needs a finite mean and a positive std for each channel")
         self.provenance = dict(provenance or {})
+
+    @property
+    def slots(self) -> Tensor:
+        """The images as they are stored."""
+        return self.images if self._slots is None else self._slots
+
+    @property
+    def slot_labels(self) -> Tensor:
+        return self.labels[:: 4 if self.packed else 1]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -62,15 +81,18 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
 
     def __repr__(self) -> str:
         shape = "x".join(map(str, self.images.shape[1:]))
-        return f"CondensedSet({len(self)} images of {shape} in {len(self.labels.unique())} classes)"
+        packing = f", packed in {len(self.slots)} slots" if self.packed else ""
+        return f"CondensedSet({len(self)} images of {shape} in {len(self.labels.unique())} classes{packing})"
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file. An existing one is replaced only once the new one is whole."""
         fields = {name: getattr(self, name) for name in _FIELDS}
-        write_tensors(path, FORMAT, VERSION, {"images": self.images, "labels": self.labels}, fields)
+        name, version = ("slots", 2) if self.packed else ("images", 1)
+        write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, fields)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read a file that `save` wrote."""
         with read_tensors(path, FORMAT, VERSION, _FIELDS) as (tensors, fields):
-            return cls(tensors["images"], tensors["labels"], **fields)
+            packed = "slots" in tensors
+            return cls(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed)

@@ -47,7 +47,8 @@ def save_contact_sheet(small: CondensedSet, path: PathLike) -> None:
         draw_images(figure.add_subplot(rows, columns, place + 1), images, name if len(name) < 15 else f"{name[:12]}...")
         drawn += len(images)
     part = "" if drawn == len(small) else f"{drawn} of "
-    figure.suptitle(f"{small.provenance.get('provider', 'set')}: {part}{len(small)} images", parse_math=False)
+    packing = f", packed in {len(small.slots)} slots" if small.packed else ""
+    figure.suptitle(f"{small.provenance.get('provider', 'set')}: {part}{len(small)} images{packing}", parse_math=False)
     save_figure(figure, path)
 
 

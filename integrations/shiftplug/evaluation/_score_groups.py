@@ -47,6 +47,10 @@ class ScoreRow:
         return f"augmentation {self.score.protocol['augment']}, {self.score.protocol['epochs']} epochs"
 
 
+def _name(made: dict[str, Any]) -> str:
+    return f"{made.get('provider') or 'unknown'}{' packed' if made.get('packed') else ''}"
+
+
 def _recipe(made: dict[str, Any]) -> dict[str, Any]:
     """What, besides its provider, size and seed, made a set."""
     if "provider" not in made:
@@ -59,7 +63,7 @@ def score_rows(scores: Sequence["Score"]) -> list[ScoreRow]:
     groups: dict[str, dict[str, Score]] = {}
     for score in scores:
         made, tested = score.provenance["set"], score.provenance["data"]["sha256"]
-        alike = [made.get("provider"), made["images"], _recipe(made), score.arch, score.protocol, tested]
+        alike = [_name(made), made["images"], _recipe(made), score.arch, score.protocol, tested]
         # The same set under the same seed is one measurement, however often it is given.
         itself = json.dumps([[each["sha256"] for each in sets_of(score)], score.provenance["seed"]])
         groups.setdefault(json.dumps(alike, sort_keys=True), {})[itself] = score
@@ -70,7 +74,7 @@ def score_rows(scores: Sequence["Score"]) -> list[ScoreRow]:
 def _label(score: "Score", scores: Sequence["Score"]) -> str:
     def kind(each: "Score") -> tuple[Any, ...]:
         return (
-            each.provenance["set"].get("provider"),
+            _name(each.provenance["set"]),
             each.provenance["set"]["images"],
             each.provenance["data"]["source"],
         )
@@ -78,7 +82,7 @@ def _label(score: "Score", scores: Sequence["Score"]) -> str:
     recipe = _recipe(score.provenance["set"])
     rivals = [_recipe(other.provenance["set"]) for other in scores if kind(other) == kind(score)]
     differing = (f"{key}={value}" for key, value in recipe.items() if any(other.get(key) != value for other in rivals))
-    return " ".join([kind(score)[0] or "unknown", *differing])
+    return " ".join([kind(score)[0], *differing])
 
 
 def score_grid(scores: Sequence["Score"], plus_minus: str | None) -> list[list[str]]:

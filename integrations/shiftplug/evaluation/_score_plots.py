@@ -40,7 +40,7 @@ def save_accuracy_plot(scores: Sequence[Score], path: PathLike) -> None:
 
 
 def _ipc(row: ScoreRow) -> float:
-    return row.made.get("ipc") or row.made["images"] / row.made.get("classes", 1)
+    return row.made.get("ipc") or row.made["images"] / row.made.get("classes", 1) / (4 if row.made.get("packed") else 1)
 
 
 def _draw_accuracies(axes: Axes, rows: Sequence[ScoreRow]) -> None:

@@ -55,6 +55,7 @@ class OnSet:
             "images": len(small),
             "classes": len(present),
             "sha256": fingerprint([small.images, small.labels]),
+            "packed": small.packed,
         }
 
     def protocol(self, augment: str | None, epochs: int | None, test_source: str) -> tuple[str, int]:

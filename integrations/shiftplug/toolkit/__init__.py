@@ -2,6 +2,7 @@
 
 from shiftplug._options import check_options
 from shiftplug._runtime import seeded
+from shiftplug.data._packing import unpack
 from shiftplug.data._sample import sample_images
 from shiftplug.toolkit._architectures import build_network, network_factory
 from shiftplug.toolkit._augment import cotta_augment, crop_scale_rotate
@@ -28,5 +29,6 @@ __all__ = [
     "sample_images",
     "seeded",
     "train_epoch",
+    "unpack",
     "use_batch_statistics",
 ]

@@ -1,7 +1,9 @@
 """The gradient of a batch's cross-entropy, by the quickest way that gives the same value."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +67,7 @@ class Backprop:
             pixels = _GPU_PIXELS
         elif isinstance(network, ConvNet):
             pixels = _UNROLLED_PIXELS if self.unrolls(network, shape, device) else _CONVNET_PIXELS
+            pixels = pixels * 128 // len(next(network.parameters()))  # a narrower first layer leaves room for more
         else:
             wide = isinstance(network, Foreign) or any(getattr(m, "out_channels", 0) > 16 for m in network.modules())
             pixels = _WIDE_PIXELS if wide else _NARROW_PIXELS
@@ -107,9 +110,23 @@ class Backprop:
             return network[-1](self.features(network, images))
         return torch.cat([network(x) for x in images.split(self.chunk_for(network, images.shape[1:], images.device))])
 
-    @torch.no_grad()
-    def features(self, network: nn.Sequential, images: Tensor) -> Tensor:
-        """What the last layer is given. Each of the paper's networks is a `Sequential`."""
+    def features(self, network: nn.Module, images: Tensor) -> Tensor:
+        """What the last linear layer is given, in eval mode. It has a graph only if `images` requires a gradient."""
         shape, device = images.shape[1:], images.device
-        forward = Unrolled(network, shape).features if self.unrolls(network, shape, device) else network[:-1]
-        return torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])
+        graph = images.requires_grad and torch.is_grad_enabled()
+        unrolls = not graph and self.unrolls(network, shape, device)
+        forward = Unrolled(network, shape).features if unrolls else functools.partial(_last_input, network)
+        with torch.set_grad_enabled(graph):
+            return torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])
+
+
+def _last_input(network: nn.Module, images: Tensor) -> Tensor:
+    given: deque[Tensor] = deque(maxlen=1)
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: given.extend(inputs)))
+        network(images)
+    if not given or len(given[0]) != len(images):
+        raise ShiftplugError("the network must end in an nn.Linear layer; choose another arch")
+    return given[0].flatten(1)

@@ -30,7 +30,7 @@ class ConvNet(nn.Sequential):
     """Marks the layers that `convnet` builds, for which there is a faster pass."""
 
 
-def convnet(shape: Shape, classes: int) -> ConvNet:
+def convnet(shape: Shape, classes: int, widths: tuple[int, int, int] = (128, 128, 128)) -> ConvNet:
     """Three blocks of 3 x 3 convolution, instance norm, ReLU and pooling, then a linear layer.
 
     No block pools below the 4 x 4 that the paper's images end at. Instance norm over fewer pixels has
@@ -38,14 +38,15 @@ def convnet(shape: Shape, classes: int) -> ConvNet:
     """
     if shape[1] * shape[2] == 1:
         raise ShiftplugError("convnet needs images of more than one pixel")
-    first, height, width = _entry(shape, 32 if shape[1:] == (28, 28) else 0, 128, 3, 1)
+    first, height, width = _entry(shape, 32 if shape[1:] == (28, 28) else 0, widths[0], 3, 1)
     layers: list[nn.Module] = []
-    for convolution in (first, nn.Conv2d(128, 128, 3, padding=1), nn.Conv2d(128, 128, 3, padding=1)):
-        layers += [convolution, _instance_norm(128), nn.ReLU(inplace=True)]
+    convolutions = [first, *(nn.Conv2d(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths))]
+    for convolution, channels in zip(convolutions, widths, strict=True):
+        layers += [convolution, _instance_norm(channels), nn.ReLU(inplace=True)]
         if min(height, width) >= 8:
             layers.append(AveragePool())
             height, width = height // 2, width // 2
-    return ConvNet(*layers, nn.Flatten(), nn.Linear(128 * height * width, classes))
+    return ConvNet(*layers, nn.Flatten(), nn.Linear(widths[-1] * height * width, classes))
 
 
 def _dense(inputs: int, *widths: int) -> list[nn.Module]:
@@ -126,6 +127,7 @@ def resnet18(shape: Shape, classes: int, norm: Norm = _instance_norm, pooled: bo
 
 NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "convnet": convnet,
+    "convnet-narrow": partial(convnet, widths=(32, 64, 128)),
     "mlp": mlp,
     "lenet": lenet,
     "alexnet": alexnet,

@@ -17,6 +17,7 @@ from shiftplug.toolkit._networks import ConvNet
 from shiftplug.toolkit._winograd import Winograd
 
 _LAYERS = 14
+_WIDTH = 128  # at 32 channels, the transforms cost more than they save
 _EPS = 1e-5
 _LARGEST_SIDE = 128  # a transform's cost for each pixel grows with the side
 _aten = torch.ops.aten
@@ -152,7 +153,8 @@ def can_unroll(network: nn.Module, shape: Sequence[int], device: torch.device) -
     whole = isinstance(network, ConvNet) and len(network) == _LAYERS  # a slice of one is a ConvNet too
     if not (whole and device.type == "cpu" and all(p.requires_grad for p in network.parameters())):
         return False
-    return all(side % 16 == 0 and 32 <= side <= _LARGEST_SIDE for side in _first_map(network, shape)[1:])
+    tiled = all(side % 16 == 0 and 32 <= side <= _LARGEST_SIDE for side in _first_map(network, shape)[1:])
+    return tiled and len(next(network.parameters())) >= _WIDTH
 
 
 class Unrolled:

@@ -1,0 +1,1 @@
+"""`dc-fast`: our own recipe for gradient matching."""
