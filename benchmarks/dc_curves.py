@@ -8,7 +8,6 @@ Each point is one set and one network. Points are kept in --out, so the same com
 import argparse
 import json
 import os
-import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -39,12 +38,12 @@ def main() -> None:
     parser.add_argument("--plot", required=True)
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as os.environ["SHIFTPLUG_CACHE"]:  # so that the coresets' network is timed
-        lines = {
-            ipc: {name: [point(args, name, ipc, iterations=count) for count in counts] for name, counts in runs.items()}
-            | {name: [point(args, name, ipc)] for name in CORESETS}
-            for ipc, runs in ITERATIONS.items()
-        }
+    os.environ["SHIFTPLUG_CACHE"] = str(args.out)  # so that the coresets' network is trained here, and timed
+    lines = {
+        ipc: {name: [point(args, name, ipc, iterations=count) for count in counts] for name, counts in runs.items()}
+        | {name: [point(args, name, ipc)] for name in CORESETS}
+        for ipc, runs in ITERATIONS.items()
+    }
     # The first to need that network trained it, and the others found it in the cache. Each is charged for it.
     training = lines[1]["herding"][0][0] - lines[1]["k-center"][0][0]
 

@@ -85,6 +85,8 @@ class Cells:
                 iterations = math.ceil(budget.steps / min(ipc, 50)) if budget.steps else 1000
                 options = {"iterations": iterations, "real_batch": budget.real_batch, "inner": budget.inner}
                 options["arch"] = MATCHED_AS.get(arch, arch)
+            elif provider == "dc-fast" and budget.steps:
+                options = {"iterations": budget.steps // 2, "real_batch": budget.real_batch}
             elif provider in ("herding", "k-center", "forgetting"):
                 options = {"epochs": budget.whole_epochs}
             print(f"Making {file}", file=sys.stderr)

@@ -133,6 +133,7 @@ def test_blank_images_and_classes_of_one_image_stay_finite(pack):
     [
         ({"trained": 0, "untrained": 0}, "nothing would be matched"),
         ({"arch": lambda: nn.Sequential(nn.Conv2d(3, 3, 8), nn.Flatten())}, "must end in an nn.Linear"),
+        ({"arch": lambda: nn.Sequential(nn.Linear(8, 8), nn.Conv2d(3, 3, 8), nn.Flatten())}, "must end in an"),
         ({"data": toy_data(classes=1)}, "two classes or more"),
         ({"data": toy_data(shape=(1, 1, 9)), "pack": True}, "2 x 2 pixels"),
         ({"image_lr": 1e37}, "diverged at iteration 1.*lower image_lr"),

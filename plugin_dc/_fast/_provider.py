@@ -28,7 +28,8 @@ def dc_fast(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
         with seeded(run.seed, 0):
             first = first_images(data, ipc, o).to(run.device)
         synthetic = run.total(first if 0 in run.share(1) else torch.zeros_like(first))  # k-means may vary by machine
-    adam = torch.optim.Adam([synthetic], betas=(0.9, 0.99))
+    # The terms are means, so a pixel's gradient shrinks as the set grows. Epsilon must stay well below it.
+    adam = torch.optim.Adam([synthetic], betas=(0.9, 0.99), eps=min(1e-8, 5e-3 / synthetic.numel()))
     iterations = iterations_for(4 * ipc if o.pack else ipc) if o.iterations is None else o.iterations
     losses = learn(steps, synthetic, adam, iterations, o.outer, run)
 

@@ -121,12 +121,12 @@ class Backprop:
 
 
 def _last_input(network: nn.Module, images: Tensor) -> Tensor:
-    given: deque[Tensor] = deque(maxlen=1)
+    calls: deque[tuple[tuple[Tensor, ...], Tensor]] = deque(maxlen=1)
     with ExitStack() as hooks:
         for layer in network.modules():
             if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: given.extend(inputs)))
-        network(images)
-    if not given or len(given[0]) != len(images):
+                hooks.enter_context(layer.register_forward_hook(lambda _, given, made: calls.append((given, made))))
+        logits = network(images)
+    if not (calls and calls[0][0] and calls[0][1].flatten(1).shape == logits.shape):
         raise ShiftplugError("the network must end in an nn.Linear layer; choose another arch")
-    return given[0].flatten(1)
+    return calls[0][0][0].flatten(1)
