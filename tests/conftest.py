@@ -1,5 +1,8 @@
 import os
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +98,18 @@ def install(tmp_path, monkeypatch):
 
     yield install
     registry.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def _example_site(tmp_path_factory):
+    source = shutil.copytree(Path(__file__).parents[1] / "examples/plugin", tmp_path_factory.mktemp("example") / "src")
+    flags = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", source.with_name("site")]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, source], check=True)
+    return source.with_name("site")
+
+
+@pytest.fixture
+def example(_example_site, install, monkeypatch):
+    """The example plugin as pip installs it, beside a plugin that is broken."""
+    monkeypatch.syspath_prepend(_example_site)
+    install("broken", "raise ImportError('no such thing')")

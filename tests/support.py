@@ -1,13 +1,25 @@
 """Small models and data that many tests share."""
 
+import importlib
+import os
 import random
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
 
 import shiftplug
+from shiftplug._registry import registry
+from shiftplug.contract._check import options_for
+
+# With those of the example plugin, for tests that have its fixture
+METHODS = [entry.name for entry in registry().entries if entry.kind == "method"] + ["tint"]
+PROVIDERS = [entry.name for entry in registry().entries if entry.kind == "provider"] + ["means"]
 
 
 class Net(nn.Sequential):
@@ -99,3 +111,54 @@ def random_state():
 def linear(num_classes):
     """For 4 x 4 grey images."""
     return nn.Sequential(nn.Flatten(), nn.Linear(16, num_classes))
+
+
+def host(name):
+    """Our module for a host, or a skip. `.ci/run` has an environment with them all, and there this fails instead."""
+    if find_spec(name) is None:
+        if os.environ.get("SHIFTPLUG_REQUIRE_HOSTS"):
+            pytest.fail(f"needs {name}")
+        pytest.skip(f"needs the host {name}; see docs/development.md", allow_module_level=True)
+    return importlib.import_module(f"shiftplug.hosts.{name}")
+
+
+def snippets(page, heading, language="python"):
+    """The code in a section of the manual."""
+    section = (Path(__file__).parents[1] / "docs" / page).read_text().partition(f"# {heading}\n")[2]
+    return re.findall(rf"```{language}\n(.*?)```", section.partition("\n## ")[0], re.DOTALL)
+
+
+def drifting():
+    """A model that has learned `scenes`, and two domains of 25 shifted ones. In eights, each ends in a batch of one."""
+    images, labels = scenes(256)
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 5), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 6))
+    )
+    adam = torch.optim.Adam(model.parameters(), 0.05)
+    for rows in torch.randint(256, (40, 32)):
+        adam.zero_grad()
+        nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+        adam.step()
+    (dim, one), (noisy, other) = scenes(25, seed=1), scenes(25, seed=2)
+    return model.eval(), {
+        "dim": (0.6 * dim, one),
+        "noisy": ((noisy + 0.1 * torch.randn_like(noisy)).clamp(0, 1), other),
+    }
+
+
+def evaluated(name, model, domains, protocol="continual", seed=0, **options):
+    """What every host must agree with: the report of `evaluate` in batches of eight, and each batch's logits."""
+    method = shiftplug.adapt(name, model, seed=seed, **options)
+    logits = watched(method)
+    return shiftplug.evaluate(method, domains, batch_size=8, protocol=protocol), logits
+
+
+def watched(method):
+    logits = []
+    method.register_forward_hook(lambda _, images, answer: logits.append(answer))
+    return logits
+
+
+def briefly(provider):
+    """Options that keep a provider's run short."""
+    return options_for(registry().select("provider", provider), {})

@@ -3,9 +3,7 @@
 RobustBench pins an old timm, so `.ci/run` installs it in an environment of its own, and runs this file there too.
 """
 
-import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,7 +16,7 @@ from shiftplug import ShiftplugError, load_model
 from shiftplug.data._official import _robustbench_list
 from shiftplug.data._sets import as_float
 from shiftplug.models._robustbench import import_robustbench
-from support import assert_same, snapshot
+from support import assert_same, host, snapshot
 
 
 def offline(*args, **keywords):
@@ -32,10 +30,7 @@ def _no_downloads(monkeypatch):
 
 @pytest.fixture
 def robustbench(monkeypatch):
-    if find_spec("robustbench") is None:
-        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_ROBUSTBENCH") else pytest.skip)(
-            "needs shiftplug[robustbench]"
-        )
+    host("robustbench")
     package = import_robustbench()
     for download in ("download_gdrive", "download_gdrive_new"):
         monkeypatch.setattr(package.utils, download, offline)

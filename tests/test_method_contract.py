@@ -1,20 +1,19 @@
 """Every registered method keeps every line of the contract. A new method is tested by being registered."""
 
 import copy
-import inspect
 import json
-from contextlib import nullcontext
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import shiftplug
 from shiftplug._options import list_options
 from shiftplug._registry import registry
+from shiftplug.contract._methods import LINES, MethodUnderTest
 from shiftplug.toolkit import use_batch_statistics
-from support import Net, assert_same, batches, random_state, snapshot
+from support import Net, assert_same, batches, snapshot
 
 NAMES = [entry.full_name for entry in registry().entries if entry.kind == "method"]
 
@@ -59,109 +58,24 @@ def test_the_suite_covers_the_built_in_methods():
     } <= set(NAMES)
 
 
-def test_is_a_module_that_returns_plain_logits(build, model, device):
-    method, (images,) = build(model.to(device)), batches(1, device=device)
-    given = images.clone()
-    logits = method(images)
-    assert isinstance(method, nn.Module)
-    assert (type(logits), logits.shape, logits.requires_grad, logits.device) == (torch.Tensor, (6, 3), False, device)
-    assert_same(images, given)
+@pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
+def test_keeps_each_line_that_the_command_checks(build, line, device):
+    line(MethodUnderTest(build, device))
 
 
-def test_has_no_way_to_take_labels(build, model):
-    assert len(inspect.signature(build(model).forward).parameters) == 1
+def test_a_move_to_another_device_keeps_what_was_learned(build, model, device):
+    stream, still, moved = batches(3), build(model), build(model)
+    play(moved, stream[:2])
+    torch.testing.assert_close(moved.to(device)(stream[2].to(device)).cpu(), play(still, stream)[2], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("host", [torch.no_grad, torch.inference_mode, nullcontext])
-@pytest.mark.parametrize("training", [False, True])
-def test_adapts_alike_under_any_host(build, model, host, training, device):
-    free = build(model).to(device)
-    expected = play(free, batches(4, device=device))
-    with host():  # a host may do all of this under its own mode
-        hosted = build(copy.deepcopy(model)).to(device).train(training)
-        stream = batches(4, device=device)
-        play(hosted, stream)
-        hosted.reset()
-        logits = play(hosted, stream[:2])
-        hosted.load_state_dict(snapshot(hosted))
-        logits += play(hosted.cpu().to(device), stream[2:])
-    assert_same(logits, expected)
-    assert_same(snapshot(hosted), snapshot(free))
-
-
-def test_a_model_left_in_training_mode_gives_the_same(build, model):
-    assert_same(play(build(copy.deepcopy(model).train()), batches(3)), play(build(model), batches(3)))
-
-
-@pytest.mark.parametrize("played", [0, 2])
-def test_survives_to(build, model, played, device):
-    stream, still, moved = batches(4), build(model), build(model)
-    expected = play(still, stream)[played:]
-    play(moved, stream[:played])
-    moved.to(device, torch.float64)
-    logits = play(moved, [images.to(device, torch.float64) for images in stream[played:]])
-    assert {(x.device, x.dtype) for x in logits} == {(device, torch.float64)}
-    compared = None if device.type == "cpu" else 1  # a GPU draws other noise
-    torch.testing.assert_close([x.float().cpu() for x in logits[:compared]], expected[:compared], atol=1e-3, rtol=0)
-    moved.reset()
-    assert moved(stream[0].to(device, torch.float64)).dtype == torch.float64
-
-
-@pytest.mark.parametrize("shape", [(3, 12, 12), (1, 8, 8), (3, 9, 20), (3, 70, 70)])
-def test_takes_a_batch_of_one(build, shape):
-    for logits in play(build(Net(shape[0])), batches(3, size=1, shape=shape)):
-        assert logits.shape == (1, 3)
-        assert logits.isfinite().all()
-
-
-def test_leaves_the_callers_model_as_it_was(build, model):
-    model.train()
-    before, untouched, (images,) = snapshot(model), copy.deepcopy(model), batches(1)
-    method = build(model)
-    play(method, batches(3))
-    method.double().eval().reset()
-    assert_same(snapshot(model), before)
-    assert all(module.training for module in model.modules())
-    assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
-    assert_same(model.eval()(images), untouched.eval()(images))
-
-
-def test_leaves_the_global_random_state_as_it_was(build, model, device):
-    stream, before = batches(3, device=device), random_state()
-    method = build(model).to(device)
-    play(method, stream)
-    method.predict(stream[0])
-    method.reset()
-    assert random_state() == before
-
-
-def test_does_not_depend_on_the_global_random_state(build, model):
-    first = play(build(model, seed=5), batches(3))
-    torch.manual_seed(123)
-    assert_same(play(build(model, seed=5), batches(3)), first)
-
-
-def test_replays_identically_after_reset(build, model, device):
-    method, stream = build(model).to(device), batches(4, device=device)
-    fresh, first = snapshot(method), play(method, stream)
-    adapted = snapshot(method)
-    for _ in range(2):
-        method.reset()
-        assert_same(snapshot(method), fresh)
-        assert_same(play(method, stream), first)
-        assert_same(snapshot(method), adapted)
-
-
-@pytest.mark.parametrize("saved_after", [0, 3])
-@pytest.mark.parametrize("loaded_after", [0, 2])
-def test_continues_identically_after_load_state_dict(build, model, saved_after, loaded_after, device):
-    stream = batches(6, device=device)
-    first, second = build(model, seed=1).to(device), build(model, seed=2).to(device)
-    play(first, stream[:saved_after])
-    play(second, stream[:loaded_after])
-    second.load_state_dict(safetensors.torch.load(safetensors.torch.save(first.state_dict())))
-    assert_same(play(second, stream[saved_after:]), play(first, stream[saved_after:]))
-    assert_same(snapshot(second), snapshot(first))
+def test_takes_a_model_with_computed_weights(build):
+    network = Net().eval()
+    prune.l1_unstructured(network[0], "weight", 0.5)
+    with pytest.warns(FutureWarning):
+        nn.utils.weight_norm(network[-1])
+    assert all(logits.isfinite().all() for logits in play(build(network), batches(2)))
+    assert_same(shiftplug.adapt("source", network)(*batches(1)), network(*batches(1)))
 
 
 def test_a_loaded_state_is_not_shared_and_may_be_a_hosts(build, model):
@@ -173,17 +87,9 @@ def test_a_loaded_state_is_not_shared_and_may_be_a_hosts(build, model):
     assert_same(play(second, stream), play(build(model), stream))
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
-@pytest.mark.parametrize("played", [0, 2])
-def test_refuses_a_non_finite_batch_and_changes_nothing(build, model, value, played):
-    stream, method = batches(4), build(model)
-    play(method, stream[:played])
-    before, bad = snapshot(method), stream[0].clone()
-    bad[1, 2, 3, 4] = value
+def test_names_what_is_wrong_with_a_non_finite_batch(build, model):
     with pytest.raises(ValueError, match="NaN or infinity"):
-        method(bad)
-    assert_same(snapshot(method), before)
-    assert_same(play(method, stream[played:]), play(build(model), stream)[played:])
+        build(model)(batches(1)[0] / 0)
 
 
 @pytest.mark.parametrize("bad", [torch.zeros(3, 8, 8), torch.zeros(0, 3, 8, 8), torch.zeros(2, 3, 8, 8).byte(), None])
@@ -192,14 +98,11 @@ def test_refuses_what_is_not_a_float_batch(build, model, bad):
         build(model)(bad)
 
 
-def test_predict_and_inspect_do_not_adapt(build, model):
+def test_the_answer_comes_before_the_adaptation(build, model):
     method = build(model)
     for images in batches(3):
-        before = snapshot(method)
         predicted = method.predict(images)
-        assert isinstance(getattr(method, "inspect", dict)(images), dict)
-        assert_same(snapshot(method), before)
-        assert_same(method(images), predicted)  # so the answer comes before the adaptation
+        assert_same(method(images), predicted)
 
 
 @pytest.mark.parametrize("name", NAMES)

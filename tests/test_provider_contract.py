@@ -7,10 +7,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import shiftplug
 from shiftplug._options import list_options
 from shiftplug._registry import registry
-from support import assert_same, random_state, toy_data
+from shiftplug.contract._providers import LINES, ProviderUnderTest
+from support import assert_same, briefly, random_state, toy_data
 
 NAMES = [entry.full_name for entry in registry().entries if entry.kind == "provider"]
-BRIEFLY = {"iterations": 2, "outer": 2, "inner": 1, "real_batch": 4, "epochs": 1}
 
 pytestmark = pytest.mark.filterwarnings("ignore:too few images were forgotten")
 
@@ -22,8 +22,8 @@ def entry(request):
 
 @pytest.fixture
 def provide(entry):
-    briefly = {key: value for key, value in BRIEFLY.items() if key in list_options(entry.options)}
-    return lambda data, **given: shiftplug.provide(entry.full_name, data, **({"ipc": 2} | briefly | given))
+    options = {"ipc": 2} | briefly(entry.full_name)
+    return lambda data, **given: shiftplug.provide(entry.full_name, data, **options | given)
 
 
 def test_the_suite_covers_the_built_in_providers():
@@ -31,31 +31,19 @@ def test_the_suite_covers_the_built_in_providers():
     assert {f"shiftplug:{name}" for name in built_in} <= set(NAMES)
 
 
-@pytest.mark.parametrize("shape", [(3, 28, 28), (1, 28, 20), (1, 30, 30), (3, 32, 48), (1, 8, 8), (1, 5, 4)])
-def test_returns_a_set_of_float_images_that_can_be_scored(provide, shape):
-    data = toy_data(3, shape)
-    small = provide(data)
-    assert isinstance(small, shiftplug.CondensedSet)
-    assert (small.images.shape, small.images.dtype) == ((6, *shape), torch.float32)
-    assert small.labels.bincount().tolist() == [2, 2, 2]
+@pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
+def test_keeps_each_line_that_the_command_checks(provide, line, device):
+    line(ProviderUnderTest(provide, device))
+
+
+@pytest.mark.parametrize("shape", [(3, 32, 48), (1, 5, 4)])
+def test_returns_a_dataset_that_can_be_scored_and_leaves_the_random_state(provide, shape, device):
+    before = random_state()
+    small = provide(toy_data(3, shape), device=device)
+    assert random_state() == before
+    assert (small.images.dtype, small.images.is_cpu) == (torch.float32, True)
     assert_same(next(iter(DataLoader(small, batch_size=6))), [small.images, small.labels])
     assert len(shiftplug.score(small, toy_data(2, shape), epochs=1).accuracies) == 1
-
-
-def test_images_are_on_the_scale_of_the_data(provide):
-    images, labels = toy_data()
-    faint = 0.8 + images / 25_500  # 0.80 to 0.81
-    assert (provide((faint, labels)).images - 0.805).abs().max() < 0.05
-
-
-def test_the_same_seed_gives_the_same_set(provide, device):
-    data, before = toy_data(), random_state()
-    first = provide(data, seed=3, device=device)
-    assert random_state() == before
-    torch.manual_seed(99)
-    with torch.inference_mode():
-        assert_same(provide(data, seed=3, device=device).images, first.images)
-    assert first.images.is_cpu
 
 
 @pytest.mark.parametrize("name", ["shiftplug:random", "shiftplug:dc", "shiftplug:dc-fast"])

@@ -1,9 +1,11 @@
 """Where files are kept, and writing them so that none is ever left half-written."""
 
 import os
+import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shiftplug._errors import ShiftplugError
@@ -44,3 +46,22 @@ def write_whole(path: PathLike, content: bytes | Iterable[bytes]) -> None:
         raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: PathLike) -> Iterator[Path]:
+    """A folder to fill, which then becomes `path`. One that holds anything is refused: it is never replaced."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise ShiftplugError(f"cannot write the folder {path}: it exists, and is not an empty folder")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        target.mkdir(exist_ok=True)  # an empty one stays, since a shell may be in it
+        for entry in list(partial.iterdir()):
+            shutil.move(entry, target)
+    except OSError as error:
+        raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

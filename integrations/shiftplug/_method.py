@@ -45,7 +45,10 @@ class Method(nn.Module):
         }
         with learning():
             try:
-                own = copy.deepcopy(model)
+                # `weight_norm` and pruning leave a computed weight on the layer, which PyTorch refuses to copy.
+                held = (value for layer in model.modules() for value in vars(layer).values())
+                computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+                own = copy.deepcopy(model, computed)
             except Exception as error:
                 raise ShiftplugError(f"a method needs a copy of the model, and that failed: {brief(error)}") from error
             self.model = (own if isinstance(own, Classifier) else Classifier(own)).eval().requires_grad_(False)

@@ -87,6 +87,18 @@ class Registry:
             raise ShiftplugError("; ".join([problem, f"{kind}s: {known or 'none'}", *map(str, self.failures)]))
         return found[0]
 
+    def matching(self, name: str) -> list[Entry]:
+        """The method and the provider called `name`; or else all of that distribution, if all of it loaded."""
+        kinds = {entry.kind for entry in self.entries if entry.name == name.rpartition(":")[2]}
+        if kinds:
+            return [self.select(kind, name) for kind in sorted(kinds)]
+        if failed := [failure for failure in self.failures if failure.owner == _normalised(name)]:
+            raise ShiftplugError("; ".join(map(str, failed)))
+        if not (owned := [entry for entry in self.entries if entry.owner == _normalised(name)]):
+            problem = f"no method, provider or distribution is called {name!r}; see `shiftplug plugins`"
+            raise ShiftplugError("; ".join([problem, *map(str, self.failures)]))
+        return owned
+
 
 @functools.cache
 def registry() -> Registry:

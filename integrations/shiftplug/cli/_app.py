@@ -9,11 +9,21 @@ from typing import Annotated
 import typer
 
 from shiftplug._errors import ShiftplugError
-from shiftplug.cli import _condense, _demo, _evaluate, _plugins, _report, _score
+from shiftplug.cli import _check, _condense, _demo, _evaluate, _export, _host, _plugins, _report, _score
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (_demo.demo, _plugins.plugins, _evaluate.evaluate, _report.report, _condense.condense, _score.score):
+for command in (
+    _demo.demo,
+    _plugins.plugins,
+    _evaluate.evaluate,
+    _report.report,
+    _condense.condense,
+    _score.score,
+    _export.export,
+    _check.check,
+):
     app.command()(command)
+app.add_typer(_host.hosts, name="host")
 
 
 @app.callback(invoke_without_command=True)

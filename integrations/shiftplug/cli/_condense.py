@@ -9,6 +9,7 @@ import typer
 
 import shiftplug
 from shiftplug._errors import ShiftplugError
+from shiftplug._pairs import parse_options
 from shiftplug._registry import registry
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, progress_bar, show, write_results
@@ -34,7 +35,7 @@ def condense(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the loss: .png, .pdf or .svg.")] = None,
 ) -> None:
     """Turn a training set into a few images a class. The same command resumes an interrupted run."""
-    ((options,),) = arguments.sweep_options([registry().select("provider", provider)], option, most=1)
+    options = parse_options(registry().select("provider", provider), option)
     sides = arguments.numbers("--size", size, int)
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")

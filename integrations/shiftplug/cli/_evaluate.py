@@ -10,6 +10,7 @@ import typer
 
 import shiftplug
 from shiftplug._errors import ShiftplugError
+from shiftplug._pairs import sweep_options
 from shiftplug._registry import registry
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _reports
@@ -64,7 +65,7 @@ def evaluate(
     """
     names = arguments.names("--method", method)
     entries = [registry().select("method", name) for name in names]
-    sweeps = arguments.sweep_options(entries, option, most=MAX_RUNS)
+    sweeps = sweep_options(entries, option, most=MAX_RUNS)
     preprocessing = {
         "mean": arguments.numbers("--mean", mean, float),
         "std": arguments.numbers("--std", std, float),

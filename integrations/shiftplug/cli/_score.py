@@ -15,13 +15,17 @@ from shiftplug.cli._output import progress_bar
 
 
 def score(
-    files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE...]", help="Sets that `condense` saved.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Saved or exported sets, or the DC authors' .pt.")
+    ] = None,
     *,
     data: arguments.Data,
     root: arguments.Root = None,
     whole: Annotated[bool, typer.Option("--whole", help="Also train on the whole training split.")] = False,
     whole_epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{WHOLE_EPOCHS}].")] = None,
     size: arguments.Size = None,
+    mean: arguments.SetMean = None,
+    std: arguments.SetStd = None,
     arch: Annotated[
         str,
         typer.Option(metavar="NAMES", help="convnet, mlp, lenet, alexnet, vgg11, resnet18, timm:NAME, FILE.py:NAME"),
@@ -49,6 +53,8 @@ def score(
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     arguments.check_outputs(outputs.paths, inputs=[*files, data])
 
+    from shiftplug.data._named import NAMES
+    from shiftplug.data._set_files import read_sets
     from shiftplug.evaluation._score import plan
     from shiftplug.toolkit._architectures import check_arch
 
@@ -56,16 +62,18 @@ def score(
     for name in names:
         check_arch(name)
     sets: list[tuple[object, int | None]] = []
+    moments = arguments.numbers("--mean", mean, float), arguments.numbers("--std", std, float)
     for file in files:
-        small = shiftplug.CondensedSet.load(file)
-        small.provenance["file"] = str(file)
-        sets.append((small, epochs))
+        for small in read_sets(shiftplug.CondensedSet, file, *moments, NAMES.get(data, (None, None, None))[1:]):
+            small.provenance["file"] = str(file)
+            sets.append((small, epochs))
+    condensed = len(sets)
     test = shiftplug.load_data(data, split="test", root=root, size=sides)
     if whole:
         train = shiftplug.load_data(data, split="train", root=root, size=sides)
         sets.append((train, whole_epochs or (None if files else epochs)))
     trials = plan(sets, test, names, networks, augment, limit, seed, device)
-    if len({trial.lesson.augment for trial in trials[: len(files) * len(names)]}) > 1:
+    if len({trial.lesson.augment for trial in trials[: condensed * len(names)]}) > 1:
         warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
 
     scores = []

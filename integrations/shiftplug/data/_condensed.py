@@ -1,23 +1,27 @@
-"""A condensed set, and its file format."""
+"""A condensed set."""
 
 import math
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shiftplug._errors import ShiftplugError
+from shiftplug._errors import ShiftplugError, whole_number
 from shiftplug._files import PathLike
-from shiftplug._tensor_files import read_tensors, write_tensors
+from shiftplug._tensor_files import write_tensors
 from shiftplug.data._arrays import as_labels, class_names
+from shiftplug.data._dc_file import write_dc_file
+from shiftplug.data._folder_export import write_folder_export
+from shiftplug.data._npz_export import write_npz_export
 from shiftplug.data._packing import unpack
+from shiftplug.data._set_files import FIELDS, FORMAT, read_sets
 from shiftplug.data._sets import channel_moments
 
-FORMAT = "shiftplug.condensed-set"
-VERSION = 2  # has packed sets. Others are still written as version 1, which every release reads.
-_FIELDS = ("classes", "mean", "std", "provenance")
+_EXPORTS = {"imagefolder": write_folder_export, "npz": write_npz_export, "dc": write_dc_file}
 
 
 class CondensedSet(Dataset[tuple[Tensor, int]]):
@@ -84,15 +88,48 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
         packing = f", packed in {len(self.slots)} slots" if self.packed else ""
         return f"CondensedSet({len(self)} images of {shape} in {len(self.labels.unique())} classes{packing})"
 
+    def normalized(
+        self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The images as a network takes them, and their labels. Left out, `mean` and `std` are the real data's."""
+        shift = torch.as_tensor(self.mean if mean is None else mean).float().view(-1, 1, 1)
+        scale = torch.as_tensor(self.std if std is None else std).float().view(-1, 1, 1)
+        if not ({len(shift), len(scale)} <= {1, len(self.mean)} and scale.min() > 0):
+            raise ShiftplugError(f"give a mean and a positive std for each of the set's {len(self.mean)} channels")
+        return (self.images - shift) / scale, self.labels.clone()
+
     def save(self, path: PathLike) -> None:
         """Write a safetensors file. An existing one is replaced only once the new one is whole."""
-        fields = {name: getattr(self, name) for name in _FIELDS}
         name, version = ("slots", 2) if self.packed else ("images", 1)
-        write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, fields)
+        write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, self._fields)
+
+    def export(self, path: PathLike, format: str) -> None:
+        """Write the set, unpacked, for other tools. `format` is "imagefolder", "npz" or "dc"."""
+        if format not in _EXPORTS:
+            raise ShiftplugError(f"unknown format {format!r}; formats: {', '.join(_EXPORTS)}")
+        _EXPORTS[format](self, Path(path))
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read a file that `save` wrote."""
-        with read_tensors(path, FORMAT, VERSION, _FIELDS) as (tensors, fields):
-            packed = "slots" in tensors
-            return cls(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed)
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        index: int | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> Self:
+        """Read a file that `save` or `export` wrote, or a results file of the DC authors' code.
+
+        The last holds a set for each repeat, and `index` chooses one. Its images are normalised: by `mean` and `std`,
+        or else as the authors normalise the data set that the file's name has.
+        """
+        sets = read_sets(cls, path, mean, std)
+        if index is None and len(sets) > 1:
+            warnings.warn(f"{path} holds {len(sets)} sets; this is the first, and index chooses another", stacklevel=2)
+        if (index := whole_number("index", index or 0, least=0)) >= len(sets):
+            raise ShiftplugError(f"{path} has no set {index}; the last is {len(sets) - 1}")
+        return sets[index]
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in FIELDS}

@@ -21,12 +21,12 @@ from shiftplug.data._preprocessing import Preprocessing
 from shiftplug.data._sets import ImageSet
 
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir"}
+CLUTTER = {"__MACOSX", "__pycache__", "@eaDir"}
 
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries in name order, without what operating systems and editors leave there."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _CLUTTER)
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in CLUTTER)
 
 
 def subfolders(folder: Path) -> list[Path]:

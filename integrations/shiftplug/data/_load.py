@@ -42,6 +42,13 @@ def load_data(
     return loaded
 
 
+def has_test_split(data: PathLike) -> bool:
+    if isinstance(data, str) and data in NAMES:
+        return True
+    parts, lone = _parts(data)
+    return not lone and _find("test", parts) is not None
+
+
 def stream_parts(data: PathLike, root: PathLike | None) -> dict[str, Callable[[], ImageSet]]:
     """How to read each domain. Of data with a training and a test split, only the second is one."""
     if isinstance(data, str) and data in NAMES:

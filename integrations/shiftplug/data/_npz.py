@@ -13,6 +13,7 @@ from torch import Tensor
 from shiftplug._errors import ShiftplugError, brief, some
 from shiftplug.data import _shelf
 from shiftplug.data._arrays import ArraySet, as_images, labelled
+from shiftplug.data._npz_export import is_npz_export, read_npz_export
 
 
 def read_npz(path: Path) -> ArraySet:
@@ -22,6 +23,9 @@ def read_npz(path: Path) -> ArraySet:
                 raise ShiftplugError(
                     f"{path} must hold 'images' and 'labels'; it has {some(archive.files) or 'nothing'}"
                 )
+            if is_npz_export(archive):  # unclipped, so not held to the range of pixels
+                found = read_npz_export(archive)
+                return labelled(found["images"], found["labels"], found["classes"], source=str(path))
             labels, classes = archive["labels"], archive.get("classes")
             return labelled(_images(archive, str(path)), labels, classes, source=str(path))
     except ShiftplugError:

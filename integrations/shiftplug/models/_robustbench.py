@@ -30,7 +30,7 @@ _PREPROCESSINGS = {
 def import_robustbench() -> ModuleType:
     """Release 1.1.1 imports two modules that its dependencies do not install. They stand in only for the import."""
     if "robustbench" not in sys.modules and find_spec("robustbench") is None:
-        raise ShiftplugError('a robustbench: model needs that package; pip install "shiftplug[robustbench]"')
+        raise ShiftplugError('this needs the package robustbench; pip install "shiftplug[robustbench]"')
     stand_ins: dict[str, ModuleType] = {}
     try:
         if "robustbench" not in sys.modules:

@@ -1,0 +1,53 @@
+"""`--method` and `-o` for a script of your own. Importing this imports no torch."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import shiftplug
+from shiftplug._errors import ShiftplugError
+from shiftplug._pairs import parse_options
+from shiftplug._registry import registry
+from shiftplug.hosts._names import methods
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["add_method_arguments"]
+
+
+def add_method_arguments(
+    parser: argparse.ArgumentParser, *, default: str = "source", flag: str = "--method", option_flag: str = "-o"
+) -> Callable[..., "shiftplug.Method"]:
+    """Add the two flags to `parser`, and return `build(args, model, seed=0, **options)`, which gives the method.
+
+    The options of the command line win over those given to `build`. `flag` and `option_flag` rename the flags, for a
+    parser that has them already. A wrong name or option ends the script as any wrong argument does.
+    """
+
+    def known(name: str) -> str:
+        try:
+            registry().select("method", name)
+        except ShiftplugError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return name
+
+    names = ", ".join(entry.name if alone else entry.full_name for entry, alone in methods())
+    method = parser.add_argument(flag, type=known, default=default, metavar="NAME", help=f"{names} [%(default)s]")
+    pairs = parser.add_argument(
+        option_flag,
+        dest=f"{method.dest}_options",
+        action="append",
+        metavar="KEY=VALUE",
+        help="set an option of the method; see `shiftplug plugins`",
+    )
+
+    def build(args: argparse.Namespace, model: "nn.Module", /, *, seed: int = 0, **options: Any) -> "shiftplug.Method":
+        name = getattr(args, method.dest)
+        try:
+            given = parse_options(registry().select("method", name), getattr(args, pairs.dest))
+        except ShiftplugError as error:
+            parser.error(str(error))
+        return shiftplug.adapt(name, model, seed=seed, **options | given)
+
+    return build

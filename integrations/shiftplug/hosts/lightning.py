@@ -1,0 +1,175 @@
+"""Lightning: a DataModule that condenses once, and a module that adapts as it is tested."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+import shiftplug
+from shiftplug._errors import ShiftplugError, whole_number
+from shiftplug._files import PathLike, cache_folder, check_writable
+from shiftplug._provider import providing
+from shiftplug._records import plain
+from shiftplug._registry import registry
+from shiftplug._runtime import seeded
+from shiftplug.data._load import has_test_split
+from shiftplug.data._preprocessing import Size
+from shiftplug.data._sets import ImageSet, as_float
+from shiftplug.data._wrap import Data, as_image_set
+from shiftplug.evaluation._test_set import TestSet
+from shiftplug.hosts._extras import extra
+from shiftplug.toolkit import normalize
+
+with extra("lightning"):
+    from lightning.pytorch import LightningDataModule, LightningModule
+
+__all__ = ["AdaptingModule", "CondensedDataModule"]
+
+
+class CondensedDataModule(LightningDataModule):
+    """Trains on `ipc` images a class from `provider`, and validates and tests on real ones.
+
+    `data`, `val` and `test` are each a Dataset, `(images, labels)`, or what `load_data` reads with `root` and `size`.
+    Left out, `val` and `test` are the test split of `data`, if it has one. The set is kept under `root`, by the hash
+    of the images and of all that makes it; an interrupted run resumes. Images are on the [0, 1] scale, or with
+    `normalized` on a network's. Before that, `transform` augments each training image.
+    """
+
+    def __init__(
+        self,
+        data: PathLike | Data,
+        provider: str = "dc-fast",
+        *,
+        ipc: int,
+        options: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+        val: PathLike | Data | None = None,
+        test: PathLike | Data | None = None,
+        root: PathLike | None = None,
+        size: Size | None = None,
+        normalized: bool = False,
+        transform: Callable[[Tensor], Tensor] | None = None,
+        batch_size: int = 256,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        self._entry, self._options = registry().select("provider", provider), dict(options or {})
+        self._entry.check(self._options)
+        self._ipc, self._seed = whole_number("ipc", ipc), whole_number("seed", seed, least=0)
+        own = data if isinstance(data, str | os.PathLike) and has_test_split(data) else None
+        self._sources = {"train": data, "val": own if val is None else val, "test": own if test is None else test}
+        self._device, self._root, self._size = device, root, size
+        self._normalized, self._transform = normalized, transform
+        self.batch_size, self.num_workers = whole_number("batch_size", batch_size), num_workers
+
+    def prepare_data(self) -> None:
+        """Condense, unless that has been done. Lightning calls this in one process of each machine."""
+        if not self.file.exists():
+            check_writable(self.file)
+            for split in ("val", "test"):  # so that a wrong path is found before the long work
+                self._real(split)
+            settings = self._options, self._ipc, self._seed, self._device, None, self.file.with_suffix(".checkpoint")
+            with providing(self._entry.full_name, self._train, *settings) as small:
+                small.save(self.file)
+
+    def setup(self, stage: str | None = None) -> None:
+        self.condensed = shiftplug.CondensedSet.load(self.file)
+
+    @cached_property
+    def file(self) -> Path:
+        """Where the set is kept."""
+        with seeded(self._seed, 0):  # a user's Dataset may draw random numbers
+            images = shiftplug.ClassImages(self._train).identity
+        data = [images, self._train.classes, self._train.labels.unique().tolist()]
+        made_by = [self._entry.full_name, self._entry.version, self._entry.check(self._options), self._ipc, self._seed]
+        key = hashlib.sha256(json.dumps(plain([data, made_by])).encode()).hexdigest()[:16]
+        return cache_folder(self._root) / "condensed" / f"{self._entry.name}-{self._ipc}ipc-{key}.safetensors"
+
+    @cached_property
+    def _train(self) -> ImageSet:
+        with seeded(self._seed, 0):
+            return self._read(self._sources["train"], "train")
+
+    def _read(self, data: Any, split: str) -> ImageSet:
+        if isinstance(data, str | os.PathLike):
+            return shiftplug.load_data(data, split=split, root=self._root, size=self._size)
+        return as_image_set(data)
+
+    def _real(self, split: str) -> ImageSet | None:
+        return None if self._sources[split] is None else self._read(self._sources[split], "test")
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        small = self.condensed
+        return self._loader(small.images, torch.arange(len(small)), small.labels, training=True)
+
+    def val_dataloader(self) -> DataLoader[Any] | list[Any]:
+        return self._real_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Any] | list[Any]:
+        if self._sources["test"] is None:
+            raise ShiftplugError("the data has no test split; give the DataModule one as test")
+        return self._real_loader("test")
+
+    def _real_loader(self, split: str) -> DataLoader[Any] | list[Any]:
+        if (real := self._real(split)) is None:
+            return []
+        small = self.condensed
+        images = TestSet(real, small.images.shape[1:], self._size is not None, None, self._seed)
+        return self._loader(images.stored, images.rows, images.outputs(small.classes, range(len(small.classes))))
+
+    def _loader(self, stored: Any, rows: Tensor, labels: Tensor, training: bool = False) -> DataLoader[Any]:
+        moments = (self.condensed.mean, self.condensed.std) if self._normalized else None
+        items = _Items(stored, rows, labels, self._transform if training else None, moments)
+        return DataLoader(items, self.batch_size, shuffle=training, num_workers=self.num_workers)
+
+
+class _Items(Dataset[tuple[Tensor, int]]):
+    def __init__(
+        self, stored: Any, rows: Tensor, labels: Tensor, transform: Callable[[Tensor], Tensor] | None, moments: Any
+    ) -> None:
+        self.stored, self.rows, self.labels, self.transform, self.moments = stored, rows, labels, transform, moments
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        image = as_float(self.stored[self.rows[row, None]])[0]
+        image = image if self.transform is None else self.transform(image)
+        return image if self.moments is None else normalize(image[None], *self.moments)[0], int(self.labels[row])
+
+
+class AdaptingModule(LightningModule):
+    """Plays `method` the batches of `Trainer.test`, which logs `test_error` in percent, or of `predict`, for logits.
+
+    It goes on from the method's present state. With `reset`, each DataLoader starts it afresh.
+    """
+
+    def __init__(self, method: shiftplug.Method, *, reset: bool = False) -> None:
+        super().__init__()
+        if not (isinstance(method, torch.nn.Module) and hasattr(method, "reset")):
+            raise ShiftplugError("AdaptingModule takes a method, such as adapt('vdp', model)")
+        self.method, self._resets = method, reset
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.method(images)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        if self._resets and batch_idx == 0:
+            self.method.reset()
+        return self(batch[0] if isinstance(batch, list | tuple) else batch)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        if not (isinstance(batch, list | tuple) and len(batch) > 1):
+            raise ShiftplugError("Trainer.test needs batches of (images, labels); without labels, use predict")
+        logits, labels = self.predict_step(batch, batch_idx), batch[1].reshape(-1)
+        wrong = (logits.argmax(1) != labels).float()
+        self.log("test_error", 100 * wrong.mean(), batch_size=len(labels), sync_dist=True)
+        return logits
