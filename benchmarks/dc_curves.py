@@ -36,33 +36,30 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--plot", required=True)
+    parser.add_argument("--ipc", type=int, choices=ITERATIONS, default=1)
     args = parser.parse_args()
 
     os.environ["SHIFTPLUG_CACHE"] = str(args.out)  # so that the coresets' network is trained here, and timed
-    lines = {
-        ipc: {name: [point(args, name, ipc, iterations=count) for count in counts] for name, counts in runs.items()}
-        | {name: [point(args, name, ipc)] for name in CORESETS}
-        for ipc, runs in ITERATIONS.items()
-    }
+    ipc = args.ipc
+    lines = {name: [point(args, name, ipc, iterations=n) for n in counts] for name, counts in ITERATIONS[ipc].items()}
+    lines |= {name: [point(args, name, ipc)] for name in CORESETS}
     # The first to need that network trained it, and the others found it in the cache. Each is charged for it.
-    training = lines[1]["herding"][0][0] - lines[1]["k-center"][0][0]
+    training = lines["herding"][0][0] - lines["k-center"][0][0]
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, ipc in zip(figure.subplots(1, len(lines)), lines, strict=True):
-        for (name, points), marker in zip(lines[ipc].items(), "oosD^v", strict=True):
-            cached = name in CORESETS[1:] and (name, ipc) != ("herding", 1)
-            seconds, accuracies = [max(1, taken + cached * training) for taken, _ in points], [a for _, a in points]
-            axes.plot(seconds, accuracies, marker=marker, label=name, linestyle="" if name in CORESETS else "-")
-            print(f"ipc {ipc}, {name}:", *(f"{a:.1f} in {s:.0f} s;" for s, a in zip(seconds, accuracies, strict=True)))
-        for name, accuracy in PUBLISHED[ipc].items():
-            axes.axhline(accuracy, color="0.5", linestyle="--", linewidth=1, zorder=0)
-            axes.text(
-                0.2, accuracy, f"{name}, reported", transform=axes.get_yaxis_transform(), va="bottom", color="0.4"
-            )
-        axes.set(xscale="log", xlabel="seconds to make the set (1 at least)", ylabel="test accuracy (%)")
-        axes.set_title(f"CIFAR-10, ipc {ipc}")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for (name, points), marker in zip(lines.items(), "oosD^v", strict=True):
+        cached = name in CORESETS[2:]
+        seconds, accuracies = [max(1, taken + cached * training) for taken, _ in points], [a for _, a in points]
+        axes.plot(seconds, accuracies, marker=marker, label=name, linestyle="" if name in CORESETS else "-")
+        print(f"{name}:", *(f"{a:.1f} in {s:.0f} s;" for s, a in zip(seconds, accuracies, strict=True)))
+    for name, accuracy in PUBLISHED[ipc].items():
+        axes.axhline(accuracy, color="0.5", linestyle="--", linewidth=1, zorder=0)
+        axes.text(0.35, accuracy, f"{name}, reported", transform=axes.get_yaxis_transform(), va="bottom", color="0.4")
+    axes.set(xscale="log", xlabel="seconds to make the set (1 at least)", ylabel="test accuracy (%)")
+    axes.set_title(f"CIFAR-10, ipc {ipc}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(args.plot, dpi=100)
 
 

@@ -15,6 +15,10 @@ from shiftplug.cli._app import main
 from shiftplug.toolkit import seeded
 from support import Net, toy_data
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # a core each, for the commands that a test starts too
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -31,7 +31,7 @@ METHOD_FAULTS = {
         "differ under no_grad, after eval()",
     ),
     "moves": ("def classify(self, x): return super().classify(x).float()", "not float64"),
-    "one_image": ("def classify(self, x): return super().classify(x / x.std(0))", "(at "),
+    "one_image": ("def classify(self, x): return super().classify(x - x[1])", ".py:10)"),
     "callers_model": ("def step(self, x): self.given[0](x); return super().step(x)", "changed the model's weights"),
     "randomness": ("def forward(self, x): torch.rand(1); return super().forward(x)", "generator of torch"),
     "reset": ("def reset(self): pass", "after reset()"),
