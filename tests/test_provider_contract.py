@@ -71,7 +71,7 @@ def test_labels_with_gaps_are_kept(provide):
 
 def test_refuses_a_class_smaller_than_ipc(provide, npz):
     with pytest.raises(ValueError, match="class 'ant' has only 6 images; lower ipc"):
-        provide(shiftplug.load_data(npz), ipc=10_000_000)
+        provide(shiftplug.load_data(npz), ipc=7)
 
 
 @pytest.mark.parametrize("ipc", [0, -1, 1.5, True, "2"])

@@ -9,7 +9,7 @@ from torch import nn
 
 import shiftplug
 from shiftplug import toolkit
-from shiftplug.toolkit._augment import warp
+from shiftplug.toolkit._augment import crop_scale_rotate, warp
 from shiftplug.toolkit._pooling import AveragePool
 from support import assert_same, batches, snapshot
 
@@ -62,7 +62,7 @@ def test_warp_by_hand():
 def test_augmentations_keep_shape_and_range(channels, side, seed):
     torch.manual_seed(seed)
     images = torch.rand(6, channels, side, side + 3)
-    for augment in (toolkit.cotta_augment, toolkit.crop_scale_rotate):
+    for augment in (toolkit.cotta_augment, crop_scale_rotate):
         changed = augment(images)
         assert changed.shape == images.shape
         assert 0 <= changed.min() <= changed.max() <= 1

@@ -18,21 +18,25 @@ def cache_folder(root: PathLike | None = None) -> Path:
     return Path(root or os.environ.get("SHIFTPLUG_CACHE") or "~/.cache/shiftplug").expanduser()
 
 
-def check_writable(path: PathLike) -> None:
-    """Refuse now a path that could not be written after the work. Creates nothing."""
+def check_writable(path: PathLike, room: int = 1) -> None:
+    """Refuse now a path where `room` bytes could not be written after the work. Creates nothing."""
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise ShiftplugError(f"cannot write {path}: it is a {'folder' if target.is_dir() else 'special file'}")
     folder = next(parent for parent in target.parents if parent.exists())
     try:
         tempfile.TemporaryFile(dir=folder).close()
+        free = shutil.disk_usage(folder).free
     except OSError as error:
         raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
+    if free < room:
+        needs = f"has {free / 1e6:,.1f} MB free, and this needs {room / 1e6:,.1f} MB" if free else "is full"
+        raise ShiftplugError(f"cannot write {path}: its disk {needs}; make room, or choose another place")
 
 
 def write_whole(path: PathLike, content: bytes | Iterable[bytes]) -> None:
     """Write beside `path`, then rename over it. Missing folders are made."""
-    check_writable(path)
+    check_writable(path, len(content) if isinstance(content, bytes) else 1)
     target = Path(path).expanduser().resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -1,5 +1,6 @@
 """`provide`, which runs a data provider, and what it tells the provider about the run."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from shiftplug._checkpoints import Checkpoint, Part
 from shiftplug._errors import ShiftplugError, whole_number
-from shiftplug._files import PathLike
+from shiftplug._files import PathLike, check_writable
+from shiftplug._limits import check_ipc, check_memory
 from shiftplug._processes import Team, current_team
 from shiftplug._records import environment, plain
 from shiftplug._registry import registry
@@ -90,7 +92,7 @@ def providing(
         name, owner = entry.name, {"owner": f"{entry.owner} {entry.version}"}
     else:
         factory, name, owner = provider, getattr(provider, "__name__", type(provider).__name__), {}
-    ipc, seed, team = whole_number("ipc", ipc), whole_number("seed", seed, least=0), current_team()
+    ipc, seed, team = check_ipc(ipc), whole_number("seed", seed, least=0), current_team()
     on, path = choose_device(team.device(device)), None if checkpoint is None else Path(checkpoint)
 
     with learning(), seeded(seed, 0):  # a user's Dataset may draw random numbers
@@ -99,6 +101,10 @@ def providing(
         if (fewest := int(counts.min())) < ipc:
             smallest = source.classes[present[counts.argmin()]]
             raise ShiftplugError(f"class {smallest!r} has only {fewest} images; lower ipc from {ipc} to {fewest}")
+        shape = (len(present) * ipc, *source.training_shape())
+        check_memory(shape, f"a set of {shape[0]:,} images", "lower ipc, or give a smaller size")
+        if path is not None and team.rank == 0:  # the set, and a checkpoint with two moments of each pixel
+            check_writable(path, room=4 * 4 * math.prod(shape))
         by_class = ClassImages(source)
     record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
     state = Checkpoint(path, record | {"data": by_class.identity}, team)

@@ -9,6 +9,7 @@ import typer
 
 import shiftplug
 from shiftplug._errors import ShiftplugError
+from shiftplug._limits import check_ipc
 from shiftplug._pairs import parse_options
 from shiftplug._registry import registry
 from shiftplug.cli import _arguments as arguments
@@ -18,6 +19,8 @@ from shiftplug.evaluation._tables import table
 
 if TYPE_CHECKING:
     from shiftplug import CondensedSet
+
+_LARGE = 128  # pixels a side
 
 
 def condense(
@@ -36,6 +39,7 @@ def condense(
 ) -> None:
     """Turn a training set into a few images a class. The same command resumes an interrupted run."""
     options = parse_options(registry().select("provider", provider), option)
+    check_ipc(ipc)
     sides = arguments.numbers("--size", size, int)
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
@@ -46,6 +50,11 @@ def condense(
     from shiftplug._provider import providing
 
     train = shiftplug.load_data(data, split="train", root=root, size=sides)
+    _, height, width = train.training_shape()
+    if sides is None and max(height, width) > _LARGE:
+        warnings.warn(
+            f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1
+        )
     with shiftplug.sharded() as rank, ExitStack() as until_saved:
         with progress_bar("Condensing") as progress:
             call = providing(provider, train, options, ipc, seed, device, None if rank else progress, unfinished)

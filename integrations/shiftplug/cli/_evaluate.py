@@ -80,6 +80,7 @@ def evaluate(
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 
     from shiftplug._runtime import choose_device
+    from shiftplug.evaluation._journal import Journal
     from shiftplug.evaluation._sweep import Conditions, Contender, Sweep
 
     conditions = Conditions(
@@ -119,8 +120,10 @@ def evaluate(
         raise ShiftplugError(f"{names[0]} does not derive from shiftplug.Method, so its state cannot be saved")
 
     typer.echo(f"Domains, in order: {', '.join(domain.name for domain in sweep.streams[0].domains)}", err=True)
-    reports = []
-    for report in sweep.run(progress_bar, glimpses=prompt_plot is not None, save_state=save_state):
+    reports, journal = [], Journal()
+    for report, kept in sweep.run(progress_bar, journal, glimpses=prompt_plot is not None, save_state=save_state):
+        if kept:
+            typer.echo(f"{report.method}: kept from a command that stopped", err=True)
         reports.append(report)
         outputs.keep(reports)
     outputs.write(reports)
@@ -128,6 +131,7 @@ def evaluate(
         from shiftplug.evaluation._plots import save_prompt_plot
 
         save_prompt_plot(sweep.glimpses, compare(reports[:1])[0].caption, prompt_plot)
+    journal.close()
 
 
 def _counts(flag: str, text: str | None) -> Sequence[Any]:

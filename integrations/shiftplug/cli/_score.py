@@ -55,6 +55,7 @@ def score(
 
     from shiftplug.data._named import NAMES
     from shiftplug.data._set_files import read_sets
+    from shiftplug.evaluation._journal import Journal
     from shiftplug.evaluation._score import plan
     from shiftplug.toolkit._architectures import check_arch
 
@@ -76,11 +77,15 @@ def score(
     if len({trial.lesson.augment for trial in trials[: condensed * len(names)]}) > 1:
         warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
 
-    scores = []
+    scores, journal = [], Journal()
     for trial in trials:
-        with progress_bar(
-            f"Scoring {trial.trainer.record.get('file', 'the whole set')} on {trial.lesson.arch}"
-        ) as progress:
-            scores.append(trial.run(progress))
+        name = f"{trial.trainer.record.get('file', 'the whole set')} on {trial.lesson.arch}"
+        if (result := journal.find(trial.key)) is not None:
+            typer.echo(f"{name}: kept from a command that stopped", err=True)
+        else:
+            with progress_bar(f"Scoring {name}") as progress:
+                journal.keep(trial.key, result := trial.run(progress))
+        scores.append(result)
         outputs.keep(scores=scores)
     outputs.write(scores=scores)
+    journal.close()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shiftplug._errors import ShiftplugError, brief
+from shiftplug._limits import check_images, check_memory
 from shiftplug.data._sets import ImageSet
 from shiftplug.data._shelf import Shelf
 
@@ -78,6 +79,11 @@ def as_images(images: Any, source: str) -> Tensor:
         array = array.transpose(0, 3, 1, 2)
     elif shape[3] in (1, 3):
         raise ShiftplugError(f"{source} has images of shape {shape}, which could be NHWC or NCHW")
+
+    check_images(len(array), array.shape[2:], source)
+    if not (array.dtype in (np.uint8, np.float32) and array.flags.c_contiguous and array.flags.writeable):
+        way_out = "save them as an .npz or as image files, which are read a piece at a time"
+        check_memory(array.shape, f"a copy of the images of {source}", way_out, 1 if array.dtype.kind in "ui" else 4)
 
     low, high = float(array.min()), float(array.max())
     found = f"{source} has {array.dtype} pixels from {low:.3g} to {high:.3g}"

@@ -25,6 +25,7 @@ class ClassImages:
 
     def __init__(self, data: Data) -> None:
         source = as_image_set(data)
+        source.training_shape()
         labels, counts = source.labels.unique(return_counts=True)
         self.classes = [source.classes[label] for label in labels]
         self.counts: list[int] = counts.tolist()

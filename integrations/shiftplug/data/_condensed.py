@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from shiftplug._errors import ShiftplugError, whole_number
 from shiftplug._files import PathLike
+from shiftplug._limits import check_memory
 from shiftplug._tensor_files import write_tensors
 from shiftplug.data._arrays import as_labels, class_names
 from shiftplug.data._dc_file import write_dc_file
@@ -48,6 +49,7 @@ class CondensedSet(Dataset[tuple[Tensor, int]]):
     ) -> None:
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
             raise ShiftplugError("a condensed set's images must be a non-empty float NCHW tensor")
+        check_memory((4 if packed else 1, *images.shape), "the condensed set", "use a smaller one")
         self.images = images.detach().to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
         if not self.images.isfinite().all():
             raise ShiftplugError("the condensed set has pixels that are NaN or infinite")

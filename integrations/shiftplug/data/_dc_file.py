@@ -19,6 +19,7 @@ from torch.serialization import safe_globals
 
 from shiftplug._errors import ShiftplugError, check_version
 from shiftplug._files import write_whole
+from shiftplug._limits import check_memory
 from shiftplug._records import plain
 from shiftplug.data._named import NAMES
 
@@ -71,6 +72,8 @@ def read_dc_file(path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any
     sets = content.get("data") if isinstance(content, Mapping) else None
     if not (isinstance(sets, list | tuple) and sets and all(map(_is_set, sets))):
         raise ShiftplugError('it is a PyTorch file without {"data": [[images, labels], ...]} of float NCHW images')
+    # A tensor may be a view that is far larger than its file.
+    check_memory([sum(each.numel() for pair in sets for each in pair)], "its sets", "use a smaller file")
     if "shiftplug" not in content:
         return list(sets), _from_name(path)
     own = json.loads(content["shiftplug"])

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy
-from numpy.lib.npyio import NpzFile
 from torch import Tensor
 
 from shiftplug._errors import ShiftplugError, brief, some
+from shiftplug._limits import check_images
 from shiftplug.data import _shelf
 from shiftplug.data._arrays import ArraySet, as_images, labelled
+from shiftplug.data._npz_archive import Archive, open_npz
 from shiftplug.data._npz_export import is_npz_export, read_npz_export
 
 
 def read_npz(path: Path) -> ArraySet:
     try:
-        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+        with open_npz(path) as archive:
             if not {"images", "labels"} <= set(archive.files):
                 raise ShiftplugError(
                     f"{path} must hold 'images' and 'labels'; it has {some(archive.files) or 'nothing'}"
@@ -34,13 +34,13 @@ def read_npz(path: Path) -> ArraySet:
         raise ShiftplugError(f"cannot read {path} as an .npz of plain arrays: {brief(error)}") from error
 
 
-def _images(archive: Any, source: str) -> Tensor | _shelf.Shelf:
-    if "images.npy" in archive.zip.namelist() and archive.zip.getinfo("images.npy").file_size > _shelf.MEMORY_BYTES:
-        with archive.zip.open("images.npy") as member:
-            header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-            shape, by_column, dtype = header(member)
-            if len(shape) in (3, 4) and not by_column:
-                return _shelf.Shelf(_pieces(member, shape, dtype, source))
+def _images(archive: Archive, source: str) -> Tensor | _shelf.Shelf:
+    with archive.member("images") as (member, (shape, by_column, dtype)):
+        large = math.prod(shape) * dtype.itemsize > _shelf.MEMORY_BYTES
+        if large and len(shape) in (3, 4) and not by_column:
+            check_images(shape[0], shape[1:], source)
+            room = math.prod(shape) * (1 if dtype.kind in "ui" else 4)
+            return _shelf.Shelf(_pieces(member, shape, dtype, source), room)
     return as_images(archive["images"], source)
 
 

@@ -9,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from shiftplug._errors import ShiftplugError, whole_number
+from shiftplug._limits import check_images
 
 Picture = TypeVar("Picture", Image, Tensor)
 Size = int | Sequence[int]
@@ -54,4 +55,5 @@ def as_size(size: Size | None) -> tuple[int, int] | None:
     sides = [whole_number("size", side) for side in (size if isinstance(size, Sequence) else [size])]
     if len(sides) not in (1, 2):
         raise ShiftplugError(f"size takes one side, or height and width, not {size!r}")
+    check_images(1, sides, "size")
     return sides[0], sides[-1]

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from shiftplug._errors import ShiftplugError, reason
 from shiftplug._files import PathLike
 from shiftplug._tensor_files import read_tensors
 from shiftplug.data._dc_file import read_dc_file
+from shiftplug.data._npz_archive import open_npz
 from shiftplug.data._npz_export import is_npz_export, read_npz_export
 
 T = TypeVar("T")
@@ -35,11 +35,11 @@ def read_sets(
         if head[8:] != b"{" and head.startswith((b"PK", b"\x80")):  # not safetensors' length and header
             if not _is_npz(file):
                 return [build(**each) for each in _from_dc_file(file, (mean, std), usual)]
-            with np.load(file, allow_pickle=False) as archive:
+            with open_npz(file) as archive:
                 if not is_npz_export(archive):
                     raise ShiftplugError("it is an .npz that export did not write; load_data reads those")
                 return [build(**read_npz_export(archive))]
-    except (OSError, zipfile.BadZipFile, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise ShiftplugError(f"cannot read {path} as a condensed set: {reason(error)}") from error
     with read_tensors(path, FORMAT, VERSION, FIELDS) as (tensors, fields):
         packed = "slots" in tensors

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from shiftplug._limits import check_images, check_training_shape
+from shiftplug._runtime import seeded
 from shiftplug.data._preprocessing import Preprocessing
 from shiftplug.data._shelf import Shelf, keep, piece_rows
 
@@ -39,6 +41,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     """A Dataset of float CHW images on the [0, 1] scale, whose labels are known without reading an image."""
 
     def __init__(self, labels: Tensor, classes: Sequence[str], source: str) -> None:
+        check_images(len(labels), (), source)
         self.labels = labels
         self.classes = list(classes)  # a label is an index into this
         self.origin: dict[str, Any] = {"source": source, "kind": "user"}  # or "official", "regenerated"
@@ -55,6 +58,14 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         first, rest = self.read(rows[:1]), rows[1:]
         pieces = map(self.read, rest.split(piece_rows(first.shape[1:])) if len(rest) else ())
         return keep(chain([first], pieces), len(rows)), torch.arange(len(rows))
+
+    def training_shape(self) -> tuple[int, ...]:
+        """An image's (C, H, W), if a network may be trained on such images. Reads one."""
+        check_training_shape((1, *(self.preprocessing.size or (1, 1))), self.origin["source"])
+        with seeded(0):  # a user's Dataset may draw random numbers
+            shape = tuple(self.read(torch.tensor([0])).shape[1:])
+        check_training_shape(shape, self.origin["source"])
+        return shape
 
     def check(self, rows: Tensor) -> None:
         """Refuse now any of `rows` that could not be read later."""

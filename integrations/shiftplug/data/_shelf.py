@@ -1,6 +1,7 @@
 """Rows that are too many for memory, kept in a temporary file that vanishes with the process, however that ends."""
 
 import mmap
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +26,12 @@ def piece_rows(shape: Sequence[int]) -> int:
 class Shelf:
     """Reads like a tensor that is indexed by a tensor of rows."""
 
-    def __init__(self, pieces: Iterable[Tensor]) -> None:
+    def __init__(self, pieces: Iterable[Tensor], room: int = 0) -> None:
+        """`room` is the bytes that are to come, if that is known."""
+        folder = tempfile.gettempdir()
+        if room > (free := shutil.disk_usage(folder).free):
+            needs = f"it needs {room / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
+            raise ShiftplugError(f"cannot keep the data in {folder}: {needs}; set TMPDIR, or give a smaller size")
         self._file = tempfile.TemporaryFile(prefix="shiftplug-")  # noqa: SIM115 - it lasts as long as the shelf
         weakref.finalize(self, self._file.close)
         count = 0
@@ -34,7 +40,6 @@ class Shelf:
                 self._file.write(piece.contiguous().numpy().data)
                 self._file.flush()
             except OSError as error:
-                folder = tempfile.gettempdir()
                 raise ShiftplugError(f"cannot keep the data in {folder}: {error.strerror}; set TMPDIR") from None
             count += len(piece)
         self.shape, self.dtype = torch.Size([count, *piece.shape[1:]]), piece.dtype
@@ -63,8 +68,8 @@ def keep(pieces: Iterable[Tensor], count: int) -> Tensor | Shelf:
     """`count` rows, given in pieces: in memory if they are few, or else on a shelf."""
     rest = iter(pieces)
     first = next(rest)
-    everything = chain([first], rest)
-    return torch.cat(list(everything)) if count * first[0].nbytes <= MEMORY_BYTES else Shelf(everything)
+    everything, size = chain([first], rest), count * first[0].nbytes
+    return torch.cat(list(everything)) if size <= MEMORY_BYTES else Shelf(everything, size)
 
 
 def in_pieces(kept: Tensor | Shelf, rows: Tensor | None = None) -> Iterator[Tensor]:

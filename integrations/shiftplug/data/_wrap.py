@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shiftplug._errors import ShiftplugError
+from shiftplug._limits import check_images
 from shiftplug.data._arrays import ArraySet, as_images, as_labels, class_names, from_arrays
 from shiftplug.data._condensed import CondensedSet
 from shiftplug.data._folders import as_bytes
@@ -38,6 +39,7 @@ class _Wrapped(ImageSet):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         source = f"the {type(dataset).__name__}"
+        check_images(len(dataset), (), source)
         numbers, shapes, dtypes = [], set(), set()
         for row in range(len(dataset)):
             image, label = self._item(row)

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +79,6 @@ def play(method: Method, stream: Stream, progress: Progress, watcher: Watcher | 
             tally.mark(stretch, torch.cat(predictions))
 
     made_by = getattr(method, "provenance", {"method": type(method).__name__})
-    data = {d.name: d.data.origin | {"sha256": tally.digests[d.name].hexdigest()} for d in stream.domains}
     errors = tally.errors(range(stream.rounds))
     return Report(
         method=made_by["method"],
@@ -86,13 +86,22 @@ def play(method: Method, stream: Stream, progress: Progress, watcher: Watcher | 
         errors=errors,
         images={name: tally.played[name, 0] * stream.rounds for name in errors},
         seconds=round(seconds, 4),
-        provenance=plain(made_by | {"data": data, "protocol": protocol} | environment(device)),
+        provenance=plain(made_by | {"data": tally.record(), "protocol": protocol} | environment(device)),
         peak_memory_mb=round(memory.megabytes, 1),
         round_errors=[statistics.fmean(tally.errors([index]).values()) for index in range(stream.rounds)],
         batch_errors=tally.batch_errors,
         starts=tally.starts,
         shifts=shifts.found,
     )
+
+
+def read_through(stream: Stream) -> Any:
+    """The record of the data that `play` would give, with no method run."""
+    tally = Tally(stream)
+    for index, stretch in enumerate(stream.stretches):
+        with seeded(stream.seed, 1, index):
+            tally.mark(stretch, torch.zeros(sum(map(len, tally.batches(stretch))), dtype=torch.long))
+    return plain(tally.record())
 
 
 def _scores(method: Method, images: Tensor, views: int) -> Tensor:

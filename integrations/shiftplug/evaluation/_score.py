@@ -5,15 +5,19 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shiftplug._errors import ShiftplugError, whole_number
+from shiftplug._limits import check_training_shape
 from shiftplug._records import environment, plain
 from shiftplug._runtime import Progress, choose_device, learning, no_progress, seeded
 from shiftplug.data._condensed import CondensedSet
 from shiftplug.data._wrap import Data, as_image_set
+from shiftplug.evaluation._journal import code_of
 from shiftplug.evaluation._results import Score
 from shiftplug.evaluation._score_groups import pooled, summary
 from shiftplug.evaluation._test_set import TestSet
@@ -73,21 +77,42 @@ class Trial:
     def steps(self) -> int:
         return self.networks * (self.trainer.steps(self.lesson.epochs) + self.test.pieces)
 
-    def run(self, progress: Progress) -> Score:
+    @cached_property
+    def provenance(self) -> dict[str, Any]:
         lesson, (mean, std) = self.lesson, self.trainer.moments
-        with learning():
-            accuracies = [self._accuracy(index, progress) for index in range(self.networks)]
-        provenance = {
+        record = {
             "set": self.trainer.record,
             "data": self.test.record(self.outputs),
             "preprocessing": {"mean": mean, "std": std},
             "seed": lesson.seed,
         }
+        return plain(record | environment(lesson.device))
+
+    @cached_property
+    def key(self) -> object:
+        """All that the score depends on."""
+        lesson = self.lesson
+        with seeded(0):
+            network = lesson.fresh()
+        return [
+            self.provenance,
+            lesson.arch,
+            str(network),
+            code_of(network),
+            lesson.augment,
+            lesson.epochs,
+            self.networks,
+        ]
+
+    def run(self, progress: Progress) -> Score:
+        lesson = self.lesson
+        with learning():
+            accuracies = [self._accuracy(index, progress) for index in range(self.networks)]
         return Score(
             arch=plain(lesson.arch),
             **summary(accuracies),
             protocol={"augment": lesson.augment, "epochs": lesson.epochs, "batch_size": BATCH_SIZE, **SGD},
-            provenance=plain(provenance | environment(lesson.device)),
+            provenance=self.provenance,
         )
 
     def _accuracy(self, index: int, progress: Progress) -> float:
@@ -124,6 +149,7 @@ def plan(
         for small, epochs in sets:
             trainer = _trainer(small)
             made_from, (channels, height, width) = trainer.record.get("data", {}), trainer.shape
+            check_training_shape(trainer.shape, "the set")
             key = trainer.shape, "size" in made_from
             images = tests[key] = tests.get(key) or TestSet(real, *key, limit, seed)
             outputs = images.outputs(trainer.classes, trainer.present)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shiftplug._errors import ShiftplugError, brief, whole_number
+from shiftplug._limits import check_memory
 from shiftplug._method import Method
 from shiftplug._runtime import Progress, seeded
 from shiftplug.data._preprocessing import Preprocessing
@@ -112,6 +113,8 @@ def open_stream(
             domain.data.check(domain.rows)
     _, channels, height, width = next(iter(samples.values())).shape
     batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
+    largest = min(batch_size, max(len(stretch.rows) for stretch in stretches)), max(map(torch.numel, samples.values()))
+    check_memory(largest, f"a batch of {largest[0]:,} images", "lower the batch size, or give a smaller size")
     return Stream(opened, stretches, samples, protocol, batch_size, limit, views, seed)
 
 

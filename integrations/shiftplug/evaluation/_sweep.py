@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from shiftplug._errors import ShiftplugError
 from shiftplug._method import Method, adapt
+from shiftplug._records import environment, fingerprint
 from shiftplug._runtime import Progress
 from shiftplug.data._sets import ImageSet
+from shiftplug.evaluation._journal import Journal, code_of
 from shiftplug.evaluation._memory import release_memory
-from shiftplug.evaluation._online import play
+from shiftplug.evaluation._online import play, read_through
 from shiftplug.evaluation._plots import Glimpse, glimpse
 from shiftplug.evaluation._results import Report
 from shiftplug.evaluation._stream import Stream, inspect, open_stream, try_on
@@ -77,6 +79,7 @@ class Sweep:
 
         self.prompting: set[str] = set()  # the names of the methods that show a prompted image
         self.savable = True
+        self._read: dict[int, Any] = {}
         self.glimpses: dict[str, dict[str, Glimpse]] = {}  # by method and domain, from each method's first run
         samples = self.streams[0].samples
         for contender in contenders:
@@ -86,19 +89,28 @@ class Sweep:
             if isinstance(method, Method) and "prompted" in inspect(method, next(iter(samples.values()))):
                 self.prompting.add(contender.name)
 
-    def run(self, bar: Bar, *, glimpses: bool = False, save_state: Path | None = None) -> Iterator[Report]:
+    def run(
+        self, bar: Bar, journal: Journal, *, glimpses: bool = False, save_state: Path | None = None
+    ) -> Iterator[tuple[Report, bool]]:
+        """Each run's report, and whether it came from the journal."""
         runs, width = len(self.streams) * len(self.contenders), max(len(each.name) for each in self.contenders)
         for number, (stream, contender) in enumerate(product(self.streams, self.contenders), start=1):
             if contender is self.contenders[0]:
                 with bar("Regenerating") as progress:
                     stream.cache(progress)
             with bar(contender.name.ljust(width) + (f" (run {number} of {runs})" if runs > 1 else "")) as progress:
-                report = self._play(contender, stream, progress, glimpses, save_state)
-            yield replace(report, method=contender.name)  # as spelt, with any owner
+                report, kept = self._play(contender, stream, progress, journal, glimpses, save_state)
+            yield replace(report, method=contender.name), kept  # as spelt, with any owner
 
     def _play(
-        self, contender: Contender, stream: Stream, progress: Progress, glimpses: bool, save_state: Path | None
-    ) -> Report:
+        self,
+        contender: Contender,
+        stream: Stream,
+        progress: Progress,
+        journal: Journal,
+        glimpses: bool,
+        save_state: Path | None,
+    ) -> tuple[Report, bool]:
         release_memory()  # the last method's
         method, name = contender.build(self.model, stream.seed, self.device), contender.name
 
@@ -106,7 +118,20 @@ class Sweep:
             self.glimpses.setdefault(name, {})[domain] = glimpse(method, images)
 
         watched = glimpses and name in self.prompting and name not in self.glimpses
+        state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
+        data = [[domain.name, domain.data.origin] for domain in stream.domains]
+        key = [method.provenance, state, code_of(method), stream.record(), data, environment(self.device)]
+        kept = None if watched or save_state is not None else journal.find(key)
+        if kept is not None and kept.provenance["data"] == self._data(stream):
+            return kept, True
         report = play(method, stream, progress, watch if watched else None)
+        journal.keep(key, report)
         if save_state is not None:
             method.save(save_state)
-        return report
+        return report, False
+
+    def _data(self, stream: Stream) -> Any:
+        """The record of the stream's images as they are now. It takes a reading of them all."""
+        if id(stream) not in self._read:
+            self._read[id(stream)] = read_through(stream)
+        return self._read[id(stream)]

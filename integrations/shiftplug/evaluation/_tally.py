@@ -19,7 +19,7 @@ class Tally:
     """Reads the images, and keeps the labels on this side."""
 
     def __init__(self, stream: Stream) -> None:
-        self.batch_size = stream.batch_size
+        self.batch_size, self.domains = stream.batch_size, stream.domains
         values = self.batch_size * max(sample.numel() for sample in stream.samples.values())
         self.block = self.batch_size * max(_READ_AHEAD // values, 1)
         self.digests = {domain.name: hashlib.sha256() for domain in stream.domains}
@@ -55,6 +55,9 @@ class Tally:
             self.wrong[domain.name, stretch.round] += int(wrong[own].sum())
             self.played[domain.name, stretch.round] += len(labels)
         self.batch_errors += [round(100 * int(batch.sum()) / len(batch), 2) for batch in wrong.split(self.batch_size)]
+
+    def record(self) -> dict[str, dict[str, object]]:
+        return {d.name: d.data.origin | {"sha256": self.digests[d.name].hexdigest()} for d in self.domains}
 
     def errors(self, rounds: Sequence[int]) -> dict[str, float]:
         return {

@@ -13,8 +13,9 @@ from shiftplug._runtime import seeded
 from shiftplug.data._by_class import ClassImages
 from shiftplug.data._condensed import CondensedSet
 from shiftplug.data._sets import ImageSet
-from shiftplug.toolkit import Backprop, crop_scale_rotate, draw_dsa, may_flip, normalize, train_epoch
+from shiftplug.toolkit import Backprop, draw_dsa, may_flip, normalize, train_epoch
 from shiftplug.toolkit._architectures import Arch
+from shiftplug.toolkit._augment import crop_scale_rotate
 from shiftplug.toolkit._protocol import (
     BATCH_SIZE,
     SGD,

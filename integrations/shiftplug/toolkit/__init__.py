@@ -5,7 +5,7 @@ from shiftplug._runtime import seeded
 from shiftplug.data._packing import unpack
 from shiftplug.data._sample import sample_images
 from shiftplug.toolkit._architectures import build_network, network_factory
-from shiftplug.toolkit._augment import cotta_augment, crop_scale_rotate
+from shiftplug.toolkit._augment import cotta_augment
 from shiftplug.toolkit._backprop import Backprop
 from shiftplug.toolkit._dsa import draw_dsa, may_flip
 from shiftplug.toolkit._norm import batch_norms, norm_parameters, use_batch_statistics
@@ -19,7 +19,6 @@ __all__ = [
     "check_options",
     "choose_preset",
     "cotta_augment",
-    "crop_scale_rotate",
     "denormalize",
     "draw_dsa",
     "may_flip",

@@ -1,0 +1,49 @@
+"""Opens an `.npz`, and checks what its headers claim before any array is allocated."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.lib.npyio import NpzFile
+
+from shiftplug._errors import ShiftplugError
+from shiftplug._limits import check_memory
+
+Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether it is in Fortran order, and the type
+
+
+class Archive(NpzFile):  # type: ignore[type-arg]
+    """Reads like NumPy's own. Objects are never unpickled."""
+
+    source: str
+
+    @contextmanager
+    def member(self, key: str) -> Iterator[tuple[IO[bytes], Header]]:
+        """An array's bytes, and its header."""
+        assert self.zip is not None
+        info = self.zip.getinfo(f"{key}.npy")
+        with self.zip.open(info) as member:
+            read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+            shape, by_column, dtype = read(member)
+            if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) > info.file_size:
+                raise ShiftplugError(
+                    f"{self.source} is damaged: its {key!r} claims the shape {shape}, in {info.file_size:,} bytes; "
+                    "save it again"
+                )
+            yield member, (shape, by_column, dtype)
+
+    def __getitem__(self, key: str) -> Any:
+        with self.member(key) as (_, (shape, _, dtype)):
+            check_memory(shape, f"{key!r} of {self.source}", "save a smaller one, in C order", dtype.itemsize)
+        return super().__getitem__(key)
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[Archive]:
+    with path.open("rb") as file, Archive(file, allow_pickle=False) as archive:
+        archive.source = str(path)
+        yield archive

@@ -1,0 +1,112 @@
+"""The manual's code runs, shortened, on tiny files of the names that it uses. Its links lead somewhere.
+
+The snippets of hosts.md and plugins.md are run by those subjects' own tests.
+"""
+
+import functools
+import re
+import shlex
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import typer
+
+import shiftplug
+from shiftplug.cli._app import app
+from support import Net, batches, toy_data, write_folder
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+SHORTLY = {
+    "evaluate": "--limit 4 --size 32",
+    "condense": "--ipc 1 -o iterations=1",
+    "score": "--epochs 1 --networks 1 --limit 4",
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each call of the command."""
+    text = "".join(blocks(page, "sh")).replace("\\\n", "").replace("$M", "--model M").replace("$p", "random")
+    return [shlex.split(line, comments=True) for line in re.findall(r"(?:^|do |-m )shiftplug ([^;\n]*)", text, re.M)]
+
+
+@pytest.fixture
+def _files(run, cache, monkeypatch):
+    wnids = ["n01440764", "n01443537", "n01484850"]
+    for folder in ("photos/train", "photos/val", "val", "drift/day1", "drift/day2", "clean"):
+        write_folder(Path(folder), *toy_data(2 + len(folder) // 3, (3, 32, 32)), wnids)
+    Path("nets.py").write_text("from support import Net as build, Net as resnet20")
+    for name in ("best.pt", "resnet20.pt"):
+        torch.save(Net().state_dict(), name)
+    (raw := cache / "MNIST/raw").mkdir(parents=True)
+    for prefix, count in (("train", 3), ("t10k", 2)):
+        images, labels = toy_data(count, (28, 28))
+        for kind, values in (("images-idx3", images), ("labels-idx1", labels.byte())):
+            header = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape)
+            (raw / f"{prefix}-{kind}-ubyte").write_bytes(header + values.numpy().tobytes())
+    for name in ("dc-0", "dc-1", "random"):
+        shiftplug.provide("random", shiftplug.load_data("mnist"), ipc=1).save(f"{name}.safetensors")
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **rest: create("resnet10t", **rest))
+
+
+@pytest.mark.usefixtures("_files")
+@pytest.mark.parametrize("page", ["README.md", "cli.md", "benchmark.md", "dc-fast.md", "scoring.md", "condensation.md"])
+def test_the_commands_run(page, run):
+    # RobustBench's weights and the official corruptions are downloads.
+    runnable = [words for words in commands(page) if "cifar10-c" not in words]
+    assert runnable
+    for words in runnable:
+        line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
+        status, _, errors = run(f"{line} {SHORTLY.get(words[0], '')}")
+        assert status == 0, (line, errors)
+
+
+@pytest.mark.usefixtures("_files")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page not in ("hosts.md", "plugins.md")]
+)
+def test_the_python_runs(page, monkeypatch):
+    def shortly(name, **settled):
+        real = getattr(shiftplug, name)
+        monkeypatch.setattr(shiftplug, name, lambda *given, **more: real(*given, **more | settled), raising=False)
+
+    shortly("provide", ipc=1, iterations=1)
+    shortly("score", epochs=1, networks=1)
+    shortly("evaluate", limit=2)
+    monkeypatch.setattr(shiftplug, "load_model", functools.partial(shiftplug.load_model, size=32))
+    vit = Net()
+    vit[1], vit[7] = torch.nn.GroupNorm(1, 8), torch.nn.LayerNorm(8)
+    scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1)[0], "train": toy_data()}
+    scope["frames"] = sorted(Path("val").rglob("*.png"))[:2]
+    given = set(scope)
+    for code in blocks(page, "python"):
+        exec(code, scope)
+    assert set(scope) - given - {"__builtins__"}
+
+
+@pytest.mark.parametrize("words", [words for words in commands("results.md") if "..." not in words], ids=" ".join)
+def test_the_commands_behind_the_results_have_real_flags(words):
+    command = typer.main.get_command(app).commands[words[0]]
+    flags = {flag for parameter in command.params for flag in parameter.opts}
+    assert {word for word in words if word.startswith("-")} <= flags
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
