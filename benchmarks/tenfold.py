@@ -23,7 +23,7 @@ def net():
 JOBS = {
     "`evaluate` of `tent` on the folder": "evaluate --method tent --model ../net.py:net --data photos",
     "`condense` of the folder, `ipc` 1": "condense --data photos --size 32 --ipc 1 -o iterations=10 --out one",
-    "`condense` of the large set, 3 iterations": "condense --data photos --size 32 --ipc {ipc} -o iterations=3 --out set",
+    "`condense` of a set, 3 iterations": "condense --data photos --size 32 --ipc {ipc} -o iterations=3 --out set",
     "`export` of it as images": "export set --format imagefolder",
     "`export` of it as `dc`": "export set --format dc",
     "`score` of it, 2 epochs": "score set --data photos --limit 500 --epochs 2",

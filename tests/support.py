@@ -1,5 +1,7 @@
 """Small models and data that many tests share."""
 
+import copy
+import functools
 import importlib
 import os
 import random
@@ -16,6 +18,7 @@ from torch import nn
 import shiftplug
 from shiftplug._registry import registry
 from shiftplug.contract._check import options_for
+from shiftplug.toolkit import seeded
 
 # With those of the example plugin, for tests that have its fixture
 METHODS = [entry.name for entry in registry().entries if entry.kind == "method"] + ["tint"]
@@ -128,18 +131,25 @@ def snippets(page, heading, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", section.partition("\n## ")[0], re.DOTALL)
 
 
-def drifting():
-    """A model that has learned `scenes`, and two domains of 25 shifted ones. In eights, each ends in a batch of one."""
-    images, labels = scenes(256)
-    model = nn.Sequential(
-        *(nn.Conv2d(3, 8, 5), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 6))
-    )
-    adam = torch.optim.Adam(model.parameters(), 0.05)
-    for rows in torch.randint(256, (40, 32)):
-        adam.zero_grad()
-        nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
-        adam.step()
-    (dim, one), (noisy, other) = scenes(25, seed=1), scenes(25, seed=2)
+@functools.cache
+def _trained():
+    with seeded(0):
+        images, labels = scenes(512)
+        layers = nn.Conv2d(3, 12, 5), nn.BatchNorm2d(12), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        model = nn.Sequential(*layers, nn.BatchNorm1d(12), nn.Linear(12, 6))
+        adam = torch.optim.Adam(model.parameters(), 0.02)
+        for rows in torch.randint(512, (200, 32)):
+            model[0].weight.data -= model[0].weight.data.mean((2, 3), keepdim=True)  # blind to the blobs
+            adam.zero_grad()
+            nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+            adam.step()
+    return model.eval()
+
+
+def drifting(count=25):
+    """A model that has learned `scenes`, and two domains of shifted ones. In eights, 25 end in a batch of one."""
+    model = copy.deepcopy(_trained())
+    (dim, one), (noisy, other) = scenes(count, seed=1), scenes(count, seed=2)
     return model.eval(), {
         "dim": (0.6 * dim, one),
         "noisy": ((noisy + 0.1 * torch.randn_like(noisy)).clamp(0, 1), other),

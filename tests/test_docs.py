@@ -6,7 +6,6 @@ The snippets of hosts.md and plugins.md are run by those subjects' own tests.
 import functools
 import re
 import shlex
-import shutil
 import struct
 from pathlib import Path
 
@@ -68,7 +67,7 @@ def test_the_commands_run(page, run):
     assert runnable
     for words in runnable:
         line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
-        status, _, errors = run(f"{line} {SHORTLY.get(words[0], '')}")
+        status, _, errors = run(f"{re.sub(r'-o iterations=[0-9]+', '', line)} {SHORTLY.get(words[0], '')}")
         assert status == 0, (line, errors)
 
 
@@ -89,6 +88,7 @@ def test_the_python_runs(page, monkeypatch):
     vit[1], vit[7] = torch.nn.GroupNorm(1, 8), torch.nn.LayerNorm(8)
     scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1)[0], "train": toy_data()}
     scope["frames"] = sorted(Path("val").rglob("*.png"))[:2]
+    shiftplug.provide("dc-fast", toy_data()).save("small.safetensors")
     given = set(scope)
     for code in blocks(page, "python"):
         exec(code, scope)

@@ -1,7 +1,9 @@
 import argparse
+import socket
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -124,10 +126,29 @@ def test_a_fine_tuned_timm_model_sees_what_timms_own_pipeline_gives(tmp_path):
     assert (images[1][0][0] * 255).round().byte().numpy().tobytes() == fitting.convert("L").tobytes()  # not resized
 
 
-def test_a_timm_download_that_fails_says_what_to_do(monkeypatch):
-    def offline(*args, **kwargs):
-        raise ConnectionError("no network")
+def test_a_timm_download_that_cannot_be_made_is_tried_once(monkeypatch, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/weights"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_: url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(timm, "create_model", lambda *_, **__: pytest.fail("timm would retry"))
+        with pytest.raises(ShiftplugError, match=r"fetch its weights by hand.*give the file as the checkpoint"):
+            load_model("timm:resnet18.a1_in1k")
 
-    monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(ShiftplugError, match=r"give the file as the checkpoint.*no network"):
-        load_model("timm:resnet18.a1_in1k")
+
+def test_preprocess_gives_a_frame_as_evaluate_reads_it(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (tmp_path / "a").mkdir()
+    Image.effect_noise((30, 20), 60).save(file := tmp_path / "a/0.png", exif=exif)
+    loaded = load_model(SPEC, size=(8, 6))
+    expected = shiftplug.load_data(tmp_path).fitted(loaded.preprocessing)[0][0]
+    assert expected.shape == (3, 8, 6)
+    upright = np.rot90(np.asarray(Image.open(file)), -1)
+    assert_same([loaded.preprocess(each) for each in (file, str(file), Image.open(file), upright)], [expected] * 4)
+    with pytest.raises(ShiftplugError, match=r"cannot read the image .*missing\.png"):
+        loaded.preprocess(tmp_path / "missing.png")
+    with pytest.raises(ShiftplugError, match="HW or HWC bytes"):
+        loaded.preprocess(torch.rand(3, 8, 8))

@@ -1,8 +1,6 @@
 """Seeded properties of the readers, the saved formats and the method contract."""
 
 import io
-import zipfile
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +75,7 @@ def test_a_damaged_file_is_read_or_refused_in_one_line(name, tmp_path_factory, r
     try:
         read(path)
     except ShiftplugError as error:
-        assert changes or cut  # noqa: PT017 - a refusal is allowed, and not required
+        assert changes or cut
         assert "\n" not in str(error)  # noqa: PT017
 
 

@@ -147,9 +147,7 @@ def test_the_images_held_do_not_grow_with_the_domains(kind, tmp_path):
 
 @pytest.mark.parametrize("name", ["vdp", "vdp-plus"])
 def test_a_stream_repeated_20_times_does_not_decay(name):
-    model, _ = drifting()
-    (dim, one), (noisy, other) = scenes(200, seed=1), scenes(200, seed=2)
-    domains = {"dim": (0.6 * dim, one), "noisy": ((noisy + 0.1 * torch.randn_like(noisy)).clamp(0, 1), other)}
+    model, domains = drifting(200)
     report = shiftplug.evaluate(shiftplug.adapt(name, model), domains, protocol="recurring", rounds=20, batch_size=100)
     assert report.round_errors[0] < 70  # chance is 83
     assert np.mean(report.round_errors[-5:]) <= np.mean(report.round_errors[:2]) + 2

@@ -5,7 +5,7 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from shiftplug._errors import ShiftplugError, brief
+from shiftplug._files import PathLike
 from shiftplug.data._arrays import MAX_LABEL
 from shiftplug.data._preprocessing import Preprocessing
 from shiftplug.data._sets import ImageSet
@@ -87,6 +88,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise ShiftplugError(f"cannot read the image {path}: {brief(error)}") from error
 
 
+def read_image(image: PathLike | Image.Image, to: Preprocessing) -> Tensor:
+    """A file or a PIL image, turned upright, as CHW bytes."""
+    with nullcontext(image) if isinstance(image, Image.Image) else _opened(Path(image).expanduser()) as opened:
+        return as_bytes(ImageOps.exif_transpose(opened), to)
+
+
 class FolderSet(ImageSet):
     """One folder of class folders. `numbers` also covers the classes that only its sibling sets have.
 
@@ -128,11 +135,7 @@ class FolderSet(ImageSet):
         if not (to.channels and to.size):
             self._usual[:] = self._usual or [_usual_shape(self.folder / file for file in self.files)]
             to = replace(to, channels=to.channels or self._usual[0][0], size=to.size or self._usual[0][1])
-        images = []
-        for row in rows.tolist():
-            with _opened(self.folder / self.files[row]) as image:
-                images.append(as_bytes(ImageOps.exif_transpose(image), to))
-        return torch.stack(images)
+        return torch.stack([read_image(self.folder / self.files[row], to) for row in rows.tolist()])
 
     def check(self, rows: Tensor) -> None:
         for row in rows.tolist():

@@ -16,7 +16,7 @@ from shiftplug._limits import check_memory
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether it is in Fortran order, and the type
 
 
-class Archive(NpzFile):  # type: ignore[type-arg]
+class Archive(NpzFile):
     """Reads like NumPy's own. Objects are never unpickled."""
 
     source: str

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shiftplug._errors import ShiftplugError
 from shiftplug._method import Method, adapt
-from shiftplug._records import environment, fingerprint
+from shiftplug._records import environment, fingerprint, plain
 from shiftplug._runtime import Progress
 from shiftplug.data._sets import ImageSet
 from shiftplug.evaluation._journal import Journal, code_of
@@ -71,11 +71,11 @@ class Sweep:
             raise ShiftplugError("the protocol reset would forget the loaded state before the first batch")
         self.contenders, self.model, self.device = contenders, model, device
         self.streams: list[Stream] = []
-        plain = Method(model).to(device)
+        source = Method(model).to(device)
         for level, protocol, size, views, seed in product(c.severities, c.protocols, c.batch_sizes, c.views, c.seeds):
             rounds = c.rounds if protocol == "recurring" or "recurring" not in c.protocols else None
             settings: dict[str, Any] = {"rounds": rounds, "batch_size": size, "limit": c.limit, "views": views}
-            self.streams.append(open_stream(plain, load(level, seed), protocol=protocol, seed=seed, **settings))
+            self.streams.append(open_stream(source, load(level, seed), protocol=protocol, seed=seed, **settings))
 
         self.prompting: set[str] = set()  # the names of the methods that show a prompted image
         self.savable = True
@@ -120,7 +120,8 @@ class Sweep:
         watched = glimpses and name in self.prompting and name not in self.glimpses
         state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
         data = [[domain.name, domain.data.origin] for domain in stream.domains]
-        key = [method.provenance, state, code_of(method), stream.record(), data, environment(self.device)]
+        # A copy, since a method may settle its options at the first batch.
+        key = plain([method.provenance, state, code_of(method), stream.record(), data, environment(self.device)])
         kept = None if watched or save_state is not None else journal.find(key)
         if kept is not None and kept.provenance["data"] == self._data(stream):
             return kept, True

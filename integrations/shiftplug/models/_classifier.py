@@ -1,15 +1,21 @@
 """Gives any network one interface: images on the [0, 1] scale in, plain logits out."""
 
+import os
 from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from shiftplug._errors import ShiftplugError
+from shiftplug._files import PathLike
 from shiftplug._records import fingerprint
+from shiftplug.data._folders import read_image
 from shiftplug.data._preprocessing import Preprocessing
+from shiftplug.data._sets import as_float
 
 
 class Classifier(nn.Module):
@@ -33,6 +39,14 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return as_logits(self.network((images - self.mean) / self.std))
+
+    def preprocess(self, image: PathLike | Image.Image | np.ndarray[Any, Any]) -> Tensor:
+        """A file, a PIL image or an RGB array of bytes, as `evaluate` reads one: float CHW, at the model's size."""
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] in ((), (3,), (4,)):
+            image = Image.fromarray(image)
+        if not isinstance(image, str | os.PathLike | Image.Image):
+            raise ShiftplugError("preprocess takes one image: a path, a PIL image, or an array of HW or HWC bytes")
+        return as_float(read_image(image, self.preprocessing))
 
 
 def as_logits(output: Any) -> Tensor:

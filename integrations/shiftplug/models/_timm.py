@@ -1,5 +1,8 @@
 """`timm:NAME`: a timm model, with the preprocessing of its weights."""
 
+import os
+from contextlib import suppress
+
 from torch import Tensor, nn
 
 from shiftplug._errors import ShiftplugError, brief
@@ -13,6 +16,8 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
     if ":" not in name and not timm.is_model(name):  # "hf-hub:" and the like are timm's to judge
         raise ShiftplugError(f"timm has no model {name!r}; timm.list_models(pretrained=True) gives the names")
     try:
+        if weights is None and ":" not in name:
+            _reach_hub(getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None))
         network = timm.create_model(name, pretrained=weights is None)
     except Exception as error:
         raise ShiftplugError(
@@ -37,3 +42,16 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
     )
+
+
+def _reach_hub(repository: str | None) -> None:
+    """Fail now if weights that are not cached cannot be fetched. The download itself would retry for a minute."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    files = ("model.safetensors", "pytorch_model.bin")
+    if not repository or os.environ.get("TIMM_USE_OLD_CACHE"):
+        return
+    if not any(isinstance(hub.try_to_load_from_cache(repository, file), str) for file in files):
+        with suppress(HfHubHTTPError):  # it answered, and the rest is timm's to judge
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, files[0]))
