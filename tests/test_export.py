@@ -130,6 +130,9 @@ def test_the_command_names_its_outputs_and_reports_clipping(run):
         "25.00%",
     ]
     assert run("export set.safetensors --format npz")[1].split()[-5:] == ["npz", "set.npz", "2", "2", "0.00%"]
+    shutil.copytree("set-images", "my photos/train")
+    run("condense --provider random --data 'my photos' --ipc 1 --out own.safetensors")
+    assert "res_DC_my-photos_ConvNet_1ipc.pt" in run("export own.safetensors --format dc")[1]
     run("condense --provider random --data toy.npz --ipc 2 --out toy.safetensors")
     assert run("export toy.safetensors --format dc")[0] == 0
     out = run("score toy.safetensors res_DC_toy_ConvNet_2ipc.pt --data toy.npz --epochs 3 --json -")[1]

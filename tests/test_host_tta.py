@@ -131,3 +131,8 @@ def test_bad_arguments_are_one_line(arguments, cause, run):
     status, _, errors = run(f"host tta {arguments}")
     assert (status, errors.count("\n")) == (1, 1)
     assert cause in errors
+
+
+def test_host_alone_lists_the_hosts(run):
+    status, out, _ = run("host")
+    assert (status, "tta" in out) == (0, True)

@@ -26,10 +26,10 @@ def check_writable(path: PathLike, room: int = 1) -> None:
     folder = next(parent for parent in target.parents if parent.exists())
     try:
         tempfile.TemporaryFile(dir=folder).close()
-        free = shutil.disk_usage(folder).free
+        disk = shutil.disk_usage(folder)
     except OSError as error:
         raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
-    if free < room:
+    if disk.total and (free := disk.free) < room:  # a mounted bucket may report no size at all
         needs = f"has {free / 1e6:,.1f} MB free, and this needs {room / 1e6:,.1f} MB" if free else "is full"
         raise ShiftplugError(f"cannot write {path}: its disk {needs}; make room, or choose another place")
 
@@ -62,9 +62,11 @@ def whole_folder(path: PathLike) -> Iterator[Path]:
     try:
         partial.mkdir(parents=True)
         yield partial
-        target.mkdir(exist_ok=True)  # an empty one stays, since a shell may be in it
-        for entry in list(partial.iterdir()):
-            shutil.move(entry, target)
+        if target.exists():  # an empty one stays, since a shell may be in it
+            for entry in list(partial.iterdir()):
+                shutil.move(entry, target)
+        else:
+            partial.rename(target)
     except OSError as error:
         raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
     finally:

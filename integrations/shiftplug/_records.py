@@ -23,7 +23,8 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
 
 def environment(device: torch.device) -> dict[str, Any]:
     """The hardware and the versions."""
-    hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    hardware = f"{platform.machine()}, {threads} thread{'' if threads == 1 else 's'}"
     return {
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,

@@ -22,7 +22,7 @@ for command in (
     _export.export,
     _check.check,
 ):
-    app.command()(command)
+    app.command(short_help=str(command.__doc__).partition(". ")[0].partition("\n")[0].rstrip("."))(command)
 app.add_typer(_host.hosts, name="host")
 
 

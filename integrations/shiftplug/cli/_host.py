@@ -13,9 +13,15 @@ from shiftplug.cli import _arguments as arguments
 hosts = typer.Typer(help="Run another tool's script with our methods in it.", rich_markup_mode=None)
 
 
-@hosts.command()
+@hosts.callback(invoke_without_command=True)
+def host(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+@hosts.command(short_help="Run test-time-adaptation's test_time.py.")
 def tta(
-    own: Annotated[list[str] | None, typer.Argument(metavar="-- ARGUMENTS...", help="Those of test_time.py.")] = None,
+    own: Annotated[list[str] | None, typer.Argument(metavar="-- ITS_ARGUMENTS", help="Those of test_time.py.")] = None,
     *,
     repo: Annotated[Path, typer.Option(metavar="DIR", help="A checkout of mariodoebler/test-time-adaptation.")],
     method: Annotated[str | None, typer.Option(metavar="NAME", help="One of ours [its MODEL.ADAPTATION].")] = None,

@@ -1,5 +1,6 @@
 """Where a command's output goes: results to standard output, and progress to standard error."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,7 +41,7 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         progress.TextColumn("elapsed,"),
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
-        console=Console(stderr=True),
+        console=Console(stderr=True, width=None if sys.stderr.isatty() else 160),
         speed_estimate_period=600,  # one step of a large condensation can outlast the default window
         redirect_stdout=False,
     )

@@ -47,7 +47,8 @@ class _Unread:
 def usual_name(small: "CondensedSet") -> str:
     """As the authors' code would call the file."""
     source = str(small.provenance.get("data", {}).get("source", ""))
-    data = NAMES[source][0] if source in NAMES else re.sub(r"[\W_]+", "-", Path(source).stem).strip("-")[:100]
+    path = Path(source).parent if Path(source).stem.lower() in ("train", "training") else Path(source)
+    data = NAMES[source][0] if source in NAMES else re.sub(r"[\W_]+", "-", path.stem).strip("-")[:100]
     return f"res_DC_{data or 'data'}_ConvNet_{len(small) // len(small.labels.unique())}ipc.pt"
 
 

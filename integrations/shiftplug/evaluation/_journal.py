@@ -17,9 +17,9 @@ from shiftplug._records import plain
 from shiftplug.evaluation._results import Report, Score, read_results, results_json
 
 
-def code_of(module: nn.Module) -> dict[str, str]:
-    """A hash of each file that defines one of its layers, so that a run is repeated once its code is edited."""
-    found = {}
+def made_of(module: nn.Module) -> dict[str, str]:
+    """Its layers, and a hash of each file that defines one, so that a run is repeated once its code is edited."""
+    found = {"layers": str(module)}
     for kind in {type(layer) for layer in module.modules()}:
         with suppress(TypeError, OSError):  # it has no file
             found[inspect.getfile(kind)] = hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()

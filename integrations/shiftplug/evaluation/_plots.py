@@ -48,15 +48,18 @@ def _draw_errors(axes: Axes, rows: Sequence[Row]) -> None:
     groups = np.array_split(np.arange(total), min(total, _POINTS))
     places = [group.mean() + 0.5 for group in groups]
     handles, labels = [], []
-    for row in rows:
+    # Earlier lines are wider, so that one still shows where a later one covers it exactly.
+    for row, width in zip(rows, np.linspace(1, min(len(rows), 3), len(rows))[::-1], strict=True):
         errors = np.mean([report.batch_errors for report in row.reports if len(report.batch_errors) == total], axis=0)
         heights = [errors[group].mean() for group in groups]
-        (line,) = axes.plot(places, heights, linewidth=1, marker="." if total < 20 else "")
+        (line,) = axes.plot(
+            places, heights, linewidth=width, marker="." if total < 20 else "", markersize=4 + 2 * width
+        )
         handles.append(line)
         labels.append(row.label)
         if shifts := row.reports[0].shifts:
             at = np.add(shifts, 0.5)
-            handles += axes.plot(at, np.interp(at, places, heights), "v", color=line.get_color(), markersize=5)
+            handles += axes.plot(at, np.interp(at, places, heights), "v", color=line.get_color(), markersize=7)
             labels.append("a shift that it detected")
     named = [next(same) for _, same in groupby(starts, key=lambda start: start[0])]
     named = named[:: math.ceil(len(named) / _MOST_NAMES)]

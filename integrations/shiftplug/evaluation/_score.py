@@ -17,7 +17,7 @@ from shiftplug._records import environment, plain
 from shiftplug._runtime import Progress, choose_device, learning, no_progress, seeded
 from shiftplug.data._condensed import CondensedSet
 from shiftplug.data._wrap import Data, as_image_set
-from shiftplug.evaluation._journal import code_of
+from shiftplug.evaluation._journal import made_of
 from shiftplug.evaluation._results import Score
 from shiftplug.evaluation._score_groups import pooled, summary
 from shiftplug.evaluation._test_set import TestSet
@@ -97,8 +97,7 @@ class Trial:
         return [
             self.provenance,
             lesson.arch,
-            str(network),
-            code_of(network),
+            made_of(network),
             lesson.augment,
             lesson.epochs,
             self.networks,

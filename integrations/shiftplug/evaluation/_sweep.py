@@ -15,7 +15,7 @@ from shiftplug._method import Method, adapt
 from shiftplug._records import environment, fingerprint, plain
 from shiftplug._runtime import Progress
 from shiftplug.data._sets import ImageSet
-from shiftplug.evaluation._journal import Journal, code_of
+from shiftplug.evaluation._journal import Journal, made_of
 from shiftplug.evaluation._memory import release_memory
 from shiftplug.evaluation._online import play, read_through
 from shiftplug.evaluation._plots import Glimpse, glimpse
@@ -121,7 +121,7 @@ class Sweep:
         state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
         data = [[domain.name, domain.data.origin] for domain in stream.domains]
         # A copy, since a method may settle its options at the first batch.
-        key = plain([method.provenance, state, code_of(method), stream.record(), data, environment(self.device)])
+        key = plain([method.provenance, state, made_of(method), stream.record(), data, environment(self.device)])
         kept = None if watched or save_state is not None else journal.find(key)
         if kept is not None and kept.provenance["data"] == self._data(stream):
             return kept, True
