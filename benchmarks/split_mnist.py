@@ -1,4 +1,4 @@
-"""Split MNIST in Avalanche, with a replay buffer from each provider at equal memory. Needs the extra `avalanche`.
+"""Split MNIST in Avalanche, with a replay buffer from a provider. Needs the extra `avalanche`.
 
 python benchmarks/split_mnist.py --root $SHIFTPLUG_TEST_DATA
 
@@ -19,9 +19,9 @@ from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from shiftplug.hosts.avalanche import CondensedBuffer
 
 
-def final_accuracy(benchmark: Any, provider: str, ipc: int, seed: int) -> float:
+def final_accuracy(benchmark: Any, provider: str, options: dict[str, str], ipc: int, seed: int) -> float:
     torch.manual_seed(seed)
-    model, buffer = SimpleMLP(num_classes=10), CondensedBuffer(10 * ipc, provider, ipc=ipc, seed=seed)
+    model, buffer = SimpleMLP(num_classes=10), CondensedBuffer(10 * ipc, provider, ipc=ipc, options=options, seed=seed)
     strategy = Naive(
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9),
@@ -40,18 +40,19 @@ def final_accuracy(benchmark: Any, provider: str, ipc: int, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", required=True)
-    parser.add_argument("--providers", default="random,dc-fast")
+    parser.add_argument("--provider", default="dc-fast")
+    parser.add_argument("-o", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--ipc", type=int, default=1)
     parser.add_argument("--seeds", type=int, default=3, help="Each has its own order of classes")
     args = parser.parse_args()
 
-    for provider in args.providers.split(","):
-        found = [
-            final_accuracy(SplitMNIST(5, seed=seed, dataset_root=args.root), provider, args.ipc, seed)
-            for seed in range(args.seeds)
-        ]
-        each = ", ".join(f"{accuracy:.1f}" for accuracy in found)
-        print(f"{provider}, {10 * args.ipc} images: {statistics.fmean(found):.1f} ({each})", flush=True)
+    options = dict(pair.split("=", 1) for pair in args.o)
+    found = [
+        final_accuracy(SplitMNIST(5, seed=seed, dataset_root=args.root), args.provider, options, args.ipc, seed)
+        for seed in range(args.seeds)
+    ]
+    each = ", ".join(f"{accuracy:.1f}" for accuracy in found)
+    print(args.provider, *args.o, f"with {10 * args.ipc} images: {statistics.fmean(found):.1f} ({each})")
 
 
 if __name__ == "__main__":

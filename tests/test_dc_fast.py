@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shiftplug
+from plugin_dc._fast._contrast import with_real_contrast
 from plugin_dc._fast._head import Real, trained_distance, untrained_distance
 from plugin_dc._fast._options import FastOptions, iterations_for
 from plugin_dc._fast._start import centres, packed
@@ -185,3 +186,20 @@ def test_matching_improves_on_the_class_means_of_cifar10(reference, device):
         for count in (0, 80)
     )
     assert matched > means + 3
+
+
+def test_the_images_get_the_real_contrast_only_where_the_network_cannot_tell():
+    real = torch.tensor([0.0, 1.0]).repeat(4, 1, 8, 4)
+    real[2:] = real[2:] / 2 + 0.25  # normalised, the classes' RMS are 2 and 1 over the root of 2.5
+    data, faded = shiftplug.ClassImages((real, [0, 0, 1, 1])), 0.3 * torch.randn(2, 3, 1, 8, 8)
+    blind, mlp = (build_network(arch, data.shape, 2) for arch in ("convnet-narrow", "mlp"))
+    restored = with_real_contrast(faded, data, blind)
+    torch.testing.assert_close(restored.square().mean((2, 3, 4)), torch.tensor([[4.0], [1.0]]).expand(2, 3) / 2.5)
+    torch.testing.assert_close(blind(restored[0]), blind(faded[0]), atol=1e-2, rtol=0)
+    assert with_real_contrast(faded, data, mlp) is faded
+
+
+def test_a_set_does_not_fade():
+    images, labels = toy_data(shape=(1, 8, 8))
+    small = shiftplug.provide("dc-fast", (images, labels), ipc=1, iterations=30, smooth=10)
+    assert small.normalized()[0].std() == pytest.approx(1, abs=0.1)

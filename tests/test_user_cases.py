@@ -97,10 +97,13 @@ def test_class_names_stay_text_and_exports_stay_inside(run):
 
 
 @pytest.mark.parametrize("provider", BRIEFLY)
-def test_large_images_condense_and_score(provider, run):
-    images, labels = toy_data(1, (3, 128, 128), classes=2)
-    np.savez("large.npz", images=images, labels=labels)
-    assert condensed(run, "large.npz", provider, "--ipc 1").images.shape == (2, 3, 128, 128)
+@pytest.mark.parametrize(
+    "shape", [(3, 28, 28), (1, 28, 20), (1, 30, 30), (3, 32, 48), (1, 8, 8), (3, 128, 128)], ids=str
+)
+def test_any_shape_condenses_and_scores(provider, shape, run):
+    images, labels = toy_data(1, shape, classes=2)
+    np.savez("shaped.npz", images=images, labels=labels)
+    assert condensed(run, "shaped.npz", provider, "--ipc 1").images.shape == (2, *shape)
 
 
 @pytest.mark.parametrize("provider", BRIEFLY)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from plugin_dc._fast._contrast import with_real_contrast
 from plugin_dc._fast._options import FastOptions, iterations_for
 from plugin_dc._fast._start import first_images
 from plugin_dc._fast._steps import FastSteps
@@ -20,7 +21,8 @@ def dc_fast(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     if o.pack and min(data.shape[1:]) < 2:
         raise ShiftplugError("pack needs images of 2 x 2 pixels or more")
     data = data.to(run.device)
-    steps = FastSteps(data, network_factory(o.arch, data.shape, len(data)), o, run)
+    fresh = network_factory(o.arch, data.shape, len(data))
+    steps = FastSteps(data, fresh, o, run)
 
     if run.restore():  # the loop will fill them in
         synthetic = torch.zeros(len(data), ipc, *data.shape, device=run.device)
@@ -32,6 +34,9 @@ def dc_fast(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     adam = torch.optim.Adam([synthetic], betas=(0.9, 0.99), eps=min(1e-8, 5e-3 / synthetic.numel()))
     iterations = iterations_for(4 * ipc if o.pack else ipc) if o.iterations is None else o.iterations
     losses = learn(steps, synthetic, adam, iterations, o.outer, run)
+    if iterations:
+        with seeded(run.seed, 0):
+            synthetic = with_real_contrast(synthetic, data, fresh())
 
     images = denormalize(synthetic.flatten(0, 1), data.mean, data.std)
     labels = torch.arange(len(data)).repeat_interleave(ipc)
