@@ -72,7 +72,7 @@ def test_a_large_npz_is_checked_to_its_end(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "nan.npz") as whole, zipfile.ZipFile(tmp_path / "cut.npz", "w") as cut:
         cut.writestr("images.npy", whole.read("images.npy")[:-3000])
         cut.writestr("labels.npy", whole.read("labels.npy"))
-    with pytest.raises(ValueError, match=r"cannot read .*cut\.npz"):
+    with pytest.raises(ValueError, match=r"cut\.npz is damaged"):
         shiftplug.load_data(tmp_path / "cut.npz")
 
 
