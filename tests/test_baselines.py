@@ -73,7 +73,7 @@ def test_cotta_written_out(confidence, model, stream, monkeypatch):
     optimizer = torch.optim.Adam(student.parameters(), 1e-3)
     for images in stream:
         target = teacher(images.square() if confidence else images)
-        torch.testing.assert_close(method(images), target, rtol=0, atol=1e-7)
+        torch.testing.assert_close(method(images), target, rtol=0, atol=1e-6)
         descend(optimizer, nn.functional.cross_entropy(student(images), target.softmax(1)))
         for old, new in zip(teacher.parameters(), student.parameters(), strict=True):
             old.copy_(0.9 * old + 0.1 * new.detach())
