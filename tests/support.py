@@ -18,6 +18,7 @@ from torch import nn
 import shiftplug
 from shiftplug._registry import registry
 from shiftplug.contract._check import options_for
+from shiftplug.contract._lines import snapshot as snapshot
 from shiftplug.toolkit import seeded
 
 # With those of the example plugin, for tests that have its fixture
@@ -90,10 +91,6 @@ def write_folder(folder, images, labels, classes):
         (folder / classes[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(folder / classes[label] / f"{index:03}.png")
     return folder
-
-
-def snapshot(module):
-    return {key: value.clone() for key, value in module.state_dict().items()}
 
 
 def assert_same(actual, expected):
