@@ -215,6 +215,11 @@ def _check_same_model(saved: dict[str, Any], given: dict[str, Any]) -> None:
             raise ShiftplugError(f"it was learned with the {name} {then}, and this model has another")
 
 
+def is_method(thing: object) -> bool:
+    """A plugin may keep the contract without the base class."""
+    return isinstance(thing, nn.Module) and hasattr(thing, "reset") and hasattr(thing, "predict")
+
+
 def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> Method:
     """Wrap a copy of `model` in the registered method `name`. Further keywords are the method's options."""
     entry = registry().select("method", name)
@@ -223,10 +228,9 @@ def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> M
     factory = entry.load()
     with learning(), seeded(seed):
         method = factory(model, seed=seed, **values)
-    if not (isinstance(method, nn.Module) and hasattr(method, "reset") and hasattr(method, "predict")):
+    if not is_method(method):
         raise ShiftplugError(f"{entry.full_name} did not return an nn.Module with reset() and predict()")
     described = method.provenance["model"] if isinstance(method, Method) else describe_model(model)
     record = {"method": entry.name, "owner": f"{entry.owner} {entry.version}", "options": values, "seed": seed}
-    built: Any = method  # a plugin may keep the contract without the base class
-    built.provenance = record | {"model": described}
-    return built
+    method.provenance = record | {"model": described}
+    return method

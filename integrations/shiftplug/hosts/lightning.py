@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 import shiftplug
 from shiftplug._errors import ShiftplugError, whole_number
 from shiftplug._files import PathLike, cache_folder, check_writable
+from shiftplug._method import is_method
 from shiftplug._provider import providing
 from shiftplug._records import plain
 from shiftplug._registry import registry
@@ -154,7 +155,7 @@ class AdaptingModule(LightningModule):
 
     def __init__(self, method: shiftplug.Method, *, reset: bool = False) -> None:
         super().__init__()
-        if not (isinstance(method, torch.nn.Module) and hasattr(method, "reset")):
+        if not is_method(method):
             raise ShiftplugError("AdaptingModule takes a method, such as adapt('vdp', model)")
         self.method, self._resets = method, reset
 

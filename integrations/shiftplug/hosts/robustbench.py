@@ -10,6 +10,7 @@ from torch import nn
 import shiftplug
 from shiftplug._errors import ShiftplugError
 from shiftplug._files import PathLike
+from shiftplug._method import is_method
 from shiftplug.data._official import FOLDERS
 from shiftplug.models._robustbench import import_robustbench
 
@@ -41,7 +42,7 @@ def benchmark(
     if f"{name}-c" not in FOLDERS:
         known = ", ".join(each.removesuffix("-c") for each in FOLDERS)
         raise ShiftplugError(f"unknown dataset {name!r}; datasets: {known}")
-    method: Any = model if hasattr(model, "reset") and hasattr(model, "predict") else shiftplug.adapt("source", model)
+    method: Any = model if is_method(model) else shiftplug.adapt("source", model)
     domains = shiftplug.load_domains(f"{name}-c", root=data_dir, corruptions=corruptions, severity=severity)
     method.reset()
     return shiftplug.evaluate(method, domains, batch_size=batch_size, limit=n_examples, device=device)
