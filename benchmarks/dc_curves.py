@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import shiftplug
 
 CORESETS = ("random", "herding", "k-center", "forgetting")
-ITERATIONS = {1: {"dc-fast": (0, 30, 125, 500), "dc": (5, 25)}, 10: {"dc-fast": (0, 100, 400, 1600), "dc": (1,)}}
+ITERATIONS = {1: {"dc-fast": (0, 30, 100, 300, 1000), "dc": (5, 25)}, 10: {"dc-fast": (0, 100, 400, 1600), "dc": (1,)}}
 PUBLISHED = {1: {"DC": 28.3, "random": 14.4}, 10: {"DC": 44.9, "random": 26.0}}  # by Zhao, Mopuri and Bilen
 
 

@@ -104,7 +104,7 @@ def test_features_are_differentiable_when_the_images_are(arch):
 
 
 def test_the_default_effort_grows_with_the_images_up_to_a_limit():
-    assert [iterations_for(images) for images in (1, 4, 10, 50)] == [500, 1000, 1600, 2000]
+    assert [iterations_for(images) for images in (1, 2, 4, 10, 50)] == [300, 600, 1000, 1600, 2000]
 
 
 def test_centres_are_the_clusters_means():

@@ -30,5 +30,5 @@ class FastOptions:
 
 
 def iterations_for(images: int) -> int:
-    """More images of a class take longer to settle: 500 iterations for one, and 2,000 from sixteen."""
-    return min(2000, 100 * round(5 * math.sqrt(images)))
+    """More images of a class take longer to settle: 300 iterations for one, 1,000 for four, and 2,000 from sixteen."""
+    return min(2000, 300 * images, 100 * round(5 * math.sqrt(images)))
