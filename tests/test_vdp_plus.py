@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import plugin_vdp
 import shiftplug
 from plugin_vdp._plus._backbone import Backbone
 from plugin_vdp._plus._fit import Fitter
-from plugin_vdp._plus._prompt import Prompt
+from plugin_vdp._plus._prompt import Prompt, split
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug.evaluation import _plots as plots
 from shiftplug.toolkit import sample_images, seeded
@@ -86,8 +87,14 @@ def test_the_steps_lower_the_distance_to_the_source(network):
     assert after < 0.9 * before
 
 
-def test_the_guard_drops_a_harmful_prompt(network):
-    guarded, bare = (error(adapt("vdp-plus", network, lr=20, without=part), "clean") for part in (None, "guard"))
+def test_the_guard_drops_a_harmful_prompt(network, monkeypatch):
+    def bleach(self, start, descent, images, rates, size):  # a huge lr harms only by luck of rounding
+        theta = torch.zeros_like(start.theta)
+        split(theta)["offset"].fill_(5)
+        return replace(descent, done=descent.done + len(rates), theta=theta)
+
+    monkeypatch.setattr(Fitter, "descend", bleach)
+    guarded, bare = (error(adapt("vdp-plus", network, without=part), "clean") for part in (None, "guard"))
     assert guarded <= error(adapt("source", network), "clean") + 1 < bare - 10
 
 
