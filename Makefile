@@ -8,7 +8,7 @@ demo: install  # both jobs on scikit-learn's digits; leaves pictures in shiftplu
 	$(BIN)/shiftplug demo
 
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check
