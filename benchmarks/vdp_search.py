@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shiftplug
-from plugin_vdp._vdp import AUGMENTATIONS, VDP
+from plugin_vdp._published.method import AUGMENTATIONS, VDP
 from shiftplug.toolkit import seeded
 
 
@@ -30,7 +30,8 @@ def loss_fall(method: VDP, images: Tensor, batch_size: int, passes: int) -> floa
     with seeded(0, device=images.device):
         for batch in images.split(batch_size) * passes:
             corner = method.student.place(batch, method.options.placement)
-            target = method.model(AUGMENTATIONS[method.options.augment](method.teacher(batch, corner))).softmax(1)
+            augment = AUGMENTATIONS[method.options.augment]
+            target = method.model(augment(method.teacher(batch, corner), torch.default_generator)).softmax(1)
             bare, prompted = (F.cross_entropy(method.model(x), target) for x in (batch, method.student(batch, corner)))
             falls.append(1000 * float(bare - prompted))
     return statistics.fmean(falls)

@@ -1,17 +1,8 @@
 """Dataset condensation with gradient matching (Zhao, Mopuri and Bilen, ICLR 2021)."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import lazy_loader as _lazy_loader
 
-if _TYPE_CHECKING:
-    from plugin_dc._dc import condense
+# __init__.pyi says where each name is. It is imported on first use, so that listing plugins imports no torch.
+__getattr__, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
 
 __all__ = ["condense"]
-
-
-def __getattr__(name: str) -> object:
-    """Import on first use: loading the entry point runs this file, and must not import torch."""
-    if name != "condense":
-        raise AttributeError(f"module 'plugin_dc' has no attribute {name!r}")
-    from plugin_dc._dc import condense
-
-    return condense

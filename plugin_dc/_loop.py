@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug import Run, ShiftplugError
-from shiftplug.toolkit import seeded
+from shiftplug.toolkit import global_generators, seeded
 
 _LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
 
@@ -34,15 +34,15 @@ def learn(
 ) -> list[float]:
     """Take `outer` steps of `synthetic` on each of `iterations` networks. Returns the losses, as means over classes."""
     losses = torch.zeros(min(iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
-    lasting: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses}
-    done, total = run.restore(**lasting), iterations * outer
+    run_state: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses}
+    done, total = run.restore(**run_state), iterations * outer
 
     for iteration in range(done // outer, iterations):
         with seeded(run.seed, 1, iteration, device=run.device):
-            network, passing = recipe.begin()
-            passing |= _generators(run.device)
+            network, network_state = recipe.begin()
+            network_state |= global_generators(run.device)
             if done % outer:  # it stopped within this iteration
-                run.restore(**passing)
+                run.restore(**network_state)
             for step in range(done % outer + 1, outer + 1):
                 loss, synthetic.grad = recipe.match(network, synthetic)
                 optimizer.param_groups[0]["lr"] = recipe.rate(done / total)
@@ -52,14 +52,9 @@ def learn(
                 _check_finite([loss, synthetic, *network.parameters()], iteration + 1, step, recipe.remedy, run)
                 losses[iteration * len(losses) // iterations] += torch.tensor([float(loss), len(synthetic)])
                 done += 1
-                run.keep(done, **lasting, **(passing if step < outer else {}))
+                run.keep(done, **run_state, **(network_state if step < outer else {}))
                 run.progress(done, total)
     return [round(float(summed / count), 3) for summed, count in losses]
-
-
-def _generators(device: torch.device) -> dict[str, torch.Generator]:
-    gpu = {"gpu_random": torch.cuda.default_generators[device.index or 0]} if device.type == "cuda" else {}
-    return {"random": torch.default_generator} | gpu
 
 
 def _check_finite(tensors: list[Tensor], iteration: int, step: int, remedy: str, run: Run) -> None:

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 import shiftplug
-from plugin_dc._fast._options import FastOptions
-from plugin_dc._options import DSAOptions, Options
+from plugin_dc._fast.options import FastOptions
+from plugin_dc._published.options import DSAOptions, Options
 
 
 @shiftplug.hookimpl
 def register_providers(register: Callable[..., None]) -> None:
-    register("dc", "plugin_dc._dc:dc", options=Options, summary="Gradient matching, as published")
-    register("dsa", "plugin_dc._dc:dc", options=DSAOptions, summary="dc with differentiable Siamese augmentation")
-    register(
-        "dc-fast",
-        "plugin_dc._fast._provider:dc_fast",
-        options=FastOptions,
-        summary="Our own gradient matching, on the last layer of narrow networks",
-    )
+    quick = {"iterations": 2, "outer": 2, "real_batch": 4}
+    for name, options, summary in (
+        ("dc", Options, "Gradient matching, as published"),
+        ("dsa", DSAOptions, "dc with differentiable Siamese augmentation"),
+    ):
+        factory = "plugin_dc._published.provider:dc"
+        register(name, factory, options=options, summary=summary, quick_options=quick | {"inner": 1})
+    summary = "Our own gradient matching, on the last layer of narrow networks"
+    register("dc-fast", "plugin_dc._fast.provider:dc_fast", options=FastOptions, summary=summary, quick_options=quick)

@@ -3,20 +3,9 @@
 `VDP` is the paper's method, and `VDPPlus` is ours.
 """
 
-from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import lazy_loader as _lazy_loader
 
-if _TYPE_CHECKING:
-    from plugin_vdp._plus._method import VDPPlus
-    from plugin_vdp._vdp import VDP
+# __init__.pyi says where each name is. It is imported on first use, so that listing plugins imports no torch.
+__getattr__, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
 
 __all__ = ["VDP", "VDPPlus"]
-
-_HOMES = {"VDP": "_vdp", "VDPPlus": "_plus._method"}
-
-
-def __getattr__(name: str) -> object:
-    """Import on first use: loading the entry point runs this file, and must not import torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'plugin_vdp' has no attribute {name!r}")
-    return getattr(_import_module(f"plugin_vdp.{_HOMES[name]}"), name)

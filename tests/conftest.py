@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from shiftplug._registry import registry
+from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import main
 from shiftplug.toolkit import seeded
 from support import Net, toy_data

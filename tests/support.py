@@ -16,10 +16,13 @@ from PIL import Image
 from torch import nn
 
 import shiftplug
-from shiftplug._registry import registry
-from shiftplug.contract._check import options_for
-from shiftplug.contract._lines import snapshot as snapshot
+from shiftplug._check import options_for
+from shiftplug._core.plugins.contract import snapshot as snapshot
+from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import seeded
+
+TESTS = Path(__file__).parent
+ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
 
 # With those of the example plugin, for tests that have its fixture
 METHODS = [entry.name for entry in registry().entries if entry.kind == "method"] + ["tint"]
@@ -124,7 +127,7 @@ def host(name):
 
 def snippets(page, heading, language="python"):
     """The code in a section of the manual."""
-    section = (Path(__file__).parents[1] / "docs" / page).read_text().partition(f"# {heading}\n")[2]
+    section = (ROOT / "docs" / page).read_text().partition(f"# {heading}\n")[2]
     return re.findall(rf"```{language}\n(.*?)```", section.partition("\n## ")[0], re.DOTALL)
 
 

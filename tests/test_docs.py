@@ -16,9 +16,8 @@ import typer
 
 import shiftplug
 from shiftplug.cli._app import app
-from support import Net, batches, toy_data, write_folder
+from support import ROOT, Net, batches, toy_data, write_folder
 
-ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 SHORTLY = {
     "evaluate": "--limit 4 --size 32",

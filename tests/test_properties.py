@@ -1,7 +1,6 @@
 """Seeded properties of the readers, the saved formats and the method contract."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +11,9 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
-from shiftplug.evaluation._results import read_results
-from support import METHODS, Net, assert_same, batches, snapshot, toy_data, write_folder
+from shiftplug._reports.results import read_results
+from support import FIXTURES, METHODS, Net, assert_same, batches, snapshot, toy_data, write_folder
 
-FIXTURES = Path(__file__).with_name("fixtures")
 NAMES = st.text(st.characters(categories=["L", "N"], include_characters=" =-+'"), min_size=1, max_size=8)
 
 

@@ -11,14 +11,15 @@ import torchvision
 
 import plain_dc
 import shiftplug
-from plugin_dc._matching import Pair, image_gradients
+from plugin_dc._published.matching import Pair, image_gradients
 from shiftplug.toolkit import Backprop, build_network, normalize
+from support import ROOT
 
 
 @pytest.fixture(scope="module")
 def resnet20(reference):
     checkpoint = reference("weights/cifar10_resnet20.th")
-    shared = Path(os.environ.get("SHIFTPLUG_SHARED", Path(__file__).parents[2] / "shared"))
+    shared = Path(os.environ.get("SHIFTPLUG_SHARED", ROOT.parent / "shared"))
     spec = f"{reference(shared.resolve() / 'cifar_resnet.py')}:resnet20"
     return shiftplug.load_model(spec, checkpoint=checkpoint, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 

@@ -12,8 +12,9 @@ import torch
 import release_cases as cases
 import shiftplug
 from pin import load_packages
+from support import FIXTURES
 
-RELEASES = sorted(Path(__file__).parents[1].glob("fixtures/release-*"))
+RELEASES = sorted(FIXTURES.glob("release-*"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)

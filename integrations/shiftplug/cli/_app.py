@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shiftplug._errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _check, _condense, _demo, _evaluate, _export, _host, _plugins, _report, _score
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

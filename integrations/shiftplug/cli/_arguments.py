@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from shiftplug._errors import ShiftplugError
-from shiftplug._files import check_writable
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import check_writable
 
 STDOUT = Path("-")
 

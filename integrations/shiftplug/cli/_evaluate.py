@@ -1,21 +1,19 @@
 """`shiftplug evaluate`"""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import shiftplug
-from shiftplug._errors import ShiftplugError
-from shiftplug._pairs import sweep_options
-from shiftplug._registry import registry
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.plugins.option_pairs import sweep_options
+from shiftplug._core.plugins.registry import registry
+from shiftplug._reports.comparison import compare
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _reports
 from shiftplug.cli._output import progress_bar
-from shiftplug.evaluation._comparison import compare
 
 MAX_RUNS = 10_000
 
@@ -79,9 +77,10 @@ def evaluate(
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 
-    from shiftplug._runtime import choose_device
-    from shiftplug.evaluation._journal import Journal
-    from shiftplug.evaluation._sweep import Conditions, Contender, Sweep
+    from shiftplug._adaptation.evaluation.job import continuing_from, domain_loader
+    from shiftplug._adaptation.evaluation.sweep import Conditions, MethodConfig, Sweep
+    from shiftplug._core.runtime import choose_device
+    from shiftplug._reports.run_cache import RunCache
 
     conditions = Conditions(
         protocols=arguments.names("--protocol", protocol),
@@ -92,8 +91,8 @@ def evaluate(
         seeds=range(seed, seed + min(seeds, MAX_RUNS + 1)),
         limit=limit,
     )
-    contenders = [Contender(name, options) for name, sweep in zip(names, sweeps, strict=True) for options in sweep]
-    runs = len(contenders) * len(conditions)
+    configs = [MethodConfig(name, options) for name, sweep in zip(names, sweeps, strict=True) for options in sweep]
+    runs = len(configs) * len(conditions)
     if runs > MAX_RUNS:
         raise ShiftplugError(f"that is more than {MAX_RUNS:,} runs; give fewer values or seeds")
     if save_state is not None and runs > 1:
@@ -102,36 +101,27 @@ def evaluate(
     on = choose_device(device)
     classifier = shiftplug.load_model(model, checkpoint=checkpoint, root=root, **preprocessing)
     if load_state is not None:
-        saved = shiftplug.Method.load(load_state, classifier).provenance["method"]
-        continued = [name for name, entry in zip(names, entries, strict=True) if entry.name == saved]
-        if not continued:
-            raise ShiftplugError(f"{load_state} is a state of {saved}, which --method does not name")
-        contenders = [replace(each, state=load_state) if each.name in continued else each for each in contenders]
+        configs = continuing_from(load_state, configs, classifier)
 
-    @cache
-    def load(severity: int | None, seed: int) -> Any:
-        chosen: dict[str, Any] = {"corrupt": corrupt, "corruptions": corruptions, "severity": severity}
-        return shiftplug.load_domains(data, root=root, seed=seed, **chosen)
-
-    sweep = Sweep(contenders, classifier, lambda level, seed: load(level, seed if corrupt else 0), conditions, on)
+    sweep = Sweep(configs, classifier, domain_loader(data, root, corrupt, corruptions), conditions, on)
     if prompt_plot is not None and not sweep.prompting:
-        raise ShiftplugError("--prompt-plot needs a method that has a prompt, such as vdp")
+        raise ShiftplugError("--prompt-plot needs a method that has a prompt")
     if save_state is not None and not sweep.savable:
         raise ShiftplugError(f"{names[0]} does not derive from shiftplug.Method, so its state cannot be saved")
 
     typer.echo(f"Domains, in order: {', '.join(domain.name for domain in sweep.streams[0].domains)}", err=True)
-    reports, journal = [], Journal()
-    for report, kept in sweep.run(progress_bar, journal, glimpses=prompt_plot is not None, save_state=save_state):
+    reports, finished = [], RunCache()
+    for report, kept in sweep.run(progress_bar, finished, previews=prompt_plot is not None, save_state=save_state):
         if kept:
             typer.echo(f"{report.method}: kept from a command that stopped", err=True)
         reports.append(report)
         outputs.keep(reports)
     outputs.write(reports)
     if prompt_plot is not None:
-        from shiftplug.evaluation._plots import save_prompt_plot
+        from shiftplug._reports.prompt_plot import save_prompt_plot
 
-        save_prompt_plot(sweep.glimpses, compare(reports[:1])[0].caption, prompt_plot)
-    journal.close()
+        save_prompt_plot(sweep.previews, compare(reports[:1])[0].caption, prompt_plot)
+    finished.close()
 
 
 def _counts(flag: str, text: str | None) -> Sequence[Any]:

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import shiftplug
-from shiftplug._errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, show
-from shiftplug.evaluation._tables import table
 
 
 def export(
@@ -26,14 +26,12 @@ def export(
         raise ShiftplugError("--out takes the name of a folder or a file, not '-'")
     moments = {"mean": arguments.numbers("--mean", mean, float), "std": arguments.numbers("--std", std, float)}
 
-    from shiftplug.data._dc_file import usual_name
-    from shiftplug.data._folder_export import clipped_share
+    from shiftplug._condensation.job import export_path
+    from shiftplug._condensation.sets.folder_export import clipped_share
 
     small = shiftplug.CondensedSet.load(file, index=index, **moments)
     if out is None:
-        name = {"dc": usual_name(small), "npz": f"{file.stem}.npz"}.get(format, f"{file.stem}-images")
-        if (out := file.with_name(name)).is_file():  # it may be the very data that the set was made from
-            raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
+        out = export_path(small, file, format)
     if format != "imagefolder":
         arguments.check_outputs([out], inputs=[file])
     small.export(out, format)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from shiftplug._errors import ShiftplugError
-from shiftplug._pairs import parse_options
-from shiftplug._registry import registry
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.plugins.option_pairs import parse_options
+from shiftplug._core.plugins.registry import registry
 from shiftplug.cli import _arguments as arguments
 
 hosts = typer.Typer(help="Run another tool's script with our methods in it.", rich_markup_mode=None)

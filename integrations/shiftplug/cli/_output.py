@@ -9,9 +9,9 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from shiftplug._files import write_whole
+from shiftplug._core.files import write_atomically
+from shiftplug._reports.tables import UNLIMITED, as_text
 from shiftplug.cli._arguments import STDOUT
-from shiftplug.evaluation._tables import UNLIMITED, as_text
 
 _LOG_SECONDS = 30  # between the lines that stand for the bar in a log
 
@@ -64,9 +64,9 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def write_results(json_file: Path | None, **sections: Sequence[Mapping[str, Any]]) -> None:
-    from shiftplug.evaluation._results import results_json
+    from shiftplug._reports.results import results_json
 
     if json_file == STDOUT:
         print(results_json(**sections), end="")
     elif json_file is not None:
-        write_whole(json_file, results_json(**sections).encode())
+        write_atomically(json_file, results_json(**sections).encode())

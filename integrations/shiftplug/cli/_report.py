@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shiftplug._errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _reports
 
@@ -23,7 +23,7 @@ def report(
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     arguments.check_outputs(outputs.paths, inputs=files)
 
-    from shiftplug.evaluation._results import read_results
+    from shiftplug._reports.results import read_results
 
     saved = [read_results(file) for file in files]
     reports, scores = [each for found, _ in saved for each in found], [each for _, found in saved for each in found]

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shiftplug._errors import ShiftplugError
-from shiftplug._files import write_whole
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import write_atomically
+from shiftplug._reports.comparison import compare
+from shiftplug._reports.exports import as_csv, as_latex, as_markdown
+from shiftplug._reports.tables import error_tables, score_table
 from shiftplug.cli._arguments import STDOUT
 from shiftplug.cli._output import console, show, write_results
-from shiftplug.evaluation._comparison import compare
-from shiftplug.evaluation._exports import as_csv, as_latex, as_markdown
-from shiftplug.evaluation._tables import error_tables, score_table
 
 if TYPE_CHECKING:
     from shiftplug import Report, Score
@@ -64,12 +64,12 @@ class Outputs:
             if path == STDOUT:
                 print(written(comparisons, scores), end="")
             elif path is not None:
-                write_whole(path, written(comparisons, scores).encode(errors="backslashreplace"))
+                write_atomically(path, written(comparisons, scores).encode(errors="backslashreplace"))
         if self.plot is not None and reports:
-            from shiftplug.evaluation._plots import save_error_plot
+            from shiftplug._reports.error_plots import save_error_plot
 
             save_error_plot(comparisons, self.plot)
         elif self.plot is not None:
-            from shiftplug.evaluation._score_plots import save_accuracy_plot
+            from shiftplug._reports.score_plots import save_accuracy_plot
 
             save_accuracy_plot(scores, self.plot)

@@ -1,14 +1,13 @@
 """`shiftplug score`"""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import shiftplug
-from shiftplug._errors import ShiftplugError
-from shiftplug._options import WHOLE_EPOCHS
+from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
+from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _reports
 from shiftplug.cli._output import progress_bar
@@ -22,7 +21,9 @@ def score(
     data: arguments.Data,
     root: arguments.Root = None,
     whole: Annotated[bool, typer.Option("--whole", help="Also train on the whole training split.")] = False,
-    whole_epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{WHOLE_EPOCHS}].")] = None,
+    whole_epochs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{FULL_DATA_EPOCHS}].")
+    ] = None,
     size: arguments.Size = None,
     mean: arguments.SetMean = None,
     std: arguments.SetStd = None,
@@ -53,39 +54,27 @@ def score(
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     arguments.check_outputs(outputs.paths, inputs=[*files, data])
 
-    from shiftplug.data._named import NAMES
-    from shiftplug.data._set_files import read_sets
-    from shiftplug.evaluation._journal import Journal
-    from shiftplug.evaluation._score import plan
-    from shiftplug.toolkit._architectures import check_arch
+    from shiftplug._condensation.networks.architectures import check_arch
+    from shiftplug._condensation.scoring.job import run_all, sets_in
+    from shiftplug._condensation.scoring.score import plan
+    from shiftplug._reports.run_cache import RunCache
 
     names, sides = arguments.names("--arch", arch), arguments.numbers("--size", size, int)
     for name in names:
         check_arch(name)
-    sets: list[tuple[object, int | None]] = []
     moments = arguments.numbers("--mean", mean, float), arguments.numbers("--std", std, float)
-    for file in files:
-        for small in read_sets(shiftplug.CondensedSet, file, *moments, NAMES.get(data, (None, None, None))[1:]):
-            small.provenance["file"] = str(file)
-            sets.append((small, epochs))
-    condensed = len(sets)
+    sets: list[tuple[object, int | None]] = [(small, epochs) for small in sets_in(files, *moments, data)]
     test = shiftplug.load_data(data, split="test", root=root, size=sides)
     if whole:
         train = shiftplug.load_data(data, split="train", root=root, size=sides)
         sets.append((train, whole_epochs or (None if files else epochs)))
-    trials = plan(sets, test, names, networks, augment, limit, seed, device)
-    if len({trial.lesson.augment for trial in trials[: condensed * len(names)]}) > 1:
-        warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
+    runs = plan(sets, test, names, networks, augment, limit, seed, device)
 
-    scores, journal = [], Journal()
-    for trial in trials:
-        name = f"{trial.trainer.record.get('file', 'the whole set')} on {trial.lesson.arch}"
-        if (result := journal.find(trial.key)) is not None:
+    scores, finished = [], RunCache()
+    for name, result, cached in run_all(runs, finished, progress_bar):
+        if cached:
             typer.echo(f"{name}: kept from a command that stopped", err=True)
-        else:
-            with progress_bar(f"Scoring {name}") as progress:
-                journal.keep(trial.key, result := trial.run(progress))
         scores.append(result)
         outputs.keep(scores=scores)
     outputs.write(scores=scores)
-    journal.close()
+    finished.close()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from shiftplug._registry import Entry, registry
+from shiftplug._core.plugins.registry import Entry, registry
 
 
 def methods() -> Iterator[tuple[Entry, bool]]:

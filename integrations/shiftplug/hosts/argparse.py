@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import shiftplug
-from shiftplug._errors import ShiftplugError
-from shiftplug._pairs import parse_options
-from shiftplug._registry import registry
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.plugins.option_pairs import parse_options
+from shiftplug._core.plugins.registry import registry
 from shiftplug.hosts._names import methods
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import shiftplug
-from shiftplug._errors import ShiftplugError, whole_number
-from shiftplug._registry import registry
-from shiftplug._runtime import seeded
-from shiftplug.data._arrays import ArraySet
+from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.plugins.registry import registry
+from shiftplug._core.random_state import seeded
+from shiftplug._data.arrays import ArraySet
 from shiftplug.hosts._extras import extra
 
 with extra("avalanche"):
@@ -27,7 +27,7 @@ __all__ = ["CondensedBuffer"]
 
 
 @dataclass(frozen=True)
-class _Memory:
+class _StoredExperience:
     """What is kept of one experience. Its classes are numbered from 0 here, and its images are scaled to [0, 1]."""
 
     images: list[Tensor]  # of each class
@@ -61,7 +61,7 @@ class CondensedBuffer(ExemplarsBuffer):
         self.provider, self.options, self.device, self.transform = provider, dict(options or {}), device, transform
         registry().select("provider", provider).check(self.options)
         self.ipc, self.seed = None if ipc is None else whole_number("ipc", ipc), whole_number("seed", seed, least=0)
-        self._memories: list[_Memory] = []
+        self._memories: list[_StoredExperience] = []
 
     def post_adapt(self, agent_state: Any, exp: Any) -> None:
         if len(exp.dataset):
@@ -70,7 +70,7 @@ class CondensedBuffer(ExemplarsBuffer):
     def resize(self, strategy: Any, new_size: int) -> None:
         self._fit(self._memories, whole_number("new_size", new_size, least=0))
 
-    def _fit(self, memories: list[_Memory], size: int) -> None:
+    def _fit(self, memories: list[_StoredExperience], size: int) -> None:
         while (classes := sum(len(memory.slots) for memory in memories)) > size:
             warnings.warn(
                 f"{size} images cannot hold {classes} classes; the oldest experience is dropped", stacklevel=1
@@ -80,7 +80,7 @@ class CondensedBuffer(ExemplarsBuffer):
         self._memories, self.max_size = [self._reduced(memory, share) for memory in memories], size
         self.buffer = concat_datasets([self._dataset(memory) for memory in self._memories])
 
-    def _reduced(self, memory: _Memory, ipc: int) -> _Memory:
+    def _reduced(self, memory: _StoredExperience, ipc: int) -> _StoredExperience:
         large = [label for label, slots in enumerate(memory.slots) if slots > ipc]
         if not large:
             return memory
@@ -97,7 +97,7 @@ class CondensedBuffer(ExemplarsBuffer):
             images[label], slots[label] = small.images[small.labels == number], ipc
         return replace(memory, images=images, slots=slots)
 
-    def _dataset(self, memory: _Memory) -> Any:
+    def _dataset(self, memory: _StoredExperience) -> Any:
         images = torch.cat(memory.images) * (memory.high - memory.low) + memory.low
         targets = [target for target, own in zip(memory.targets, memory.images, strict=True) for _ in own]
         labels, *tasks = map(list, zip(*targets, strict=True))
@@ -111,7 +111,7 @@ class CondensedBuffer(ExemplarsBuffer):
         )
 
 
-def _whole(dataset: Any) -> _Memory:
+def _whole(dataset: Any) -> _StoredExperience:
     items = [dataset[row] for row in range(len(dataset))]
     usable = all(isinstance(item[0], Tensor) and item[0].is_floating_point() and item[0].ndim == 3 for item in items)
     if not (usable and len({item[0].shape for item in items}) == 1 and len(items[0]) in (2, 3)):
@@ -123,4 +123,4 @@ def _whole(dataset: Any) -> _Memory:
     targets, classes = torch.tensor([list(map(int, item[1:])) for item in items]).unique(dim=0, return_inverse=True)
     low, high = images.amin((0, 2, 3)).clamp(max=0).view(-1, 1, 1), images.amax((0, 2, 3)).clamp(min=1).view(-1, 1, 1)
     by_class = [(images[classes == label] - low) / (high - low) for label in range(len(targets))]
-    return _Memory(by_class, list(map(len, by_class)), targets.tolist(), low, high, label_like)
+    return _StoredExperience(by_class, list(map(len, by_class)), targets.tolist(), low, high, label_like)

@@ -13,20 +13,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 import shiftplug
-from shiftplug._errors import ShiftplugError, whole_number
-from shiftplug._files import PathLike, cache_folder, check_writable
-from shiftplug._method import is_method
-from shiftplug._provider import providing
-from shiftplug._records import plain
-from shiftplug._registry import registry
-from shiftplug._runtime import seeded
-from shiftplug.data._load import has_test_split
-from shiftplug.data._preprocessing import Size
-from shiftplug.data._sets import ImageSet, as_float
-from shiftplug.data._wrap import Data, as_image_set
-from shiftplug.evaluation._test_set import TestSet
+from shiftplug._adaptation.method import is_method
+from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.provide import providing
+from shiftplug._condensation.scoring.test_set import TestSet
+from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.files import PathLike, cache_folder, check_writable
+from shiftplug._core.plugins.registry import registry
+from shiftplug._core.random_state import seeded
+from shiftplug._core.records import json_safe
+from shiftplug._data.datasets import Data, as_image_set
+from shiftplug._data.image_set import ImageSet, as_float
+from shiftplug._data.load import has_test_split
+from shiftplug._data.preprocessing import Size
 from shiftplug.hosts._extras import extra
-from shiftplug.toolkit import normalize
 
 with extra("lightning"):
     from lightning.pytorch import LightningDataModule, LightningModule
@@ -91,7 +91,7 @@ class CondensedDataModule(LightningDataModule):
             images = shiftplug.ClassImages(self._train).identity
         data = [images, self._train.classes, self._train.labels.unique().tolist()]
         made_by = [self._entry.full_name, self._entry.version, self._entry.check(self._options), self._ipc, self._seed]
-        key = hashlib.sha256(json.dumps(plain([data, made_by])).encode()).hexdigest()[:16]
+        key = hashlib.sha256(json.dumps(json_safe([data, made_by])).encode()).hexdigest()[:16]
         return cache_folder(self._root) / "condensed" / f"{self._entry.name}-{self._ipc}ipc-{key}.safetensors"
 
     @cached_property

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import shiftplug
-from shiftplug._errors import ShiftplugError
-from shiftplug._files import PathLike
-from shiftplug._method import is_method
-from shiftplug.data._official import FOLDERS
-from shiftplug.models._robustbench import import_robustbench
+from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS
+from shiftplug._adaptation.method import is_method
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
+from shiftplug._models.robustbench import import_robustbench
 
 __all__ = ["benchmark"]
 
@@ -39,8 +39,8 @@ def benchmark(
     `benchmark`, and `data_dir` has its layout. The report gives errors in percent, where that gives accuracies.
     """
     name = dataset.value if isinstance(dataset, Enum) else dataset
-    if f"{name}-c" not in FOLDERS:
-        known = ", ".join(each.removesuffix("-c") for each in FOLDERS)
+    if f"{name}-c" not in BENCHMARK_FOLDERS:
+        known = ", ".join(each.removesuffix("-c") for each in BENCHMARK_FOLDERS)
         raise ShiftplugError(f"unknown dataset {name!r}; datasets: {known}")
     method: Any = model if is_method(model) else shiftplug.adapt("source", model)
     domains = shiftplug.load_domains(f"{name}-c", root=data_dir, corruptions=corruptions, severity=severity)

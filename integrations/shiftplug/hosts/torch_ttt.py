@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 import shiftplug
+from shiftplug._models.classifier import as_logits
 from shiftplug.hosts._extras import extra
 from shiftplug.hosts._names import methods
-from shiftplug.models._classifier import as_logits
 
 with extra("torch-ttt"):
     from torch_ttt.engine.base_engine import BaseEngine

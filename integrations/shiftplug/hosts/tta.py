@@ -16,12 +16,12 @@ from typing import Any
 from torch import Tensor, nn
 
 import shiftplug
-from shiftplug._errors import ShiftplugError, brief
-from shiftplug._files import PathLike
-from shiftplug._options import list_options
-from shiftplug._registry import Entry, registry
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.files import PathLike
+from shiftplug._core.plugins.options import list_options
+from shiftplug._core.plugins.registry import Entry, registry
+from shiftplug._models.robustbench import import_robustbench
 from shiftplug.hosts._names import methods
-from shiftplug.models._robustbench import import_robustbench
 
 __all__ = ["launch"]
 
@@ -53,7 +53,7 @@ def launch(repo: PathLike, arguments: Sequence[str], /, *, method: str | None = 
             importlib.import_module("datasets.data_loading")
             conf, known = importlib.import_module("conf"), importlib.import_module("utils.registry").ADAPTATION_REGISTRY
         except (ModuleNotFoundError, ShiftplugError) as error:
-            cause = brief(error.__cause__ or error)
+            cause = one_line(error.__cause__ or error)
             raise ShiftplugError(f'the host cannot be imported ({cause}); pip install "shiftplug[tta]"') from error
         for entry, alone in methods():
             free = alone and entry.name not in known.registered_names() and _node(entry.name) not in conf.cfg
@@ -75,8 +75,10 @@ class _Hosted(nn.Module):
         self, entry: Entry, node: str, given: Mapping[str, Any], folder: Path, cfg: Any, model: nn.Module, **_: Any
     ) -> None:
         super().__init__()
-        defaults, spelt = _defaults(entry), {key.upper(): key for key in list_options(entry.options)}
-        options = {spelt[key]: value for key, value in cfg[node].items() if value != defaults[key]} | dict(given)
+        defaults, by_upper_case = _defaults(entry), {key.upper(): key for key in list_options(entry.options)}
+        options = {by_upper_case[key]: value for key, value in cfg[node].items() if value != defaults[key]} | dict(
+            given
+        )
         with contextlib.chdir(folder):  # an option may be a path
             self.method = shiftplug.adapt(entry.full_name, model, seed=cfg.RNG_SEED or 0, **options)
         self.cfg, self.updates = cfg, 0

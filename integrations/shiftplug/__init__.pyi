@@ -1,0 +1,17 @@
+from . import toolkit as toolkit
+from ._adaptation.evaluation.domains import load_domains as load_domains
+from ._adaptation.evaluation.online import evaluate as evaluate
+from ._adaptation.method import Method as Method
+from ._adaptation.method import adapt as adapt
+from ._condensation.class_images import ClassImages as ClassImages
+from ._condensation.processes import sharded as sharded
+from ._condensation.provide import Run as Run
+from ._condensation.provide import provide as provide
+from ._condensation.scoring.score import score as score
+from ._condensation.sets.condensed import CondensedSet as CondensedSet
+from ._core.errors import ShiftplugError as ShiftplugError
+from ._core.plugins.hooks import hookimpl as hookimpl
+from ._data.load import load_data as load_data
+from ._models.load import load_model as load_model
+from ._reports.results import Report as Report
+from ._reports.results import Score as Score

@@ -1,0 +1,1 @@
+"""Test-time adaptation: `Method` and its contract, the baselines, corruptions and evaluation."""

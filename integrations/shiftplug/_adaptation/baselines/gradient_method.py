@@ -1,0 +1,82 @@
+"""What the baselines that train the model share: their presets, their optimizer, and a safe step."""
+
+from dataclasses import replace
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.baselines.options import GradientOptions
+from shiftplug._adaptation.method import Method
+from shiftplug._adaptation.presets import choose_preset
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.plugins.options import option_values
+from shiftplug._models.norm_layers import norm_parameters, use_batch_statistics
+
+OptionsT = TypeVar("OptionsT", bound=GradientOptions)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """-sum_C softmax(target) log softmax(logits), for each image. The gradient reaches both."""
+    return -(target.softmax(dim=1) * logits.log_softmax(dim=1)).sum(dim=1)
+
+
+def symmetric_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return (cross_entropy(logits, target) + cross_entropy(target, logits)) / 2
+
+
+class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
+    """Uses batch statistics, and trains the norm layers' affine weights unless `trainable` is overridden."""
+
+    options_type: type[OptionsT]
+
+    def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
+        super().__init__(model, seed=seed)
+        self.options = self.options_type(**options)
+        use_batch_statistics(self.model)
+        if not self.trainable(self.model):
+            raise ShiftplugError(
+                f"{type(self).__name__} has nothing to train: it needs BatchNorm, LayerNorm or GroupNorm layers "
+                "with affine weights, and this model has none; choose a method that leaves the weights alone"
+            )
+        for parameter in self.trainable(self.model):
+            parameter.requires_grad_()
+
+    def trainable(self, model: nn.Module) -> list[nn.Parameter]:
+        return norm_parameters(model)
+
+    def defaults(self, preset: str) -> dict[str, Any]:
+        """The value of each option that is left to the preset."""
+        return {"optimizer": "adam", "lr": 1e-3} if preset == "cifar" else {"optimizer": "sgd", "lr": 2.5e-4}
+
+    def prepare(self, shape: tuple[int, int, int]) -> None:
+        self.classes = self.model.count_classes(shape)
+        preset = self.options.preset or choose_preset(shape)
+        left_out = {name: value for name, value in self.defaults(preset).items() if getattr(self.options, name) is None}
+        self.options = replace(self.options, preset=preset, **left_out)
+        self.provenance["options"] = option_values(self.options)
+
+        weights, lr = self.trainable(self.model), cast(float, self.options.lr)
+        if self.options.optimizer == "adam":
+            self.optimizer: torch.optim.Optimizer = torch.optim.Adam(weights, lr, foreach=True)
+        else:
+            self.optimizer = torch.optim.SGD(weights, lr, momentum=0.9, nesterov=True, foreach=True)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Those that are trained."""
+        return self.optimizer.param_groups[0]["params"]
+
+    def descend(self, loss: Tensor) -> None:
+        """One step, or none if it would spoil the weights."""
+        if loss.requires_grad:  # it does not if the model detaches its output
+            loss.backward()
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        try:
+            if not (gradients and nn.utils.get_total_norm(gradients).isfinite()):
+                raise ShiftplugError(
+                    f"{type(self).__name__}: the gradient is absent or not finite; nothing was learned"
+                )
+            self.optimizer.step()
+        finally:
+            self.optimizer.zero_grad()

@@ -1,0 +1,15 @@
+"""The options that the baselines which learn have in common. A method's defaults are its authors'. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Interval
+
+SHARE = Interval(ge=0, le=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientOptions:
+    preset: Annotated[Literal["cifar", "imagenet"] | None, "Whose defaults; left out, image size chooses"] = None
+    optimizer: Annotated[Literal["adam", "sgd"] | None, "sgd has Nesterov momentum 0.9; left out, the preset's"] = None
+    lr: Annotated[float | None, Ge(0), "The learning rate; left out, the preset's"] = None

@@ -1,0 +1,305 @@
+"""The contract of a method."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.contract_stream import BATCH_SIZE, CLASSES, classifier, drifting_stream, scenes
+from shiftplug._adaptation.method import Method, seeds_globals
+from shiftplug._core.plugins.contract import (
+    Inconclusive,
+    changes_since,
+    global_state,
+    require,
+    require_refused,
+    require_same,
+    snapshot,
+)
+from shiftplug._core.random_state import new_generator, seeded
+
+_NOT_DECLARED = "is all that it learns in parameters, buffers and optimizers?"
+
+
+@dataclass(frozen=True)
+class MethodUnderTest:
+    build: Callable[..., Any]  # from a model, and a seed
+    device: torch.device
+
+    def model(self, channels: int = 3) -> nn.Module:
+        return classifier(channels).to(self.device)
+
+    def fresh(self, seed: int = 0) -> Any:
+        return self.build(self.model(), seed=seed)
+
+    def long_stream(self) -> list[Tensor]:
+        return [images.to(self.device) for images in drifting_stream()]
+
+    def stream(self) -> list[Tensor]:
+        """As much of the long stream as the method needs to learn, and two batches more."""
+        return self.long_stream()[: max(self.learns_after or 0, 2) + 2]
+
+    @cached_property
+    def learns_after(self) -> int | None:
+        """The batches after which its answer first differs from that of a method that has seen none."""
+        method, unadapted = self.fresh(), self.fresh()
+        for played, images in enumerate(self.long_stream()):
+            if not method(images).equal(unadapted(images)):
+                return played
+            unadapted = self.fresh()
+        return None
+
+
+def _play(method: Any, stream: Sequence[Tensor]) -> list[Tensor]:
+    return [method(images) for images in stream]
+
+
+def logits(subject: MethodUnderTest) -> None:
+    """It returns plain logits, and leaves the batch as it was"""
+    images, shape = subject.long_stream()[0], (BATCH_SIZE, CLASSES)
+    answer = subject.fresh()(images)
+    require(type(answer) is Tensor, f"it returned a {type(answer).__name__}")
+    require(answer.shape == shape, f"it returned the shape {tuple(answer.shape)}, not {shape}")
+    require(
+        answer.isfinite().all() and answer.device == subject.device, "the logits are not finite, or on another device"
+    )
+    require(not answer.requires_grad, "the logits still hold their graph; detach them")
+    require_same(images, subject.long_stream()[0], "it changed the batch")
+
+
+def labels(subject: MethodUnderTest) -> None:
+    """It takes images alone, and so never sees labels"""
+    taken = inspect.signature(subject.fresh().forward).parameters
+    require(len(taken) == 1, f"forward takes {', '.join(taken)}")
+
+
+def learns(subject: MethodUnderTest) -> None:
+    """It learns from a stream that drifts, so that the lines below test what it has learned"""
+    if subject.learns_after is None:
+        raise Inconclusive(
+            f"the check could not make it learn: {BATCH_SIZE * len(subject.long_stream())} shifted images changed none "
+            "of its answers. If it should learn, give it options with -o that make it start sooner"
+        )
+
+
+def hosts(subject: MethodUnderTest) -> None:
+    """It adapts alike under no_grad and inference_mode, and after eval() or train()"""
+    free = subject.fresh()
+    expected = _play(free, subject.stream())
+    for mode, training in product([torch.enable_grad, torch.no_grad, torch.inference_mode], [False, True]):
+        where = f"under {mode.__name__}, after {'train' if training else 'eval'}()"
+        with mode():  # a host may do all of this under its own mode
+            hosted, stream = subject.build(subject.model().train(training), seed=0).train(training), subject.stream()
+            require_same(_play(hosted, stream), expected, f"its logits differ {where}")
+            require_same(snapshot(hosted), snapshot(free), f"it learns otherwise {where}")
+            hosted.reset()
+            answers = _play(hosted, stream[:-2])
+            hosted.load_state_dict(snapshot(hosted))
+            answers += _play(hosted.cpu().to(subject.device), stream[-2:])
+        require_same(answers, expected, f"its logits differ after a reset, a load and a move {where}")
+
+
+def moves(subject: MethodUnderTest) -> None:
+    """It survives to(), before its first batch and after"""
+    stream = subject.stream()
+    expected = _play(subject.fresh(), stream)
+    for played in (0, len(stream) - 2):
+        moved = subject.fresh()
+        _play(moved, stream[:played])
+        answers = _play(moved.to(torch.float64), [images.double() for images in stream[played:]])
+        require({answer.dtype for answer in answers} == {torch.float64}, "the logits are not float64 after to()")
+        near = answers[0].float().allclose(expected[played], atol=1e-3, rtol=0)  # later ones may round their own way
+        require(near, f"its logits differ in float64, when moved after {played} batches")
+        moved.reset()
+        require(moved(stream[0].double()).dtype == torch.float64, "reset() undid to()")
+
+
+def _plays_in_low_precision(method: Any, stream: Sequence[Tensor], where: str) -> list[Tensor] | None:
+    """Its logits, or None if it refuses at once."""
+    before = snapshot(method)
+    try:
+        answers = [method(stream[0])]
+    except ValueError:
+        require_same(snapshot(method), before, f"it refused to work {where}, but had changed its state")
+        return None
+    answers += _play(method, stream[1:])
+    infinite_before = {name for name, tensor in before.items() if not tensor.isfinite().all()}
+    spoilt = [
+        name for name, tensor in snapshot(method).items() if name not in infinite_before and not tensor.isfinite().all()
+    ]
+    require(not spoilt, f"{where}, it left NaN or infinity in {', '.join(spoilt[:3])}")
+    require(all(answer.isfinite().all() for answer in answers), f"{where}, its logits are not finite")
+    return answers
+
+
+def precision(subject: MethodUnderTest) -> None:
+    """It works in float16 and under autocast, or refuses before it changes anything"""
+    stream = subject.stream()
+    _plays_in_low_precision(subject.fresh().half(), [images.half() for images in stream], "in float16")
+    autocast, method = partial(torch.autocast, subject.device.type), subject.fresh()
+    with autocast():
+        answers = _plays_in_low_precision(method, stream, "under autocast")
+    if answers is not None:
+        method = subject.fresh()
+        for images, answer in zip(stream, answers, strict=True):
+            with autocast():
+                require_same(method(images), answer, "within one long autocast block, it used stale cached weights")
+
+
+def one_image(subject: MethodUnderTest) -> None:
+    """It takes a batch of one, of any shape that the model takes"""
+    for shape in [(3, 12, 12), (1, 8, 8), (3, 9, 20), (3, 70, 70)]:
+        frames = scenes(3, shape, new_generator(1))[0].to(subject.device).split(1)
+        for answer in _play(subject.build(subject.model(shape[0]), seed=0), frames):
+            require(answer.shape == (1, CLASSES) and answer.isfinite().all(), f"no finite row of logits for {shape}")
+
+
+def callers_model(subject: MethodUnderTest) -> None:
+    """It leaves the caller's model as it was"""
+    model, stream = subject.model().train(), subject.stream()
+    before, untouched = snapshot(model), copy.deepcopy(model)
+    method = subject.build(model, seed=0)
+    _play(method, stream)
+    require_same(snapshot(model), before, "adapting changed the model's weights or statistics")
+    method.double().eval().reset()
+    require_same(snapshot(model), before, "to() or reset() changed the model")
+    require(all(layer.training for layer in model.modules()), "it put the model in eval mode")
+    require(all(p.requires_grad and p.grad is None for p in model.parameters()), "it froze it, or left gradients")
+    require_same(model.eval()(stream[0]), untouched.eval()(stream[0]), "the model answers otherwise afterwards")
+
+
+def randomness(subject: MethodUnderTest) -> None:
+    """It neither changes the global random state nor depends on it"""
+    stream, answers = subject.stream(), []
+    for outside in (1, 2):
+        with seeded(outside, device=subject.device):
+            before, method = global_state(), subject.fresh(5)
+            answers.append([*_play(method, stream), method.predict(stream[0])])
+            method.reset()
+            require(not (changed := changes_since(before)), f"it changed {changed}")
+    require_same(answers[0], answers[1], "the same seed gave other logits under another global state")
+
+
+def other_threads(subject: MethodUnderTest) -> None:
+    """While it runs, other threads see the global random state and torch's flags as they were"""
+    model, stream, seen = subject.model(), subject.stream(), set()
+    before = global_state()
+    model.register_forward_hook(lambda *_: seen.add(changes_since(before)))
+    _play(method := subject.build(model, seed=0), stream)
+    if (changed := max(seen, key=len, default="")) and isinstance(method, Method) and seeds_globals(method):
+        raise Inconclusive(
+            "the global generators are seeded for each of its calls. To leave them alone, give its class the keyword "
+            "seed_globals=False, and draw from self.generator"
+        )
+    require(not changed, f"during a call, it had changed {changed}")
+
+
+def threads(subject: MethodUnderTest) -> None:
+    """Several threads may call it at once"""
+    *earlier, images = subject.stream()
+    shared, alone = subject.fresh(), subject.fresh()
+    for method in (shared, alone):
+        _play(method, earlier)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda call: call(images), [shared, shared.predict, shared.predict] * 4))
+    _play(alone, [images] * 4)
+    require_same(snapshot(shared), snapshot(alone), "it learned otherwise than from the same calls in one thread")
+
+
+def reset(subject: MethodUnderTest) -> None:
+    """After reset() it replays identically"""
+    method, stream = subject.fresh(), subject.long_stream()
+    fresh, first = snapshot(method), _play(method, stream)
+    adapted = snapshot(method)
+    method.reset()
+    require_same(snapshot(method), fresh, "its state after reset() is not the one that it began with")
+    require_same(_play(method, stream), first, f"the same batches gave other logits after reset(); {_NOT_DECLARED}")
+    require_same(snapshot(method), adapted, "it learned otherwise after reset()")
+
+
+def _plain_numbers(method: nn.Module) -> dict[str, str]:
+    """The tensors, arrays and floats in plain attributes, each as text that tells its value exactly."""
+    attributes = (
+        (f"{path}.{name}", value) for path, part in method.named_modules() for name, value in vars(part).items()
+    )
+    numbers = {name.lstrip("."): value for name, value in attributes if isinstance(value, Tensor | np.ndarray | float)}
+    return {name: repr(value if isinstance(value, float) else value.tolist()) for name, value in numbers.items()}
+
+
+def state(subject: MethodUnderTest) -> None:
+    """After load_state_dict() it continues identically, from tensors alone"""
+    stream, learned = subject.long_stream(), len(subject.stream()) - 2
+    first, again = subject.fresh(1), subject.fresh(1)
+    expected, states, numbers = [], [], []
+    for images in stream:
+        states.append({key: value.contiguous() for key, value in snapshot(first).items()})
+        expected.append(first(images))
+        again(images)
+        twice = _plain_numbers(first).items() & _plain_numbers(again).items()  # a timing differs between the two
+        numbers.append(dict(twice))
+    states.append(snapshot(first))
+
+    for saved_after, loaded_after in [(0, 2), (learned, 0), (len(stream) // 2 + 1, 2), (len(stream) - 3, 0)]:
+        second, rest = subject.fresh(2), slice(saved_after, min(saved_after + 3, len(stream)))
+        _play(second, stream[:loaded_after])
+        second.load_state_dict(safetensors.torch.load(safetensors.torch.save(states[saved_after])))
+        require_same(
+            _play(second, stream[rest]), expected[rest], f"the loaded method gave other logits; {_NOT_DECLARED}"
+        )
+        require_same(snapshot(second), states[rest.stop], f"the loaded method learned otherwise; {_NOT_DECLARED}")
+        lost = sorted(name for name, _ in numbers[rest.stop - 1].items() - _plain_numbers(second).items())
+        require(not lost, f"the plain attribute {', '.join(lost)} remembers earlier batches; use register_buffer")
+
+
+def not_finite(subject: MethodUnderTest) -> None:
+    """A batch with NaN or infinity raises ValueError, and changes no state"""
+    stream = subject.stream()
+    expected = _play(subject.fresh(), stream)
+    for played in (0, len(stream) - 2):
+        method, bad = subject.fresh(), stream[0].clone()
+        _play(method, stream[:played])
+        before = snapshot(method)
+        for value in (torch.nan, torch.inf, -torch.inf):
+            bad[1, 2, 3, 4] = value
+            require_refused(partial(method, bad), f"a batch with {value}")
+            require_same(snapshot(method), before, f"a batch with {value} changed its state")
+        require_same(_play(method, stream[played:]), expected[played:], "a refused batch changed its later logits")
+
+
+def predict(subject: MethodUnderTest) -> None:
+    """predict() and inspect() answer without adapting"""
+    method, stream = subject.fresh(), subject.stream()
+    for images, expected in zip(stream, _play(subject.fresh(), stream), strict=True):
+        before = snapshot(method)
+        require(method.predict(images).shape == expected.shape, "predict() did not return logits")
+        require(not hasattr(method, "inspect") or isinstance(method.inspect(images), dict), "inspect() gave no dict")
+        require_same(snapshot(method), before, "predict() or inspect() changed its state")
+        require_same(method(images), expected, "predict() or inspect() changed its later logits")
+
+
+LINES = (
+    logits,
+    labels,
+    learns,
+    hosts,
+    moves,
+    precision,
+    one_image,
+    callers_model,
+    randomness,
+    other_threads,
+    threads,
+    reset,
+    state,
+    not_finite,
+    predict,
+)

@@ -1,0 +1,61 @@
+"""What the contract is checked on: a small trained classifier, and a stream that gives a method something to learn."""
+
+import copy
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shiftplug._core.random_state import new_generator, seeded
+from shiftplug._core.runtime import gradients_enabled
+
+CLASSES = 3
+SHAPE = (3, 12, 12)
+BATCH_SIZE = 16
+_DOMAIN_BATCHES = 12
+
+
+def scenes(count: int, shape: Sequence[int], generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Smooth, like photographs: soft blobs under faint stripes, whose slant is the class. Also their labels."""
+    labels = torch.randint(CLASSES, (count,), generator=generator)
+    blobs = F.interpolate(torch.rand(count, shape[0], 3, 3, generator=generator), shape[1:], mode="bilinear")
+    slants, phases = (
+        (labels * torch.pi / CLASSES).view(-1, 1, 1, 1),
+        7 * torch.rand(count, 1, 1, 1, generator=generator),
+    )
+    places = slants.cos() * torch.arange(shape[1])[:, None] + slants.sin() * torch.arange(shape[2])
+    return 0.15 + 0.7 * blobs + 0.1 * (1.2 * places + phases).sin(), labels
+
+
+def drifting_stream() -> list[Tensor]:
+    """Batches of four domains: lost pixels, haze, noise, and lost pixels again."""
+    generator = new_generator(1)
+    first, hazy, noisy, last = scenes(4 * _DOMAIN_BATCHES * BATCH_SIZE, SHAPE, generator)[0].chunk(4)
+    kept = torch.rand(len(first), 1, *SHAPE[1:], generator=generator) > 0.3
+    noise = 0.2 * torch.randn(noisy.shape, generator=generator)
+    domains = first * kept, 0.2 * hazy + 0.7, (noisy + noise).clamp(0, 1), last * kept
+    return [batch.clone() for batch in torch.cat(domains).split(BATCH_SIZE)]
+
+
+def classifier(channels: int) -> nn.Module:
+    """Has what trips methods up: BatchNorm2d, BatchNorm1d and dropout. Takes any image size."""
+    return copy.deepcopy(_trained(channels))
+
+
+@functools.cache
+def _trained(channels: int) -> nn.Module:
+    with gradients_enabled(), seeded(0):
+        layers: list[nn.Module] = []
+        for inputs in (channels, 8):
+            layers += [nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()]
+        head = nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, CLASSES)
+        network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *head)
+        adam = torch.optim.Adam(network.parameters(), 0.02)
+        for _ in range(80):
+            images, labels = scenes(32, (channels, *SHAPE[1:]), torch.default_generator)
+            F.cross_entropy(network(images), labels).backward()
+            adam.step()
+            adam.zero_grad()
+    return network.eval()

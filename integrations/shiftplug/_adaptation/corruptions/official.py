@@ -1,0 +1,152 @@
+"""CIFAR-10-C, CIFAR-100-C and ImageNet-C (Hendrycks and Dietterich, ICLR 2019), in their official layouts."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from shiftplug._adaptation.corruptions.severities import CORRUPTIONS, SEVERITIES, CorruptedSet
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike, cache_folder
+from shiftplug._core.provenance import DataOrigin
+from shiftplug._data.arrays import as_labels, class_names
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.readers.download import RemoteArchive, fetch_archive
+from shiftplug._data.readers.folders import FolderSet, class_name, number_classes, subfolders
+from shiftplug._data.readers.npy import NpySet, memory_map
+
+BENCHMARK_FOLDERS = {"cifar10-c": "CIFAR-10-C", "cifar100-c": "CIFAR-100-C", "imagenet-c": "ImageNet-C"}
+
+_ZENODO = "https://zenodo.org/records"
+_IMAGENET = [
+    (RemoteArchive(f"{_ZENODO}/2235448/files/noise.tar", "e80562d7f6c3f8834afb1ecf27252745", 22.6), CORRUPTIONS[:3]),
+    (RemoteArchive(f"{_ZENODO}/2235448/files/blur.tar", "2d8e81fdd8e07fef67b9334fa635e45c", 7.1), CORRUPTIONS[3:7]),
+    (
+        RemoteArchive(f"{_ZENODO}/2235448/files/weather.tar", "33ffea4db4d93fe4a428c40a6ce0c25d", 12.8),
+        CORRUPTIONS[7:11],
+    ),
+    (RemoteArchive(f"{_ZENODO}/2235448/files/digital.tar", "89157860d7b10d5797849337ca2e5c03", 7.8), CORRUPTIONS[11:]),
+]
+ARCHIVES = {
+    "cifar10-c": [
+        (RemoteArchive(f"{_ZENODO}/2535967/files/CIFAR-10-C.tar", "56bf5dcef84df0e2308c6dcbcbbd8499", 2.9), CORRUPTIONS)
+    ],
+    "cifar100-c": [
+        (
+            RemoteArchive(f"{_ZENODO}/3555552/files/CIFAR-100-C.tar", "11f0ed0f1191edbf9fa23466ae6021d3", 2.9),
+            CORRUPTIONS,
+        )
+    ],
+    "imagenet-c": _IMAGENET,
+}
+_CIFAR_SHAPE = (10_000 * SEVERITIES, 32, 32, 3)
+_IMAGENET_IMAGES = 50_000
+
+
+def corruptions_in(folder: Path) -> list[str]:
+    """The corruptions that a folder holds in either official layout, in the usual order."""
+    if (folder / "labels.npy").is_file():
+        return [name for name in CORRUPTIONS if (folder / f"{name}.npy").is_file()]
+    levels = [str(severity + 1) for severity in range(SEVERITIES)]
+    return [name for name in CORRUPTIONS if any(_holds_classes(folder / name / level) for level in levels)]
+
+
+def _holds_classes(folder: Path) -> bool:
+    """A class folder that is called "5" holds images, and a severity's holds folders."""
+    return folder.is_dir() and any(path.is_dir() and path.name[0] == "n" for path in folder.iterdir())
+
+
+def load_official(name: str, root: PathLike | None, corruptions: Sequence[str], severity: int) -> dict[str, ImageSet]:
+    """Read from `root`, and first download the archives of any corruption that is not there."""
+    folder = cache_folder(root) / BENCHMARK_FOLDERS[name]
+    for archive, held in ARCHIVES[name]:
+        if missing := [each for each in corruptions if each in held and each not in corruptions_in(folder)]:
+            fetch_archive(archive, folder, lacking=missing[0])
+    return read_layout(folder, corruptions, severity, name)
+
+
+def read_layout(
+    folder: Path, corruptions: Sequence[str], severity: int, name: str | None = None
+) -> dict[str, ImageSet]:
+    """A set is called official only if it was asked for by `name`, and has the official number of images."""
+    domains: dict[str, ImageSet]
+    if (folder / "labels.npy").is_file():
+        domains = {each: _CifarC(folder, each).at_severity(severity) for each in corruptions}
+        whole = all(memory_map(folder / f"{each}.npy").shape == _CIFAR_SHAPE for each in corruptions)
+    else:
+        first = _ImageNetC(folder / corruptions[0] / str(severity))
+        domains = {each: first.with_corruption(each, severity) for each in corruptions}
+        whole = first.listed or len(first) == _IMAGENET_IMAGES
+    if name and not whole:
+        warnings.warn(f"{folder} is not the size of the official {name}, so it is reported as your own", stacklevel=1)
+    for corruption, domain in domains.items():
+        domain.origin |= DataOrigin(source=name, kind="official") if name and whole else DataOrigin(source=str(folder))
+        domain.origin["corruption"] = corruption
+    return domains
+
+
+class _CifarC(NpySet, CorruptedSet):
+    """`<corruption>.npy` holds the five severities one after another, and `labels.npy` the labels of all."""
+
+    def __init__(self, folder: Path, corruption: str) -> None:
+        path = folder / f"{corruption}.npy"
+        images, labels = memory_map(path), as_labels(memory_map(folder / "labels.npy"), str(folder / "labels.npy"))
+        if (
+            images.dtype != "uint8"
+            or images.shape[3:] != (3,)
+            or len(images) != len(labels)
+            or len(labels) % SEVERITIES
+        ):
+            raise ShiftplugError(
+                f"{path} must hold five severities of NHWC bytes, one image for each of the {len(labels)} labels; "
+                f"it holds {images.dtype} {images.shape}"
+            )
+        super().__init__(path, labels, class_names(None, labels, str(path)), str(path))
+        self._labels = labels.int().view(SEVERITIES, -1)
+
+    def at_severity(self, severity: int) -> Self:
+        changed = copy.copy(self)
+        changed.labels, changed.severity = self._labels[severity - 1].long(), severity
+        changed.start, changed.origin = (severity - 1) * len(changed), self.origin | {"severity": severity}
+        return changed
+
+
+class _ImageNetC(FolderSet, CorruptedSet):
+    """`<corruption>/<severity>/<wnid>/`. Every corruption has the same files, so they are listed once."""
+
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise ShiftplugError(f"{folder} is missing; unpack that severity, or choose another")
+        usual = _robustbench_list()
+        self.listed = bool(usual) and all((folder / file).is_file() for file in usual)
+        numbers = number_classes(map(class_name, subfolders(folder)))
+        super().__init__(folder, numbers, usual if self.listed else None)
+        self.origin["subset"] = "robustbench-5000" if self.listed else "all"
+        if not self.listed:
+            reason = "not all of them are there" if usual else "their list comes with the extra shiftplug[robustbench]"
+            warnings.warn(f"playing all of {folder.parents[1]}, not the usual 5,000 images: {reason}", stacklevel=1)
+
+    def with_corruption(self, corruption: str, severity: int) -> Self:
+        changed = copy.copy(self)
+        changed.folder, changed.severity = self.folder.parents[1] / corruption / str(severity), severity
+        changed.origin = self.origin | {"severity": severity}
+        return changed
+
+    def at_severity(self, severity: int) -> Self:
+        return self.with_corruption(self.folder.parent.name, severity)
+
+    def order(self) -> Tensor:
+        return torch.arange(len(self)) if self.listed else super().order()
+
+
+def _robustbench_list() -> list[str]:
+    """The 5,000 images that the field reports on, in its order. Reading them needs no import."""
+    package = find_spec("robustbench")
+    if package is None or package.origin is None:
+        return []
+    return (Path(package.origin).parent / "helper_files/imagenet_test_image_ids.txt").read_text().split()

@@ -1,0 +1,1 @@
+"""Playing a stream of domains to a method, and counting its errors."""

@@ -1,0 +1,113 @@
+"""Online error: each batch is predicted once, in order, before the method learns from it."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftplug._adaptation.evaluation.counters import ErrorCounter, ShiftTracker
+from shiftplug._adaptation.evaluation.peak_memory import PeakMemory
+from shiftplug._adaptation.evaluation.stream import Stream, device_of, open_stream
+from shiftplug._adaptation.method import Method
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.random_state import seeded
+from shiftplug._core.records import environment, json_safe
+from shiftplug._core.runtime import Progress, choose_device, no_progress
+from shiftplug._data.datasets import Data
+from shiftplug._reports.results import Report
+
+Watcher = Callable[[str, Tensor], None]  # a segment's name, and a batch of it that is about to be played
+
+
+def evaluate(
+    method: Method,
+    domains: Mapping[str, Data],
+    *,
+    protocol: str = "continual",
+    rounds: int | None = None,
+    batch_size: int | None = None,
+    limit: int | None = None,
+    views: int = 1,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Play `domains` to `method`, which goes on from its present state and is left adapted.
+
+    `protocol` is continual, reset, gradual, mixed, correlated or recurring; the last plays `rounds` times, or 3.
+    `limit` keeps that many images of each domain, and `seed` shuffles those that need it. `batch_size` is 200
+    for small images and 64 for large. Two `views` average each image's logits with those of its mirror.
+    The method stays on its own device unless `device` is given.
+    """
+    if not (isinstance(method, torch.nn.Module) and hasattr(method, "predict")):
+        raise ShiftplugError("evaluate takes a method; for a plain model, use adapt('source', model)")
+    if device is not None:
+        method.to(choose_device(device))
+    stream = open_stream(
+        method, domains, protocol=protocol, rounds=rounds, batch_size=batch_size, limit=limit, views=views, seed=seed
+    )
+    stream.cache(no_progress)
+    return play(method, stream, progress or no_progress)
+
+
+def play(method: Method, stream: Stream, progress: Progress, watcher: Watcher | None = None) -> Report:
+    """`watcher` is shown the last whole batch of each segment."""
+    device, total = device_of(method), stream.batches
+    protocol = stream.record() | {"earlier_batches": getattr(method, "batches", None)}
+    counter, shifts, seconds = ErrorCounter(stream), ShiftTracker(method, stream), 0.0
+    with PeakMemory(device) as memory:
+        for index, segment in enumerate(stream.segments):
+            if segment.reset:
+                method.reset()
+                shifts.restart()
+            counter.starts.append([segment.name, len(counter.batch_errors)])
+            predictions = []
+            with seeded(stream.seed, 1, index):  # a user's Dataset may draw random numbers
+                for number, images in enumerate(counter.batches(segment), start=1):
+                    if watcher and number == max(len(segment.rows) // stream.batch_size, 1):
+                        watcher(segment.name, images.to(device))
+                    started = time.perf_counter()
+                    scores = _scores(method, images.to(device), stream.views).cpu()
+                    seconds += time.perf_counter() - started
+                    if scores.isnan().any():
+                        raise ShiftplugError(f"the model's output is NaN in {segment.name!r}; check its weights")
+                    predictions.append(scores.argmax(dim=1))
+                    shifts.look(len(counter.batch_errors) + number - 1)
+                    progress(len(counter.batch_errors) + number, total)
+            counter.mark(segment, torch.cat(predictions))
+
+    made_by = getattr(method, "provenance", {"method": type(method).__name__})
+    errors = counter.errors(range(stream.rounds))
+    return Report(
+        method=made_by["method"],
+        mean_error=statistics.fmean(errors.values()),
+        errors=errors,
+        images={name: counter.played[name, 0] * stream.rounds for name in errors},
+        seconds=round(seconds, 4),
+        provenance=json_safe(made_by | {"data": counter.record(), "protocol": protocol} | environment(device)),
+        peak_memory_mb=round(memory.megabytes, 1),
+        round_errors=[statistics.fmean(counter.errors([index]).values()) for index in range(stream.rounds)],
+        batch_errors=counter.batch_errors,
+        starts=counter.starts,
+        shifts=shifts.found,
+    )
+
+
+def read_through(stream: Stream) -> Any:
+    """The record of the data that `play` would give, with no method run."""
+    counter = ErrorCounter(stream)
+    for index, segment in enumerate(stream.segments):
+        with seeded(stream.seed, 1, index):
+            counter.mark(segment, torch.zeros(sum(map(len, counter.batches(segment))), dtype=torch.long))
+    return json_safe(counter.record())
+
+
+def _scores(method: Method, images: Tensor, views: int) -> Tensor:
+    """The logits. Both views are predicted by the same state, and only the plain one is learned from."""
+    if views == 1:
+        return method(images).detach()
+    mirrored = method.predict(images.flip(3)).detach()
+    return (mirrored + method(images).detach()) / 2

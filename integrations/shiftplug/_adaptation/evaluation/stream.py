@@ -1,0 +1,137 @@
+"""Turns domains into the stream that a method is played, and refuses beforehand what could not be played."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftplug._adaptation.corruptions.regenerated import Regenerated
+from shiftplug._adaptation.evaluation.protocols import Segment, StreamDomain, arrange, check_protocol
+from shiftplug._adaptation.method import Method
+from shiftplug._adaptation.presets import choose_preset
+from shiftplug._core.errors import ShiftplugError, one_line, whole_number
+from shiftplug._core.limits import check_memory
+from shiftplug._core.random_state import seeded
+from shiftplug._core.runtime import Progress
+from shiftplug._data.datasets import Data, as_image_set
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.classifier import Classifier
+
+_BATCH_SIZES = {"cifar": 200, "imagenet": 64}  # the field's
+
+
+@dataclass(frozen=True)
+class Stream:
+    domains: Sequence[StreamDomain]
+    segments: Sequence[Segment]
+    samples: Mapping[str, Tensor]  # one image of each shape, under the first domain that has it
+    protocol: str
+    batch_size: int
+    limit: int | None
+    views: int
+    seed: int
+
+    @property
+    def batches(self) -> int:
+        return sum(-(-len(segment.rows) // self.batch_size) for segment in self.segments)
+
+    @property
+    def rounds(self) -> int:
+        return self.segments[-1].round + 1
+
+    def record(self) -> dict[str, Any]:
+        settings = ("rounds", "batch_size", "limit", "views", "seed")
+        return {"name": self.protocol} | {name: getattr(self, name) for name in settings}
+
+    def cache(self, progress: Progress) -> None:
+        """Regenerate now what has to be, so that no method is timed beside that work."""
+        played = ((domain.data, domain.rows) for domain in _played(self.segments))
+        waiting = [(data, rows) for data, rows in played if isinstance(data, Regenerated) and not data.cached(rows)]
+        for done, (data, rows) in enumerate(waiting):
+            progress(done, len(waiting))
+            data.cache(rows)
+            progress(done + 1, len(waiting))
+
+
+def _played(segments: Sequence[Segment]) -> list[StreamDomain]:
+    """Each domain at each of its severities, once."""
+    return list({id(domain.data): domain for segment in segments for domain in segment.domains}.values())
+
+
+def device_of(method: Method) -> torch.device:
+    return next((t.device for t in [*method.parameters(), *method.buffers()]), torch.device("cpu"))
+
+
+def inspect(method: Method, images: Tensor) -> dict[str, Any]:
+    """A method need not have `inspect`."""
+    return method.inspect(images.to(device_of(method))) if hasattr(method, "inspect") else {}
+
+
+def open_stream(
+    method: Method,
+    domains: Mapping[str, Data],
+    *,
+    protocol: str,
+    rounds: int | None,
+    batch_size: int | None,
+    limit: int | None,
+    views: int,
+    seed: int,
+) -> Stream:
+    """The stream for `method`, and for any other on the same model that `count_outputs` passes."""
+    rounds = check_protocol(protocol, rounds)
+    batch_size = None if batch_size is None else whole_number("batch size", batch_size)
+    limit = None if limit is None else whole_number("limit", limit)
+    seed = whole_number("seed", seed, least=0)
+    if whole_number("views", views) > 2:
+        raise ShiftplugError(f"views must be 1, or 2 to average with the mirrored image, not {views}")
+    if not isinstance(domains, Mapping) or not domains:
+        raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
+    classifiers = (module for module in method.modules() if isinstance(module, Classifier))
+    wanted = next((classifier.preprocessing for classifier in classifiers), Preprocessing())
+
+    opened: list[StreamDomain] = []
+    samples: dict[str, Tensor] = {}
+    outputs = 0
+    for name, data in domains.items():
+        with seeded(seed, 0):  # alike for each, so that a domain's images do not depend on which others are played
+            images = as_image_set(data).for_model(wanted)
+            rows = images.order()[:limit]
+            sample = images.batch(rows[:1])
+        if all(sample.shape != other.shape for other in samples.values()):
+            samples[str(name)], outputs = sample, count_outputs(method, {str(name): sample})
+        images = images.labelled_for(outputs)
+        if (highest := int(images.labels.max())) >= outputs:
+            raise ShiftplugError(f"{name!r} has the label {highest}, but the model has only {outputs} classes")
+        opened.append(StreamDomain(str(name), images, rows))
+    if protocol == "mixed" and len(samples) > 1:
+        one, other = list(samples)[:2]
+        raise ShiftplugError(f"{one!r} and {other!r} differ in image shape, so they cannot be mixed; give a size")
+
+    with seeded(seed, 2):
+        segments = arrange(protocol, opened, rounds)
+        for domain in _played(segments):
+            domain.data.check(domain.rows)
+    _, channels, height, width = next(iter(samples.values())).shape
+    batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
+    largest = min(batch_size, max(len(segment.rows) for segment in segments)), max(map(torch.numel, samples.values()))
+    check_memory(largest, f"a batch of {largest[0]:,} images", "lower the batch size, or give a smaller size")
+    return Stream(opened, segments, samples, protocol, batch_size, limit, views, seed)
+
+
+def count_outputs(method: Method, samples: Mapping[str, Tensor]) -> int:
+    """Try the method on each sample, without adapting, and count its classes."""
+    for domain, sample in samples.items():
+        try:
+            with torch.no_grad():
+                outputs: int = method.predict(sample.to(device_of(method))).shape[1]
+        except ShiftplugError:
+            raise
+        except Exception as error:
+            shape = " x ".join(map(str, sample.shape[1:]))
+            raise ShiftplugError(
+                f"the model cannot take the {shape} images of {domain!r}: {one_line(error)}"
+            ) from error
+    return outputs

@@ -1,0 +1,147 @@
+"""Many runs on one model. All of them are checked before the first one starts, and one method is held at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.evaluation.online import play, read_through
+from shiftplug._adaptation.evaluation.peak_memory import release_memory
+from shiftplug._adaptation.evaluation.stream import Stream, count_outputs, inspect, open_stream
+from shiftplug._adaptation.method import Method, adapt
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.records import environment, fingerprint, json_safe
+from shiftplug._core.runtime import Progress, ProgressBar
+from shiftplug._data.image_set import ImageSet
+from shiftplug._reports.prompt_plot import PromptPreview
+from shiftplug._reports.results import Report
+from shiftplug._reports.run_cache import RunCache, code_fingerprint
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    """A method with one value for each option that was given."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    state: Path | None = None  # to continue from
+
+    def build(self, model: nn.Module, seed: int, device: torch.device) -> Method:
+        if self.state is None:
+            return adapt(self.name, model, seed=seed, **self.options).to(device)
+        return Method.load(self.state, model, **self.options).to(device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """Each combination is a stream."""
+
+    protocols: Sequence[str]
+    rounds: int | None
+    severities: Sequence[int | None]
+    batch_sizes: Sequence[int | None]
+    views: Sequence[int]
+    seeds: Sequence[int]
+    limit: int | None
+
+    def __len__(self) -> int:
+        return len(self.protocols) * len(self.severities) * len(self.batch_sizes) * len(self.views) * len(self.seeds)
+
+
+class Sweep:
+    """Plays every stream to every method. `load` gives the domains at a severity and a seed."""
+
+    def __init__(
+        self,
+        configs: Sequence[MethodConfig],
+        model: nn.Module,
+        load: Callable[[int | None, int], Mapping[str, ImageSet]],
+        conditions: Conditions,
+        device: torch.device,
+    ) -> None:
+        c = conditions
+        if "reset" in c.protocols and any(config.state for config in configs):
+            raise ShiftplugError("the protocol reset would forget the loaded state before the first batch")
+        self.configs, self.model, self.device = configs, model, device
+        self.streams: list[Stream] = []
+        source = Method(model).to(device)
+        for level, protocol, size, views, seed in product(c.severities, c.protocols, c.batch_sizes, c.views, c.seeds):
+            rounds = c.rounds if protocol == "recurring" or "recurring" not in c.protocols else None
+            settings: dict[str, Any] = {"rounds": rounds, "batch_size": size, "limit": c.limit, "views": views}
+            self.streams.append(open_stream(source, load(level, seed), protocol=protocol, seed=seed, **settings))
+
+        self.prompting: set[str] = set()  # the names of the methods that show a prompted image
+        self.savable = True
+        self._read: dict[int, Any] = {}
+        self.previews: dict[str, dict[str, PromptPreview]] = {}  # by method and domain, from each method's first run
+        samples = self.streams[0].samples
+        for config in configs:
+            method = config.build(model, c.seeds[0], device)
+            count_outputs(method, samples)
+            self.savable &= isinstance(method, Method)
+            if isinstance(method, Method) and "prompted" in inspect(method, next(iter(samples.values()))):
+                self.prompting.add(config.name)
+
+    def run(
+        self, bar: ProgressBar, finished: RunCache, *, previews: bool = False, save_state: Path | None = None
+    ) -> Iterator[tuple[Report, bool]]:
+        """Each run's report, and whether it came from the cache."""
+        runs, width = len(self.streams) * len(self.configs), max(len(each.name) for each in self.configs)
+        for number, (stream, config) in enumerate(product(self.streams, self.configs), start=1):
+            if config is self.configs[0]:
+                with bar("Regenerating") as progress:
+                    stream.cache(progress)
+            with bar(config.name.ljust(width) + (f" (run {number} of {runs})" if runs > 1 else "")) as progress:
+                report, kept = self._play(config, stream, progress, finished, previews, save_state)
+            yield replace(report, method=config.name), kept  # as spelt, with any owner
+
+    def _play(
+        self,
+        config: MethodConfig,
+        stream: Stream,
+        progress: Progress,
+        finished: RunCache,
+        previews: bool,
+        save_state: Path | None,
+    ) -> tuple[Report, bool]:
+        release_memory()  # the last method's
+        method, name = config.build(self.model, stream.seed, self.device), config.name
+
+        def watch(domain: str, images: Tensor) -> None:
+            self.previews.setdefault(name, {})[domain] = preview_prompt(method, images)
+
+        watched = previews and name in self.prompting and name not in self.previews
+        state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
+        data = [[domain.name, domain.data.origin] for domain in stream.domains]
+        # A copy, since a method may settle its options at the first batch.
+        key = json_safe(
+            [method.provenance, state, code_fingerprint(method), stream.record(), data, environment(self.device)]
+        )
+        kept = None if watched or save_state is not None else finished.find(key)
+        if kept is not None and kept.provenance["data"] == self._data(stream):
+            return kept, True
+        report = play(method, stream, progress, watch if watched else None)
+        finished.keep(key, report)
+        if save_state is not None:
+            method.save(save_state)
+        return report, False
+
+    def _data(self, stream: Stream) -> Any:
+        """The record of the stream's images as they are now. It takes a reading of them all."""
+        if id(stream) not in self._read:
+            self._read[id(stream)] = read_through(stream)
+        return self._read[id(stream)]
+
+
+def preview_prompt(method: Method, images: Tensor) -> PromptPreview:
+    """Of a batch's first image. The backbone sees the whole batch, since it may use its statistics."""
+    told = method.inspect(images)
+    prompted = told["prompted"]
+    with torch.no_grad():
+        logits = [method.model(images.to(prompted))[0], method.predict(images)[0]]
+    pair = torch.stack([images[0].float().cpu(), prompted[0].float().cpu()])
+    return PromptPreview(pair, torch.stack(logits).float().softmax(dim=1).cpu(), told.get("summary", ""))

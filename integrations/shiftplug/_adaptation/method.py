@@ -1,0 +1,280 @@
+"""The base class of adaptation methods, and `adapt`, which builds one by name."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.random_models import draws_random_numbers
+from shiftplug._adaptation.state import LearnedState
+from shiftplug._core.errors import ShiftplugError, one_line, whole_number
+from shiftplug._core.files import PathLike
+from shiftplug._core.plugins.registry import registry
+from shiftplug._core.provenance import ModelRecord
+from shiftplug._core.random_state import new_generator, seeded
+from shiftplug._core.runtime import gradients_enabled, without_autocast_cache
+from shiftplug._core.tensor_files import read_tensors, write_tensors
+from shiftplug._models.classifier import Classifier, describe_model
+
+FORMAT = "shiftplug.method-state"
+VERSION = 1
+
+_GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded them
+_being_loaded: ContextVar[Mapping[str, Tensor] | None] = ContextVar("being_loaded", default=None)
+
+
+class Method(LearnedState):
+    """A classifier that adapts as it predicts. This class keeps the contract; a subclass is its algorithm.
+
+    A subclass overrides any of `prepare`, `classify`, `step` and `describe`. It declares what it learns as any module
+    does: parameters, buffers, submodules, and optimizers or schedulers held as attributes. Those are moved, saved
+    and reset. A buffer may grow, or begin as None. Plain attributes are not saved.
+
+    With the class keyword `seed_globals=False`, the subclass draws from `self.generator` alone, and no other thread
+    can see that it ran. Without it, the global generators are seeded for each call and restored afterwards.
+
+    Args:
+        model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes). It is copied.
+        seed: The same seed and batches give the same logits.
+
+    Attributes:
+        model: The frozen copy, in eval mode. It also has `count_classes(shape)`, `features(images)` and
+            `features_and_logits(images)`; the features are those before the last layer.
+        generator: With `seed_globals=False`, a CPU `torch.Generator` that is seeded for each batch.
+        batches: How many batches it has adapted on.
+        provenance: The method, its options, its seed and its model, for the record of a result.
+
+    Example:
+        >>> class RemoveBias(shiftplug.Method, seed_globals=False):
+        ...     def prepare(self, shape):
+        ...         self.register_buffer("bias", torch.zeros(self.model.count_classes(shape)))
+        ...
+        ...     def classify(self, images):
+        ...         return self.model(images) - self.bias
+        ...
+        ...     def step(self, images):
+        ...         logits = self.classify(images)
+        ...         self.bias += 0.1 * logits.mean(0)
+        ...         return logits
+        >>> method = RemoveBias(model)
+        >>> method(images).shape, method.batches
+        (torch.Size([12, 3]), 1)
+    """
+
+    generator: torch.Generator
+
+    _seeds_globals: ClassVar[bool] = False
+    _has_generator: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, seed_globals: bool = True, **keywords: Any) -> None:
+        """`seed_globals` is not inherited, since a subclass's own code may draw from the global generators."""
+        super().__init_subclass__(**keywords)
+        cls._seeds_globals = seed_globals
+        if not seed_globals:
+            cls._has_generator, cls.generator = True, torch.default_generator  # each call sets its own
+
+    def __init__(self, model: nn.Module, *, seed: int = 0) -> None:
+        seed, described = whole_number("seed", seed, least=0), describe_model(model)
+        with gradients_enabled():
+            super().__init__(_frozen_copy(model), seed)
+        self.provenance: dict[str, Any] = {
+            "method": type(self).__name__,
+            "options": {},
+            "seed": seed,
+            "model": described,
+        }
+        self._model_is_random: bool | None = None  # known from the first batch on
+
+    # What a subclass overrides.
+
+    def prepare(self, shape: tuple[int, int, int]) -> None:
+        """Create what is learned, for images of `shape` (C, H, W).
+
+        It runs before the first batch. A reset undoes its assignments, and it then runs again.
+        """
+
+    def classify(self, images: Tensor) -> Tensor:
+        """Return the logits (N, classes) of `images` (N, C, H, W), and change no state."""
+        return self.model(images)
+
+    def step(self, images: Tensor) -> Tensor:
+        """Predict `images` (N, C, H, W), learn from them, and return the logits. Gradients are enabled."""
+        return self.classify(images)
+
+    def describe(self, images: Tensor) -> dict[str, Any]:
+        """Return what `inspect` gives for `images`, and change no state."""
+        return {}
+
+    def register_constant(self, name: str, compute: Callable[[], Tensor]) -> None:
+        """In `__init__`, declare the buffer `name` for something that is measured once, such as a calibration.
+
+        `reset` leaves it, and `save` always writes it. `load` takes it from the file, and does not call `compute`.
+        """
+        saved = (_being_loaded.get() or {}).get(name)
+        with gradients_enabled():
+            self.register_buffer(name, (compute() if saved is None else saved).to(self._anchor.device, copy=True))
+        self._constant_names.add(name)
+
+    # What a host calls.
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the logits (N, classes) of float `images` (N, C, H, W) on the [0, 1] scale, then adapt to them."""
+        with self._working_on(images) as batch:
+            logits = self._in_asked_precision(self.step(batch).detach())
+            self.batches += 1
+        return logits
+
+    def predict(self, images: Tensor) -> Tensor:
+        """Return the logits that calling the method on `images` would, without adapting."""
+        with self._working_on(images) as batch, torch.no_grad():
+            return self._in_asked_precision(self.classify(batch))
+
+    def inspect(self, images: Tensor) -> dict[str, Any]:
+        """Return what a plot of `images` needs, such as "prompted", the images under the prompt, without adapting."""
+        with self._working_on(images) as batch, torch.no_grad():
+            return self.describe(batch)
+
+    def reset(self) -> None:
+        """Forget every batch."""
+        self._forget()
+
+    def save(self, path: PathLike) -> None:
+        """Write all that has been learned to the file `path`. Weights that are still the model's own are left out."""
+        write_tensors(path, FORMAT, VERSION, self._learned_tensors(), {"provenance": self.provenance})
+
+    @classmethod
+    def load(cls, path: PathLike, model: nn.Module, /, **options: Any) -> "Method":
+        """Return the method that `save` wrote to `path`. `model` must be the one that it began with.
+
+        `options` replace the saved ones. A method that is not registered is loaded through its own class.
+        """
+        with read_tensors(path, FORMAT, VERSION, ["provenance"]) as (learned, fields), ExitStack() as stack:
+            saved = fields["provenance"]
+            _check_same_model(saved["model"], describe_model(model))
+            owner = saved.get("owner", "").partition(" ")[0]
+            build = partial(adapt, f"{owner}:{saved['method']}".lstrip(":")) if cls is Method else cls
+            stack.callback(_being_loaded.reset, _being_loaded.set(learned))
+            method = build(model, seed=saved["seed"], **saved["options"] | options)
+            method.load_state_dict(method.state_dict() | learned)
+        return method
+
+    def train(self, mode: bool = True) -> Self:
+        """Note `mode`, and nothing more: a host's `.eval()` must not stop adaptation, nor `.train()` start dropout."""
+        self.training = mode
+        return self
+
+    # The contract.
+
+    @contextmanager
+    def _working_on(self, images: Tensor) -> Iterator[Tensor]:
+        with self._call_lock, gradients_enabled(), without_autocast_cache():
+            self._check_batch(images)
+            first = not self._shape
+            try:
+                if first:
+                    self._restart(tuple(images.shape[1:]))
+                precision = torch.float32 if self._trains_in_half_precision() else self._anchor.dtype
+                # A copy: a tensor made in inference mode cannot join a graph.
+                batch = images.detach().to(self._anchor.device, precision, copy=True)
+                if not torch.stack(batch.aminmax()).isfinite().all():  # one pass, and NaN carries through it
+                    raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
+                with self._random_state(1, self.batches):
+                    yield batch
+            finally:
+                if first and self.batches == 0:  # only a batch that was learned from fixes the shape
+                    self._restart(())
+
+    def _check_batch(self, images: Tensor) -> None:
+        if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
+            got = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
+            raise ShiftplugError(f"a batch must be a non-empty float NCHW tensor on the [0, 1] scale, not {got}")
+        if self._shape and images.shape[1] != self._shape[0]:
+            raise ShiftplugError(f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}")
+
+    def _in_asked_precision(self, logits: Tensor) -> Tensor:
+        return logits.to(self._anchor.dtype) if self._trains_in_half_precision() else logits
+
+    def _prepare(self, shape: tuple[int, int, int]) -> None:
+        if self._model_is_random is None and not self._seeds_globals:
+            vars(self)["_model_is_random"] = draws_random_numbers(self.model, self._anchor.new_zeros(2, *shape))
+        with self._random_state(0):
+            self.prepare(shape)
+
+    @contextmanager
+    def _random_state(self, *keys: int) -> Iterator[None]:
+        """Each value of `keys` has draws of its own, so a batch's do not depend on the batches before it."""
+        with ExitStack() as stack:
+            if self._seeds_globals or self._model_is_random:
+                stack.enter_context(_GLOBAL_GENERATORS)
+                stack.enter_context(seeded(self.seed, *keys, device=self._anchor.device))
+            elif self._has_generator:
+                outer = vars(self).get("generator")  # `step` may call `predict`
+                stack.callback(lambda: vars(self).update(generator=outer) if outer else vars(self).pop("generator"))
+                vars(self)["generator"] = new_generator(self.seed, *keys)
+            yield
+
+
+def _frozen_copy(model: nn.Module) -> Classifier:
+    try:
+        # `weight_norm` and pruning leave a computed weight on the layer, which PyTorch refuses to copy.
+        held = (value for layer in model.modules() for value in vars(layer).values())
+        computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+        own = copy.deepcopy(model, computed)
+    except Exception as error:
+        raise ShiftplugError(f"a method needs a copy of the model, and that failed: {one_line(error)}") from error
+    return (own if isinstance(own, Classifier) else Classifier(own)).eval().requires_grad_(False)
+
+
+def _check_same_model(saved: ModelRecord, given: ModelRecord) -> None:
+    if saved["sha256"] != given["sha256"]:
+        raise ShiftplugError(f"it was learned on other weights, those of {saved.get('checkpoint') or saved['spec']}")
+    for name in ("mean", "std"):
+        if (then := saved["preprocessing"][name]) != list(given["preprocessing"][name]):
+            raise ShiftplugError(f"it was learned with the {name} {then}, and this model has another")
+
+
+def is_method(thing: object) -> bool:
+    """A plugin may keep the contract without the base class."""
+    return isinstance(thing, nn.Module) and hasattr(thing, "reset") and hasattr(thing, "predict")
+
+
+def seeds_globals(factory: object) -> bool:
+    """Whether the global generators are seeded for a method, or for its class. Any other factory may need them."""
+    return getattr(factory, "_seeds_globals", True)
+
+
+def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> Method:
+    """Wrap a copy of `model` in a registered method. Calling the result on a batch predicts it, then adapts.
+
+    Args:
+        name: A method's name, or "distribution:name". `shiftplug plugins` lists them.
+        model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes).
+        seed: The same seed and batches give the same logits.
+        **options: The method's own. An unknown one is refused, with the valid names.
+
+    Returns:
+        A `Method` on the model's device.
+
+    Example:
+        >>> method = shiftplug.adapt("tent", model, lr=1e-3)
+        >>> method(images).shape
+        torch.Size([12, 3])
+    """
+    entry = registry().select("method", name)
+    values = entry.check(options)
+    seed = whole_number("seed", seed, least=0)
+    factory = entry.load()
+    with gradients_enabled(), seeded(seed) if seeds_globals(factory) else nullcontext():
+        method = factory(model, seed=seed, **values)
+    if not is_method(method):
+        raise ShiftplugError(f"{entry.full_name} did not return an nn.Module with reset() and predict()")
+    described = method.provenance["model"] if isinstance(method, Method) else describe_model(model)
+    record = {"method": entry.name, "owner": f"{entry.owner} {entry.version}", "options": values, "seed": seed}
+    method.provenance = record | {"model": described}
+    return method

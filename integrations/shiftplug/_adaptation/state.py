@@ -1,0 +1,196 @@
+"""What a method learns: how it is declared, moved, saved, loaded and forgotten."""
+
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.optimizers import follow_parameters, load_optimizer_tensors, optimizer_tensors
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.runtime import gradients_enabled
+from shiftplug._models.classifier import Classifier
+
+_HALF_PRECISION = (torch.float16, torch.bfloat16)
+_TABLES = ("__dict__", "_parameters", "_buffers", "_modules")  # where an nn.Module keeps its attributes
+
+
+class LearnedState(nn.Module):
+    """The base of `Method`. Its state is its parameters, buffers, optimizers and schedulers, and its position.
+
+    An assignment within `_prepare` declares that attribute: a restart puts back what the name held before.
+    """
+
+    _anchor: Tensor  # empty; it follows `.to()`, and so tells the device and the precision that were asked for
+
+    def __init__(self, model: Classifier, seed: int) -> None:
+        super().__init__()
+        self.model = model
+        self.seed = seed
+        self.batches = 0  # adapted on so far
+        floats = (t for t in chain(model.network.parameters(), model.network.buffers()) if t.is_floating_point())
+        self.register_buffer("_anchor", next(floats, torch.empty(0)).new_empty(0), persistent=False)
+        self._call_lock = threading.RLock()
+        self._shape: tuple[int, ...] = ()  # of one image; empty until `_prepare` has run
+        self._preparing = False
+        self._before_prepare: dict[str, dict[str, Any]] = {}  # what each declared name held, by table
+        self._initial: dict[str, Tensor] | None = None
+        self._initially_none: list[tuple[nn.Module, str]] = []  # buffers
+        self._constant_names: set[str] = set()
+
+    def _prepare(self, shape: tuple[int, int, int]) -> None:
+        raise NotImplementedError
+
+    # Declaring.
+
+    def _declare(self, name: str) -> None:
+        if vars(self).get("_preparing") and name not in self._before_prepare:
+            tables = {table: getattr(self, table) for table in _TABLES}
+            self._before_prepare[name] = {table: held[name] for table, held in tables.items() if name in held}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._declare(name)
+        super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._declare(name)
+        if vars(self).get(name, ...) is None:  # `self.name = None` in `__init__` held its place
+            del vars(self)[name]
+        super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._declare(name)
+        super().register_parameter(name, param)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._declare(name)
+        super().add_module(name, module)
+
+    # Forgetting.
+
+    def _remember_start(self) -> None:
+        """Not done in `__init__`, since a subclass's is still to run then."""
+        if self._initial is None:
+            self._initial = {key: value.to("cpu", copy=True) for key, value in self.state_dict().items()}
+            buffers = ((module, *item) for module in self.modules() for item in module._buffers.items())
+            self._initially_none = [(module, name) for module, name, buffer in buffers if buffer is None]
+
+    def _restart(self, shape: tuple[int, ...]) -> None:
+        """Undo what `_prepare` declared, and run it anew if there is a shape."""
+        self._remember_start()
+        for name, before in self._before_prepare.items():
+            for table in _TABLES:
+                if table in before:
+                    getattr(self, table)[name] = before[table]
+                else:
+                    getattr(self, table).pop(name, None)
+        for module, name in self._initially_none:
+            module._buffers[name] = None
+        self._shape, self._before_prepare = shape, {}
+        self.to(self._anchor)
+        if shape:
+            vars(self)["_preparing"] = True
+            try:
+                for name, member in (item for kind in type(self).__mro__ for item in vars(kind).items()):
+                    if isinstance(member, cached_property):  # it is filled without an assignment
+                        self._declare(name)
+                self._prepare((shape[0], shape[1], shape[2]))
+            finally:
+                vars(self)["_preparing"] = False
+            self.to(self._anchor)
+
+    def _forget(self) -> None:
+        with self._call_lock:
+            if self._initial is not None:
+                self.load_state_dict(self._initial | {name: self.get_buffer(name) for name in self._constant_names})
+
+    def _learned_tensors(self) -> dict[str, Tensor]:
+        """A copy of the state on the CPU, without what a new method on the same model would have anyway."""
+        with self._call_lock:
+            state = {key: value.to("cpu", copy=True) for key, value in self.state_dict().items()}
+            initial, always = self._initial or state, {"position", *self._constant_names}
+        return {k: value for k, value in state.items() if k in always or not (k in initial and value.equal(initial[k]))}
+
+    # Moving.
+
+    def _trains_in_half_precision(self) -> bool:
+        return self._anchor.dtype in _HALF_PRECISION and any(weight.requires_grad for weight in self.parameters())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A method that trains stays in float32, and only runs its model in half precision.
+
+        In half precision, Adam's second moment underflows, and small steps and moving averages round to nothing.
+        """
+        with self._call_lock, gradients_enabled():
+            before = dict(self.named_parameters())
+            trains, anchor = any(weight.requires_grad for weight in before.values()), self._anchor
+            constants = [self.get_buffer(name) for name in self._constant_names]
+
+            def convert(tensor: Tensor) -> Tensor:
+                moved = fn(tensor)
+                keeps_float32 = (trains and tensor is not anchor) or any(tensor is each for each in constants)
+                return tensor.float().to(moved.device) if keeps_float32 and moved.dtype in _HALF_PRECISION else moved
+
+            super()._apply(convert, recurse)
+            follow_parameters(self, {weight: self.get_parameter(name) for name, weight in before.items()})
+            autocast_to = self._anchor.dtype if self._trains_in_half_precision() else None
+            for module in self.modules():
+                if isinstance(module, Classifier):
+                    module.autocast_to = autocast_to
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_call_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_call_lock": threading.RLock()})
+
+    # Saving and loading.
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._call_lock:
+            return super().state_dict(*arguments, **keywords)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if strict and "position" not in state_dict:
+            raise ShiftplugError("this is not the state of a method; a model's weights go to load_model")
+        with self._call_lock:
+            return super().load_state_dict(state_dict, strict, assign)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        """Tensors only, so that safetensors and `weights_only=True` can hold the state."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}position"] = torch.tensor([self.seed, self.batches, *self._shape], device="cpu")
+        destination.update(optimizer_tensors(self, prefix))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        with gradients_enabled():
+            self._remember_start()
+            if f"{prefix}position" in state_dict:
+                seed, batches, *shape = state_dict.pop(f"{prefix}position").tolist()
+                self.seed, self.batches = seed, batches
+                self._restart(tuple(shape))
+                load_optimizer_tensors(self, state_dict, prefix)
+            else:  # a parent's partial state: as in any module, what it lacks stays as it is
+                missing.append(f"{prefix}position")
+            self._resize_buffers(state_dict, prefix)
+        for name in self._constant_names:  # older states may lack them
+            state_dict.setdefault(f"{prefix}{name}", self.get_buffer(name))
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+
+    def _resize_buffers(self, state_dict: Mapping[str, Tensor], prefix: str) -> None:
+        """A buffer outside the model takes the shape that was saved, since it may grow, or begin as None."""
+        in_model = set(self.model.modules())
+        precision = torch.float32 if self._trains_in_half_precision() else self._anchor.dtype
+        for path, module in self.named_modules():
+            for name, buffer in () if module in in_model else list(module._buffers.items()):
+                saved = state_dict.get(prefix + f"{path}.{name}".lstrip("."))
+                fixed = module is self and name in self._constant_names
+                if saved is not None and not fixed and (buffer is None or buffer.shape != saved.shape):
+                    dtype = precision if saved.is_floating_point() else saved.dtype
+                    module._buffers[name] = self._anchor.new_empty(saved.shape, dtype=dtype)

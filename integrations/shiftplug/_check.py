@@ -1,0 +1,75 @@
+"""Runs a contract on a registered plugin."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from shiftplug._adaptation import contract as method_contract
+from shiftplug._adaptation.method import adapt
+from shiftplug._condensation import contract as provider_contract
+from shiftplug._condensation.provide import provide
+from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.plugins.contract import ContractViolation, Inconclusive
+from shiftplug._core.plugins.legacy import QUICK_OPTIONS
+from shiftplug._core.plugins.registry import Entry
+from shiftplug._core.random_state import seeded
+
+
+@dataclass(frozen=True)
+class Verdict:
+    line: str
+    outcome: Literal["ok", "note", "failed"]  # a note: it could not be tested, or does not apply
+    explanation: str = ""
+
+
+def options_for(entry: Entry, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with the plugin's quick options where they leave room: the checks run it dozens of times."""
+    options, assumed = dict(given), QUICK_OPTIONS if entry.kind == "provider" else {}
+    for key, value in (assumed if entry.quick_options is None else entry.quick_options).items():
+        with suppress(ShiftplugError):
+            entry.check({key: value} | options)
+            options.setdefault(key, value)
+    return options
+
+
+def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Iterator[Verdict]:
+    """A verdict on each line of the entry's contract."""
+    factory = entry.load()
+    lines: tuple[Callable[[Any], None], ...] = (
+        method_contract.LINES if entry.kind == "method" else provider_contract.LINES
+    )
+    subject: object = (
+        method_contract.MethodUnderTest(partial(adapt, entry.full_name, **options), device)
+        if entry.kind == "method"
+        else provider_contract.ProviderUnderTest(partial(provide, entry.full_name, **options), device)
+    )
+    for line in lines:
+        promise = str(line.__doc__)
+        verdict = Verdict(promise, "ok")
+        try:
+            with seeded(0, device=device), warnings.catch_warnings(action="ignore"):
+                line(subject)
+        except Inconclusive as error:
+            verdict = Verdict(promise, "note", str(error))
+        except ContractViolation as error:
+            verdict = Verdict(promise, "failed", str(error))
+        except Exception as error:
+            verdict = Verdict(promise, "failed", describe_error(error) + _where(error, factory))
+        yield verdict
+
+
+def _where(error: Exception, factory: Any) -> str:
+    """The last line of the plugin's own code that the exception came through."""
+    package = sys.modules.get(getattr(factory, "__module__", "").partition(".")[0])
+    homes = list(getattr(package, "__path__", None) or [getattr(package, "__file__", None)])
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if any(home and Path(frame.filename).is_relative_to(home) for home in homes)]
+    return f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""

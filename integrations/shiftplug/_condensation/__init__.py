@@ -1,0 +1,1 @@
+"""Data set condensation: `provide` and its contract, sets, coresets, networks and scores."""

@@ -1,0 +1,73 @@
+"""The real images as a provider sees them."""
+
+import copy
+from collections.abc import Iterator
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from shiftplug._condensation.moments import channel_moments
+from shiftplug._condensation.stored_images import decode_rows, training_shape
+from shiftplug._core.records import fingerprint
+from shiftplug._data.datasets import Data, as_image_set
+from shiftplug._data.disk_array import in_pieces
+from shiftplug._data.image_set import as_float
+
+_GPU_SHARE = 0.25  # of its free memory, that the images may take
+
+
+class ClassImages:
+    """Real images, class by class. Classes are numbered from 0, and none is empty.
+
+    `classes` and `counts` give each one's name and size; `shape` is an image's (C, H, W); `mean` and `std` are
+    each channel's over all images, or the published ones of a named data set. Images are stored as they came, so
+    bytes take a byte a pixel. A large set stays in a file, and only the images asked for are read.
+    """
+
+    def __init__(self, data: Data) -> None:
+        source = as_image_set(data)
+        training_shape(source)
+        labels, counts = source.labels.unique(return_counts=True)
+        self.classes = [source.classes[label] for label in labels]
+        self.counts: list[int] = counts.tolist()
+        self._stored, self._rows = decode_rows(source, source.labels.argsort(stable=True))
+        self._rows_of = self._rows.split(self.counts)
+        self._labels = torch.arange(len(counts)).repeat_interleave(counts)
+        self._device = torch.device("cpu")
+        channels, height, width = self._stored.shape[1:]
+        self.shape = (channels, height, width)
+        self.mean, self.std = source.moments or channel_moments(self._pieces())
+        self.sha256 = fingerprint(self._pieces())
+        self.identity = [self.sha256, self.counts, self.shape, self.mean, self.std]  # all that a run depends on
+
+    def _pieces(self) -> Iterator[Tensor]:
+        return in_pieces(self._stored, self._rows)
+
+    def _read(self, rows: Tensor) -> Tensor:
+        return as_float(self._stored[rows].to(self._device))
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def images(self, label: int, rows: Tensor | None = None) -> Tensor:
+        """A class's images, or those of `rows`, as float NCHW on the [0, 1] scale."""
+        own = self._rows_of[label]
+        return self._read(own if rows is None else own[rows.cpu() if isinstance(rows, Tensor) else rows])
+
+    def sample(self, label: int, count: int) -> Tensor:
+        """`count` different images of a class, or all that it has, drawn with the global generator."""
+        return self.images(label, torch.randperm(self.counts[label])[:count])
+
+    def mixed(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Images and their labels. `rows` count through all the images, one class after another."""
+        return self._read(self._rows[rows.cpu()]), self._labels[rows.cpu()].to(self._device)
+
+    def to(self, device: torch.device) -> Self:
+        """The same images, given on `device`. A GPU keeps them all if they fit with room to spare."""
+        moved = copy.copy(self)
+        moved._device = device = torch.device(device)
+        size = self._stored.shape.numel() * self._stored.dtype.itemsize
+        if device.type == "cuda" and size < _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
+            moved._stored = torch.cat([piece.to(device) for piece in in_pieces(self._stored)])
+        return moved

@@ -1,0 +1,86 @@
+"""The files that `shiftplug condense` and `export` write. A set is saved before its checkpoint is deleted."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, cast
+
+from shiftplug._condensation.processes import sharded
+from shiftplug._condensation.provide import providing
+from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.dc_file import usual_name
+from shiftplug._condensation.stored_images import training_shape
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.provenance import SetRecord
+from shiftplug._core.runtime import ProgressBar
+from shiftplug._data.image_set import ImageSet
+from shiftplug._reports.score_plots import save_contact_sheet, save_loss_plot
+
+_LARGE = 128  # pixels a side
+
+
+def contact_sheet_path(out: Path) -> Path:
+    return out.with_suffix(".png")
+
+
+def checkpoint_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.checkpoint")
+
+
+def condense_to_file(
+    provider: str,
+    train: ImageSet,
+    out: Path,
+    *,
+    ipc: int,
+    options: Mapping[str, Any],
+    seed: int,
+    device: str | None,
+    plot: Path | None,
+    bar: ProgressBar,
+) -> dict[str, Any] | None:
+    """The set's entry for a results file. Under `torchrun`, only the first process saves, and the others get None."""
+    _, height, width = training_shape(train)
+    if "size" not in train.origin and max(height, width) > _LARGE:
+        warnings.warn(
+            f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1
+        )
+    with sharded() as rank, ExitStack() as until_saved:
+        with bar("Condensing") as progress:
+            call = providing(
+                provider, train, options, ipc, seed, device, None if rank else progress, checkpoint_path(out)
+            )
+            small = until_saved.enter_context(call)
+        if rank:
+            return None
+        saved = save_with_contact_sheet(small, out)
+    if plot is not None and small.provenance.get("loss"):
+        save_loss_plot(cast(SetRecord, small.provenance), plot)
+    elif plot is not None:
+        warnings.warn(f"{small.provenance['provider']} recorded no loss, so {plot} is not written", stacklevel=1)
+    return saved
+
+
+def save_with_contact_sheet(small: CondensedSet, out: Path) -> dict[str, Any]:
+    """Write both files, and return their entry for a results file."""
+    small.save(out)
+    provider, slots = small.provenance.get("provider", "set"), len(small.slots) if small.packed else None
+    save_contact_sheet(small.images, small.labels, small.classes, provider, slots, contact_sheet_path(out))
+    return {
+        "file": str(out),
+        "sheet": str(contact_sheet_path(out)),
+        "classes": len(small.labels.unique()),
+        "images": len(small),
+        "packed": small.packed,
+        "shape": list(small.images.shape[1:]),
+        "provenance": small.provenance,
+    }
+
+
+def export_path(small: CondensedSet, file: Path, format: str) -> Path:
+    """Where the set of `file` is exported to, if the user names no place."""
+    name = {"dc": usual_name(small), "npz": f"{file.stem}.npz"}.get(format, f"{file.stem}-images")
+    if (out := file.with_name(name)).is_file():  # it may be the very data that the set was made from
+        raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
+    return out

@@ -1,0 +1,1 @@
+"""The networks that sets are made with and scored on, and their training."""

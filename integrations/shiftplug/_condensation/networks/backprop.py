@@ -1,0 +1,167 @@
+"""The gradient of a batch's cross-entropy, by the quickest way that gives the same value."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shiftplug._condensation.networks.architectures import ExternalNetwork
+from shiftplug._condensation.networks.paper import ConvNet
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.runtime import total_memory, without_autocast
+from shiftplug._models.features import features_and_logits
+from shiftplug._models.norm_layers import batch_norms
+
+# Pixels in one pass. A CPU wants the activations to stay in cache, and enough images to be worth reading the weights
+# for. A GPU wants large passes, and is limited only to bound its memory.
+_UNROLLED_PIXELS = 2**14
+_CONVNET_PIXELS = 2**13
+_WIDE_PIXELS = 2**15
+_NARROW_PIXELS = 2**18  # the MLP and LeNet
+_GPU_PIXELS = 2**21
+_GPU_SHARE = 0.25  # of the device's memory, that one pass may take
+_COPIES = 2  # of each layer's output at the peak of a pass: itself, and its gradient
+
+_activation_sizes: WeakKeyDictionary[nn.Module, dict[tuple[int, ...], int]] = WeakKeyDictionary()
+
+
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def _summed_loss(network: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    logits = network(images).to(images.dtype)
+    return F.cross_entropy(logits, labels, reduction="sum"), logits.detach()
+
+
+@functools.cache
+def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_summed_loss, dynamic=False)
+
+
+def _mixes_images(network: nn.Module) -> bool:
+    """Whether an image's logits may depend on the rest of its batch."""
+    unknown = isinstance(network, ExternalNetwork) and network.training
+    return unknown or any(layer.training or layer.running_mean is None for layer in batch_norms(network))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backprop:
+    """How to pass a batch through one of `build_network`'s networks.
+
+    `chunk` is the images in one pass; left out, a rule chooses. `compile` uses `torch.compile`. `amp` computes in
+    bfloat16 where autocast does, and is the only one that changes more than the last digits.
+    """
+
+    chunk: int | None = None
+    compile: bool = False
+    amp: bool = False
+
+    def unrolls(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
+        """Whether the ConvNet's written-out pass stands in for autograd, for images of `shape` (C, H, W)."""
+        return not self.amp and hasattr(network, "cpu_pass") and _cpu_pass(network).fits(network, shape, device)
+
+    def chunk_for(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
+        """A rule and not a timing, since the order of a sum must not vary between runs."""
+        if self.chunk:
+            return self.chunk
+        if device.type != "cpu":
+            return _accelerator_chunk(network, shape, device)
+        if isinstance(network, ConvNet):
+            pixels = _UNROLLED_PIXELS if self.unrolls(network, shape, device) else _CONVNET_PIXELS
+            pixels = pixels * 128 // len(next(network.parameters()))  # a narrower first layer leaves room for more
+        else:
+            wide = isinstance(network, ExternalNetwork) or any(
+                getattr(m, "out_channels", 0) > 16 for m in network.modules()
+            )
+            pixels = _WIDE_PIXELS if wide else _NARROW_PIXELS
+        return max(1, pixels // (shape[1] * shape[2]))
+
+    def gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The mean cross-entropy's gradient for each parameter that requires one, and the logits."""
+        shape, device = images.shape[1:], images.device
+        chunk = len(images) if _mixes_images(network) else self.chunk_for(network, shape, device)
+        try:
+            if self.unrolls(network, shape, device):
+                return _cpu_pass(network)(network, shape).gradients(images, labels, chunk, self.compile)
+            return self._by_autograd(network, images, labels, chunk)
+        except RuntimeError as error:
+            if self.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):
+                raise ShiftplugError(f"torch.compile failed; set compile=false ({one_line(error)})") from error
+            raise
+
+    def _by_autograd(
+        self, network: nn.Module, images: Tensor, labels: Tensor, chunk: int
+    ) -> tuple[list[Tensor], Tensor]:
+        parameters = trainable(network)
+        totals: list[Tensor] = []
+        logits = []
+        for x, y in zip(images.split(chunk), labels.split(chunk), strict=True):
+            with torch.autocast(x.device.type, torch.bfloat16) if self.amp else without_autocast(x.device):
+                loss, some = (_compiled() if self.compile and len(x) == chunk else _summed_loss)(network, x, y)
+            part = torch.autograd.grad(loss / len(images), parameters, materialize_grads=True)
+            if totals:
+                torch._foreach_add_(totals, part)
+            else:  # autograd may give one tensor for two parameters, or a broadcast view
+                totals = [gradient.clone() for gradient in part] if len(images) > chunk else list(part)
+            logits.append(some)
+        return totals, torch.cat(logits)
+
+    @torch.no_grad()
+    def logits(self, network: nn.Module, images: Tensor) -> Tensor:
+        """What `network(images)` gives in eval mode, which it must be in."""
+        if isinstance(network, ConvNet):
+            return network[-1](self.features(network, images))
+        return torch.cat([network(x) for x in images.split(self.chunk_for(network, images.shape[1:], images.device))])
+
+    def features(self, network: nn.Module, images: Tensor) -> Tensor:
+        """What the last linear layer is given, in eval mode. It has a graph only if `images` requires a gradient."""
+        shape, device = images.shape[1:], images.device
+        graph = images.requires_grad and torch.is_grad_enabled()
+        unrolls = not graph and self.unrolls(network, shape, device)
+        forward = _cpu_pass(network)(network, shape).features if unrolls else functools.partial(_features, network)
+        with torch.set_grad_enabled(graph):
+            return torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])
+
+
+def _cpu_pass(network: nn.Module) -> Any:
+    """What `with_cpu_kernels` left on the network."""
+    return network.cpu_pass
+
+
+def _features(network: nn.Module, images: Tensor) -> Tensor:
+    features, _ = features_and_logits(network, images)
+    if features is None:
+        raise ShiftplugError("the network must end in an nn.Linear layer; choose another arch")
+    return features
+
+
+def _accelerator_chunk(network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
+    """As many images as fit in a share of the device's memory. A power of two, so that similar cards agree."""
+    sizes = _activation_sizes.setdefault(network, {})
+    if tuple(shape) not in sizes:
+        sizes[tuple(shape)] = _activation_bytes(network, shape)
+    fitting = max(1, int(_GPU_SHARE * total_memory(device)) // (_COPIES * sizes[tuple(shape)]))
+    return min(2 ** (fitting.bit_length() - 1), max(1, _GPU_PIXELS // (shape[1] * shape[2])))
+
+
+@torch.no_grad()
+def _activation_bytes(network: nn.Module, shape: Sequence[int]) -> int:
+    """The size of one image and of every layer's output for it. The network is left as it was."""
+    images = next(network.parameters()).new_zeros(2, *shape)
+    sizes = [images.nbytes]
+    with ExitStack() as undo:
+        for layer in network.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+            layer.training = False
+            if not any(True for _ in layer.children()):
+                hook = layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
+                undo.enter_context(hook)
+        network(images)
+    return sum(sizes) // len(images)

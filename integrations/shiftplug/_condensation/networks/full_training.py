@@ -1,0 +1,109 @@
+"""How the condensation paper trains a network that it will test: on a small set, or on all the data."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._condensation.class_images import ClassImages
+from shiftplug._condensation.kernels import with_cpu_kernels
+from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.networks.backprop import Backprop
+from shiftplug._condensation.networks.paper import convnet
+from shiftplug._condensation.networks.training import shuffled_batches, train_step
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import cache_folder, check_writable
+from shiftplug._core.random_state import seeded
+from shiftplug._core.runtime import Progress
+from shiftplug._core.tensor_files import read_tensors, write_tensors
+
+SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
+BATCH_SIZE = 256
+
+FORMAT = "shiftplug.cached-network"
+VERSION = 1  # is part of a file's name; raise it whenever the training changes
+
+
+class Resumable(Protocol):
+    """The part of a `Run` that lets training resume."""
+
+    def keep(self, step: int, /, **parts: Any) -> None: ...
+    def restore(self, /, **parts: Any) -> int: ...
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, epoch: int, epochs: int) -> None:
+    """A tenth of the rate from half-way."""
+    optimizer.param_groups[0]["lr"] = SGD["lr"] * (1 if epoch < (epochs + 1) // 2 else 0.1)
+
+
+def check_trained(network: nn.Module, what: str) -> None:
+    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+        raise ShiftplugError(f"training {what} diverged, so it has no score")
+
+
+def steps_on_all(data: ClassImages, epochs: int) -> int:
+    return epochs * math.ceil(sum(data.counts) / BATCH_SIZE)
+
+
+def train_on_all(
+    network: nn.Module,
+    data: ClassImages,
+    epochs: int,
+    seeds: tuple[int, ...],
+    progress: Progress,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    resumable: Resumable | None = None,
+) -> Tensor:
+    """Train on every image, and return how often each turned from right to wrong, in the order of `data.mixed`."""
+    count, total, device = sum(data.counts), steps_on_all(data, epochs), next(network.parameters()).device
+    optimizer = torch.optim.SGD(network.train().parameters(), **SGD)
+    right, forgotten = torch.zeros(count, dtype=torch.bool), torch.zeros(count, dtype=torch.int32)
+    state = {"network": network, "sgd": optimizer, "right": right, "forgotten": forgotten}
+    done, each = resumable.restore(**state) if resumable else 0, total // epochs
+    for epoch in range(done // each, epochs):
+        set_learning_rate(optimizer, epoch, epochs)
+        with seeded(*seeds, epoch):
+            batches = shuffled_batches(network, count, BATCH_SIZE)
+        for step, rows in enumerate(batches, start=epoch * each):
+            if step < done:
+                continue
+            images, labels = data.mixed(rows)
+            with seeded(*seeds, epoch, step, device=device):
+                images = normalize(images, data.mean, data.std)
+                logits = train_step(network, optimizer, augment(images) if augment else images, labels, Backprop())
+            now = (logits.argmax(1) == labels).cpu()
+            forgotten[rows] += right[rows] & ~now
+            right[rows] = now
+            if resumable:
+                resumable.keep(step + 1, **state)
+            progress(step + 1, total)
+    check_trained(network, "on all the data")
+    return forgotten
+
+
+def cached_convnet(
+    data: ClassImages,
+    epochs: int,
+    seed: int,
+    device: torch.device,
+    progress: Progress,
+    resumable: Resumable | None = None,
+) -> tuple[nn.Sequential, Tensor]:
+    """A ConvNet after `train_on_all`, and what that returned. It is trained once for the same data, epochs and seed."""
+    key = hashlib.sha256(json.dumps([VERSION, data.identity, epochs, seed, device.type]).encode()).hexdigest()
+    path = cache_folder() / "networks" / f"{key[:32]}.safetensors"
+    with seeded(seed, 1, 0):
+        network = with_cpu_kernels(convnet(data.shape, len(data))).to(device)
+    if path.exists():
+        with read_tensors(path, FORMAT, VERSION, []) as (tensors, _):
+            forgotten = tensors.pop("forgotten")
+            network.load_state_dict(tensors)
+    else:
+        check_writable(path)
+        forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
+        write_tensors(path, FORMAT, VERSION, network.state_dict() | {"forgotten": forgotten}, {})
+    return network.eval(), forgotten

@@ -1,0 +1,51 @@
+"""Training on tensors that are already on the device."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shiftplug._condensation.networks.backprop import Backprop, trainable
+from shiftplug._models.norm_layers import batch_norms
+
+
+def shuffled_batches(network: nn.Module, count: int, batch_size: int) -> list[Tensor]:
+    """The rows of each batch of an epoch. BatchNorm cannot train on one image, so that joins the batch before it."""
+    batches = list(torch.randperm(count).split(batch_size))
+    if count > batch_size > 1 == len(batches[-1]) and batch_norms(network):
+        batches[-2:] = [torch.cat(batches[-2:])]
+    return batches
+
+
+def train_step(
+    network: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor, backprop: Backprop | None
+) -> Tensor:
+    """One step on the mean cross-entropy. Returns the logits from before it."""
+    optimizer.zero_grad()
+    if backprop is None:
+        logits = network(images)
+        F.cross_entropy(logits, labels).backward()
+    else:
+        gradients, logits = backprop.gradients(network, images, labels)
+        for parameter, gradient in zip(trainable(network), gradients, strict=True):
+            parameter.grad = gradient
+    optimizer.step()
+    return logits.detach()
+
+
+def train_epoch(
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    images: Tensor,
+    labels: Tensor,
+    *,
+    batch_size: int = 256,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    backprop: Backprop | None = None,
+) -> None:
+    """One pass of cross-entropy training, shuffled with the global generator. `backprop` makes it faster."""
+    network.train()
+    for rows in shuffled_batches(network, len(images), batch_size):
+        batch = images[rows] if augment is None else augment(images[rows])
+        train_step(network, optimizer, batch, labels[rows], backprop)

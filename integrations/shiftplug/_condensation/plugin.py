@@ -1,0 +1,27 @@
+"""The coresets register through the same hook as everybody else. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Gt
+
+from shiftplug._core.plugins.hooks import Register, hookimpl
+
+FULL_DATA_EPOCHS = 2  # of training on all the data, where the paper has hundreds: each takes a minute or two on a CPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoresetOptions:
+    epochs: Annotated[int, Gt(0), "Of the ConvNet's training on all the data"] = FULL_DATA_EPOCHS
+
+
+@hookimpl
+def register_providers(register: Register) -> None:
+    register("random", "shiftplug._condensation.coresets:random", summary="Real images, chosen at random")
+    for name, function, summary in (
+        ("herding", "herding", "Real images whose features have the class's mean"),
+        ("k-center", "k_center", "Real images whose features lie far apart"),
+        ("forgetting", "forgetting", "Real images that training most often forgets"),
+    ):
+        factory = f"shiftplug._condensation.coresets:{function}"
+        register(name, factory, options=CoresetOptions, summary=summary, quick_options={"epochs": 1})

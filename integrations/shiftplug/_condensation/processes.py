@@ -1,0 +1,77 @@
+"""The processes that share a provider's run under `torchrun`.
+
+They exchange only images, so they use gloo and CPU tensors whatever their device. Nothing they send is unpickled.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError, one_line
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    """Left as it is, a process on its own."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    def share(self, count: int) -> range:
+        return range(self.rank, count, self.size)
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.size == 1:
+            return values
+        summed = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        try:
+            dist.all_reduce(summed, group=self.group)
+        except RuntimeError as error:
+            raise ShiftplugError(f"another process of this run has stopped ({one_line(error)})") from error
+        return summed.to(values.device)
+
+    def broadcast(self, content: bytes) -> bytes:
+        """What the first process gave."""
+        if self.size == 1:
+            return content
+        values = torch.zeros(int(self.total(torch.tensor(len(content) * (self.rank == 0)))), dtype=torch.uint8)
+        if self.rank == 0:
+            values.numpy().data[:] = content
+        return self.total(values).numpy().tobytes()
+
+    def device(self, asked: str | torch.device | None) -> str | torch.device | None:
+        """Each process of a machine takes a GPU of its own, unless one is named."""
+        if self.size > 1 and str(asked or "cuda") == "cuda" and torch.cuda.is_available():
+            return f"cuda:{int(os.environ.get('LOCAL_RANK', self.rank)) % torch.cuda.device_count()}"
+        return asked
+
+
+_ALONE = ProcessGroup()
+_processes = ContextVar("team", default=_ALONE)
+current_processes = _processes.get
+
+
+@contextmanager
+def sharded() -> Iterator[int]:
+    """Within this block, the processes of `torchrun` share each call of `provide`. Gives this process's rank.
+
+    Every process must enter it and make the same calls, and each gets the whole set. Outside `torchrun`, and with no
+    process group, it changes nothing.
+    """
+    with ExitStack() as stack:
+        launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+        if dist.is_available() and (dist.is_initialized() or launched):
+            group = dist.new_group(backend="gloo") if dist.is_initialized() else dist.init_process_group("gloo")
+            stack.callback(dist.destroy_process_group, group)
+            stack.callback(
+                _processes.reset, _processes.set(ProcessGroup(dist.get_rank(), dist.get_world_size(), group))
+            )
+        yield current_processes().rank

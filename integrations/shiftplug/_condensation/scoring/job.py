@@ -1,0 +1,36 @@
+"""The job of `shiftplug score`: sets come from files, and a finished run is not repeated after a stop."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from shiftplug._condensation.scoring.score import ScoringRun
+from shiftplug._condensation.scoring.trainers import SetTrainer
+from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.files import Numbers, read_sets
+from shiftplug._core.runtime import ProgressBar
+from shiftplug._data.readers.named import NAMED_SETS
+from shiftplug._reports.results import Score
+from shiftplug._reports.run_cache import RunCache
+
+
+def sets_in(files: Sequence[Path], mean: Numbers, std: Numbers, data: str) -> Iterator[CondensedSet]:
+    """Every set in `files`. One whose normalisation is neither recorded nor given gets that of the named `data`."""
+    for file in files:
+        for small in read_sets(CondensedSet, file, mean, std, NAMED_SETS.get(data, (None, None, None))[1:]):
+            small.provenance["file"] = str(file)
+            yield small
+
+
+def run_all(runs: Sequence[ScoringRun], finished: RunCache, bar: ProgressBar) -> Iterator[tuple[str, Score, bool]]:
+    """Each run's name, its score, and whether that came from the cache."""
+    if len({run.config.augment for run in runs if isinstance(run.trainer, SetTrainer)}) > 1:
+        warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
+    for run in runs:
+        name = f"{run.trainer.record.get('file', 'the whole set')} on {run.config.arch}"
+        if (cached := finished.find(run.key)) is not None:
+            yield name, cached, True
+        else:
+            with bar(f"Scoring {name}") as progress:
+                finished.keep(run.key, score := run.score(progress))
+            yield name, score, False

@@ -1,0 +1,69 @@
+"""The real images that a trained network is tested on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.networks.backprop import Backprop
+from shiftplug._condensation.stored_images import decode_rows
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._core.provenance import DataOrigin
+from shiftplug._core.random_state import seeded
+from shiftplug._core.records import fingerprint
+from shiftplug._data.disk_array import in_pieces, piece_rows
+from shiftplug._data.image_set import ImageSet, Moments, as_float
+from shiftplug._data.readers.folders import FolderSet
+
+
+class TestSet:
+    """Up to `limit` images of `real`, for networks that take `shape` (C, H, W).
+
+    Image files are read at that shape. Arrays are resized only if the training data was `resized`.
+    """
+
+    def __init__(self, real: ImageSet, shape: Sequence[int], resized: bool, limit: int | None, seed: int) -> None:
+        if isinstance(real, FolderSet) or resized:
+            real = real.with_preprocessing(replace(real.preprocessing, size=(shape[1], shape[2]), channels=shape[0]))
+        with seeded(seed, 0):
+            rows = real.order()[:limit].sort().values
+            self.stored, self.rows = decode_rows(real, rows)
+        self.classes, self.labels, self.origin = real.classes, real.labels[rows], real.origin
+        if tuple(self.stored.shape[1:]) != tuple(shape):
+            ours, theirs = (" x ".join(map(str, each)) for each in (shape, self.stored.shape[1:]))
+            raise ShiftplugError(f"the set's images are {ours}, but those of {real.origin['source']} are {theirs}")
+        self.pieces = len(self.rows.split(piece_rows(shape)))
+
+    def outputs(self, classes: Sequence[str], present: Sequence[int]) -> Tensor:
+        """The test labels as outputs of a network that has one for each `present` label of `classes`.
+
+        Classes are paired by name, since a test folder may lack one. Where a side has only numbers, by label.
+        """
+        named = all(
+            len(set(names)) == len(names) and not "".join(names).isdecimal() for names in (classes, self.classes)
+        )
+        outputs = {classes[label] if named else label: output for output, label in enumerate(present)}
+        keys = [self.classes[label] if named else label for label in self.labels.tolist()]
+        if unknown := set(keys) - outputs.keys():
+            raise ShiftplugError(
+                f"the set has no image of these test classes: {short_list(sorted(map(repr, unknown)))}"
+            )
+        return torch.tensor([outputs[key] for key in keys])
+
+    def record(self, outputs: Tensor) -> DataOrigin:
+        sha256 = fingerprint(chain(in_pieces(self.stored, self.rows), [outputs]))
+        return self.origin | {"images": len(self.rows), "sha256": sha256}
+
+    def is_training_data(self, sha256: str | None, outputs: Tensor) -> bool:
+        return sha256 == fingerprint(in_pieces(self.stored, self.rows[outputs.argsort(stable=True)]))
+
+    def accuracy(self, network: nn.Module, outputs: Tensor, moments: Moments, tick: Callable[[], None]) -> float:
+        device, predicted = next(network.parameters()).device, []
+        for piece in in_pieces(self.stored, self.rows):
+            images = normalize(as_float(piece.to(device)), *moments)
+            predicted.append(Backprop().logits(network.eval(), images).argmax(1))
+            tick()
+        return 100 * int((torch.cat(predicted).cpu() == outputs).sum()) / len(outputs)

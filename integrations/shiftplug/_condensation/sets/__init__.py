@@ -1,0 +1,1 @@
+"""Condensed sets, and their file formats."""

@@ -1,0 +1,133 @@
+"""A condensed set."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shiftplug._condensation.moments import channel_moments
+from shiftplug._condensation.sets.contents import SetContents, fields_of
+from shiftplug._condensation.sets.dc_file import write_dc_file
+from shiftplug._condensation.sets.files import FORMAT, read_sets
+from shiftplug._condensation.sets.folder_export import write_folder_export
+from shiftplug._condensation.sets.npz_export import write_npz_export
+from shiftplug._condensation.sets.packing import unpack
+from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.files import PathLike
+from shiftplug._core.limits import check_memory
+from shiftplug._core.tensor_files import write_tensors
+from shiftplug._data.arrays import as_labels, class_names
+
+_EXPORTS = {"imagefolder": write_folder_export, "npz": write_npz_export, "dc": write_dc_file}
+
+
+class CondensedSet(SetContents):
+    """A few images that stand for a data set.
+
+    `images` is float32 NCHW on the [0, 1] scale, unclipped. `labels` index `classes`. `mean` and `std` are the
+    real data's, by which a network's input is normalised; left out, they are those of `images`. `provenance`
+    records what made the set.
+
+    With `packed`, each image given is a slot that holds four half-size ones. `slots` keeps those, and is what is
+    saved; `images`, `labels` and the Dataset's items are the unpacked ones, four times as many.
+    """
+
+    def __init__(
+        self,
+        images: Tensor,
+        labels: Tensor | Sequence[int],
+        classes: Sequence[str] | None = None,
+        *,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        provenance: dict[str, Any] | None = None,
+        packed: bool = False,
+    ) -> None:
+        if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
+            raise ShiftplugError("a condensed set's images must be a non-empty float NCHW tensor")
+        check_memory((4 if packed else 1, *images.shape), "the condensed set", "use a smaller one")
+        self.images = images.detach().to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if not self.images.isfinite().all():
+            raise ShiftplugError("the condensed set has pixels that are NaN or infinite")
+        self.labels = as_labels(labels, "the condensed set")
+        if len(self.labels) != len(images):
+            raise ShiftplugError(f"the condensed set has {len(images)} images but {len(self.labels)} labels")
+        self.classes = class_names(classes, self.labels, "the condensed set")
+        self.packed, self._slots = packed, self.images if packed else None
+        if packed:
+            if min(images.shape[2:]) < 2:
+                raise ShiftplugError("a packed set needs slots of 2 x 2 pixels or more")
+            self.images, self.labels = unpack(self.images), self.labels.repeat_interleave(4)
+        own_mean, own_std = channel_moments([self.images])
+        self.mean = own_mean if mean is None else tuple(map(float, mean))
+        self.std = own_std if std is None else tuple(map(float, std))
+        finite = all(map(math.isfinite, self.mean + self.std))
+        if not (len(self.mean) == len(self.std) == images.shape[1] and finite and min(self.std) > 0):
+            raise ShiftplugError("a condensed set needs a finite mean and a positive std for each channel")
+        self.provenance = dict(provenance or {})
+
+    @property
+    def slots(self) -> Tensor:
+        """The images as they are stored."""
+        return self.images if self._slots is None else self._slots
+
+    @property
+    def slot_labels(self) -> Tensor:
+        return self.labels[:: 4 if self.packed else 1]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        return self.images[row], int(self.labels[row])
+
+    def __repr__(self) -> str:
+        shape = "x".join(map(str, self.images.shape[1:]))
+        packing = f", packed in {len(self.slots)} slots" if self.packed else ""
+        return f"CondensedSet({len(self)} images of {shape} in {len(self.labels.unique())} classes{packing})"
+
+    def normalized(
+        self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The images as a network takes them, and their labels. Left out, `mean` and `std` are the real data's."""
+        shift = torch.as_tensor(self.mean if mean is None else mean).float().view(-1, 1, 1)
+        scale = torch.as_tensor(self.std if std is None else std).float().view(-1, 1, 1)
+        if not ({len(shift), len(scale)} <= {1, len(self.mean)} and scale.min() > 0):
+            raise ShiftplugError(f"give a mean and a positive std for each of the set's {len(self.mean)} channels")
+        return (self.images - shift) / scale, self.labels.clone()
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file. An existing one is replaced only once the new one is whole."""
+        name, version = ("slots", 2) if self.packed else ("images", 1)
+        write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, fields_of(self))
+
+    def export(self, path: PathLike, format: str) -> None:
+        """Write the set, unpacked, for other tools. `format` is "imagefolder", "npz" or "dc"."""
+        if format not in _EXPORTS:
+            raise ShiftplugError(f"unknown format {format!r}; formats: {', '.join(_EXPORTS)}")
+        _EXPORTS[format](self, Path(path))
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        index: int | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> Self:
+        """Read a file that `save` or `export` wrote, or a results file of the DC authors' code.
+
+        The last holds a set for each repeat, and `index` chooses one. Its images are normalised: by `mean` and `std`,
+        or else as the authors normalise the data set that the file's name has.
+        """
+        sets = read_sets(cls, path, mean, std)
+        if index is None and len(sets) > 1:
+            warnings.warn(f"{path} holds {len(sets)} sets; this is the first, and index chooses another", stacklevel=2)
+        if (index := whole_number("index", index or 0, least=0)) >= len(sets):
+            raise ShiftplugError(f"{path} has no set {index}; the last is {len(sets) - 1}")
+        return sets[index]

@@ -1,0 +1,106 @@
+"""The results files of the condensation paper's authors, and of DC-BENCH: `res_DC_CIFAR10_ConvNet_1ipc.pt`.
+
+One holds `{"data": [[images, labels], ...], "accs_all_exps": {...}}`, with a set for each repeat. The images are
+normalised, and only the file's name says by what. Ours add the key "shiftplug", which does.
+"""
+
+import io
+import json
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.serialization import safe_globals
+
+from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.sets.contents import SetContents, fields_of
+from shiftplug._core.errors import ShiftplugError, check_version
+from shiftplug._core.files import write_atomically
+from shiftplug._core.limits import check_memory
+from shiftplug._core.provenance import SetRecord, TrainingHints
+from shiftplug._core.records import json_safe
+from shiftplug._data.readers.named import NAMED_SETS
+
+FORMAT = "shiftplug.dc-export"
+VERSION = 1
+
+_DATA = {torchvision_name.lower(): (name, mean, std) for name, (torchvision_name, mean, std) in NAMED_SETS.items()} | {
+    "tinyimagenet": ("tiny-imagenet", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+}
+_MAKERS = [f"{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")]
+_NUMPY = [f"numpy.{name}" for name in ("dtype", "ndarray", *_MAKERS)]
+
+
+class _Unread:
+    """Takes the place of NumPy's objects, which are the accuracies. So not even NumPy's code runs."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+def usual_name(small: SetContents) -> str:
+    """As the authors' code would call the file."""
+    source = str(small.provenance.get("data", {}).get("source", ""))
+    path = Path(source).parent if Path(source).stem.lower() in ("train", "training") else Path(source)
+    data = NAMED_SETS[source][0] if source in NAMED_SETS else re.sub(r"[\W_]+", "-", path.stem).strip("-")[:100]
+    return f"res_DC_{data or 'data'}_ConvNet_{len(small.labels) // len(small.labels.unique())}ipc.pt"
+
+
+def write_dc_file(small: SetContents, path: Path) -> None:
+    own = {"format": FORMAT, "version": VERSION} | fields_of(small)
+    content = {
+        "data": [[normalize(small.images, small.mean, small.std), small.labels.clone()]],
+        "accs_all_exps": {},
+        "shiftplug": json.dumps(json_safe(own)),
+    }
+    torch.save(content, buffer := io.BytesIO())
+    write_atomically(path, buffer.getvalue())
+
+
+def read_dc_file(path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:
+    """Each set's normalised images and its labels; and the fields of a `CondensedSet` that the file gives."""
+    stand_ins: list[Any] = [(_Unread, name) for name in _NUMPY]
+    try:
+        # Given a path, PyTorch would go by its suffix.
+        with path.open("rb") as file, safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:  # PyTorch's own message advises loading the file unsafely
+        raise ShiftplugError("it holds pickled objects, which could run code, or is damaged") from error
+    except Exception as error:
+        raise ShiftplugError("it is cut short, or is not a PyTorch file") from error
+    sets = content.get("data") if isinstance(content, Mapping) else None
+    if not (isinstance(sets, list | tuple) and sets and all(map(_is_set, sets))):
+        raise ShiftplugError('it is a PyTorch file without {"data": [[images, labels], ...]} of float NCHW images')
+    # A tensor may be a view that is far larger than its file.
+    check_memory([sum(each.numel() for pair in sets for each in pair)], "its sets", "use a smaller file")
+    if "shiftplug" not in content:
+        return list(sets), _from_name(path)
+    own = json.loads(content["shiftplug"])
+    check_version(own["version"], VERSION)
+    return list(sets), {key: own[key] for key in ("classes", "mean", "std", "provenance")}
+
+
+def _is_set(pair: Any) -> bool:
+    tensors = isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(each, Tensor) for each in pair)
+    return tensors and pair[0].is_floating_point() and pair[0].ndim == 4
+
+
+def _from_name(path: Path) -> dict[str, Any]:
+    words = re.split(r"[\W_]+", path.stem.lower())
+    training = TrainingHints(augment="dsa") if "dsa" in words else TrainingHints()
+    record = SetRecord(provider="DSA file" if "dsa" in words else "DC file", training=training)
+    joined = re.sub(r"(fashion|tiny|cifar)_", r"\1", "_".join(words)).split("_")  # CIFAR-10 is CIFAR10
+    named = {_DATA[word] for word in joined if word in _DATA}
+    moments = {}
+    if len(named) == 1:
+        ((name, mean, std),) = named
+        training["flip"] = name not in ("mnist", "svhn")  # the classes have no names here to tell digits by
+        record["data"], moments = {"source": name}, {"mean": mean, "std": std}
+    record["options"] = {"file": str(path), **training}
+    return {"provenance": record, **moments}

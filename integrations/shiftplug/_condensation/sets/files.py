@@ -1,0 +1,68 @@
+"""Tells the files that hold condensed sets apart, and reads each kind."""
+
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from shiftplug._condensation.sets.contents import FIELDS
+from shiftplug._condensation.sets.dc_file import read_dc_file
+from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.files import PathLike
+from shiftplug._core.tensor_files import read_tensors
+from shiftplug._data.readers.npz_archive import is_npz_export, open_npz, read_npz_export
+
+T = TypeVar("T")
+Numbers = Sequence[float] | None
+
+FORMAT = "shiftplug.condensed-set"
+VERSION = 2  # has packed sets. Others are still written as version 1, which every release reads.
+
+
+def read_sets(
+    build: Callable[..., T], path: PathLike, mean: Numbers, std: Numbers, usual: tuple[Numbers, Numbers] = (None, None)
+) -> list[T]:
+    """Every set in the file. `mean` and `std` are for a file that does not record them, and `usual` a last resort."""
+    if (mean is None) != (std is None):
+        raise ShiftplugError("give both mean and std, or neither")
+    file = Path(path).expanduser()
+    try:
+        with file.open("rb") as opened:
+            head = opened.read(9)
+        if head[8:] != b"{" and head.startswith((b"PK", b"\x80")):  # not safetensors' length and header
+            if not _is_npz(file):
+                return [build(**each) for each in _from_dc_file(file, (mean, std), usual)]
+            with open_npz(file) as archive:
+                if not is_npz_export(archive):
+                    raise ShiftplugError("it is an .npz that export did not write; load_data reads those")
+                return [build(**read_npz_export(archive))]
+    except Exception as error:  # NumPy, zipfile and zlib each have their own
+        raise ShiftplugError(f"cannot read {path} as a condensed set: {describe_error(error)}") from error
+    with read_tensors(path, FORMAT, VERSION, FIELDS) as (tensors, fields):
+        packed = "slots" in tensors
+        return [build(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed)]
+
+
+def _is_npz(file: Path) -> bool:
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def _from_dc_file(file: Path, given: tuple[Numbers, Numbers], usual: tuple[Numbers, Numbers]) -> list[dict[str, Any]]:
+    sets, fields = read_dc_file(file)
+    found = fields.get("mean"), fields.get("std")
+    choices = [found] if "classes" in fields else [given, found, usual]  # a record of our own is no guess
+    mean, std = next((pair for pair in choices if pair[0] is not None), found)
+    if mean is None or std is None:
+        raise ShiftplugError("its images are normalised, and its name does not tell the data set; give mean and std")
+    if {images.shape[1] for images, _ in sets} != {len(mean), len(std)} or len(mean) != len(std):
+        raise ShiftplugError(f"its images have {sets[0][0].shape[1]} channels; give a mean and a std for each")
+    shift, scale = (torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
+    return [
+        fields | {"images": images.float() * scale + shift, "labels": labels, "mean": mean, "std": std}
+        for images, labels in sets
+    ]

@@ -1,0 +1,56 @@
+"""A condensed set as a folder of class folders of 8-bit images, as ImageFolder and timm read."""
+
+import re
+import unicodedata
+import warnings
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor
+
+from shiftplug._condensation.sets.contents import SetContents
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import atomic_folder
+from shiftplug._data.readers.folders import CLUTTER
+
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff<>:"/\\|?*]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
+_LONGEST = 200  # bytes of a name; file systems take 255
+
+
+def clipped_share(images: Tensor) -> float:
+    """The share of the pixel values that 8 bits cannot hold."""
+    levels = (images * 255).round()
+    return int(((levels < 0) | (levels > 255)).sum()) / levels.numel()
+
+
+def folder_names(classes: dict[int, str]) -> dict[int, str]:
+    """A folder name for each label, such that sorting the names gives the labels' order.
+
+    They are the classes' own if that is so of them, and any system can hold them. Otherwise the label comes first.
+    """
+    names = [unicodedata.normalize("NFC", name) for name in classes.values()]
+    safe = [_UNSAFE.sub("_", _UNSAFE.sub("_", name).encode()[:_LONGEST].decode(errors="ignore")) for name in names]
+    usable = safe == names and all(names) and not CLUTTER & set(names)
+    if usable and names == sorted(names) and len({name.casefold() for name in names}) == len(names):
+        return dict(zip(classes, names, strict=True))
+    width, numbered = len(str(max(classes))), all(name == str(label) for label, name in classes.items())
+    return {
+        label: f"{label:0{width}}{'' if numbered else f'_{name}'}" for label, name in zip(classes, safe, strict=True)
+    }
+
+
+def write_folder_export(small: SetContents, path: Path) -> None:
+    if (channels := small.images.shape[1]) not in (1, 3):
+        raise ShiftplugError(f"an image file has 1 or 3 channels, and this set has {channels}; export it as npz")
+    present = small.labels.unique().tolist()
+    names = folder_names({label: small.classes[label] for label in present})
+    with atomic_folder(path) as folder:
+        for label, name in names.items():
+            (folder / name).mkdir()
+            images = (small.images[small.labels == label] * 255).round().clamp(0, 255).byte()
+            for index, image in enumerate(images.permute(0, 2, 3, 1).squeeze(3)):
+                Image.fromarray(image.numpy()).save(folder / name / f"{index:0{len(str(len(images)))}}.png")
+    if present != list(range(len(present))):
+        warnings.warn(
+            f"the set lacks some classes, so ImageFolder will number its {len(present)} folders anew", stacklevel=3
+        )

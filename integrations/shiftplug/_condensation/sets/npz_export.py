@@ -1,0 +1,27 @@
+"""A condensed set as an `.npz` of plain arrays."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shiftplug._condensation.sets.contents import SetContents, fields_of
+from shiftplug._core.files import write_atomically
+from shiftplug._core.records import json_safe
+from shiftplug._data.readers.npz_archive import EXPORT_FORMAT, EXPORT_VERSION
+
+
+def write_npz_export(small: SetContents, path: Path) -> None:
+    arrays: dict[str, Any] = fields_of(small) | {"provenance": json.dumps(json_safe(small.provenance))}
+    buffer = io.BytesIO()
+    np.savez(
+        buffer,
+        images=small.images.numpy(),
+        labels=small.labels.numpy(),
+        format=EXPORT_FORMAT,
+        version=EXPORT_VERSION,
+        **arrays,
+    )
+    write_atomically(path, buffer.getvalue())

@@ -1,0 +1,41 @@
+"""The one exception that means "your input is wrong", and helpers for its one-line messages."""
+
+from collections.abc import Iterable
+from numbers import Integral
+
+
+class ShiftplugError(ValueError):
+    """Bad input. The message is one line that names the cause; the command prints it as it is."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's exception, as one short line."""
+    text = " ".join(str(error).split())
+    if len(text) > 240:
+        text = f"{text[:240]}..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def describe_error(error: BaseException) -> str:
+    """Any exception, to follow a colon in one of our messages."""
+    return str(error) if isinstance(error, ShiftplugError) else one_line(error)
+
+
+def check_version(found: int, newest: int) -> None:
+    """Refuse a file that a later release saved."""
+    if found > newest:
+        raise ShiftplugError(f"its format version is {found}, and this shiftplug reads up to {newest}; upgrade it")
+
+
+def short_list(names: Iterable[str], most: int = 5) -> str:
+    """A list of names, cut to fit on a line."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Check a count or a seed."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**63:
+        raise ShiftplugError(f"{name} must be a whole number from {least} to 2^63 - 1, not {value!r}")
+    return int(value)

@@ -1,0 +1,174 @@
+"""Finds the installed plugins, and selects a method or provider by name. Imports no torch."""
+
+import dataclasses
+import functools
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Literal
+
+import pluggy
+
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.plugins import hooks as _hooks
+from shiftplug._core.plugins.options import NoOptions, check_options, list_options, option_values
+
+Kind = Literal["method", "provider"]
+
+# The keywords of `adapt`, `provide` and the factories: an option of such a name could never be set.
+_RESERVED: dict[Kind, set[str]] = {
+    "method": {"model", "seed"},
+    "provider": {"data", "ipc", "run", "seed", "device", "progress", "checkpoint"},
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registered method or provider. Its owner is the distribution that installed it."""
+
+    kind: Kind
+    name: str
+    owner: str
+    version: str
+    factory: str | Callable[..., Any]
+    options: type
+    summary: str
+    quick_options: Mapping[str, Any] | None  # None if the plugin did not say
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.owner}:{self.name}"
+
+    def check(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of every option: the defaults, with `given` over them."""
+        try:
+            return option_values(check_options(self.options, given))
+        except ShiftplugError as error:
+            raise ShiftplugError(f"{self.name}: {error}") from None
+
+    def load(self) -> Callable[..., Any]:
+        if not isinstance(self.factory, str):
+            return self.factory
+        try:
+            return pkgutil.resolve_name(self.factory)
+        except Exception as error:
+            raise ShiftplugError(f"{self.kind} {self.full_name} cannot be loaded: {one_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A plugin that did not load. None of its registrations are kept."""
+
+    plugin: str
+    owner: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"plugin {self.plugin!r} of {self.owner} failed to load ({self.reason})"
+
+
+@dataclass(frozen=True)
+class Registry:
+    entries: tuple[Entry, ...]
+    failures: tuple[Failure, ...]
+
+    def select(self, kind: Kind, name: str) -> Entry:
+        """Find `name`, or `distribution:name`."""
+        owner, _, bare = name.rpartition(":")
+        named = [e for e in self.entries if e.name == bare and _normalised(owner) in ("", e.owner)]
+        found = [entry for entry in named if entry.kind == kind]
+        if len(found) > 1:
+            spellings = " or ".join(entry.full_name for entry in found)
+            raise ShiftplugError(f"{kind} {name!r} has more than one owner; choose {spellings}")
+        if not found:
+            known = ", ".join(sorted({entry.name for entry in self.entries if entry.kind == kind}))
+            problem = f"{name!r} is a {named[0].kind}, not a {kind}" if named else f"unknown {kind} {name!r}"
+            raise ShiftplugError("; ".join([problem, f"{kind}s: {known or 'none'}", *map(str, self.failures)]))
+        return found[0]
+
+    def matching(self, name: str) -> list[Entry]:
+        """The method and the provider called `name`; or else all of that distribution, if all of it loaded."""
+        kinds = {entry.kind for entry in self.entries if entry.name == name.rpartition(":")[2]}
+        if kinds:
+            return [self.select(kind, name) for kind in sorted(kinds)]
+        if failed := [failure for failure in self.failures if failure.owner == _normalised(name)]:
+            raise ShiftplugError("; ".join(map(str, failed)))
+        if not (owned := [entry for entry in self.entries if entry.owner == _normalised(name)]):
+            problem = f"no method, provider or distribution is called {name!r}; see `shiftplug plugins`"
+            raise ShiftplugError("; ".join([problem, *map(str, self.failures)]))
+        return owned
+
+
+@functools.cache
+def registry() -> Registry:
+    """Everything that is installed. Read once in a process."""
+    entries: dict[tuple[Kind, str, str], Entry] = {}
+    failures = []
+    for point in entry_points(group=_hooks.GROUP):
+        owner, version = (_normalised(point.dist.name), point.dist.version) if point.dist else ("unknown", "")
+        try:
+            merged = dict(entries)
+            for entry in _registrations(point, owner, version):
+                if merged.setdefault((entry.kind, entry.name, owner), entry) is not entry:
+                    raise ShiftplugError(f"{owner} registers the {entry.kind} {entry.name!r} twice")
+            entries = merged
+        except (Exception, SystemExit) as error:
+            failures.append(Failure(point.name, owner, one_line(error)))
+    return Registry(tuple(entries[key] for key in sorted(entries)), tuple(failures))
+
+
+def _registrations(point: EntryPoint, owner: str, version: str) -> list[Entry]:
+    """Run one plugin's hooks.
+
+    Each plugin gets a manager of its own. In a shared one, pluggy stops at the first broken plugin, keeps
+    a plugin that failed validation, and silently skips a second entry point of the same name.
+    """
+    manager = pluggy.PluginManager(_hooks.GROUP)
+    manager.add_hookspecs(_hooks)
+    manager.register(point.load(), name=point.name)
+    manager.check_pending()  # a misspelt hook
+
+    found: list[Entry] = []
+
+    def register(
+        kind: Kind,
+        name: str,
+        factory: str | Callable[..., Any],
+        *,
+        options: type | None = None,
+        summary: str = "",
+        quick_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        declared = NoOptions if options is None else options
+        found.append(_validated(Entry(kind, name, owner, version, factory, declared, str(summary), quick_options)))
+
+    for kind in _RESERVED:
+        hook = getattr(manager.hook, f"register_{kind}s")
+        for implementation in hook.get_hookimpls():
+            if implementation.kwargnames:  # pluggy would pass the default, never our value
+                raise ShiftplugError(f"argument {implementation.kwargnames[0]!r} of {hook.name} has a default")
+        hook(register=functools.partial(register, kind))
+    if not found:
+        raise ShiftplugError("it registers nothing; is @shiftplug.hookimpl on its hook?")
+    return found
+
+
+def _validated(entry: Entry) -> Entry:
+    if not re.fullmatch(r"\w[\w+-]*", entry.name):
+        raise ShiftplugError(f"the name {entry.name!r} may hold only letters, digits, '_', '-' and '+'")
+    if not (isinstance(entry.factory, str) or callable(entry.factory)):
+        raise ShiftplugError(f"the factory of {entry.name!r} is neither a callable nor 'module:name'")
+    if not (isinstance(entry.options, type) and dataclasses.is_dataclass(entry.options)):
+        raise ShiftplugError(f"the options of {entry.name!r} are not a dataclass")
+    if reserved := _RESERVED[entry.kind].intersection(list_options(entry.options)):
+        raise ShiftplugError(f"{entry.name!r} has an option with the reserved name {min(reserved)!r}")
+    if unknown := set(entry.quick_options or ()) - list_options(entry.options).keys():
+        raise ShiftplugError(f"the quick_options of {entry.name!r} set {min(unknown)!r}, which is not an option")
+    return entry
+
+
+def _normalised(distribution: str) -> str:
+    """As pip compares names."""
+    return re.sub(r"[-_.]+", "-", distribution).lower()

@@ -1,0 +1,61 @@
+"""The records that say what made a result. They are saved as JSON, and docs/formats.md explains each key."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+FULL_DATA = "whole"  # the `provider` of a score that trained on all the real images
+
+
+class DataOrigin(TypedDict, total=False):
+    """Where images came from."""
+
+    source: str
+    kind: Literal["user", "official", "regenerated"]
+    size: list[int]  # present if they were resized
+    corruption: str
+    severity: int
+    subset: str  # of ImageNet-C
+    seed: int  # of a regenerated corruption
+    recipe: int  # the version of the code that regenerated it
+    frost: Literal["drawn"]  # present if the benchmark's photographs of frost were not installed
+    images: int
+    sha256: str
+
+
+class ModelSource(TypedDict):
+    spec: str
+    checkpoint: NotRequired[str | None]
+
+
+class ModelRecord(ModelSource):
+    sha256: str  # of the weights
+    preprocessing: dict[str, Any]
+
+
+class TrainingHints(TypedDict, total=False):
+    """How a provider wants networks to be trained on its set. `score` follows them unless it is told otherwise."""
+
+    augment: str  # the name of an augmentation
+    flip: bool  # whether a mirrored image keeps its class
+
+
+class SetRecord(TypedDict, total=False):
+    """What made a condensed set."""
+
+    provider: str
+    ipc: int
+    seed: int
+    options: dict[str, Any]
+    data: DataOrigin
+
+    # A provider may declare these.
+    training: TrainingHints
+    speed_options: list[str]  # sets that differ only in these share a row of a table
+    loss: list[float]
+    loss_iterations: int  # that `loss` spans
+
+    # `score` adds these.
+    file: str
+    images: int
+    classes: int
+    packed: bool
+    sha256: str

@@ -1,0 +1,80 @@
+"""The conditions that work runs under: its device, autograd, autocast, and progress reports."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import torch
+
+from shiftplug._core.errors import ShiftplugError
+
+Progress = Callable[[int, int], None]  # steps done, steps in all
+ProgressBar = Callable[[str], AbstractContextManager[Progress]]  # shows the progress of the work that it is told of
+
+_UNKNOWN_DEVICE_MEMORY = 4 * 2**30
+
+
+def no_progress(done: int, total: int) -> None:
+    """The progress callback of a caller who gave none."""
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """The device asked for, once it is known to work. `None` is a CUDA GPU if there is one, or the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except Exception as error:  # each backend has its own way to fail
+        raise ShiftplugError(f"device {str(device)!r} is not available here; try 'cpu'") from error
+    return probe.device
+
+
+@functools.cache
+def _keep_heap() -> None:
+    """Stop glibc from handing each pass's activations back to the system, only to fault them in again.
+
+    It trims its heap above twice the largest block freed so far, counting blocks up to 32 MiB (see
+    M_MMAP_THRESHOLD in mallopt(3)). This block is never touched, so it costs nothing under any allocator.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+@contextmanager
+def gradients_enabled() -> Iterator[None]:
+    """Allow gradients, even inside a host's `no_grad` or `inference_mode`."""
+    _keep_heap()
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def without_autocast(device: torch.device) -> Iterator[None]:
+    """Switch off a host's autocast, on the CPU and on `device`."""
+    with ExitStack() as stack:
+        for kind in {"cpu", device.type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def total_memory(device: torch.device) -> int:
+    """An accelerator's memory in bytes. The free part would make results depend on what else is running."""
+    backend = getattr(torch, device.type, None)
+    if backend is not None and hasattr(backend, "mem_get_info"):
+        return backend.mem_get_info(device)[1]
+    return torch.mps.recommended_max_memory() if device.type == "mps" else _UNKNOWN_DEVICE_MEMORY
+
+
+@contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """Autocast keeps its cast of each weight until its block ends, and does not notice a step that changes the weight.
+
+    The setting belongs to this thread alone.
+    """
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)

@@ -1,0 +1,42 @@
+"""Our safetensors files: tensors, a format's name and version, and fields of JSON."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError, check_version, describe_error
+from shiftplug._core.files import PathLike, write_atomically
+from shiftplug._core.records import json_safe
+
+
+def write_tensors(
+    path: PathLike, name: str, version: int, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]
+) -> None:
+    metadata = {"format": name, "version": str(version)} | {key: json.dumps(json_safe(v)) for key, v in fields.items()}
+    copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}  # none shared
+    write_atomically(path, safetensors.torch.save(copies, metadata))
+
+
+@contextmanager
+def read_tensors(
+    path: PathLike, name: str, newest: int, fields: Sequence[str]
+) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
+    """The tensors and the fields. Whatever the block then finds wrong with them is reported against the file."""
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), framework="pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != name:
+                raise ShiftplugError("it holds other tensors")
+            check_version(int(metadata["version"]), newest)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - it is not a dict
+        yield tensors, {key: json.loads(metadata[key]) for key in fields}
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        what = name.removeprefix("shiftplug.").replace("-", " ")
+        raise ShiftplugError(f"cannot read {path} as a {what}: {describe_error(error)}") from error

@@ -1,0 +1,1 @@
+"""Reading images and labels, whatever they are for."""

@@ -1,0 +1,122 @@
+"""Images and labels that come as arrays, in any usual layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.limits import check_images, check_memory
+from shiftplug._data.disk_array import DiskArray
+from shiftplug._data.image_set import ImageSet
+
+MAX_LABEL = 99_999  # a label is an index into the list of class names
+_OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
+
+
+class ArraySet(ImageSet):
+    """Images held in memory, or in a temporary file. Bytes stay bytes."""
+
+    def __init__(self, images: Tensor | DiskArray, labels: Tensor, classes: Sequence[str], source: str) -> None:
+        super().__init__(labels, classes, source)
+        self.stored = images
+
+    @property
+    def images(self) -> Tensor:
+        """All of them, in memory from now on."""
+        if isinstance(self.stored, DiskArray):
+            self.stored = self.stored[torch.arange(len(self))]
+        return self.stored
+
+    @images.setter
+    def images(self, images: Tensor) -> None:
+        self.stored = images
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.resized(self.stored[rows])
+
+
+def from_arrays(images: Any, labels: Any, classes: Any = None, *, source: str) -> ArraySet:
+    return with_labels(as_images(images, source), labels, classes, source=source)
+
+
+def with_labels(images: Tensor | DiskArray, labels: Any, classes: Any, *, source: str) -> ArraySet:
+    labels = as_labels(labels, source)
+    if len(images) != len(labels):
+        raise ShiftplugError(f"{source} has {len(images)} images but {len(labels)} labels")
+    return ArraySet(images, labels, class_names(classes, labels, source), source)
+
+
+def _as_numpy(values: Any, what: str, source: str) -> np.ndarray[Any, Any]:
+    if isinstance(values, Tensor):  # NumPy has no bfloat16
+        values = values.detach().cpu().float() if values.is_floating_point() else values.cpu()
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ShiftplugError(f"the {what} of {source} do not form one array: {one_line(error)}") from error
+    if array.size == 0:
+        raise ShiftplugError(f"{source} is empty: it has no {what}")
+    if array.dtype.kind not in "buif":
+        raise ShiftplugError(f"the {what} of {source} must be numbers, not {array.dtype}")
+    return array
+
+
+def as_images(images: Any, source: str) -> Tensor:
+    """NHW, NHWC or NCHW as a contiguous NCHW tensor of bytes, or of floats on the [0, 1] scale."""
+    array = _as_numpy(images, "images", source)
+    shape = array.shape
+    if array.ndim == 3:
+        array = array[:, None]
+    elif array.ndim != 4 or not {shape[1], shape[3]} & {1, 3}:
+        raise ShiftplugError(f"{source} has images of shape {shape}; give NHW, NHWC or NCHW, with 1 or 3 channels")
+    elif shape[1] not in (1, 3):
+        array = array.transpose(0, 3, 1, 2)
+    elif shape[3] in (1, 3):
+        raise ShiftplugError(f"{source} has images of shape {shape}, which could be NHWC or NCHW")
+
+    check_images(len(array), array.shape[2:], source)
+    if not (array.dtype in (np.uint8, np.float32) and array.flags.c_contiguous and array.flags.writeable):
+        way_out = "save them as an .npz or as image files, which are read a piece at a time"
+        check_memory(array.shape, f"a copy of the images of {source}", way_out, 1 if array.dtype.kind in "ui" else 4)
+
+    low, high = float(array.min()), float(array.max())
+    found = f"{source} has {array.dtype} pixels from {low:.3g} to {high:.3g}"
+    if array.dtype.kind in "ui":
+        if low < 0 or high > 255:
+            raise ShiftplugError(f"{found}; give bytes, or floats from 0 to 1")
+        return torch.from_numpy(np.require(array, np.uint8, ["C", "W"]))
+    if not np.isfinite([low, high]).all():
+        raise ShiftplugError(f"{source} has pixels that are NaN or infinite")
+    if low < -_OVERSHOOT:
+        raise ShiftplugError(f"{found}: they look normalised; give floats from 0 to 1, with no mean or std applied")
+    if high > 1 + _OVERSHOOT:
+        raise ShiftplugError(f"{found}; floats must run from 0 to 1: divide by 255, or store them as uint8")
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
+
+
+def as_labels(labels: Any, source: str) -> Tensor:
+    array = _as_numpy(labels, "labels", source)
+    if array.shape[1:] not in ((), (1,)) or array.ndim == 0:
+        raise ShiftplugError(f"{source} has labels of shape {array.shape}; give one class number for each image")
+    numbers = array.astype(np.float64).reshape(-1)
+    wrong = ~((numbers >= 0) & (numbers <= MAX_LABEL) & (numbers == numbers.round()))
+    if wrong.any():
+        raise ShiftplugError(
+            f"{source} has the label {numbers[wrong][0]:g}; labels are whole numbers from 0 to {MAX_LABEL}"
+        )
+    return torch.from_numpy(numbers).long()
+
+
+def class_names(classes: Any, labels: Tensor, source: str) -> list[str]:
+    """One name for each label up to the highest. Without names, a class is called by its number."""
+    highest = int(labels.max())
+    if classes is None:
+        return [str(label) for label in range(highest + 1)]
+    if isinstance(classes, np.ndarray | Tensor):
+        classes = classes.reshape(-1).tolist()
+    names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in classes]
+    if len(names) <= highest:
+        raise ShiftplugError(f"{source} has the label {highest}, but only {len(names)} class names")
+    return names

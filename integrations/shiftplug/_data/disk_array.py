@@ -1,0 +1,75 @@
+"""Rows that are too many for memory, kept in a temporary file that vanishes with the process, however that ends."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError
+
+MEMORY_BYTES = 2**26  # more than this goes to a file
+PIECE_VALUES = 2**20  # read at once
+
+
+def piece_rows(shape: Sequence[int]) -> int:
+    """How many rows of `shape` make a piece."""
+    return max(1, PIECE_VALUES // max(1, int(np.prod(shape))))
+
+
+class DiskArray:
+    """Reads like a tensor that is indexed by a tensor of rows."""
+
+    def __init__(self, pieces: Iterable[Tensor], room: int = 0) -> None:
+        """`room` is the bytes that are to come, if that is known."""
+        folder = tempfile.gettempdir()
+        if room > (free := shutil.disk_usage(folder).free):
+            needs = f"it needs {room / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
+            raise ShiftplugError(f"cannot keep the data in {folder}: {needs}; set TMPDIR, or give a smaller size")
+        self._file = tempfile.TemporaryFile(prefix="shiftplug-")  # noqa: SIM115 - it lasts as long as the array
+        weakref.finalize(self, self._file.close)
+        count = 0
+        for piece in pieces:
+            try:
+                self._file.write(piece.contiguous().numpy().data)
+                self._file.flush()
+            except OSError as error:
+                raise ShiftplugError(f"cannot keep the data in {folder}: {error.strerror}; set TMPDIR") from None
+            count += len(piece)
+        self.shape, self.dtype = torch.Size([count, *piece.shape[1:]]), piece.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """Each run of rows is mapped alone and briefly: mapped pages would count as the process's memory."""
+        wanted = torch.where(rows < 0, rows + len(self), rows).numpy()
+        found = torch.empty(len(wanted), *self.shape[1:], dtype=self.dtype)
+        flat, size = found.numpy().reshape(-1).view(np.uint8), self.shape[1:].numel() * self.dtype.itemsize
+        for start, stop in pairwise([*np.flatnonzero(np.diff(wanted, prepend=-2) != 1).tolist(), len(wanted)]):
+            offset, length = int(wanted[start]) * size, (stop - start) * size
+            flat[start * size : stop * size] = np.memmap(self._file, np.uint8, "r", offset, length)
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as a DataLoader's worker may be sent, gets a file of its own."""
+        return DiskArray, ([self[torch.arange(len(self))]],)
+
+
+def store_rows(pieces: Iterable[Tensor], count: int) -> Tensor | DiskArray:
+    """`count` rows, given in pieces: in memory if they are few, or else in a temporary file."""
+    rest = iter(pieces)
+    first = next(rest)
+    everything, size = chain([first], rest), count * first[0].nbytes
+    return torch.cat(list(everything)) if size <= MEMORY_BYTES else DiskArray(everything, size)
+
+
+def in_pieces(kept: Tensor | DiskArray, rows: Tensor | None = None) -> Iterator[Tensor]:
+    """All the rows, or those of `rows`, a few at a time."""
+    for some in (torch.arange(len(kept)) if rows is None else rows).split(piece_rows(kept.shape[1:])):
+        yield kept[some]

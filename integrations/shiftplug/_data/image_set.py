@@ -1,0 +1,83 @@
+"""The one form that all labelled images take inside shiftplug."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from shiftplug._core.limits import check_images
+from shiftplug._core.provenance import DataOrigin
+from shiftplug._data.preprocessing import Preprocessing
+
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
+
+
+def as_float(images: Tensor) -> Tensor:
+    """Bytes, or floats, as float32 on the [0, 1] scale."""
+    return images.float() / 255 if images.dtype == torch.uint8 else images.float()
+
+
+class ImageSet(Dataset[tuple[Tensor, int]]):
+    """A Dataset of float CHW images on the [0, 1] scale, whose labels are known without reading an image.
+
+    A reader subclasses it and gives `read`. What a product does with the images is that product's own code.
+    """
+
+    def __init__(self, labels: Tensor, classes: Sequence[str], source: str) -> None:
+        check_images(len(labels), (), source)
+        self.labels = labels
+        self.classes = list(classes)  # a label is an index into this
+        self.origin = DataOrigin(source=source, kind="user")
+        self.preprocessing = Preprocessing()
+        self.moments: Moments | None = None  # each channel's mean and std, where they are published
+
+    def read(self, rows: Tensor) -> Tensor:
+        """The images of `rows`, NCHW, as bytes or as floats."""
+        raise NotImplementedError
+
+    def check(self, rows: Tensor) -> None:
+        """Refuse now any of `rows` that could not be read later."""
+
+    def labelled_for(self, outputs: int) -> Self:
+        """The same set, labelled for a model of that many classes."""
+        return self
+
+    def batch(self, rows: Tensor) -> Tensor:
+        return as_float(self.read(rows))
+
+    def resized(self, images: Tensor) -> Tensor:
+        fits = self.preprocessing.size in (None, tuple(images.shape[-2:]))
+        return images if fits else self.preprocessing.resize(as_float(images))
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """The same set, read as `preprocessing` asks."""
+        changed = copy.copy(self)
+        changed.preprocessing = preprocessing
+        return changed
+
+    def for_model(self, wanted: Preprocessing) -> Self:
+        """The same set, as a model takes it. A model that has no size leaves the set's own."""
+        return self.with_preprocessing(wanted if wanted.size else replace(self.preprocessing, channels=wanted.channels))
+
+    def order(self) -> Tensor:
+        """The rows in playing order: as they are, or shuffled where each class is one unbroken run.
+
+        Batch statistics fail on a batch of one class. Draws from the global generator.
+        """
+        runs, classes = len(self.labels.unique_consecutive()), len(self.labels.unique())
+        sorted_by_class = 1 < runs == classes < len(self)
+        return torch.randperm(len(self)) if sorted_by_class else torch.arange(len(self))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        label = int(self.labels[row])
+        return self.batch(torch.tensor([row]))[0], label
+
+    def __iter__(self) -> Iterator[tuple[Tensor, int]]:
+        return (self[row] for row in range(len(self)))

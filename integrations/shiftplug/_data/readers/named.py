@@ -1,0 +1,47 @@
+"""The data sets that have a name."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.files import PathLike, cache_folder
+from shiftplug._data.arrays import ArraySet, from_arrays
+
+# With torchvision's name for each, and the mean and std by which the condensation paper normalises it.
+NAMED_SETS = {
+    "mnist": ("MNIST", (0.1307,), (0.3081,)),
+    "fashion-mnist": ("FashionMNIST", (0.2861,), (0.3530,)),
+    "svhn": ("SVHN", (0.4377, 0.4438, 0.4728), (0.1980, 0.2010, 0.1970)),
+    "cifar10": ("CIFAR10", (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+    "cifar100": ("CIFAR100", (0.5071, 0.4866, 0.4409), (0.2673, 0.2564, 0.2762)),
+}
+
+
+def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
+    """Read a data set from `root`, and download it first if it is not there."""
+    from torchvision import datasets  # slow to import
+
+    if split not in ("train", "test"):
+        raise ShiftplugError(f"{name} has no split {split!r}; it has train and test")
+    torchvision_name, mean, std = NAMED_SETS[name]
+    kind, folder = getattr(datasets, torchvision_name), cache_folder(root)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            found = kind(folder, split if name == "svhn" else split == "train", download=True)
+    except Exception as error:
+        by_hand = _by_hand(kind, split, folder)
+        raise ShiftplugError(
+            f"cannot read or download {name}; put {by_hand}, or give another root ({one_line(error)})"
+        ) from error
+    classes = None if name in ("mnist", "svhn") else found.classes  # torchvision's "7 - seven" matches no folder
+    loaded = from_arrays(found.data, found.labels if name == "svhn" else found.targets, classes, source=name)
+    loaded.origin["kind"], loaded.moments = "official", (mean, std)
+    return loaded
+
+
+def _by_hand(kind: Any, split: str, folder: Path) -> str:
+    if hasattr(kind, "mirrors"):
+        return f"its four unpacked *-ubyte files in {folder / kind.__name__ / 'raw'}"
+    return f"{kind.split_list[split][0] if hasattr(kind, 'split_list') else kind.url} in {folder}"

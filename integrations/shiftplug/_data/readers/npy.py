@@ -1,0 +1,54 @@
+"""Images that stay in an `.npy` file, so that a stream's memory does not grow with its domains."""
+
+import io
+import tempfile
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.files import write_atomically
+from shiftplug._data.arrays import ArraySet
+from shiftplug._data.image_set import ImageSet
+
+
+def memory_map(path: Path) -> NDArray[Any]:
+    """The array, unread. Drop it after each use: the pages of a lasting map would count as memory."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except Exception as error:  # NumPy has several, by where the file is damaged
+        raise ShiftplugError(f"cannot read {path} as a whole .npy array: {one_line(error)}") from error
+
+
+def write_bytes_npy(path: Path, shape: tuple[int, ...], chunks: Iterable[Tensor]) -> None:
+    """Write an array of bytes without ever holding it whole."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    write_atomically(path, chain([header.getvalue()], (chunk.numpy().tobytes() for chunk in chunks)))
+
+
+class NpySet(ImageSet):
+    """The NHWC images of a file, from row `start` on."""
+
+    def __init__(self, path: Path, labels: Tensor, classes: Sequence[str], source: str, start: int = 0) -> None:
+        super().__init__(labels, classes, source)
+        self.path, self.start = path, start
+
+    def read(self, rows: Tensor) -> Tensor:
+        images = memory_map(self.path)[self.start + rows.numpy() % len(self)]
+        return self.resized(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
+
+
+class TemporaryNpySet(NpySet):
+    """A set that was in memory, moved to a temporary file that lasts as long as it does."""
+
+    def __init__(self, data: ArraySet) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="shiftplug-")
+        super().__init__(Path(self._folder.name, "images.npy"), data.labels, data.classes, data.origin["source"])
+        np.save(self.path, data.images.permute(0, 2, 3, 1).contiguous().numpy())

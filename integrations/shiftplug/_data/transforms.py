@@ -1,0 +1,23 @@
+"""Image operations that both products' augmentations are made of."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def uniform(low: float, high: float, *shape: int, generator: torch.Generator | None = None) -> Tensor:
+    return torch.empty(shape).uniform_(low, high, generator=generator)
+
+
+def warp(images: Tensor, degrees: Tensor, zoom: Tensor, shift: Tensor, padding: str) -> Tensor:
+    """Rotate and zoom about the centre, then move. `zoom` and `shift` (pixels) have a row (x, y) an image."""
+    cos, sin = (degrees * math.pi / 180).cos(), (degrees * math.pi / 180).sin()
+    # `affine_grid` wants the inverse map, in units of half a side.
+    inverse = torch.stack([cos, -sin, sin, cos], dim=1).view(-1, 2, 2) / zoom[:, :, None]
+    half = torch.tensor([images.shape[3], images.shape[2]]) / 2
+    theta = torch.cat([inverse * half, -inverse @ shift[:, :, None]], dim=2) / half[:, None]
+    precise = images.to(torch.promote_types(images.dtype, torch.float32))  # half floats cannot address pixels
+    grid = F.affine_grid(theta.to(precise).expand(len(images), 2, 3), list(images.shape), align_corners=False)
+    return F.grid_sample(precise, grid, padding_mode=padding, align_corners=False).to(images.dtype)

@@ -1,0 +1,105 @@
+"""The demo: both jobs on scikit-learn's 8 x 8 digits. It picks plugins by name, as a user would."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+
+from shiftplug._adaptation.evaluation.online import evaluate
+from shiftplug._adaptation.method import adapt
+from shiftplug._condensation.job import save_with_contact_sheet
+from shiftplug._condensation.networks.training import train_epoch
+from shiftplug._condensation.provide import provide
+from shiftplug._condensation.scoring.score import score
+from shiftplug._core.random_state import seeded
+from shiftplug._core.runtime import Progress, ProgressBar
+from shiftplug._data.arrays import ArraySet, from_arrays
+from shiftplug._reports.error_plots import save_stream_picture
+from shiftplug._reports.results import Report, Score
+
+# They are chosen with their owner, so that another plugin's use of a name cannot stop the demo.
+METHODS = ("source", "norm", "vdp", "vdp-plus")
+PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc-fast": {"iterations": 100}}
+
+_TRAINING_IMAGES = 1197  # of 1,797
+_EPOCHS = 10
+
+
+def digits(seed: int) -> tuple[ArraySet, ArraySet]:
+    """A training and a test split."""
+    found = load_digits()
+    with seeded(seed):
+        train, test = torch.randperm(len(found.target)).tensor_split([_TRAINING_IMAGES])
+    return (
+        from_arrays(found.images[train] / 16, found.target[train], source="scikit-learn digits, train"),
+        from_arrays(found.images[test] / 16, found.target[test], source="scikit-learn digits, test"),
+    )
+
+
+def _enlarged(data: ArraySet) -> torch.Tensor:
+    """At 16 x 16, a prompt covers a part of the digit and not most of it."""
+    return F.interpolate(data.images, size=16, mode="bilinear")
+
+
+def train_classifier(train: ArraySet, seed: int, progress: Progress) -> nn.Module:
+    """A small BatchNorm network, trained on clean digits."""
+    with seeded(seed):
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((1, 16), (16, 32), (32, 64)):
+            layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+        network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 2 * 2, 10))
+        optimizer = torch.optim.Adam(network.parameters(), lr=2e-3)
+        for epoch in range(_EPOCHS):
+            train_epoch(network, optimizer, _enlarged(train), train.labels, batch_size=64)
+            progress(epoch + 1, _EPOCHS)
+    return network.eval()
+
+
+def drifting(test: ArraySet, seed: int) -> dict[str, ArraySet]:
+    """The test digits, five times over, as a camera might come to see them."""
+    clean = _enlarged(test)
+    with seeded(seed):
+        drifts = {
+            "clean": clean,
+            "dim": 0.3 * clean,
+            "haze": 0.4 * clean + 0.5,
+            "blur": F.avg_pool2d(clean, 5, stride=1, padding=2),
+            "noise": clean + 0.35 * torch.randn_like(clean),
+        }
+    domains = {}
+    for name, images in drifts.items():
+        domains[name] = from_arrays(images.clamp(0, 1), test.labels, source=f"scikit-learn digits, {name}")
+        domains[name].origin["kind"] = "regenerated"
+    return domains
+
+
+def compare_methods(
+    train: ArraySet, test: ArraySet, picture: Path, seed: int, device: torch.device, bar: ProgressBar
+) -> list[Report]:
+    """Train a classifier, let its input drift, and draw each method's errors."""
+    with bar("Training") as progress:
+        model = train_classifier(train, seed, progress)
+    domains, reports = drifting(test, seed), []
+    for name in METHODS:
+        with bar(f"Playing to {name}") as progress:
+            method = adapt(f"shiftplug:{name}", model, seed=seed)
+            reports.append(evaluate(method, domains, batch_size=50, seed=seed, device=device, progress=progress))
+    save_stream_picture(reports, {name: domain.images[:3] for name, domain in domains.items()}, picture)
+    return reports
+
+
+def compare_providers(
+    train: ArraySet, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
+) -> tuple[list[dict[str, Any]], list[Score]]:
+    """Make, save and score a set of one image a class with each provider."""
+    sets, scores = [], []
+    for name, options in PROVIDERS.items():
+        with bar(f"Making {name}'s set") as progress:
+            small = provide(f"shiftplug:{name}", train, ipc=1, seed=seed, device=device, progress=progress, **options)
+        sets.append(save_with_contact_sheet(small, folder / f"{name}.safetensors"))
+        with bar(f"Scoring {name}'s set") as progress:
+            scores.append(score(small, test, seed=seed, device=device, progress=progress))
+    return sets, scores

@@ -1,0 +1,1 @@
+"""Classifiers from RobustBench, timm, torchvision and users' own code."""

@@ -1,0 +1,100 @@
+"""Gives any network one interface: images on the [0, 1] scale in, plain logits out."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
+from shiftplug._core.provenance import ModelRecord, ModelSource
+from shiftplug._core.records import fingerprint
+from shiftplug._data.image_set import as_float
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.readers.image_files import read_image
+from shiftplug._models.features import features_and_logits
+
+
+class Classifier(nn.Module):
+    """`network` behind its normalisation. `source` records where it came from."""
+
+    mean: Tensor
+    std: Tensor
+    autocast_to: torch.dtype | None = None  # to run float32 weights in half precision
+
+    def __init__(
+        self, network: nn.Module, preprocessing: Preprocessing | None = None, source: ModelSource | None = None
+    ) -> None:
+        super().__init__()
+        self.network = network
+        preprocessing = preprocessing or Preprocessing()
+        self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
+        self.source = source or ModelSource(spec=type(network).__name__)
+        like = next((t for t in chain(network.parameters(), network.buffers()) if t.is_floating_point()), None)
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(preprocessing, name)).view(-1, 1, 1)
+            self.register_buffer(name, values if like is None else values.to(like), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = (images - self.mean) / self.std
+        if self.autocast_to is None:
+            return as_logits(self.network(images))
+        with torch.autocast(images.device.type, self.autocast_to):
+            return as_logits(self.network(images)).float()
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """From one pass: what the last linear layer is given, (N, width), and the logits, (N, classes)."""
+        features, logits = features_and_logits(self, images)
+        if features is None:
+            raise ShiftplugError("the model does not end in an nn.Linear layer, so it has no features before one")
+        return features.to(logits.dtype), logits
+
+    def features(self, images: Tensor) -> Tensor:
+        """What the last linear layer is given, (N, width)."""
+        return self.features_and_logits(images)[0]
+
+    @torch.no_grad()
+    def count_classes(self, shape: Sequence[int]) -> int:
+        """The number of logits, from a pass on blank images of `shape` (C, H, W)."""
+        return self(self.mean.new_zeros(2, *shape)).shape[1]
+
+    def preprocess(self, image: PathLike | Image.Image | np.ndarray[Any, Any]) -> Tensor:
+        """A file, a PIL image or an RGB array of bytes, as `evaluate` reads one: float CHW, at the model's size."""
+        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] in ((), (3,), (4,)):
+            image = Image.fromarray(image)
+        if not isinstance(image, str | os.PathLike | Image.Image):
+            raise ShiftplugError("preprocess takes one image: a path, a PIL image, or an array of HW or HWC bytes")
+        return as_float(read_image(image, self.preprocessing))
+
+
+def as_logits(output: Any) -> Tensor:
+    """The logits in what a network returned."""
+    if isinstance(output, dict):
+        output = output.get("logits", output)
+    output = getattr(output, "logits", output)
+    logits = output[0] if isinstance(output, tuple | list) else output
+    if not (isinstance(logits, Tensor) and logits.ndim == 2):
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
+    return logits
+
+
+def _channels(network: nn.Module) -> int | None:
+    """Whether image files are to be read as grey or as colour, if the first convolution tells."""
+    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
+    return first.in_channels if first is not None and first.in_channels in (1, 3) else None
+
+
+def describe_model(model: nn.Module) -> ModelRecord:
+    """The record of a model, with the hash of the weights that it has now."""
+    if not isinstance(model, nn.Module):
+        raise ShiftplugError(f"the model must be a torch.nn.Module, not {type(model).__name__}; see load_model")
+    classifier = model if isinstance(model, Classifier) else Classifier(model)
+    weights = (value for value in model.state_dict().values() if isinstance(value, Tensor))
+    return {**classifier.source, "sha256": fingerprint(weights), "preprocessing": asdict(classifier.preprocessing)}

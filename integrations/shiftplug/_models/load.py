@@ -1,0 +1,83 @@
+"""`load_model`: from a spec to a classifier."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import nn
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
+from shiftplug._core.provenance import ModelSource
+from shiftplug._core.random_state import seeded
+from shiftplug._core.runtime import gradients_enabled
+from shiftplug._data.preprocessing import Preprocessing, Size, as_size
+from shiftplug._models.checkpoint import load_weights, read_checkpoint
+from shiftplug._models.classifier import Classifier
+from shiftplug._models.robustbench import build_robustbench
+from shiftplug._models.timm import build_timm
+from shiftplug._models.torchvision import build_torchvision
+from shiftplug._models.user import build_user
+
+Numbers = float | Sequence[float]
+
+_LIBRARIES = ("robustbench:", "timm:", "torchvision:")
+
+
+def load_model(
+    spec: str,
+    *,
+    checkpoint: PathLike | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    size: Size | None = None,
+    root: PathLike | None = None,
+) -> Classifier:
+    """Load a classifier, in eval mode.
+
+    `spec` is "robustbench:DATASET/NAME", "timm:NAME", "torchvision:NAME", "file.py:factory" or "module:factory".
+    The result takes images on the [0, 1] scale, and normalises them itself by `mean` and `std`. `size` is what
+    evaluation resizes images to. A library's model brings all three; `.preprocessing` has what is in force.
+    RobustBench's weights are kept under `root`.
+    """
+    place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
+    if not (place and name):
+        libraries = f"robustbench:DATASET/{name or 'NAME'}, timm:{name or 'NAME'}, torchvision:{name or 'NAME'}"
+        examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"{libraries}, FILE.py:FACTORY"
+        raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
+    means, stds, sides = _per_channel("mean", mean), _per_channel("std", std), as_size(size)
+    if stds is not None and min(stds) <= 0:
+        raise ShiftplugError(f"std must be above 0, not {min(stds):g}")
+
+    with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
+        if place == "robustbench":
+            if means or stds:
+                raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
+            network, own = build_robustbench(name, checkpoint, root)
+        else:
+            network, own = _build(place, name, checkpoint)
+        preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
+        source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
+        return Classifier(network, preprocessing, source).eval()
+
+
+def _build(place: str, name: str, checkpoint: PathLike | None) -> tuple[nn.Module, Preprocessing]:
+    weights = None if checkpoint is None else read_checkpoint(checkpoint)
+    if place in ("timm", "torchvision"):
+        network, own = (build_timm if place == "timm" else build_torchvision)(name, weights)
+    else:
+        network, own = build_user(place, name), Preprocessing()
+    if weights is not None and checkpoint is not None:
+        load_weights(network, weights, checkpoint)
+    return network, own
+
+
+def _per_channel(name: str, numbers: Numbers | None) -> tuple[float, ...] | None:
+    if numbers is None:
+        return None
+    values = np.asarray(numbers).reshape(-1)
+    if values.dtype.kind not in "uif" or len(values) not in (1, 3) or not np.isfinite(values).all():
+        raise ShiftplugError(f"{name} takes one finite number, or one for each of three channels, not {numbers!r}")
+    if values.max() > 10:  # far above any mean or std of [0, 1] pixels
+        raise ShiftplugError(f"{name} must be on the [0, 1] scale; divide {numbers!r} by 255")
+    return tuple(map(float, values))

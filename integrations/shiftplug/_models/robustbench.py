@@ -1,0 +1,127 @@
+"""`robustbench:DATASET/NAME`: a model of RobustBench's zoo for corruptions, and how that package is imported."""
+
+import importlib
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError, one_line, short_list
+from shiftplug._core.files import PathLike, cache_folder
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.checkpoint import load_weights, read_checkpoint, read_file
+
+_THREAT = "corruptions"
+_PREPROCESSINGS = {
+    None: Preprocessing(size=(32, 32)),  # CIFAR's
+    "Res256Crop224": Preprocessing(size=(224, 224), crop=224 / 256),
+}
+
+
+def import_robustbench() -> ModuleType:
+    """Release 1.1.1 imports two modules that its dependencies do not install. They stand in only for the import."""
+    if "robustbench" not in sys.modules and find_spec("robustbench") is None:
+        raise ShiftplugError('this needs the package robustbench; pip install "shiftplug[robustbench]"')
+    stand_ins: dict[str, ModuleType] = {}
+    try:
+        if "robustbench" not in sys.modules:
+            if find_spec("autoattack") is None:
+                stand_ins = {name: importlib.import_module(f"py{name}") for name in ("autoattack", "autoattack.state")}
+            if find_spec("pkg_resources") is None:
+                stand_ins["pkg_resources"] = resources = ModuleType("pkg_resources")
+                vars(resources)["resource_filename"] = _resource_filename
+        sys.modules.update(stand_ins)
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module("robustbench")
+    except ImportError as error:
+        raise ShiftplugError(f"robustbench is installed, but cannot be imported: {one_line(error)}") from error
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
+
+
+def _resource_filename(module: str, resource: str) -> str:
+    return str(Path(str(sys.modules[module].__file__)).parent / resource)
+
+
+def build_robustbench(name: str, checkpoint: PathLike | None, root: PathLike | None) -> tuple[nn.Module, Preprocessing]:
+    """With the weights of `checkpoint`, or those under `root`, which RobustBench downloads if they are not there."""
+    package = import_robustbench()
+    threat = package.model_zoo.enums.ThreatModel(_THREAT)
+    zoo = {dataset.value: threats[threat] for dataset, threats in package.model_zoo.model_dicts.items()}
+    dataset, _, model = name.partition("/")
+    if dataset not in zoo:
+        raise ShiftplugError(f"write robustbench:DATASET/NAME, with one of {', '.join(zoo)}, not robustbench:{name}")
+    if model not in zoo[dataset]:
+        raise ShiftplugError(
+            f"RobustBench has no {model!r} for {dataset}'s corruptions; it has {short_list(zoo[dataset], 30)}"
+        )
+    entry, models = zoo[dataset][model], cache_folder(root) / "models"
+    usual = models / dataset / _THREAT / f"{model}.pt"
+    file = checkpoint or (usual if usual.exists() else None)
+
+    if file is None:
+        try:
+            network = _load(package, dataset, model, models)
+        except Exception as error:
+            raise ShiftplugError(
+                f"cannot download robustbench:{name}; fetch its weights by hand and save them as {usual}, "
+                f"or give the file as the checkpoint ({one_line(error)})"
+            ) from error
+    elif model == "Standard_R50":  # RobustBench reads no file for it: its factory downloads torchvision's weights
+        own = package.model_zoo.imagenet
+        network = own.normalize_model(own.pt_models.resnet50(), own.mu, own.sigma)
+        weights = {key: value for key, value in read_checkpoint(file).items() if not key.startswith("normalize.")}
+        load_weights(network.model, weights, file)
+    elif isinstance(entry["gdrive_id"], str):
+        network = _from_file(package, dataset, model, file)
+    else:
+        raise ShiftplugError(f"robustbench:{name} is not kept in one file, so it cannot be read from {file}")
+    return network, _PREPROCESSINGS[entry.get("preprocessing")]
+
+
+def _load(package: ModuleType, dataset: str, model: str, models: Path) -> nn.Module:
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        return package.load_model(model, model_dir=models, dataset=dataset, threat_model=_THREAT)
+
+
+def _from_file(package: ModuleType, dataset: str, model: str, file: PathLike) -> nn.Module:
+    """RobustBench is handed a copy of the tensors alone, since we cannot choose how it unpickles."""
+    content = read_file(file)
+    with tempfile.TemporaryDirectory(prefix="shiftplug-") as models:
+        (folder := Path(models, dataset, _THREAT)).mkdir(parents=True)
+        torch.save(_tensors(content), folder / f"{model}.pt")
+        try:
+            network = _load(package, dataset, model, Path(models))
+        except Exception as error:
+            raise ShiftplugError(f"checkpoint {file} does not fit the model: {one_line(error)}") from error
+    # It stops checking a file that lacks the normalisation, as the official ones do.
+    held = set(map(_bare, _keys(content)))
+    learned = [key for key in network.state_dict() if key.endswith(("weight", "bias", "running_mean", "running_var"))]
+    if missing := [key for key in learned if _bare(key) not in held]:
+        raise ShiftplugError(f"checkpoint {file} does not fit the model: it lacks {short_list(missing, 3)}")
+    return network
+
+
+def _tensors(content: Any) -> Any:
+    if not isinstance(content, Mapping):
+        return content if isinstance(content, Tensor) else None
+    return {key: _tensors(value) for key, value in content.items()}
+
+
+def _keys(content: Any) -> Iterator[str]:
+    for key, value in content.items() if isinstance(content, Mapping) else ():
+        yield from [str(key)] if isinstance(value, Tensor) else _keys(value)
+
+
+def _bare(key: str) -> str:
+    return re.sub(r"^((module|model)\.)+", "", key)

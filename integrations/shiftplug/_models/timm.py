@@ -1,0 +1,71 @@
+"""`timm:NAME`: a timm model, with the preprocessing of its weights."""
+
+import os
+from contextlib import suppress
+
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._data.preprocessing import Preprocessing
+
+
+def mend_hub_support() -> None:
+    """RobustBench holds timm at 1.0.9, which gives up on huggingface-hub 2 for lack of a function used to upload.
+
+    This hands it the two names that it needs to download.
+    """
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
+    from timm.models import _hub
+
+    if not _hub.has_hf_hub():
+        vars(_hub).update(hf_hub_download=hub.hf_hub_download, EntryNotFoundError=EntryNotFoundError, _has_hf_hub=True)
+
+
+def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing]:
+    """With timm's pretrained weights, or else shaped to take `weights`."""
+    import timm  # slow to import
+
+    mend_hub_support()
+    if ":" not in name and not timm.is_model(name):  # "hf-hub:" and the like are timm's to judge
+        raise ShiftplugError(f"timm has no model {name!r}; timm.list_models(pretrained=True) gives the names")
+    try:
+        if weights is None and ":" not in name:
+            _reach_hub(getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None))
+        network = timm.create_model(name, pretrained=weights is None)
+    except Exception as error:
+        raise ShiftplugError(
+            f"cannot load timm:{name}; if it cannot be downloaded, fetch its weights by hand from "
+            f"huggingface.co/timm and give the file as the checkpoint ({one_line(error)})"
+        ) from error
+
+    # A fine-tuned checkpoint has its own number of classes.
+    head = f".{network.pretrained_cfg.get('classifier')}.weight"
+    for key, value in (weights or {}).items():
+        if f".{key}".endswith(head) and len(value) != network.num_classes:
+            network.reset_classifier(len(value))
+
+    config = timm.data.resolve_model_data_config(network)
+    channels, height, width = config["input_size"]
+    return network, Preprocessing(
+        size=(height, width),
+        crop=config["crop_pct"],
+        crop_mode=config["crop_mode"],
+        interpolation=config["interpolation"],
+        channels=channels,
+        mean=tuple(config["mean"]),
+        std=tuple(config["std"]),
+    )
+
+
+def _reach_hub(repository: str | None) -> None:
+    """Fail now if weights that are not cached cannot be fetched. The download itself would retry for a minute."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    files = ("model.safetensors", "pytorch_model.bin")
+    if not repository or os.environ.get("TIMM_USE_OLD_CACHE"):
+        return
+    if not any(isinstance(hub.try_to_load_from_cache(repository, file), str) for file in files):
+        with suppress(HfHubHTTPError):  # it answered, and the rest is timm's to judge
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, files[0]))

@@ -1,0 +1,66 @@
+"""`torchvision:NAME[.WEIGHTS]`: a torchvision classifier, with the preprocessing of its weights."""
+
+import re
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._data.preprocessing import Preprocessing
+
+
+def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing]:
+    """With torchvision's pretrained weights, or else shaped to take `weights`."""
+    from torchvision import models  # slow to import
+
+    name, _, tag = full_name.partition(".")
+    if name not in models.list_models(module=models):
+        raise ShiftplugError(
+            f"torchvision has no classifier {name!r}; torchvision.models.list_models() gives the names"
+        )
+    known = models.get_model_weights(name).__members__
+    if (chosen := known.get(tag.upper() or "DEFAULT")) is None:
+        raise ShiftplugError(f"torchvision's {name} has no weights {tag!r}; it has {', '.join(known)}")
+    transform = chosen.transforms()
+
+    if weights is None:
+        try:
+            with redirect_stdout(sys.stderr):
+                network = models.get_model(name, weights=chosen)
+        except Exception as error:
+            raise ShiftplugError(
+                f"cannot download torchvision:{full_name}; fetch {chosen.url} by hand and give the file as the "
+                f"checkpoint ({one_line(error)})"
+            ) from error
+    else:
+        network = _shaped_for(weights, name, transform.crop_size[0])
+
+    side, resized = transform.crop_size[0], transform.resize_size[0]
+    return network, Preprocessing(
+        size=(side, side),
+        crop=side / resized if int(side / (side / resized)) == resized else side / (resized + 0.5),  # timm rounds down
+        interpolation=transform.interpolation.value,
+        mean=tuple(transform.mean),
+        std=tuple(transform.std),
+    )
+
+
+def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
+    """As torchvision would build it if it loaded the weights itself, but with the classes of their own head."""
+    from torchvision import models
+
+    shape: dict[str, Any] = {"image_size": side} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        auxiliary = any("aux" in key.lower() for key in weights)
+        shape = {"transform_input": True, "init_weights": False, "aux_logits": auxiliary}
+    for key in list(weights):  # DenseNet's published files spell "norm1" as "norm.1"
+        weights[re.sub(r"(denselayer\d+\.(?:norm|conv))\.", r"\1", key)] = weights.pop(key)
+
+    network = models.get_model(name, **shape)
+    head = [key for key in network.state_dict() if key.endswith(".weight")][-1]
+    given = next((value for key, value in weights.items() if f".{key}".endswith(f".{head}")), None)
+    if given is not None and len(given) != len(network.get_parameter(head)):
+        network = models.get_model(name, **shape, num_classes=len(given))
+    return network

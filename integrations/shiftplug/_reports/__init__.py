@@ -1,0 +1,1 @@
+"""Tables, plots and results files, drawn from plain records."""

@@ -1,0 +1,61 @@
+"""The columns of the paper's table. Every format is written from these."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shiftplug._reports.comparison import Comparison
+from shiftplug._reports.records import ReportFields
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    means: Sequence[float | None]  # over seeds, for each row
+    deviations: Sequence[float | None]  # their sample deviation; None for one seed
+    format: str = ".1f"
+
+    def cells(self, plus_minus: str | None = None) -> list[str]:
+        """With `plus_minus`, each mean is followed by its deviation."""
+        return [
+            ("" if mean is None else format(mean, self.format))
+            + (f" {plus_minus} {deviation:{self.format}}" if plus_minus and deviation is not None else "")
+            for mean, deviation in zip(self.means, self.deviations, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Columns:
+    domains: list[Column]
+    mean: Column
+    rest: list[Column]  # only those that some row has a figure for
+
+
+def columns_of(comparison: Comparison) -> Columns:
+    def column(name: str, figure: Callable[[ReportFields], float | None], format: str = ".1f") -> Column:
+        rows = [[value for value in map(figure, row.reports) if value is not None] for row in comparison.rows]
+        means = [statistics.fmean(values) if values else None for values in rows]
+        return Column(name, means, [statistics.stdev(values) if len(values) > 1 else None for values in rows], format)
+
+    def domain(name: str) -> Column:
+        return column(name, lambda report: report.errors[name])
+
+    def of_round(index: int) -> Callable[[ReportFields], float | None]:
+        return lambda report: report.round_errors[index] if len(report.round_errors) > 1 else None
+
+    exact = [None] * len(comparison.rows)
+    seeds = [len(row.reports) for row in comparison.rows]
+    rest = [
+        Column("gain", [row.gain for row in comparison.rows], exact, "+z.1f"),
+        column("first round", of_round(0)),
+        column("last round", of_round(-1)),
+        column("s/batch", lambda report: report.seconds_per_batch, ".3f"),
+        column("peak MB", lambda report: report.peak_memory_mb, ".0f"),
+        column("shifts", lambda report: None if report.shifts is None else len(report.shifts), ".0f"),
+        Column("seeds", seeds if max(seeds) > 1 else exact, exact, ".0f"),
+    ]
+    return Columns(
+        [domain(name) for name in comparison.domains],
+        column("mean", lambda report: report.mean_error),
+        [each for each in rest if any(mean is not None for mean in each.means)],
+    )

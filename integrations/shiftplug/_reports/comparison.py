@@ -1,0 +1,131 @@
+"""Groups reports as a paper would: a table for each model and stream, and a row for each method over its seeds."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shiftplug._core.provenance import DataOrigin
+from shiftplug._reports.records import ReportFields
+
+_USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
+_PER_RUN = ("sha256", "seed", "severity")  # of a domain's origin
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str  # the method, and whatever sets this row apart from the others
+    reports: Sequence[ReportFields]  # one for each seed
+    gain: float | None  # points of error below `source`, on the same images with the same views
+
+
+@dataclass(frozen=True)
+class Comparison:
+    caption: str  # what all rows share
+    regenerated: bool
+    domains: Sequence[str]
+    rows: Sequence[Row]
+
+
+def compare(reports: Iterable[ReportFields]) -> list[Comparison]:
+    return [_comparison(group) for group in _grouped(reports, _subject)]
+
+
+def _grouped(reports: Iterable[ReportFields], key: Callable[[ReportFields], Any]) -> list[list[ReportFields]]:
+    groups: dict[str, list[ReportFields]] = {}
+    for report in reports:
+        groups.setdefault(json.dumps(key(report), sort_keys=True), []).append(report)
+    return list(groups.values())
+
+
+def _origins(report: ReportFields) -> list[DataOrigin]:
+    return list(report.provenance.get("data", {}).values())
+
+
+def _subject(report: ReportFields) -> Any:
+    model = {key: value for key, value in report.provenance.get("model", {}).items() if key != "checkpoint"}
+    data = [{key: value for key, value in origin.items() if key not in _PER_RUN} for origin in _origins(report)]
+    return model, data, list(report.errors)
+
+
+def _options(report: ReportFields) -> dict[str, Any]:
+    return report.provenance.get("options", {})
+
+
+def _conditions(report: ReportFields) -> dict[str, Any]:
+    protocol = report.provenance.get("protocol", {})
+    severities = dict.fromkeys(str(origin["severity"]) for origin in _origins(report) if "severity" in origin)
+    return {
+        "protocol": protocol.get("name"),
+        "severity": "/".join(severities) or None,
+        **{name: protocol.get(name, _USUAL.get(name)) for name in ("rounds", "batch_size", "limit", "views")},
+        "earlier_batches": protocol.get("earlier_batches") or 0,
+        "hardware": report.provenance.get("hardware"),
+    }
+
+
+def _run(report: ReportFields) -> Any:
+    """Tells the runs of a row apart, so that one that is given twice does not pass for two seeds."""
+    return report.provenance.get("seed"), report.provenance.get("protocol", {}).get("seed"), _origins(report)
+
+
+def _played(report: ReportFields) -> Any:
+    """All that the error of `source` depends on, within a table."""
+    conditions = _conditions(report)
+    return conditions["severity"], conditions["limit"], conditions["views"], conditions["protocol"] == "gradual"
+
+
+def _varying(records: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return [name for name in names if any(record.get(name) != records[0].get(name) for record in records)]
+
+
+def _as_settings(record: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    values = {name: record.get(name) for name in names}
+    return [
+        f"{name}={str(value).lower() if isinstance(value, bool | None) else value}" for name, value in values.items()
+    ]
+
+
+def _comparison(reports: Sequence[ReportFields]) -> Comparison:
+    groups = _grouped(reports, lambda report: (report.method, _options(report), _conditions(report)))
+    groups = [[same[-1] for same in _grouped(group, _run)] for group in groups]
+    sources = [report for group in groups for report in group if report.provenance.get("method") == "source"]
+    varying = _varying([_conditions(report) for report in reports])
+
+    rows = []
+    for group in groups:
+        first = group[0]
+        options = _varying([_options(report) for report in reports if report.method == first.method])
+        own = [name for name in varying if name != "rounds" or _conditions(first)[name] != 1]
+        label = " ".join(
+            [first.method, *_as_settings(_options(first), options), *_as_settings(_conditions(first), own)]
+        )
+        alike = [source for source in sources if _played(source) == _played(first)]
+        paired = [source for source in alike if _run(source)[1] in [_run(report)[1] for report in group]]
+        rows.append(Row(label, group, _mean(paired or alike) - _mean(group) if alike else None))
+
+    first, origins = reports[0], _origins(reports[0])
+    regenerated = any(origin.get("kind") == "regenerated" for origin in origins)
+    shared = {name: value for name, value in _conditions(first).items() if value not in (None, _USUAL.get(name))}
+    parts = [
+        first.provenance.get("model", {}).get("spec"),
+        _data(origins, regenerated),
+        " ".join(_as_settings(shared, (name for name in shared if name not in (*varying, "hardware")))),
+        None if "hardware" in varying else shared.get("hardware"),
+    ]
+    return Comparison("; ".join(filter(None, parts)), regenerated, list(first.errors), rows)
+
+
+def _mean(reports: Sequence[ReportFields]) -> float:
+    return statistics.fmean(report.mean_error for report in reports)
+
+
+def _data(origins: Sequence[DataOrigin], regenerated: bool) -> str:
+    sources = list(dict.fromkeys(str(origin["source"]) for origin in origins))
+    named = sources[0] if len(sources) == 1 else f"{len(sources)} sets" if sources else ""
+    if regenerated:
+        drawn = ", with drawn frost" if any("frost" in origin for origin in origins) else ""
+        return f"shifts regenerated from {named}{drawn}, not an official benchmark"
+    return f"official {named}" if origins and all(origin.get("kind") == "official" for origin in origins) else named

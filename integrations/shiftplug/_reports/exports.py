@@ -1,0 +1,108 @@
+"""The papers' tables as CSV, Markdown and LaTeX. A user's names stay text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from shiftplug._reports.columns import columns_of
+from shiftplug._reports.comparison import Comparison
+from shiftplug._reports.records import ScoreFields
+from shiftplug._reports.score_groups import score_grid
+
+_LATEX = {
+    **{special: f"\\{special}" for special in "&%$#_{}"},
+    **{special: f"{{{special}}}" for special in "[*"},  # after a row's end, these would be its arguments
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+
+
+def as_csv(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
+    """To four decimals: one table for all the errors, and one for the scores."""
+    grids = [_error_records(comparisons)] if comparisons else []
+    grids += [[list(map(_no_formula, row)) for row in score_grid(scores, None)]] if scores else []
+    text = io.StringIO()
+    csv.writer(text).writerows([row for grid in grids for row in (*grid, [])][:-1])
+    return text.getvalue()
+
+
+def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
+    """With several seeds, each error has a column for its deviation."""
+    records: list[dict[tuple[int, str], str]] = []  # by a column's rank, so that a domain may be called "mean"
+    for comparison in comparisons:
+        columns = columns_of(comparison)
+        ranked = [*((1, c) for c in columns.domains), (2, columns.mean), *((3, c) for c in columns.rest)]
+        for index, row in enumerate(comparison.rows):
+            record = {(0, "method"): _no_formula(row.label), (5, "setting"): _no_formula(comparison.caption)}
+            for rank, column in ranked:
+                if (mean := column.means[index]) is not None:
+                    record[rank, column.name] = f"{round(mean, 4):z.10g}"
+                if rank < 3 and (deviation := column.deviations[index]) is not None:
+                    record[4, f"{column.name} sd"] = f"{round(deviation, 4):.10g}"
+            records.append(record)
+    header = sorted(dict.fromkeys(key for record in records for key in record), key=lambda key: key[0])
+    return [[_no_formula(name) for _, name in header], *([record.get(key, "") for key in header] for record in records)]
+
+
+def _no_formula(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _grid(comparison: Comparison, escape: Callable[[str], str], plus_minus: str) -> list[tuple[str, ...]]:
+    """The header, then the rows."""
+    columns = columns_of(comparison)
+    cells = [["method", *(escape(row.label) for row in comparison.rows)]]
+    for column in (*columns.domains, columns.mean, *columns.rest):
+        cells.append([escape(column.name), *column.cells(plus_minus if column is columns.mean else None)])
+    return list(zip(*cells, strict=True))
+
+
+def _tables(
+    comparisons: Sequence[Comparison], scores: Sequence[ScoreFields], escape: Callable[[str], str], plus_minus: str
+) -> Iterator[tuple[str, Sequence[Sequence[str]], int]]:
+    """Each table's caption, its cells, and how many of its columns are text."""
+    for comparison in comparisons:
+        yield escape(f"Online error (%). {comparison.caption}"), _grid(comparison, escape, plus_minus), 1
+    if scores:
+        grid = [[*map(escape, row[:4]), *row[4:]] for row in score_grid(scores, plus_minus)]
+        yield escape("Test accuracy (%)."), grid, 4
+
+
+def as_markdown(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
+    blocks = []
+    for caption, (header, *rows), left in _tables(comparisons, scores, _markdown, "±"):
+        rule = ["---"] * left + ["---:"] * (len(header) - left)
+        lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+        blocks.append(f"{caption}\n\n{''.join(lines)}")
+    return "\n".join(blocks)
+
+
+def _markdown(text: str) -> str:
+    """An underscore inside a word has no meaning, and is left readable."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def as_latex(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
+    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    for caption, grid, left in _tables(comparisons, scores, _latex, r"$\pm$"):
+        header, *rows = (" & ".join(row) + r" \\" for row in grid)
+        lines += [
+            r"\begin{table*}",
+            rf"\caption{{{caption}}}",
+            r"\resizebox{\linewidth}{!}{%",
+            rf"\begin{{tabular}}{{{'l' * left}{'r' * (len(grid[0]) - left)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}}",
+            r"\end{table*}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex(text: str) -> str:
+    return "".join(_LATEX.get(letter, letter) for letter in " ".join(text.split()))

@@ -1,0 +1,48 @@
+"""A picture of what a prompt does to an image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from shiftplug._core.files import PathLike
+from shiftplug._reports.pictures import draw_images, save_figure, wrap_caption
+
+_MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
+
+
+@dataclass(frozen=True)
+class PromptPreview:
+    """One image without and with the prompt, and the probabilities that each is given."""
+
+    images: Tensor
+    probabilities: Tensor
+    summary: str = ""  # the method's own words for its prompt, parted by semicolons
+
+
+def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], caption: str, path: PathLike) -> None:
+    """For each method and domain: an image, the same under the prompt, and their difference, stretched."""
+    blocks = []
+    for method, domains in previews.items():
+        shown = list(domains.items())[:_MOST_DOMAINS]
+        blocks += [(method, shown[start : start + _ACROSS]) for start in range(0, len(shown), _ACROSS)]
+    across = max(len(block) for _, block in blocks)
+    lines = max(seen.summary.count(";") for _, block in blocks for _, seen in block)
+    figure = Figure(figsize=(max(1.7 * across, 5), (5.6 + 0.16 * lines) * len(blocks)), layout="constrained")
+    grid = figure.add_gridspec(3 * len(blocks), across)
+    for index, (method, block) in enumerate(blocks):
+        for column, (name, seen) in enumerate(block):
+            said = [f"class {int(p.argmax())}, {float(p.max()):.1%}" for p in seen.probabilities]
+            change = seen.images[1:] - seen.images[:1]
+            most = float(change.abs().max())
+            for row, (image, title) in enumerate(
+                [
+                    (seen.images[:1], f"{name}\nbefore: {said[0]}"),
+                    (seen.images[1:], "\n".join([f"{method}: {said[1]}", *filter(None, seen.summary.split("; "))])),
+                    (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.3g}/255"),
+                ]
+            ):
+                draw_images(figure.add_subplot(grid[3 * index + row, column]), image, title)
+    figure.suptitle(wrap_caption(caption, figure.get_figwidth()), fontsize=9, parse_math=False)
+    save_figure(figure, path)

@@ -1,0 +1,33 @@
+"""The plain records that every table and plot is drawn from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportFields:
+    method: str
+    mean_error: float
+    errors: dict[str, float]  # by domain, in playing order
+    images: dict[str, int]
+    seconds: float  # inside the method: reading the images is left out
+    provenance: dict[str, Any]
+    peak_memory_mb: float | None = None  # of tensors on a CUDA GPU; elsewhere, resident in the whole process
+    round_errors: list[float] = field(default_factory=list)  # the mean error of each round
+    batch_errors: list[float] = field(default_factory=list, repr=False)
+    starts: list[list[Any]] = field(default_factory=list, repr=False)  # each segment's name and first batch
+    shifts: list[int] | None = field(default=None, repr=False)  # the batches at which the method detected one
+
+    @property
+    def seconds_per_batch(self) -> float | None:
+        return self.seconds / len(self.batch_errors) if self.batch_errors else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreFields:
+    arch: str
+    accuracy: float  # the mean of `accuracies`
+    std: float | None  # their sample deviation; None for one network
+    accuracies: list[float]
+    protocol: dict[str, Any]
+    provenance: dict[str, Any]

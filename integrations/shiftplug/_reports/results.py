@@ -1,0 +1,91 @@
+"""What `evaluate` and `score` return, and the JSON format that holds results."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from shiftplug._core.errors import ShiftplugError, check_version, describe_error
+from shiftplug._core.records import json_safe
+from shiftplug._reports.comparison import compare
+from shiftplug._reports.records import ReportFields, ScoreFields
+from shiftplug._reports.score_groups import score_grid
+from shiftplug._reports.tables import as_text, error_tables, score_table
+
+FORMAT = "shiftplug.results"
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(ReportFields):
+    """What `evaluate` returns: a method's online error on a stream. It prints as a table.
+
+    Attributes:
+        method: The method's name.
+        mean_error: The mean of `errors`, in which each domain counts once.
+        errors: The error in percent on each domain, in playing order.
+        images: The number of images played of each domain.
+        seconds: The time inside the method. Reading the images is left out.
+        provenance: What made the result: the method, model, data, protocol and versions.
+        peak_memory_mb: Of tensors on a CUDA GPU. On other devices, of the whole process.
+        round_errors: The mean error of each round of the protocol "recurring".
+        batch_errors: The error of each batch.
+        starts: Each domain's name, and the number of its first batch.
+        shifts: The batches at which the method detected a shift, or None if it does not look for them.
+
+    Example:
+        >>> report = shiftplug.evaluate(shiftplug.adapt("source", model), {"day": (images, labels)})
+        >>> report.images
+        {'day': 12}
+    """
+
+    def __str__(self) -> str:
+        return as_text(*error_tables([self]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(ScoreFields):
+    """What `score` returns: the test accuracy of fresh networks trained on a set. It prints as a table.
+
+    Attributes:
+        arch: The networks' architecture.
+        accuracy: The mean of `accuracies`.
+        std: Their sample standard deviation, or None for one network.
+        accuracies: Each network's accuracy in percent.
+        protocol: How they were trained: the augmentation, epochs, batch size and SGD's settings.
+        provenance: What made the result: the set, the test data, the seed and versions.
+
+    Example:
+        >>> result = shiftplug.score(small, test, arch="mlp", epochs=5)
+        >>> result.std is None, result.protocol["epochs"]
+        (True, 5)
+    """
+
+    def __str__(self) -> str:
+        return as_text(score_table([self]))
+
+
+def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
+    """A results file. Each section is a list, under the name of the command that makes its items."""
+    return json.dumps({"format": FORMAT, "version": VERSION, **json_safe(sections)}, indent=2) + "\n"
+
+
+def read_results(path: Path) -> tuple[list[Report], list[Score]]:
+    """What `evaluate` and `score` left in a results file."""
+    try:
+        results = json.loads(path.expanduser().read_bytes())
+        if results["format"] != FORMAT:
+            raise ShiftplugError("it holds something else")
+        check_version(results["version"], VERSION)
+        reports = TypeAdapter(list[Report]).validate_python(results.get("evaluate", []))
+        scores = TypeAdapter(list[Score]).validate_python(results.get("score", []))
+        if not (reports or scores):
+            raise ShiftplugError("it has none from evaluate or score")
+        compare(reports)  # these two read the provenance
+        score_grid(scores, None)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ShiftplugError(f"cannot read {path} as results: {describe_error(error)}") from error
+    return reports, scores

@@ -1,0 +1,60 @@
+"""Results as terminal tables. Every cell is `Text`, so that a user's names are never read as markup."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shiftplug._reports.columns import columns_of
+from shiftplug._reports.comparison import compare
+from shiftplug._reports.records import ReportFields, ScoreFields
+from shiftplug._reports.score_groups import score_grid
+
+UNLIMITED = 10_000  # columns
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> Table:
+    """A plain table. The columns after the first `left` hold numbers."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    made.title, made.title_justify, made.min_width = Text(title, "bold"), "left", cell_len(title)
+    for index, name in enumerate(header):
+        made.add_column(Text(name), justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(str(cell)) for cell in row))
+    return made
+
+
+def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> list[Table]:
+    """A row for each method and a column for each domain, continued in further tables past `width`."""
+    tables = []
+    for comparison in compare(reports):
+        own = columns_of(comparison)
+        columns = [["mean", *own.mean.cells("+/-")], *([c.name, *c.cells()] for c in (*own.domains, *own.rest))]
+        blocks: list[list[list[str]]] = []
+        for column in columns:
+            if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
+                blocks.append([["method", *(row.label for row in comparison.rows)]])
+            blocks[-1].append(column)
+        title = "Online error (%)" + (", regenerated" if comparison.regenerated else "")
+        for block in blocks:
+            header, *rows = zip(*block, strict=True)
+            tables.append(table(title if block is blocks[0] else "continued", header, rows))
+        if comparison.caption:
+            tables[-1].caption, tables[-1].caption_justify = Text(comparison.caption, "dim"), "left"
+            tables[-1].min_width = min(width, max(cell_len(title), 60))
+    return tables
+
+
+def score_table(scores: Sequence[ScoreFields]) -> Table:
+    header, *rows = score_grid(scores, "+/-")
+    return table("Test accuracy (%)", header, rows, left=4)
+
+
+def as_text(*tables: Table) -> str:
+    text = io.StringIO()
+    Console(file=text, width=UNLIMITED, color_system=None, force_jupyter=False).print(*tables)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -1,3 +1,0 @@
-"""The methods and providers that the papers compare with."""
-
-__all__: list[str] = []

@@ -1,3 +1,0 @@
-"""Data sets, streams of domains, and condensed sets."""
-
-__all__: list[str] = []

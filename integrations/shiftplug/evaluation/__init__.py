@@ -1,3 +1,0 @@
-"""Online error, train-and-test scores, tables and pictures."""
-
-__all__: list[str] = []

@@ -1,0 +1,1 @@
+from ._published.provider import condense as condense

@@ -1,0 +1,1 @@
+"""`vdp`, as the paper describes it. This file imports no torch."""

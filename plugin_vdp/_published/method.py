@@ -1,0 +1,160 @@
+"""The method: a student's prompts learn from a teacher's, in front of one frozen backbone."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plugin_vdp._published.homeostasis import Homeostasis
+from plugin_vdp._published.options import SIZES, Options, Placement
+from plugin_vdp._published.prompts import Prompts
+from plugin_vdp._published.shift import ShiftDetector
+from shiftplug import Method, ShiftplugError
+from shiftplug.toolkit import check_options, choose_preset, cotta_augment, use_batch_statistics
+
+
+def _add_noise(images: Tensor, generator: torch.Generator) -> Tensor:
+    noise = torch.empty_like(images, dtype=torch.float32, device="cpu").normal_(generator=generator)
+    return images + 0.02 * noise.to(images)
+
+
+AUGMENTATIONS: dict[str, Callable[[Tensor, torch.Generator], Tensor]] = {
+    "cotta": cotta_augment,
+    "flip": lambda images, generator: images.flip(3),
+    "noise": _add_noise,
+}
+
+
+class VDP(Method, seed_globals=False):
+    """Visual Domain Prompt (Gan et al., "Decorate the Newcomers", AAAI 2023): two patches learned on the image.
+
+    Calling it on a batch returns logits (N, classes), then adapts. It is `shiftplug.adapt("vdp", model)`.
+
+    Args:
+        model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes). It is copied.
+        seed: The same seed and batches give the same logits.
+        preset: Whose defaults; left out, image size chooses.
+        specific: Use the domain-specific prompt.
+        agnostic: Use the domain-agnostic prompt.
+        size: A prompt's side in pixels; left out, the preset's.
+        placement: Where the prompts go; random moves them at each batch.
+        distance: Pixels from the specific prompt to the agnostic one; negative is left.
+        lr: The student's learning rate.
+        optimizer: The student's optimizer; sgd has momentum 0.9.
+        ema: The share of itself that the teacher keeps at a step.
+        restore: The chance that a student's value goes back to 0 at a step.
+        augment: h, applied to the teacher's input.
+        predictor: Whose prediction is returned.
+        statistics: What BatchNorm normalises by.
+        alpha: The weight of the homeostatic term.
+        xi: Keeps Lambda finite where a parameter did not move.
+        delta: Lambda divides by the change over a domain, or its last step.
+        threshold: The change in mean confidence that ends a domain.
+        **options: Any other keyword is refused, with the valid names.
+
+    Example:
+        >>> method = VDP(model, size=2)
+        >>> method(images).shape, method.student.specific.shape
+        (torch.Size([12, 3]), torch.Size([3, 2, 2]))
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        seed: int = 0,
+        preset: Literal["cifar", "imagenet"] | None = None,
+        specific: bool = True,
+        agnostic: bool = True,
+        size: int | None = None,
+        placement: Placement = "random",
+        distance: int = 0,
+        lr: float = 0.0005,
+        optimizer: Literal["adam", "sgd"] = "adam",
+        ema: float = 0.99,
+        restore: float = 0.01,
+        augment: Literal["cotta", "flip", "noise"] = "cotta",
+        predictor: Literal["teacher", "student"] = "teacher",
+        statistics: Literal["batch", "stored"] = "batch",
+        alpha: float = 1.0,
+        xi: float = 0.001,
+        delta: Literal["domain", "step"] = "domain",
+        threshold: float = 0.25,
+        **options: Any,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
+        checked = check_options(Options, given | options)
+        super().__init__(model, seed=seed)
+        self.options = checked
+        self.provenance |= {"method": "vdp", "options": asdict(checked)}
+        if checked.statistics == "batch":
+            use_batch_statistics(self.model)
+
+    def prepare(self, shape: tuple[int, int, int]) -> None:
+        options = self.options
+        preset = options.preset or choose_preset(shape)
+        size = options.size or min(SIZES[preset], *shape[1:])
+        self.provenance["options"] |= {"preset": preset, "size": size}
+
+        self.student = Prompts(shape[0], size, options.distance, specific=options.specific, agnostic=options.agnostic)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.detector = ShiftDetector(options.threshold)
+        if self.student.agnostic is not None:
+            self.homeostasis = Homeostasis(
+                self.student.agnostic, alpha=options.alpha, xi=options.xi, delta=options.delta
+            )
+        if prompts := list(self.student.parameters()):
+            adam = options.optimizer == "adam"
+            self.optimizer = (
+                torch.optim.Adam(prompts, options.lr) if adam else torch.optim.SGD(prompts, options.lr, 0.9)
+            )
+
+    def classify(self, images: Tensor) -> Tensor:
+        return self.model(self._prompted(images))
+
+    def describe(self, images: Tensor) -> dict[str, Any]:
+        return {"prompted": self._prompted(images), "shifts": int(self.detector.shifts)}
+
+    def _prompted(self, images: Tensor) -> Tensor:
+        prompts = self.teacher if self.options.predictor == "teacher" else self.student
+        return prompts(images, prompts.place(images, self.options.placement, self.generator))
+
+    def step(self, images: Tensor) -> Tensor:
+        options = self.options
+        if not (options.specific or options.agnostic):
+            return self.classify(images)
+
+        # Equation 5: L = -sum_C f_teacher(h(x_p)) log f_student(x_p)
+        corner = self.student.place(images, options.placement, self.generator)
+        prompted = self.teacher(images, corner)
+        target = self.model(AUGMENTATIONS[options.augment](prompted, self.generator)).softmax(dim=1)
+        student = self.model(self.student(images, corner))
+        loss = F.cross_entropy(student, target)
+        logits = self.model(prompted) if options.predictor == "teacher" else student
+
+        self.optimizer.zero_grad()
+        if loss.requires_grad:  # it does not if the model detaches its input
+            loss.backward()
+        if not all(p.grad is not None and p.grad.isfinite().all() for p in self.student.parameters()):
+            raise ShiftplugError("vdp: the prompts' gradient is absent or not finite; nothing was learned")
+        self._descend(shifted=self.detector(logits))
+        self.teacher.follow(self.student, options.ema)
+        self.student.restore(options.restore, self.generator)
+        return logits
+
+    def _descend(self, shifted: bool) -> None:
+        """Step both prompts. Equation 6: the domain-agnostic one, psi, also pays the homeostatic term."""
+        psi = self.student.agnostic
+        if psi is None or psi.grad is None:
+            self.optimizer.step()
+            return
+        if shifted:
+            self.homeostasis.consolidate(psi)
+        gradient, before = psi.grad.clone(), psi.detach().clone()
+        self.homeostasis.penalty(psi).backward()
+        self.optimizer.step()
+        self.homeostasis.record(gradient, psi - before)

@@ -1,0 +1,128 @@
+"""`shiftplug check`, and the example plugin. Each line of a contract has a plugin here that breaks it."""
+
+import json
+
+import pytest
+import torch
+
+import shiftplug
+from shiftplug._adaptation import contract as _methods
+from shiftplug._condensation import contract as _providers
+from support import ROOT, batches, snippets
+
+METHOD = """
+import itertools, torch
+from shiftplug_example.work import Tint
+calls = itertools.count()
+class Mine(Tint):
+    def __init__(self, model, *, seed):
+        super().__init__(model, seed=seed, lr=0.1)
+        self.given = [model]
+    {}
+@shiftplug.hookimpl
+def register_methods(register):
+    register("mine", Mine)
+"""
+METHOD_FAULTS = {
+    "logits": ("def forward(self, x): return super().forward(x).argmax(1)", "the shape (6,), not (6, 3)"),
+    "labels": ("def forward(self, x, y=None): return super().forward(x)", "forward takes x, y"),
+    "hosts": (
+        "def forward(self, x): return super().forward(x) if torch.is_grad_enabled() else self.predict(x)",
+        "differ under no_grad, after eval()",
+    ),
+    "moves": ("def classify(self, x): return super().classify(x).float()", "not float64"),
+    "one_image": ("def classify(self, x): return super().classify(x - x[1])", ".py:10)"),
+    "callers_model": ("def step(self, x): self.given[0](x); return super().step(x)", "changed the model's weights"),
+    "randomness": ("def forward(self, x): torch.rand(1); return super().forward(x)", "generator of torch"),
+    "reset": ("def reset(self): pass", "after reset()"),
+    "state": (
+        "def step(self, x): self.seen = getattr(self, 'seen', 0) + 1; return super().step(x) * self.seen",
+        "in parameters, buffers and optimizers",
+    ),
+    "not_finite": ("def forward(self, x): return super().forward(x.nan_to_num(0, 0, 0))", "with nan was accepted"),
+    "predict": ("def predict(self, x): return self(x)", "changed its state"),
+}
+
+PROVIDER = """
+import itertools, torch
+calls = itertools.count()
+def mine(data, *, ipc, run):
+    labels = torch.arange(len(data)).repeat_interleave(ipc)
+    images = torch.cat([data.sample(label, ipc) for label in range(len(data))])
+    {}
+    return shiftplug.CondensedSet(images, labels)
+@shiftplug.hookimpl
+def register_providers(register):
+    register("mine", mine)
+"""
+PROVIDER_FAULTS = {
+    "size": ("images, labels = images[1:], labels[1:]", "gave its classes [1, 2, 2] images"),
+    "uneven": ("torch.stack([data.images(0), data.images(1)])", ".py:8)"),
+    "scale": ("images = (images - images.mean()) / images.std()", "pixels of 0.80 to 0.81 gave"),
+    "seed": ("images = images + next(calls) / 1e5", "another set"),
+    "progress": ("run.progress(1, 2)", "its last report was [(1, 2)]"),
+    "resumes": (
+        "for n in range(run.restore(images=images), 4): images += torch.rand(()) / 1e3; "
+        "run.keep(n + 1, images=images); run.progress(n + 1, 4)",
+        "does run.keep have all its state",
+    ),
+}
+
+
+def test_every_line_can_fail():
+    assert [*METHOD_FAULTS, *PROVIDER_FAULTS] == [line.__name__ for line in (*_methods.LINES, *_providers.LINES)]
+
+
+@pytest.mark.parametrize("line", [*METHOD_FAULTS, *PROVIDER_FAULTS])
+def test_a_fault_is_reported_under_its_line(line, example, install, run):
+    template, faults, module = (
+        (METHOD, METHOD_FAULTS, _methods) if line in METHOD_FAULTS else (PROVIDER, PROVIDER_FAULTS, _providers)
+    )
+    install("mine", template.format(faults[line][0]))
+    status, out, _ = run("check mine")
+    assert status == 1
+    assert faults[line][1] in out.partition(f"FAILED  {getattr(module, line).__doc__}\n")[2].splitlines()[0]
+
+
+def test_the_example_keeps_both_contracts(example, run):
+    status, out, _ = run("check shiftplug_example -o lr=0.01")
+    assert (status, out.splitlines()[0], out.splitlines()[-1]) == (
+        0,
+        "method shiftplug-example:tint lr=0.01",
+        "All 17 lines hold",
+    )
+
+
+def test_a_provider_is_checked_on_short_runs(run):
+    status, out, _ = run("check dc-fast -o real_batch=3")
+    assert (status, out.splitlines()[0]) == (0, "provider shiftplug:dc-fast real_batch=3 iterations=2 outer=2")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("broken", "no such thing"), ("nothing", "no method, provider or distribution"), ("tint -o x=1", "tint takes lr")],
+)
+def test_what_cannot_be_checked_is_one_line(arguments, cause, example, run):
+    status, out, errors = run(f"check {arguments}")
+    assert (status, out, errors.count("\n")) == (1, "", 1)
+    assert cause in errors
+
+
+def test_the_examples_names_are_in_every_command(example, run, model):
+    listed = json.loads(run("plugins --json")[1])
+    assert {each["name"] for each in listed["plugins"] if each["owner"] == "shiftplug-example"} == {"tint", "means"}
+    assert [failure["owner"] for failure in listed["failures"]] == ["broken"]
+    out = run("evaluate --method tint,vdp --model support:Net --data toy.npz --json -")[1]
+    assert [report["method"] for report in json.loads(out)["evaluate"]] == ["tint", "vdp"]
+    assert run("condense --provider means --data toy.npz --ipc 2 --out set")[0] == 0
+    assert shiftplug.CondensedSet.load("set").labels.tolist() == [0, 0, 1, 1, 2, 2]
+
+    method, (images,) = shiftplug.adapt("tint", model, lr="0.1"), batches(1)
+    assert not torch.equal(method(images), method(images))
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    package = ROOT / "examples/plugin/shiftplug_example"
+    assert snippets("plugins.md", "Writing a plugin") == [
+        (package / name).read_text() for name in ("plugin.py", "work.py")
+    ]

@@ -1,0 +1,114 @@
+"""Every registered provider keeps every line of the contract. A new provider is tested by being registered."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import shiftplug
+from shiftplug._condensation.contract import LINES, ProviderUnderTest
+from shiftplug._core.plugins.options import list_options
+from shiftplug._core.plugins.registry import registry
+from support import assert_same, briefly, random_state, toy_data
+
+NAMES = [entry.full_name for entry in registry().entries if entry.kind == "provider"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:too few images were forgotten")
+
+
+@pytest.fixture(params=NAMES)
+def entry(request):
+    return registry().select("provider", request.param)
+
+
+@pytest.fixture
+def provide(entry):
+    options = {"ipc": 2} | briefly(entry.full_name)
+    return lambda data, **given: shiftplug.provide(entry.full_name, data, **options | given)
+
+
+def test_the_suite_covers_the_built_in_providers():
+    built_in = ("random", "herding", "k-center", "forgetting", "dc", "dsa", "dc-fast")
+    assert {f"shiftplug:{name}" for name in built_in} <= set(NAMES)
+
+
+@pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
+def test_keeps_each_line_that_the_command_checks(provide, line, device):
+    line(ProviderUnderTest(provide, device))
+
+
+@pytest.mark.parametrize("shape", [(3, 32, 48), (1, 5, 4)])
+def test_returns_a_dataset_that_can_be_scored_and_leaves_the_random_state(provide, shape, device):
+    before = random_state()
+    small = provide(toy_data(3, shape), device=device)
+    assert random_state() == before
+    assert (small.images.dtype, small.images.is_cpu) == (torch.float32, True)
+    assert_same(next(iter(DataLoader(small, batch_size=6))), [small.images, small.labels])
+    assert len(shiftplug.score(small, toy_data(2, shape), epochs=1).accuracies) == 1
+
+
+@pytest.mark.parametrize("name", ["shiftplug:random", "shiftplug:dc", "shiftplug:dc-fast"])
+def test_another_seed_gives_another_set(name):
+    options = {"iterations": 1} if "dc" in name else {}
+    one, other = (shiftplug.provide(name, toy_data(20), ipc=1, seed=seed, **options) for seed in (0, 1))
+    assert not torch.equal(one.images, other.images)
+
+
+def test_takes_any_dataset_or_a_pair_of_arrays(provide):
+    images, labels = toy_data()
+    given = images.clone()
+    expected = provide((images, labels)).images
+    assert_same(provide(TensorDataset(images / 255, labels)).images, expected)
+    assert_same(provide((images.permute(0, 2, 3, 1).numpy(), labels.tolist())).images, expected)
+    assert_same(images, given)
+
+
+def test_labels_with_gaps_are_kept(provide):
+    images, labels = toy_data()
+    dense, gapped = provide((images, labels)), provide((images, labels * 3 + 1))
+    assert_same(gapped.images, dense.images)
+    assert_same(gapped.labels, dense.labels * 3 + 1)
+
+
+def test_refuses_a_class_smaller_than_ipc(provide, npz):
+    with pytest.raises(ValueError, match="class 'ant' has only 6 images; lower ipc"):
+        provide(shiftplug.load_data(npz), ipc=7)
+
+
+@pytest.mark.parametrize("ipc", [0, -1, 1.5, True, "2"])
+def test_refuses_an_ipc_that_is_no_count(provide, ipc):
+    with pytest.raises(ValueError, match="ipc must be a whole number"):
+        provide(toy_data(), ipc=ipc)
+
+
+def test_reports_progress_to_the_end(provide):
+    calls = []
+    provide(toy_data(), progress=lambda done, total: calls.append((done, total)))
+    assert calls == sorted(calls)
+    assert calls[-1][0] == calls[-1][1]
+
+
+def test_options_are_keyword_only_typed_and_checked(provide, entry):
+    with pytest.raises(TypeError):
+        shiftplug.provide(entry.full_name, toy_data(), 1)
+    with pytest.raises(ValueError, match="unknown option 'nonsense'") as refusal:
+        provide(toy_data(), nonsense=1)
+    for option in list_options(entry.options):
+        assert option in str(refusal.value)
+        with pytest.raises(ValueError, match=f"option {option}="):
+            provide(toy_data(), **{option: object()})
+
+
+def test_a_saved_set_records_what_made_it(provide, entry, npz, tmp_path):
+    small = provide(shiftplug.load_data(npz), seed=4)
+    small.save(tmp_path / "set.safetensors")
+    loaded = shiftplug.CondensedSet.load(tmp_path / "set.safetensors")
+    assert_same([loaded.images, loaded.labels], [small.images, small.labels])
+    assert (loaded.classes, loaded.mean, loaded.std) == (["ant", "bee", "cat"], small.mean, small.std)
+
+    record = loaded.provenance
+    assert record == small.provenance
+    assert (record["provider"], record["ipc"], record["seed"]) == (entry.name, 2, 4)
+    assert record["options"].keys() >= list_options(entry.options).keys()
+    assert (record["data"]["source"], record["data"]["kind"], record["data"]["images"]) == (str(npz), "user", 18)
+    assert record["data"]["sha256"] != provide(toy_data(7)).provenance["data"]["sha256"]
+    assert torch.__version__.startswith(record["versions"]["torch"])

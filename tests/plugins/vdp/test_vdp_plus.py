@@ -1,0 +1,285 @@
+"""vdp-plus as a whole, on a small network trained on made-up scenes."""
+
+import copy
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import plugin_vdp
+import shiftplug
+from plugin_vdp._plus.backbone import Backbone
+from plugin_vdp._plus.fit import PromptFitter
+from plugin_vdp._plus.prompt import Prompt, split
+from shiftplug import Method, ShiftplugError, adapt
+from shiftplug._reports import prompt_plot as plots
+from shiftplug.toolkit import sample_images, seeded
+from support import FIXTURES, Net, assert_same, batches, scenes, snapshot, write_folder
+
+SHIFTS = {
+    "clean": lambda images: images,
+    "holes": lambda images: images * (torch.rand_like(images[:, :1]) > 0.3),
+    "haze": lambda images: 0.1 * images + 0.8,
+    "noise": lambda images: (images + 0.25 * torch.randn_like(images)).clamp(0, 1),
+}
+
+
+@pytest.fixture(scope="module")
+def network():
+    with seeded(0):
+        layers = []
+        for inputs, outputs, stride in ((3, 8, 1), (8, 16, 2), (16, 16, 1), (16, 16, 2)):
+            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 6))
+        optimizer = torch.optim.Adam(network.parameters(), 5e-3)
+        for seed in range(100, 300):
+            images, labels = scenes(32, seed=seed)
+            optimizer.zero_grad()
+            F.cross_entropy(network(images), labels).backward()
+            optimizer.step()
+    return network.eval()
+
+
+@pytest.fixture(scope="module")
+def without_batch_norm(network):
+    folded = copy.deepcopy(network)
+    for index in range(0, 12, 3):
+        folded[index], folded[index + 1] = nn.utils.fuse_conv_bn_eval(network[index], network[index + 1]), nn.Identity()
+    return folded
+
+
+def domain(name, count=600, seed=0):
+    images, labels = scenes(count, seed=seed)
+    with seeded(seed):
+        return SHIFTS[name](images), labels
+
+
+def error(method, name, size=100, **given):
+    images, labels = domain(name, **given)
+    predicted = torch.cat([method(batch) for batch in images.split(size)]).argmax(1).cpu()
+    return 100 * (predicted != labels).float().mean().item()
+
+
+def details(method):
+    return method.inspect(torch.rand(1, 3, 16, 16))
+
+
+def test_it_beats_norm_where_pixels_are_lost_and_changes_no_weight(network, device):
+    method = adapt("vdp-plus", network).to(device)
+    assert error(method, "holes") < error(adapt("norm", network), "holes") / 2
+    assert "fills lost pixels" in details(method)["summary"]
+    assert_same(snapshot(method.cpu().model.network), snapshot(network))
+
+
+def test_the_steps_lower_the_distance_to_the_source(network):
+    method, images = adapt("vdp-plus", network, without="guard"), scenes(100)[0] ** 3
+    method(images)
+    found = method.memory.value.domains[0]
+    before, after = (
+        method.backbone.aligned(prompt(images), method.reference, lambda depth: depth)[1]
+        for prompt in (found.start, found.leader.prompt)
+    )
+    assert after < 0.9 * before
+
+
+def test_the_guard_drops_a_harmful_prompt(network, monkeypatch):
+    def bleach(self, start, adam_state, images, rates, size):  # a huge lr harms only by luck of rounding
+        theta = torch.zeros_like(start.theta)
+        split(theta)["offset"].fill_(5)
+        return replace(adam_state, steps=adam_state.steps + len(rates), theta=theta)
+
+    monkeypatch.setattr(PromptFitter, "descend", bleach)
+    guarded, bare = (error(adapt("vdp-plus", network, without=part), "clean") for part in (None, "guard"))
+    assert guarded <= error(adapt("source", network), "clean") + 1 < bare - 10
+
+
+def test_a_settled_domain_costs_one_pass_and_is_recalled(network, monkeypatch):
+    method = adapt("vdp-plus", network)
+    first = [error(method, name) for name in ("holes", "haze")]
+    assert [details(method)[key] for key in ("domain", "shifts", "settled")] == [2, 1, True]
+
+    passes, run = [], Backbone._run
+    monkeypatch.setattr(Backbone, "_run", lambda self, images: passes.append(len(images)) or run(self, images))
+    monkeypatch.delattr(PromptFitter, "descend")
+    again = [error(method, name) for name in ("holes", "haze", "holes")]
+    assert passes == [100] * 18
+    assert [details(method)[key] for key in ("domain", "shifts", "domains")] == [1, 4, 2]
+    assert again[2] == again[0] <= first[0] + 1
+
+
+def test_a_full_pool_forgets_the_domain_that_was_away_longest(network):
+    method, numbers = adapt("vdp-plus", network, pool=2, steps=0), []
+    for name in ("holes", "haze", "holes", "noise", "holes", "haze"):
+        error(method, name, count=100)
+        numbers.append(details(method)["domain"])
+    assert (numbers, details(method)["domains"]) == ([1, 2, 1, 3, 1, 4], 2)
+
+
+def test_a_batch_that_straddles_a_shift_is_not_taken_for_the_new_domain(network):
+    method = adapt("vdp-plus", network)
+    method(torch.cat([domain("haze", 16)[0], domain("holes", 16)[0]]))
+    error(method, "holes", size=32, count=64)
+    assert details(method)["domain"] == 2
+
+
+def test_one_frame_at_a_time(network):
+    method = adapt("vdp-plus", network)
+    assert details(method)["domain"] is None
+    for name in ("holes", "haze"):
+        assert error(method, name, size=1, count=320) < error(adapt("source", network), name, count=320) / 2
+
+
+def test_one_class_at_a_time(network):
+    images, labels = domain("holes", count=1200)
+    order = labels.argsort(stable=True)
+    errors = {}
+    for name in ("source", "norm", "vdp-plus"):
+        method = adapt(name, network)
+        errors[name] = (torch.cat([method(x) for x in images[order].split(50)]).argmax(1) != labels[order]).sum()
+    assert errors["vdp-plus"] < min(errors["source"], errors["norm"]) / 2
+
+
+def test_a_shift_that_collapses_the_model_is_not_taken_for_one_class(network, monkeypatch):
+    monkeypatch.setattr("plugin_vdp._plus.learner.has_few_classes", lambda backbone, images: True)
+    monkeypatch.setattr(PromptFitter, "propose", lambda self, images, trial, few_classes=False: Prompt.blank(images))
+    for name, class_runs in (("clean", True), ("haze", False)):
+        method = adapt("vdp-plus", network, steps=0)
+        error(method, name, count=100)
+        assert method.memory.value.domains[0].class_runs == class_runs
+
+
+def test_it_learns_once_the_runs_of_one_class_end(network):
+    (images, labels), method = domain("clean", count=900), adapt("vdp-plus", network, threshold=5)
+    method(images[labels == 0][:100])
+    assert method.memory.value.domains[0].class_runs
+    for batch in images.split(100):
+        method(batch)
+    found = method.memory.value.domains[0]
+    assert (found.number, found.class_runs, found.settled, found.adam_state.steps) == (1, False, True, 16)
+
+
+def test_each_image_size_is_a_domain_of_its_own(model):
+    method = adapt("vdp-plus", model, window=4, steps=1)
+    for size, side in ((6, 12), (2, 20), (3, 1), (6, 1), (6, 20), (1, 12), (6, 12)):
+        assert method(batches(1, size, (3, side, side))[0]).isfinite().all()
+    assert [found.signature.shape[1] for found in method.memory.value.domains] == [12, 20, 1]
+
+
+def test_frames_that_can_never_fill_a_window_are_warned_of(model):
+    method = adapt("vdp-plus", model)
+    method(torch.rand(1, 3, 8, 8))
+    with pytest.warns(UserWarning, match="size keeps changing"):
+        method(torch.rand(1, 3, 9, 8))
+
+
+@pytest.mark.parametrize("value", [0.0, 0.5, 1.0])
+def test_blank_frames_spoil_nothing(network, value):
+    method = adapt("vdp-plus", network)
+    assert all(method(torch.full((100, 3, 16, 16), value)).isfinite().all() for _ in range(2))
+    assert error(method, "clean") <= error(adapt("source", network), "clean") + 1
+
+
+@pytest.mark.parametrize("how", ["autocast", "bfloat16"])
+def test_half_precision(network, how):
+    method = adapt("vdp-plus", network).to(torch.bfloat16 if how == "bfloat16" else torch.float32)
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        assert error(method, "haze", count=200) < 15
+        assert method(domain("haze", 40)[0]).dtype == torch.bfloat16
+
+
+def test_a_model_that_gives_no_gradient_is_refused_and_nothing_is_lost(network):
+    class Detached(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images.detach())
+
+    method, images = adapt("vdp-plus", Detached(*network)), scenes(100)[0]
+    method(images[:6])
+    before = snapshot(method)
+    with pytest.raises(ShiftplugError, match="gradient is absent"):
+        method(images)
+    assert_same(snapshot(method), before)
+
+
+def test_without_batch_norm_it_needs_clean_images(without_batch_norm, device):
+    with pytest.raises(ShiftplugError, match=r"no BatchNorm.*calibrate"):
+        adapt("vdp-plus", without_batch_norm)
+    method = plugin_vdp.VDPPlus(without_batch_norm, calibrate=scenes(64, seed=9)[0]).to(device)
+    for name in ("holes", "haze"):
+        assert error(method, name) < error(adapt("source", without_batch_norm), name) / 2
+
+
+def test_clean_images_are_the_same_however_they_are_given(model, tmp_path):
+    images, labels = scenes(12)
+    images = (255 * images).byte()
+    write_folder(tmp_path / "classes", images, labels, "abcdef")
+    write_folder(tmp_path, images, 0 * labels, ["flat"])
+    (tmp_path / "flat/.DS_Store").write_bytes(b"\0")
+    np.savez(tmp_path / "clean.npz", images=images.numpy(), labels=labels.numpy())
+    sources = [images / 255, images.permute(0, 2, 3, 1).numpy(), (images, labels), str(tmp_path / "flat")]
+    sources += [torch.utils.data.TensorDataset(images, labels), tmp_path / "classes", tmp_path / "clean.npz"]
+    for source in sources:
+        torch.testing.assert_close(sample_images(source, model, 64).sum(0), images.sum(0) / 255)
+        adapt("vdp-plus", model, calibrate=source)
+    resizing = shiftplug.load_model("support:Net", size=8)
+    assert sample_images(tmp_path / "flat", resizing, 5).shape == (5, 3, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("clean", "cause"),
+    [
+        ("nowhere", "neither a path"),
+        (torch.rand(1, 3, 8, 8), "one image"),
+        (torch.rand(4, 1, 8, 8), "channels"),
+        (torch.full((4, 3, 8, 8), torch.nan), "NaN"),
+        (torch.empty(0, 3, 8, 8), "empty"),
+    ],
+)
+def test_bad_clean_images_are_refused_at_once(model, clean, cause):
+    with pytest.raises(ShiftplugError, match=f"option calibrate.*{cause}"):
+        adapt("vdp-plus", model, calibrate=clean)
+
+
+@pytest.mark.parametrize("played", [20, 60, 500])  # waiting, learning, settled
+def test_a_saved_state_keeps_the_domains_and_the_calibration(network, played, tmp_path):
+    stream = torch.cat([domain("holes", 500)[0], domain("haze", 100)[0], domain("holes", 100)[0]]).split(20)
+    first = adapt("vdp-plus", network, calibrate=scenes(8)[0])
+    for images in stream[: played // 20]:
+        first(images)
+    first.save(tmp_path / "state")
+    rest = stream[played // 20 :][:12]
+    others = [
+        [method(images) for images in rest]
+        for method in (Method.load(tmp_path / "state", network), copy.deepcopy(first))
+    ]
+    assert_same(others, [[first(images) for images in rest]] * 2)
+
+
+def test_the_first_saved_state_still_opens():
+    fixture = FIXTURES / "vdp-plus-state-v1.safetensors"
+    method = Method.load(fixture, fixed_net())
+    assert [method.inspect(scenes(1)[0])[key] for key in ("domain", "domains", "shifts")] == [2, 2, 1]
+    assert method(scenes(40)[0]).isfinite().all()
+
+
+def fixed_net():
+    network = Net().eval()
+    for parameter in network.requires_grad_(False).parameters():
+        parameter.copy_((torch.arange(parameter.numel()) * 7 % 11 - 5).view_as(parameter) / 8)
+    return network
+
+
+def test_the_command_calibrates_and_draws_what_the_prompt_does(run, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plots, "save_figure", lambda figure, path: figures.append(figure))
+    options = "-o calibrate=toy.npz -o window=4 -o without=none,guard --prompt-plot p.png --json -"
+    status, out, _ = run(f"evaluate --model support:Net --data toy.npz --batch-size 6 --method vdp-plus {options}")
+    recorded = [report["provenance"]["options"] for report in json.loads(out)["evaluate"]]
+    assert (status, [(o["calibrate"], o["without"]) for o in recorded]) == (
+        0,
+        [("toy.npz", None), ("toy.npz", "guard")],
+    )
+    assert "\ndomain 1\n" in figures[0].axes[1].get_title()
