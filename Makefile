@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test gpu lint install
 
 demo: install  # both jobs on scikit-learn's digits; leaves pictures in shiftplug-demo/
 	$(BIN)/shiftplug demo
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+gpu: install  # the CUDA tests and benchmarks, in under nine minutes; writes gpu-results.md
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check

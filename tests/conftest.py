@@ -1,8 +1,10 @@
+import gc
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,10 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # each run of a sweep collects garbage, which would walk all of PyTorch's objects every time
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -37,7 +43,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """No test writes to the user's own cache."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()))  # `mktemp` would list all the earlier ones
     monkeypatch.setenv("SHIFTPLUG_CACHE", str(folder))
     return folder
 

@@ -169,6 +169,7 @@ def watched(method):
     return logits
 
 
-def briefly(provider):
-    """Options that keep a provider's run short."""
-    return options_for(registry().select("provider", provider), {})
+def briefly(name):
+    """Options that keep a provider's or a method's run short."""
+    (entry,) = registry().matching(name)
+    return options_for(entry, {})

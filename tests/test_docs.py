@@ -8,6 +8,7 @@ import re
 import shlex
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -70,28 +71,54 @@ def test_the_commands_run(page, run):
         assert status == 0, (line, errors)
 
 
-@pytest.mark.usefixtures("_files")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page not in ("hosts.md", "plugins.md")]
-)
-def test_the_python_runs(page, monkeypatch):
+@pytest.fixture
+def python_of(_files, monkeypatch):
+    """Runs a page's Python, shortened, and gives the names that it leaves."""
+
     def shortly(name, **settled):
         real = getattr(shiftplug, name)
         monkeypatch.setattr(shiftplug, name, lambda *given, **more: real(*given, **more | settled), raising=False)
 
     shortly("provide", ipc=1, iterations=1)
-    shortly("score", epochs=1, networks=1)
+    shortly("score", epochs=1)
     shortly("evaluate", limit=2)
     monkeypatch.setattr(shiftplug, "load_model", functools.partial(shiftplug.load_model, size=32))
     vit = Net()
     vit[1], vit[7] = torch.nn.GroupNorm(1, 8), torch.nn.LayerNorm(8)
-    scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1)[0], "train": toy_data()}
+    scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1, 32)[0], "train": toy_data()}
     scope["frames"] = sorted(Path("val").rglob("*.png"))[:2]
     shiftplug.provide("dc-fast", toy_data()).save("small.safetensors")
-    given = set(scope)
-    for code in blocks(page, "python"):
-        exec(code, scope)
-    assert set(scope) - given - {"__builtins__"}
+
+    def run(page):
+        for code in blocks(page, "python"):
+            exec(code, scope)
+        return SimpleNamespace(**scope)
+
+    return run
+
+
+def test_the_readme_adapts_on_each_frame_and_normalises_a_set(python_of):
+    left = python_of("README.md")
+    assert (left.method.batches, left.logits.shape) == (2, (1, 1000))
+    mean, std = torch.tensor([left.small.mean, left.small.std]).view(2, 3, 1, 1)
+    torch.testing.assert_close(left.images * std + mean, left.small.images)
+
+
+def test_the_python_page_evaluates_resumes_and_scores(python_of, capsys):
+    left, printed = python_of("python.md"), capsys.readouterr().out
+    assert len(left.report.errors) == left.method.batches == 15  # a batch of each corruption, saved and loaded
+    assert (len(left.result.accuracies), left.result.provenance["set"]["data"]["source"]) == (3, "mnist")
+    assert all(f"{figure:.1f}" in printed for figure in (left.report.mean_error, left.result.accuracy))
+
+
+def test_the_vdp_plus_page_describes_its_first_domain(python_of, capsys):
+    assert python_of("vdp-plus.md").method.provenance["options"]["calibrate"] == "clean/"
+    assert capsys.readouterr().out.startswith("domain 1; ")
+
+
+def test_the_condensation_page_shards_in_one_process_too(python_of):
+    left = python_of("condensation.md")
+    assert (left.rank, left.small.provenance["processes"], left.small.labels.tolist()) == (0, 1, [0, 1, 2])
 
 
 @pytest.mark.parametrize("words", [words for words in commands("results.md") if "..." not in words], ids=" ".join)

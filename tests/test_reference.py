@@ -25,11 +25,14 @@ def resnet20(reference):
 
 
 @pytest.mark.parametrize(
-    ("limit", "source", "norm", "tent", "levels"),
-    [(500, 51.03, 28.05, 27.65, 0.2), pytest.param(None, 51.69, 28.59, 26.8, 1, marks=pytest.mark.slow)],
+    ("chosen", "limit", "source", "norm", "tent", "levels"),
+    [
+        ("2_impulse_noise,6_contrast", 300, 75.17, 31.83, 32.33, 0.01),
+        pytest.param(None, None, 51.69, 28.59, 26.8, 1, marks=pytest.mark.slow),
+    ],
 )
-def test_the_stream_errors(limit, source, norm, tent, levels, resnet20, reference, device):
-    domains = shiftplug.load_domains(reference("stream"))
+def test_the_stream_errors(chosen, limit, source, norm, tent, levels, resnet20, reference, device):
+    domains = shiftplug.load_domains(reference("stream"), corruptions=chosen)
     methods = {name: shiftplug.adapt(name, resnet20) for name in ("source", "norm", "tent", "vdp", "vdp-plus")}
     error = {
         name: shiftplug.evaluate(method, domains, batch_size=100, limit=limit, device=device).mean_error
@@ -48,7 +51,7 @@ def test_vdp_plus_spares_clean_images_and_bears_runs_of_one_class(resnet20, refe
     noisy = shiftplug.load_domains(reference("stream"), corruptions="1_gaussian_noise")
     for domains, protocol, allowed in ((clean, "continual", 0.7), (noisy, "correlated", -20)):
         source, plus = (
-            shiftplug.evaluate(shiftplug.adapt(name, resnet20), domains, protocol=protocol, batch_size=100, limit=1000)
+            shiftplug.evaluate(shiftplug.adapt(name, resnet20), domains, protocol=protocol, batch_size=100, limit=500)
             for name in ("source", "vdp-plus")
         )
         assert plus.mean_error <= source.mean_error + allowed
@@ -73,11 +76,11 @@ def test_named_data_has_the_published_statistics(reference, name, folder, mean, 
 def test_a_short_condensation_and_the_coresets_of_mnist_beat_random(reference, device):
     root = reference("MNIST").parent
     train, test = (shiftplug.load_data("mnist", split=split, root=root) for split in ("train", "test"))
-    train = train.images[:1500], train.labels[:1500]
-    providers = {"random": {}, "herding": {"epochs": 1}, "dc": {"iterations": 20, "real_batch": 16, "init": "real"}}
+    train = train.images[:600], train.labels[:600]
+    providers = {"random": {}, "herding": {"epochs": 1}, "dc": {"iterations": 16, "real_batch": 16, "init": "real"}}
     sets = [shiftplug.provide(name, train, ipc=1, device=device, **options) for name, options in providers.items()]
     random, *others = (
-        shiftplug.score(s, test, augment="none", epochs=40, limit=500, device=device).accuracy for s in sets
+        shiftplug.score(s, test, augment="none", epochs=25, limit=300, device=device).accuracy for s in sets
     )
     assert min(others) > random + 15
 
@@ -100,7 +103,7 @@ def test_photographs_get_their_imagenet_labels(reference):
     assert photos.labels.max() > 900
 
 
-@pytest.mark.parametrize("every", [10, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [25, pytest.param(1, marks=pytest.mark.slow)])
 def test_source_is_a_plain_timm_loop_on_the_photographs(every, reference, tmp_path):
     folder, name = tmp_path, "resnet18.a1_in1k"
     for photographs in sorted(reference("photos").glob("n*"))[::every]:

@@ -2,6 +2,7 @@
 
 import colorsys
 import math
+import os
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from scipy import ndimage
 
 import shiftplug
 from shiftplug import ShiftplugError, evaluate, load_domains
-from shiftplug._adaptation.corruptions import filters
+from shiftplug._adaptation.corruptions import filters, frost
 from shiftplug._adaptation.corruptions.formulas import corrupt
 from shiftplug._adaptation.corruptions.severities import CORRUPTIONS
 from support import Net, assert_same, random_state, toy_data
@@ -153,3 +154,23 @@ def test_a_report_says_regenerated():
 def test_bad_choices_are_refused(keywords, cause):
     with pytest.raises(ShiftplugError, match=cause):
         load_domains(toy_data(), **keywords)
+
+
+def test_without_the_extra_frost_is_drawn_and_the_report_says_so(monkeypatch, cache):
+    for module in ("frost", "formulas"):
+        monkeypatch.setattr(f"shiftplug._adaptation.corruptions.{module}.has_photographs", lambda: False)
+    with pytest.warns(UserWarning, match=r"shiftplug\[frost\]"):
+        domains = load_domains(toy_data(), corrupt="frost,fog")
+    assert "with drawn frost" in " ".join(str(evaluate(shiftplug.adapt("source", Net()), domains)).split())
+    assert sorted(file.name.partition("-5")[0] for file in (cache / "regenerated").iterdir()) == ["drawn-frost", "fog"]
+
+
+@pytest.mark.parametrize("number", range(1, frost.PICTURES + 1))
+def test_drawn_frost_has_the_colour_and_contrast_of_the_photographs(number):
+    if not (frost.has_photographs() or os.environ.get("SHIFTPLUG_REQUIRE_HOSTS")):
+        pytest.skip("needs the extra frost")
+    drawn, real = (frost.frost_picture(number, photograph, 1, 8, 8) / 255 for photograph in (False, True))
+    assert drawn.shape == real.shape
+    assert [*drawn.mean((0, 1)), drawn.mean(2).std()] == pytest.approx(
+        [*real.mean((0, 1)), real.mean(2).std()], abs=0.015
+    )

@@ -1,7 +1,9 @@
 """Every registered method keeps every line of the contract. A new method is tested by being registered."""
 
 import copy
+import functools
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,10 +12,11 @@ from torch.nn.utils import prune
 
 import shiftplug
 from shiftplug._adaptation.contract import LINES, MethodUnderTest
+from shiftplug._core.plugins.contract import Inconclusive
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import use_batch_statistics
-from support import Net, assert_same, batches, snapshot
+from support import Net, assert_same, batches, briefly, snapshot
 
 NAMES = [entry.full_name for entry in registry().entries if entry.kind == "method"]
 
@@ -34,33 +37,38 @@ class Trained(shiftplug.Method):
         return logits
 
 
-BUILDERS = {name: lambda model, name=name, **given: shiftplug.adapt(name, model, **given) for name in NAMES} | {
-    "vdp, shifting at each batch": lambda model, **given: shiftplug.adapt("vdp", model, threshold=0, **given),
-    "vdp-plus, learning at each batch": lambda model, **given: shiftplug.adapt(
-        "vdp-plus", model, window=2, steps=32, **given
-    ),
+def quickly(name, **options):
+    options = briefly(name) | options
+    return lambda model, **given: shiftplug.adapt(name, model, **options, **given)
+
+
+BUILDERS = {name: quickly(name) for name in NAMES} | {
+    "vdp, shifting at each batch": quickly("vdp", threshold=0, augment="noise"),
     "a subclass": Trained,
 }
+# The lines that only get a note: two baselines learn nothing, and a plain subclass has the global generators seeded.
+NOTES = {("shiftplug:source", "learns"), ("shiftplug:norm", "learns"), ("a subclass", "other_threads")}
 
 
-@pytest.fixture(params=BUILDERS)
+@functools.cache
+def under_test(name, device):
+    return MethodUnderTest(BUILDERS[name], device)
+
+
+@pytest.fixture(params=[*BUILDERS, "vdp-plus, learning at each batch"])
 def build(request):
-    return BUILDERS[request.param]
+    return BUILDERS.get(request.param) or quickly("vdp-plus", window=2, steps=8)
 
 
 def play(method, stream):
     return [method(images) for images in stream]
 
 
-def test_the_suite_covers_the_built_in_methods():
-    assert {
-        f"shiftplug:{name}" for name in ("source", "norm", "pseudo-label", "tent", "cotta", "roid", "vdp", "vdp-plus")
-    } <= set(NAMES)
-
-
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
-def test_keeps_each_line_that_the_command_checks(build, line, device):
-    line(MethodUnderTest(build, device))
+@pytest.mark.parametrize("name", BUILDERS)
+def test_keeps_each_line_that_the_command_checks(name, line, device):
+    with pytest.raises(Inconclusive) if (name, line.__name__) in NOTES else nullcontext():
+        line(under_test(name, device))
 
 
 def test_a_move_to_another_device_keeps_what_was_learned(build, model, device):

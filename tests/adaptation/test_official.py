@@ -142,3 +142,18 @@ def test_imagenet_c_without_the_list_says_so_and_a_gap_is_found_early(tmp_path):
     with pytest.raises(ShiftplugError, match=r"001\.png"):
         evaluate(method, domains, protocol="gradual")
     assert method.batches == 0
+
+
+@pytest.mark.parametrize(("name", "kind"), [("../../outside", tarfile.REGTYPE), ("CIFAR-10-C/link", tarfile.SYMTYPE)])
+def test_an_archive_cannot_reach_outside_its_folder(name, kind, tmp_path, monkeypatch):
+    (file := tmp_path / "root/CIFAR-10-C.tar").parent.mkdir()
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.linkname = kind, str(tmp_path)
+    with tarfile.open(file, "w") as tar:
+        tar.addfile(entry)
+    archive, held = official.ARCHIVES["cifar10-c"][0]
+    checked = replace(archive, md5=hashlib.md5(file.read_bytes()).hexdigest())
+    monkeypatch.setitem(official.ARCHIVES, "cifar10-c", [(checked, held)])
+    with pytest.raises(ShiftplugError, match="is a link or a special file, or lies outside"):
+        load_domains("cifar10-c", root=file.parent)
+    assert list(file.parent.iterdir()) == [file]

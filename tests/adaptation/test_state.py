@@ -11,7 +11,7 @@ import torch
 import plugin_vdp
 from shiftplug import Method, ShiftplugError, adapt, load_model
 from shiftplug._core.plugins.registry import registry
-from support import TESTS, Net, assert_same, batches, snapshot
+from support import TESTS, Net, assert_same, batches, briefly, snapshot
 
 NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 
@@ -19,7 +19,7 @@ NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("played", [0, 3])
 def test_it_continues_identically_and_resets_to_the_source(name, played, model, device, tmp_path):
-    stream, first = batches(5, device=device), adapt(name, model, seed=4).to(device)
+    stream, first = batches(5, device=device), adapt(name, model, seed=4, **briefly(name)).to(device)
     logits = [first(images) for images in stream[:played]]
     first.save(tmp_path / "state")
     second = Method.load(tmp_path / "state", model).to(device)
@@ -30,6 +30,7 @@ def test_it_continues_identically_and_resets_to_the_source(name, played, model, 
     assert_same(second(stream[0]), logits[0])
 
 
+@pytest.mark.slow
 def test_it_continues_in_another_process(tmp_path):
     model, stream = load_model("support:Net"), batches(4)
     expected = {}

@@ -11,10 +11,10 @@ from shiftplug._condensation import contract as _providers
 from support import ROOT, batches, snippets
 
 METHOD = """
-import itertools, torch
+import itertools, threading, torch
 from shiftplug_example.work import Tint
 calls = itertools.count()
-class Mine(Tint):
+class Mine(Tint, seed_globals=False):
     def __init__(self, model, *, seed):
         super().__init__(model, seed=seed, lr=0.1)
         self.given = [model]
@@ -24,16 +24,26 @@ def register_methods(register):
     register("mine", Mine)
 """
 METHOD_FAULTS = {
-    "logits": ("def forward(self, x): return super().forward(x).argmax(1)", "the shape (6,), not (6, 3)"),
+    "logits": ("def forward(self, x): return super().forward(x).argmax(1)", "the shape (16,), not (16, 3)"),
     "labels": ("def forward(self, x, y=None): return super().forward(x)", "forward takes x, y"),
+    "learns": ("def step(self, x): return self.classify(x)", "could not make it learn"),
     "hosts": (
         "def forward(self, x): return super().forward(x) if torch.is_grad_enabled() else self.predict(x)",
         "differ under no_grad, after eval()",
     ),
     "moves": ("def classify(self, x): return super().classify(x).float()", "not float64"),
+    "precision": ("def forward(self, x): return super().forward(x) * 1e6", "in float16, its logits are not finite"),
     "one_image": ("def classify(self, x): return super().classify(x - x[1])", ".py:10)"),
     "callers_model": ("def step(self, x): self.given[0](x); return super().step(x)", "changed the model's weights"),
     "randomness": ("def forward(self, x): torch.rand(1); return super().forward(x)", "generator of torch"),
+    "other_threads": (
+        "def step(self, x):\n        with shiftplug.toolkit.seeded(1): return super().step(x)",
+        "during a call, it had changed",
+    ),
+    "threads": (
+        "def step(self, x): return super().step(x * (threading.current_thread() is threading.main_thread()))",
+        "otherwise than from the same calls in one thread",
+    ),
     "reset": ("def reset(self): pass", "after reset()"),
     "state": (
         "def step(self, x): self.seen = getattr(self, 'seen', 0) + 1; return super().step(x) * self.seen",
@@ -74,14 +84,34 @@ def test_every_line_can_fail():
 
 
 @pytest.mark.parametrize("line", [*METHOD_FAULTS, *PROVIDER_FAULTS])
-def test_a_fault_is_reported_under_its_line(line, example, install, run):
+def test_a_fault_is_reported_under_its_line(line, example, install, run, monkeypatch):
     template, faults, module = (
         (METHOD, METHOD_FAULTS, _methods) if line in METHOD_FAULTS else (PROVIDER, PROVIDER_FAULTS, _providers)
     )
     install("mine", template.format(faults[line][0]))
+    monkeypatch.setattr(module, "LINES", [getattr(module, line)])
     status, out, _ = run("check mine")
-    assert status == 1
-    assert faults[line][1] in out.partition(f"FAILED  {getattr(module, line).__doc__}\n")[2].splitlines()[0]
+    expected = (0, "NOTE  ") if line == "learns" else (1, "FAILED")
+    assert (status, out.splitlines()[1]) == (expected[0], f"  {expected[1]}  {getattr(module, line).__doc__}")
+    assert faults[line][1] in out.splitlines()[2]
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"), [(0, "plain attribute average remembers"), (20, "the loaded method gave other logits")]
+)
+def test_a_moving_average_in_a_plain_attribute_is_found_even_if_it_acts_late(start, cause, example, install, run):
+    step = f"self.average += 0.1 * (x.mean() - self.average) * (self.batches >= {start})"
+    use = "self.average * (self.batches > 20)"
+    install("mine", METHOD.format(f"average = 0.0\n    def step(self, x): {step}; return super().step(x) + {use}"))
+    status, out, _ = run("check mine")
+    assert (status, cause in out.partition(_methods.state.__doc__)[2].splitlines()[1]) == (1, True)
+
+
+def test_a_plugin_that_was_written_for_the_release_passes_with_a_note(example, install, run):
+    noisy = "def step(self, x): return super().step(x + torch.rand(()) / 10)"
+    install("mine", METHOD.replace(", seed_globals=False", "").format(noisy))
+    status, out, _ = run("check mine")
+    assert (status, out.count("  NOTE "), "seed_globals=False" in out) == (0, 1, True)
 
 
 def test_the_example_keeps_both_contracts(example, run):
@@ -89,7 +119,7 @@ def test_the_example_keeps_both_contracts(example, run):
     assert (status, out.splitlines()[0], out.splitlines()[-1]) == (
         0,
         "method shiftplug-example:tint lr=0.01",
-        "All 17 lines hold",
+        "All 21 lines hold",
     )
 
 

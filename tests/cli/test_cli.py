@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 
 import shiftplug
+from shiftplug import _demo
 from shiftplug._reports.tables import as_text, error_tables
 from support import FIXTURES, toy_data, write_folder
 
@@ -132,7 +134,11 @@ def keys(record, prefix=""):
     return {key for name, value in items for key in {f"{prefix}{name}"} | keys(value, f"{prefix}{name}.")}
 
 
-def test_the_demo_does_both_jobs(run):
+@pytest.mark.parametrize("shortened", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_demo_does_both_jobs(shortened, run, monkeypatch):
+    if shortened:
+        monkeypatch.setattr(_demo, "score", functools.partial(shiftplug.score, epochs=30))
+        monkeypatch.setitem(_demo.PROVIDERS, "dc-fast", {"iterations": 15})
     status, out, _ = run("demo --json demo.json")
     assert status == 0
     results = json.loads(Path("demo.json").read_text())

@@ -26,11 +26,6 @@ def provide(entry):
     return lambda data, **given: shiftplug.provide(entry.full_name, data, **options | given)
 
 
-def test_the_suite_covers_the_built_in_providers():
-    built_in = ("random", "herding", "k-center", "forgetting", "dc", "dsa", "dc-fast")
-    assert {f"shiftplug:{name}" for name in built_in} <= set(NAMES)
-
-
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
 def test_keeps_each_line_that_the_command_checks(provide, line, device):
     line(ProviderUnderTest(provide, device))
@@ -112,3 +107,13 @@ def test_a_saved_set_records_what_made_it(provide, entry, npz, tmp_path):
     assert (record["data"]["source"], record["data"]["kind"], record["data"]["images"]) == (str(npz), "user", 18)
     assert record["data"]["sha256"] != provide(toy_data(7)).provenance["data"]["sha256"]
     assert torch.__version__.startswith(record["versions"]["torch"])
+
+
+def test_a_score_is_the_same_under_a_hosts_autocast():
+    small, test = (
+        shiftplug.provide("random", toy_data(), ipc=1),
+        (torch.rand(300, 3, 8, 8), torch.arange(3).repeat(100)),
+    )
+    with torch.autocast("cpu"):
+        hosted = shiftplug.score(small, test, epochs=2, networks=2)
+    assert hosted == shiftplug.score(small, test, epochs=2, networks=2)

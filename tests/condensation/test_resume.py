@@ -212,7 +212,14 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     torch.testing.assert_close(one, alone, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("command", "count"), [(COMMAND, 2), (FAST_COMMAND, 4)])  # the fourth has no class
+@pytest.mark.parametrize(
+    ("command", "count"),
+    [
+        (FAST_COMMAND, 2),
+        pytest.param(COMMAND, 2, marks=pytest.mark.slow),
+        pytest.param(FAST_COMMAND, 4, marks=pytest.mark.slow),  # the fourth has no class
+    ],
+)
 def test_the_command_under_torchrun_gives_the_set_of_one_process(command, count, run):
     launch = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {count} -m shiftplug"
     done = subprocess.run(

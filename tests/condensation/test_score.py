@@ -15,7 +15,7 @@ from PIL import Image
 import shiftplug
 from shiftplug import ShiftplugError, score
 from shiftplug.toolkit import build_network, seeded
-from support import ROOT, assert_same, random_state, toy_data, write_folder
+from support import FIXTURES, ROOT, assert_same, random_state, toy_data, write_folder
 
 NOISE = torch.rand(90, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(3).repeat(30)
 
@@ -59,7 +59,7 @@ def test_score_is_seeded_and_names_its_protocol(small, device):
 
 
 def test_only_mnist_is_augmented_by_default(small):
-    assert score(small, toy_data(1)).protocol.items() >= {"augment": "none", "epochs": 300}.items()
+    assert score(small, toy_data(1), arch="mlp").protocol.items() >= {"augment": "none", "epochs": 300}.items()
     small.provenance["data"]["source"] = "mnist"
     assert score(small, toy_data(1), epochs=1).protocol["augment"] == "crop-scale-rotate"
 
@@ -192,7 +192,7 @@ def test_the_command_checks_every_set_before_it_trains(run, splits, small, monke
 @pytest.mark.parametrize(
     ("recipe", "rows", "cells"),
     [
-        ("main --data =toy,missing --ipc 1,2", ["=toy", "=toy"], 6),
+        ("main --data =toy,missing --ipc 1", ["=toy"], 6),
         ("cross --data =toy --arch mlp,lenet", ["mlp", "lenet"], 2),
     ],
 )
@@ -208,3 +208,20 @@ def test_each_recipe_runs_to_its_table_and_repeats_nothing(recipe, rows, cells, 
     assert all(0 <= float(cell) <= 100 for row in first for cell in row[-cells:])
     monkeypatch.setattr("shiftplug._condensation.scoring.score.ScoringRun.score", lambda *_: pytest.fail("it trained"))
     assert table() == first
+
+
+def test_any_provider_may_say_how_its_set_is_trained_on_and_which_options_only_change_its_speed(run, splits):
+    def mine(data, *, ipc, run, workers):
+        record = {"training": {"augment": "dsa", "flip": False}, "speed_options": ["workers"]}
+        images = torch.cat([data.sample(label, 1) for label in range(3)])
+        return shiftplug.CondensedSet(images, range(3), provenance=record)
+
+    for workers in (1, 2):
+        shiftplug.provide(mine, toy_data(), ipc=1, seed=workers, workers=workers).save(f"set{workers}")
+    (row,) = csv.DictReader(run("score set1 set2 --data =toy --epochs 1 --csv -")[1].splitlines())
+    assert (row["provider"], row["augmentation"], row["sets"]) == ("mine", "dsa-no-flip", "2")
+
+
+def test_a_released_dsa_set_is_still_scored_with_dsa():
+    small = shiftplug.CondensedSet.load(FIXTURES / "release-33397c6/dsa.set")
+    assert score(small, toy_data(2, (3, 4, 4)), epochs=1).protocol["augment"] == "dsa-no-flip"

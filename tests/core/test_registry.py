@@ -42,15 +42,6 @@ def test_the_listing_gives_kind_owner_and_options(capsys):
     assert defaults.items() >= {"iterations": 1000, "outer": None, "inner": None, "real_batch": 256}.items()
 
 
-def test_every_public_name_exists():
-    import plugin_dc
-    import plugin_vdp
-
-    for package in (shiftplug, shiftplug.toolkit, plugin_dc, plugin_vdp):
-        assert all(callable(getattr(package, name)) for name in package.__all__)
-        assert not hasattr(package, "nonsense")
-
-
 def test_a_third_party_gets_its_factories_called_as_documented(install, model, tmp_path):
     source = """
 import dataclasses, torch

@@ -1,4 +1,4 @@
-"""RobustBench's and torchvision's models, from files saved in their layouts. Nothing is downloaded.
+"""RobustBench's and torchvision's models, from files saved in their layouts. Only timm's ResNet-18 is downloaded.
 
 RobustBench pins an old timm, so `.ci/run` installs it in an environment of its own, and runs this file there too.
 """
@@ -149,3 +149,9 @@ def test_a_torchvision_model_is_fed_as_torchvision_feeds_it(name, tag, tmp_path)
 def test_torchvision_refusals(name, cause):
     with pytest.raises(ShiftplugError, match=cause):
         load_model(f"torchvision:{name}")
+
+
+def test_pretrained_timm_weights_load_beside_robustbench(robustbench, reference):
+    photos = shiftplug.load_domains(reference("photos"))
+    for spec in ("timm:resnet18.a1_in1k", "timm:hf-hub:timm/resnet18.a1_in1k"):
+        assert shiftplug.evaluate(shiftplug.adapt("source", load_model(spec)), photos, limit=16).mean_error < 50

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 import shiftplug
 
 
-class Tint(shiftplug.Method):
+class Tint(shiftplug.Method, seed_globals=False):
     def __init__(self, model: nn.Module, *, seed: int, lr: float) -> None:
         super().__init__(model, seed=seed)
         self.lr = lr

@@ -114,7 +114,8 @@ class Method(LearnedState):
     def register_constant(self, name: str, compute: Callable[[], Tensor]) -> None:
         """In `__init__`, declare the buffer `name` for something that is measured once, such as a calibration.
 
-        `reset` leaves it, and `save` always writes it. `load` takes it from the file, and does not call `compute`.
+        `reset` leaves it, `save` always writes it, and `.half()` leaves it in float32. `compute` gives its value,
+        unless `load` finds one in the file.
         """
         saved = (_being_loaded.get() or {}).get(name)
         with gradients_enabled():

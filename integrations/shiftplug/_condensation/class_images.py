@@ -18,11 +18,25 @@ _GPU_SHARE = 0.25  # of its free memory, that the images may take
 
 
 class ClassImages:
-    """Real images, class by class. Classes are numbered from 0, and none is empty.
+    """The real images as a provider is given them: class by class. Classes are numbered from 0, and none is empty.
 
-    `classes` and `counts` give each one's name and size; `shape` is an image's (C, H, W); `mean` and `std` are
-    each channel's over all images, or the published ones of a named data set. Images are stored as they came, so
-    bytes take a byte a pixel. A large set stays in a file, and only the images asked for are read.
+    Images are stored as they came, so bytes take a byte a pixel. A large set stays in a file, and only the images asked
+    for are read. `len` gives the number of classes.
+
+    Args:
+        data: Any Dataset, or `(images, labels)`.
+
+    Attributes:
+        classes: Each class's name.
+        counts: Each class's number of images.
+        shape: An image's (C, H, W).
+        mean: Each channel's mean over all images, or the published one of a named data set.
+        std: Each channel's standard deviation, likewise.
+
+    Example:
+        >>> data = shiftplug.ClassImages((images, labels))
+        >>> data.counts, data.sample(0, 2).shape
+        ([4, 4, 4], torch.Size([2, 3, 8, 8]))
     """
 
     def __init__(self, data: Data) -> None:
@@ -51,12 +65,12 @@ class ClassImages:
         return len(self.classes)
 
     def images(self, label: int, rows: Tensor | None = None) -> Tensor:
-        """A class's images, or those of `rows`, as float NCHW on the [0, 1] scale."""
+        """The images of class `label`, or its `rows` alone, as floats (N, C, H, W) on the [0, 1] scale."""
         own = self._rows_of[label]
         return self._read(own if rows is None else own[rows.cpu() if isinstance(rows, Tensor) else rows])
 
     def sample(self, label: int, count: int) -> Tensor:
-        """`count` different images of a class, or all that it has, drawn with the global generator."""
+        """`count` different images of class `label`, or all that it has, drawn with the global generator."""
         return self.images(label, torch.randperm(self.counts[label])[:count])
 
     def mixed(self, rows: Tensor) -> tuple[Tensor, Tensor]:

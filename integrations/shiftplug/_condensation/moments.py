@@ -28,10 +28,36 @@ def _per_channel(values: Sequence[float], images: Tensor) -> Tensor:
 
 
 def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """From the [0, 1] scale to a network's."""
+    """From the [0, 1] scale to a network's: subtract `mean`, and divide by `std`.
+
+    Args:
+        images: Floats (N, C, H, W).
+        mean: A value for each channel.
+        std: A value for each channel.
+
+    Returns:
+        Images of the same shape.
+
+    Example:
+        >>> normalize(torch.ones(1, 1, 1, 1), [0.5], [0.25]).item()
+        2.0
+    """
     return (images - _per_channel(mean, images)) / _per_channel(std, images)
 
 
 def denormalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """From a network's scale to the [0, 1] scale, unclipped."""
+    """From a network's scale back to the [0, 1] scale.
+
+    Args:
+        images: Floats (N, C, H, W).
+        mean: A value for each channel.
+        std: A value for each channel.
+
+    Returns:
+        Images of the same shape, unclipped.
+
+    Example:
+        >>> denormalize(torch.ones(1, 1, 1, 1), [0.5], [0.25]).item()
+        0.75
+    """
     return images * _per_channel(std, images) + _per_channel(mean, images)

@@ -19,7 +19,7 @@ from shiftplug._core.errors import ShiftplugError, one_line
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Left as it is, a process on its own."""
+    """The processes of one run, as this one sees them. The defaults are those of a process on its own."""
 
     rank: int = 0
     size: int = 1
@@ -61,10 +61,19 @@ current_processes = _processes.get
 
 @contextmanager
 def sharded() -> Iterator[int]:
-    """Within this block, the processes of `torchrun` share each call of `provide`. Gives this process's rank.
+    """Within this block, the processes of `torchrun` share each call of `provide`.
 
     Every process must enter it and make the same calls, and each gets the whole set. Outside `torchrun`, and with no
     process group, it changes nothing.
+
+    Returns:
+        A context manager that gives this process's rank.
+
+    Example:
+        >>> with shiftplug.sharded() as rank:
+        ...     small = shiftplug.provide("random", train, ipc=1)
+        >>> rank
+        0
     """
     with ExitStack() as stack:
         launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()

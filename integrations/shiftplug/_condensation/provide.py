@@ -27,7 +27,24 @@ from shiftplug._data.datasets import Data, as_image_set
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """The circumstances of one call of a provider."""
+    """What a provider is told about its call, and how it resumes and shares the work. `provide` makes it.
+
+    Args:
+        seed: The run's seed. The global generators are already seeded from it.
+        device: Where to work.
+        progress: Call it with the steps done and the steps in all.
+        checkpoint: Where unfinished work may be kept, if anywhere.
+
+    Example:
+        >>> def means(data, *, ipc, run):
+        ...     made = torch.zeros(len(data), *data.shape)
+        ...     for label in range(run.restore(made=made), len(data)):
+        ...         made[label] = data.images(label).mean(0)
+        ...         run.keep(label + 1, made=made)
+        ...     return shiftplug.CondensedSet(made, range(len(data)))
+        >>> shiftplug.provide(means, train, ipc=1, checkpoint="means.checkpoint")
+        CondensedSet(3 images of 3x8x8 in 3 classes)
+    """
 
     seed: int
     device: torch.device
@@ -38,7 +55,7 @@ class Run:
     )
 
     def keep(self, step: int, /, **parts: RunState) -> None:
-        """Note the state after `step` steps: tensors, modules, optimizers and generators, by name.
+        """Note the state after `step` steps. `parts` are tensors, modules, optimizers and generators, by name.
 
         It is written every ten seconds, and when the run fails or is interrupted.
         """
@@ -69,10 +86,24 @@ def provide(
     checkpoint: PathLike | None = None,
     **options: Any,
 ) -> CondensedSet:
-    """Turn `data`, any Dataset or `(images, labels)`, into `ipc` images for each class.
+    """Turn a data set into a few images for each class.
 
-    `provider` is a registered name, or a factory. Further keywords are its options. Unfinished work is kept in the
-    file `checkpoint`, from which the same call continues; the file is deleted at the end.
+    Args:
+        provider: A registered name, or a factory. `shiftplug plugins` lists the names.
+        data: Any Dataset of images and labels, or `(images, labels)` as arrays.
+        ipc: Images per class in the result.
+        seed: The same seed gives the same set.
+        device: Where to work. Left out, a CUDA GPU if there is one.
+        progress: Called with the steps done and the steps in all.
+        checkpoint: A file for unfinished work. The same call continues from it, and deletes it at the end.
+        **options: The provider's own. An unknown one is refused, with the valid names.
+
+    Returns:
+        A `CondensedSet` of (classes * ipc, C, H, W) images, with the data's own labels.
+
+    Example:
+        >>> shiftplug.provide("random", train, ipc=2)
+        CondensedSet(6 images of 3x8x8 in 3 classes)
     """
     with providing(provider, data, options, ipc, seed, device, progress, checkpoint) as small:
         return small

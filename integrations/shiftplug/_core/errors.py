@@ -5,7 +5,15 @@ from numbers import Integral
 
 
 class ShiftplugError(ValueError):
-    """Bad input. The message is one line that names the cause; the command prints it as it is."""
+    """Bad input. It is a `ValueError`, whose message is one line that names the cause.
+
+    Example:
+        >>> try:
+        ...     shiftplug.adapt("source", model, speed=2)
+        ... except shiftplug.ShiftplugError as error:
+        ...     print(error)
+        source: unknown option 'speed'; valid options: none
+    """
 
 
 def one_line(error: BaseException) -> str:

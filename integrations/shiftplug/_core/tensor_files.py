@@ -20,7 +20,9 @@ def write_tensors(
     path: PathLike, name: str, version: int, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]
 ) -> None:
     metadata = {"format": name, "version": str(version)} | {key: json.dumps(json_safe(v)) for key, v in fields.items()}
-    copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}  # none shared
+    copies = {
+        key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()
+    }  # none shared
     write_atomically(path, safetensors.torch.save(copies, metadata))
 
 

@@ -22,10 +22,22 @@ _SPELLINGS = {"train": ("train", "training"), "test": ("test", "testing", "val",
 def load_data(
     data: PathLike, *, split: str = "train", root: PathLike | None = None, size: Size | None = None
 ) -> ImageSet:
-    """One labelled Dataset, from a name, an `.npz`, a folder of class folders, or a folder of those.
+    """Open one set of labelled images.
 
-    A lone `.npz` or folder of classes has no splits, and is returned whole. `root` is where named data sets
-    are kept. `size` resizes and crops every image.
+    Args:
+        data: A name, such as "mnist" or "cifar10"; an `.npz` with `images` and `labels`; a folder of class folders;
+            or a folder that has one of those for each split.
+        split: "train" or "test", which also finds "val". Data that has no splits is returned whole.
+        root: Where named data sets are kept, and downloaded to.
+        size: One side, or height and width, to resize and crop every image to.
+
+    Returns:
+        A Dataset of float (C, H, W) images on the [0, 1] scale, and labels. It also has `labels` and `classes`.
+
+    Example:
+        >>> photos = shiftplug.load_data("photos/", split="test", size=4)
+        >>> photos.classes, photos[0][0].shape
+        (['ant', 'bee', 'cat'], torch.Size([3, 4, 4]))
     """
     sides = as_size(size)
     if isinstance(data, str) and data in NAMED_SETS:

@@ -20,9 +20,20 @@ from shiftplug._data.readers.folders import FolderSet, class_name, image_files
 
 
 def sample_images(data: Any, model: nn.Module, count: int, *, seed: int = 0) -> Tensor:
-    """Up to `count` images drawn from `data`, as a float NCHW batch, resized as `model.preprocessing` asks.
+    """Draw a few of a user's images, with or without labels, at the size that a model takes.
 
-    `data` is a folder of images, an array of them, a Dataset, or what `load_data` reads, of which the training split.
+    Args:
+        data: A folder of images, an array of them, a Dataset, or what `load_data` reads, of which the training split.
+        model: Its `preprocessing`, if it has one, gives the size.
+        count: The most images to draw.
+        seed: The same seed gives the same images. The global generators are seeded only to read a user's Dataset.
+
+    Returns:
+        Floats (N, C, H, W) on the [0, 1] scale.
+
+    Example:
+        >>> sample_images("photos/", model, 5).shape
+        torch.Size([5, 3, 8, 8])
     """
     count = whole_number("count", count)
     may_draw = not isinstance(data, Tensor | np.ndarray | str | os.PathLike | tuple | ImageSet)  # a user's Dataset

@@ -33,12 +33,24 @@ def load_model(
     size: Size | None = None,
     root: PathLike | None = None,
 ) -> Classifier:
-    """Load a classifier, in eval mode.
+    """Load a classifier, with its preprocessing. A library's model brings its own `mean`, `std` and `size`.
 
-    `spec` is "robustbench:DATASET/NAME", "timm:NAME", "torchvision:NAME", "file.py:factory" or "module:factory".
-    The result takes images on the [0, 1] scale, and normalises them itself by `mean` and `std`. `size` is what
-    evaluation resizes images to. A library's model brings all three; `.preprocessing` has what is in force.
-    RobustBench's weights are kept under `root`.
+    Args:
+        spec: "robustbench:DATASET/NAME", "timm:NAME", "torchvision:NAME", "file.py:factory" or "module:factory".
+        checkpoint: A file of weights, in place of the library's. No code in it is run.
+        mean: What the model subtracts from its input: one number, or one for each channel.
+        std: What it then divides by.
+        size: One side, or height and width, that evaluation resizes images to.
+        root: Where RobustBench's weights are kept.
+
+    Returns:
+        A module in eval mode, from float images (N, C, H, W) on the [0, 1] scale to logits (N, classes).
+        Its `preprocessing` has the values in force, and `preprocess(frame)` reads one image by them.
+
+    Example:
+        >>> model = shiftplug.load_model("nets.py:build", checkpoint="best.pt", mean=0.5, std=0.25)
+        >>> model(images).shape, model.preprocessing.std
+        (torch.Size([12, 3]), (0.25,))
     """
     place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
     if not (place and name):

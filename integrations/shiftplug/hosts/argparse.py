@@ -19,10 +19,25 @@ __all__ = ["add_method_arguments"]
 def add_method_arguments(
     parser: argparse.ArgumentParser, *, default: str = "source", flag: str = "--method", option_flag: str = "-o"
 ) -> Callable[..., "shiftplug.Method"]:
-    """Add the two flags to `parser`, and return `build(args, model, seed=0, **options)`, which gives the method.
+    """Give a script of your own the flags that choose a method and set its options.
 
-    The options of the command line win over those given to `build`. `flag` and `option_flag` rename the flags, for a
-    parser that has them already. A wrong name or option ends the script as any wrong argument does.
+    A wrong name or option ends the script as any wrong argument does.
+
+    Args:
+        parser: The script's parser.
+        default: The method, if the flag is not given.
+        flag: The name of the flag that chooses it, for a parser that has `--method` already.
+        option_flag: The name of the flag that takes KEY=VALUE.
+
+    Returns:
+        `build(args, model, seed=0, **options)`, which gives the method. The command line's options win over its own.
+
+    Example:
+        >>> parser = argparse.ArgumentParser()
+        >>> build = add_method_arguments(parser)
+        >>> method = build(parser.parse_args(["--method", "tent", "-o", "lr=0.01"]), model)
+        >>> method.provenance["options"]["lr"]
+        0.01
     """
 
     def known(name: str) -> str:

@@ -39,11 +39,25 @@ class _StoredExperience:
 
 
 class CondensedBuffer(ExemplarsBuffer):
-    """Keeps each experience as a few images a class from `provider`: `ReplayPlugin(n, storage_policy=buffer)`.
+    """A replay buffer that keeps each experience as a few images a class: `ReplayPlugin(n, storage_policy=buffer)`.
 
-    Every class of every experience has an equal share of `max_size`, or `ipc` images if that is fewer. When the share
-    shrinks, the provider runs again, on what was kept. It sees an experience under its eval transform, normalised or
-    not, and the buffer gives images on that same scale. `transform` augments them in training.
+    Every class of every experience has an equal share. When the share shrinks, the provider runs again, on what was
+    kept. It sees an experience under its eval transform, normalised or not, and the buffer gives images on that scale.
+
+    Args:
+        max_size: The most images to keep.
+        provider: A registered provider's name.
+        ipc: The most images for one class, if that is fewer than its share.
+        options: The provider's options.
+        seed: The provider's seed.
+        device: Where the provider works.
+        transform: Augments each kept (C, H, W) image in training.
+
+    Example:
+        >>> from avalanche.training.plugins import ReplayPlugin
+        >>> replay = ReplayPlugin(100, storage_policy=CondensedBuffer(100, "random"))
+        >>> len(replay.storage_policy.buffer)
+        0
     """
 
     def __init__(
@@ -64,10 +78,12 @@ class CondensedBuffer(ExemplarsBuffer):
         self._memories: list[_StoredExperience] = []
 
     def post_adapt(self, agent_state: Any, exp: Any) -> None:
+        """Add the experience `exp`, once it has been trained on. `agent_state` is not used."""
         if len(exp.dataset):
             self._fit([*self._memories, _whole(exp.dataset.eval())], self.max_size)
 
     def resize(self, strategy: Any, new_size: int) -> None:
+        """Keep `new_size` images at most from now on. `strategy` is not used."""
         self._fit(self._memories, whole_number("new_size", new_size, least=0))
 
     def _fit(self, memories: list[_StoredExperience], size: int) -> None:

@@ -35,12 +35,33 @@ __all__ = ["AdaptingModule", "CondensedDataModule"]
 
 
 class CondensedDataModule(LightningDataModule):
-    """Trains on `ipc` images a class from `provider`, and validates and tests on real ones.
+    """A DataModule that trains on a condensed set, and validates and tests on real images.
 
-    `data`, `val` and `test` are each a Dataset, `(images, labels)`, or what `load_data` reads with `root` and `size`.
-    Left out, `val` and `test` are the test split of `data`, if it has one. The set is kept under `root`, by the hash
-    of the images and of all that makes it; an interrupted run resumes. Images are on the [0, 1] scale, or with
-    `normalized` on a network's. Before that, `transform` augments each training image.
+    The set is made once, and kept under `root` by the hash of the images and of all that makes it. An interrupted run
+    resumes. Batches are float images (N, C, H, W), and labels.
+
+    Args:
+        data: A Dataset, `(images, labels)`, or what `load_data` reads.
+        provider: A registered provider's name.
+        ipc: Images per class.
+        options: The provider's options.
+        seed: The provider's seed.
+        device: Where the provider works.
+        val: Real images, given as `data` is. Left out, the test split of `data`, if it has one.
+        test: Likewise.
+        root: Where named data sets and the condensed set are kept.
+        size: One side, or height and width, for images that `load_data` reads.
+        normalized: Give images on a network's scale, and not on the [0, 1] scale.
+        transform: Augments each training image, before it is normalised.
+        batch_size: Of every DataLoader.
+        num_workers: Of every DataLoader.
+
+    Example:
+        >>> data = CondensedDataModule("photos/", "random", ipc=2)
+        >>> data.prepare_data()  # `Trainer.fit` makes these two calls
+        >>> data.setup()
+        >>> next(iter(data.train_dataloader()))[0].shape
+        torch.Size([6, 3, 8, 8])
     """
 
     def __init__(
@@ -82,6 +103,7 @@ class CondensedDataModule(LightningDataModule):
                 small.save(self.file)
 
     def setup(self, stage: str | None = None) -> None:
+        """Read the set into `condensed`. It is the same at every `stage`."""
         self.condensed = shiftplug.CondensedSet.load(self.file)
 
     @cached_property
@@ -108,13 +130,16 @@ class CondensedDataModule(LightningDataModule):
         return None if self._sources[split] is None else self._read(self._sources[split], "test")
 
     def train_dataloader(self) -> DataLoader[Any]:
+        """The condensed images, shuffled."""
         small = self.condensed
         return self._loader(small.images, torch.arange(len(small)), small.labels, training=True)
 
     def val_dataloader(self) -> DataLoader[Any] | list[Any]:
+        """The real validation images, or no loader if there are none."""
         return self._real_loader("val")
 
     def test_dataloader(self) -> DataLoader[Any] | list[Any]:
+        """The real test images."""
         if self._sources["test"] is None:
             raise ShiftplugError("the data has no test split; give the DataModule one as test")
         return self._real_loader("test")
@@ -148,9 +173,16 @@ class _Items(Dataset[tuple[Tensor, int]]):
 
 
 class AdaptingModule(LightningModule):
-    """Plays `method` the batches of `Trainer.test`, which logs `test_error` in percent, or of `predict`, for logits.
+    """A module that adapts as it is tested. `Trainer.test` logs `test_error` in percent; `predict` gives logits.
 
-    It goes on from the method's present state. With `reset`, each DataLoader starts it afresh.
+    Args:
+        method: What `shiftplug.adapt` returned. It goes on from its present state.
+        reset: Start it afresh for each DataLoader.
+
+    Example:
+        >>> module = AdaptingModule(shiftplug.adapt("tent", model))
+        >>> module.predict_step((images, labels), 0).shape, module.method.batches
+        (torch.Size([12, 3]), 1)
     """
 
     def __init__(self, method: shiftplug.Method, *, reset: bool = False) -> None:
@@ -160,14 +192,17 @@ class AdaptingModule(LightningModule):
         self.method, self._resets = method, reset
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits (N, classes) of `images` (N, C, H, W), then adapt to them."""
         return self.method(images)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Return the logits of `batch`. A `batch_idx` of 0 begins a DataLoader, whatever its `dataloader_idx`."""
         if self._resets and batch_idx == 0:
             self.method.reset()
         return self(batch[0] if isinstance(batch, list | tuple) else batch)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Log the error on `batch`, and return its logits. For `batch_idx` and `dataloader_idx`, see `predict_step`."""
         if not (isinstance(batch, list | tuple) and len(batch) > 1):
             raise ShiftplugError("Trainer.test needs batches of (images, labels); without labels, use predict")
         logits, labels = self.predict_step(batch, batch_idx), batch[1].reshape(-1)

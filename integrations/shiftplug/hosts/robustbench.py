@@ -33,10 +33,26 @@ def benchmark(
     severity: int = 5,
     corruptions: Sequence[str] | None = None,
 ) -> shiftplug.Report:
-    """The continual protocol: one reset, then the first `n_examples` images of each corruption in turn.
+    """Run the continual protocol on a corruption benchmark: one reset, then each corruption in turn.
 
-    `model` is a method, or a plain model, which does not adapt. The arguments are named as in RobustBench's own
-    `benchmark`, and `data_dir` has its layout. The report gives errors in percent, where that gives accuracies.
+    The arguments are named as in RobustBench's own `benchmark`.
+
+    Args:
+        model: A method; or a plain model, which does not adapt.
+        n_examples: The first images of each corruption to play. Left out, all.
+        dataset: "cifar10", "cifar100" or "imagenet".
+        data_dir: Has RobustBench's layout. What it lacks is downloaded.
+        device: Where to move the method.
+        batch_size: Left out, 200 for CIFAR and 64 for ImageNet.
+        severity: From 1 to 5.
+        corruptions: Their names, in playing order. Left out, all 15.
+
+    Returns:
+        A `Report`. It gives errors in percent, where RobustBench gives accuracies.
+
+    Example:
+        >>> benchmark(shiftplug.adapt("tent", model), 4, "cifar10", data_dir="data/", corruptions=["fog"]).images
+        {'fog': 4}
     """
     name = dataset.value if isinstance(dataset, Enum) else dataset
     if f"{name}-c" not in BENCHMARK_FOLDERS:

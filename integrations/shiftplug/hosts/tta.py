@@ -30,9 +30,20 @@ _log = logging.getLogger(__name__)
 
 
 def launch(repo: PathLike, arguments: Sequence[str], /, *, method: str | None = None, **options: Any) -> None:
-    """Run the script of the checkout `repo` on `arguments`, in its own folder, as its paths need.
+    """Run test-time-adaptation's `test_time.py`, in its own folder, with every registered method in its registry.
 
-    `method` chooses one of ours, and further keywords are its options. Left out, the host's configuration chooses.
+    Args:
+        repo: A checkout of mariodoebler/test-time-adaptation.
+        arguments: The script's own, such as `["--cfg", "cfgs/cifar10_c/source.yaml"]`.
+        method: One of ours. Left out, the host's configuration chooses.
+        **options: That method's options.
+
+    Example:
+        >>> try:
+        ...     launch("photos/", ["--cfg", "cfgs/cifar10_c/source.yaml"], method="tent", lr=0.01)
+        ... except shiftplug.ShiftplugError as error:
+        ...     print(error)
+        photos/ is not a checkout of test-time-adaptation: it has no classification/test_time.py
     """
     folder, arguments = _script_folder(repo), [str(argument) for argument in arguments]
     chosen = None if method is None else registry().select("method", method)

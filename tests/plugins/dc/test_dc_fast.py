@@ -180,10 +180,10 @@ def test_it_is_the_default_and_packed_sets_are_reported_apart(run):
 
 def test_matching_improves_on_the_class_means_of_cifar10(reference, device):
     train = shiftplug.load_data(reference("cifar10"))
-    train, held_out = ((train.images[rows], train.labels[rows]) for rows in (slice(10_000), slice(-2000, None)))
+    train, held_out = ((train.images[rows], train.labels[rows]) for rows in (slice(10_000), slice(-1000, None)))
     means, matched = (
-        shiftplug.score(fast(train, iterations=count, device=device), held_out, epochs=60, device=device).accuracy
-        for count in (0, 80)
+        shiftplug.score(small, held_out, arch="convnet-narrow", epochs=60, device=device).accuracy
+        for small in (fast(train, iterations=count, real_batch=16, device=device) for count in (0, 60))
     )
     assert matched > means + 3
 

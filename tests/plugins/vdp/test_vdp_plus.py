@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ import shiftplug
 from plugin_vdp._plus.backbone import Backbone
 from plugin_vdp._plus.fit import PromptFitter
 from plugin_vdp._plus.prompt import Prompt, split
+from plugin_vdp._plus.state import _SCHEMA
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._reports import prompt_plot as plots
 from shiftplug.toolkit import sample_images, seeded
@@ -258,8 +259,9 @@ def test_a_saved_state_keeps_the_domains_and_the_calibration(network, played, tm
     assert_same(others, [[first(images) for images in rest]] * 2)
 
 
-def test_the_first_saved_state_still_opens():
-    fixture = FIXTURES / "vdp-plus-state-v1.safetensors"
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_saved_state_opens(version):
+    fixture = FIXTURES / f"vdp-plus-state-v{version}.safetensors"
     method = Method.load(fixture, fixed_net())
     assert [method.inspect(scenes(1)[0])[key] for key in ("domain", "domains", "shifts")] == [2, 2, 1]
     assert method(scenes(40)[0]).isfinite().all()
@@ -283,3 +285,28 @@ def test_the_command_calibrates_and_draws_what_the_prompt_does(run, monkeypatch)
         [("toy.npz", None), ("toy.npz", "guard")],
     )
     assert "\ndomain 1\n" in figures[0].axes[1].get_title()
+
+
+@pytest.mark.parametrize("played", [0, 1])
+@pytest.mark.parametrize("kind", ["network", "without_batch_norm"])
+def test_the_calibration_outlasts_a_load_and_a_reset_without_its_images(kind, played, request, tmp_path):
+    model, images = request.getfixturevalue(kind), domain("haze", 40)[0]
+    first = adapt("vdp-plus", model, calibrate=scenes(8)[0] ** 2, steps=2)
+    for _ in range(played):
+        first(images)
+    first.save(tmp_path / "state")
+    loaded, other = Method.load(tmp_path / "state", model), adapt("vdp-plus", model, calibrate=scenes(4)[0], steps=2)
+    other.load_state_dict(first.state_dict())
+    for method in (first, loaded, other):
+        method.reset()
+        method(images)
+    assert_same([snapshot(loaded), snapshot(other)], [snapshot(first)] * 2)
+
+
+def test_the_schema_covers_every_field_and_refuses_a_later_version(network):
+    for kind, entries in _SCHEMA.items():
+        assert [field for _, field, _ in entries] == [field.name for field in fields(kind)]
+    method = adapt("vdp-plus", network)
+    method(scenes(2)[0])
+    with pytest.raises(ShiftplugError, match=r"version 3.*upgrade"):
+        method.load_state_dict(method.state_dict() | {"memory.version": torch.tensor(3)})

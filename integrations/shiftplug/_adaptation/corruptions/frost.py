@@ -21,7 +21,7 @@ _LOOKS = [
     ((527, 350), (0.54, 0.60, 0.65), 0.11),
     ((660, 495), (0.44, 0.48, 0.53), 0.17),
 ]
-_PIXELS_A_CRYSTAL = 250
+_PIXELS_A_CRYSTAL = 60
 
 
 @functools.cache
@@ -57,9 +57,9 @@ def _drawn(number: int) -> Image.Image:
         spine, shade = rng.uniform(8, 40) * np.exp(2j * np.pi * rng.random()), int(rng.integers(256))
         barbs = [(root + t * spine, 0.4 * (1 - t) * spine * np.exp(side)) for t in rng.random(5) for side in (1j, -1j)]
         for start, line in [(root, spine), *barbs]:
-            pen.line([start.real, start.imag, (start + line).real, (start + line).imag], shade, width=2)
-    crystals = filters.gaussian(np.atleast_3d(np.asarray(canvas, np.float64)), 0.7)
-    layers = (layer / layer.std() for layer in (crystals, filters.plasma(height, width, 1.2, rng)))
-    texture = np.sum(list(layers), axis=0)
+            pen.line([start.real, start.imag, (start + line).real, (start + line).imag], shade)
+    crystals = filters.gaussian(np.atleast_3d(np.asarray(canvas, np.float64)), 0.5)
+    cloud = filters.plasma(height, width, 1.1, rng)
+    texture = crystals / crystals.std() + cloud / cloud.std()
     pixels = colour + deviation * (texture - texture.mean()) / texture.std()
     return Image.fromarray((255 * pixels.clip(0, 1)).round().astype(np.uint8))

@@ -28,11 +28,24 @@ def load_domains(
     severity: int | None = None,
     seed: int = 0,
 ) -> dict[str, ImageSet]:
-    """The domains of a stream: a benchmark's corruptions, or the sets in a folder in natural order of their names.
+    """Open a stream of domains. A domain is a set of images that were taken, or corrupted, in one way.
 
-    Whatever `load_data` reads is a stream too: of its test split alone, or of the one set. `corrupt`, a list of
-    corruptions or "all", regenerates them from that clean set with `seed`. `corruptions` chooses among the
-    domains and orders them. `severity` is from 1 to 5, and 5 if left out.
+    Args:
+        data: "cifar10-c", "cifar100-c" or "imagenet-c"; a folder with a set for each domain, played in natural order of
+            their names; or one set, as `load_data` or `provide` takes it. Of two splits, the test split is used.
+        root: Where named data sets are kept.
+        corrupt: Corruptions to regenerate from the one clean set: their names, or "all".
+        corruptions: The domains to keep, in playing order.
+        severity: Of the corruptions, from 1 to 5. Left out, 5.
+        seed: Of the regenerated corruptions.
+
+    Returns:
+        A dict from each domain's name to a Dataset of float (C, H, W) images on the [0, 1] scale, and labels.
+
+    Example:
+        >>> domains = shiftplug.load_domains("photos/", corrupt="fog,contrast", severity=3)
+        >>> list(domains), domains["fog"][0][0].shape
+        (['fog', 'contrast'], torch.Size([3, 8, 8]))
     """
     level = SEVERITIES if severity is None else whole_number("severity", severity)
     if level > SEVERITIES:

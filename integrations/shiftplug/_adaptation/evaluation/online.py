@@ -35,12 +35,30 @@ def evaluate(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Play `domains` to `method`, which goes on from its present state and is left adapted.
+    """Play a stream to a method, and measure its online error: each batch is predicted before it is learned from.
 
-    `protocol` is continual, reset, gradual, mixed, correlated or recurring; the last plays `rounds` times, or 3.
-    `limit` keeps that many images of each domain, and `seed` shuffles those that need it. `batch_size` is 200
-    for small images and 64 for large. Two `views` average each image's logits with those of its mirror.
-    The method stays on its own device unless `device` is given.
+    The method goes on from its present state, and is left adapted. It never sees the labels.
+
+    Args:
+        method: What `adapt` returned.
+        domains: The stream in order, as `load_domains` gives it: a Dataset, or `(images, labels)`, for each name.
+        protocol: The order of play: continual, reset, gradual, mixed, correlated or recurring.
+        rounds: How often "recurring" plays the stream. Left out, 3.
+        batch_size: Left out, 200 for small images and 64 for large.
+        limit: The most images to play of each domain.
+        views: 2 averages each image's logits with those of its mirror image.
+        seed: Shuffles folders, and arrays that are sorted by class.
+        device: Where to move the method. Left out, it stays where it is.
+        progress: Called with the batches done and the batches in all.
+
+    Returns:
+        A `Report`, with the error in percent on each domain.
+
+    Example:
+        >>> domains = {"day": (images, labels), "night": (0.3 * images, labels)}
+        >>> report = shiftplug.evaluate(shiftplug.adapt("norm", model), domains, batch_size=6)
+        >>> list(report.errors), len(report.batch_errors)
+        (['day', 'night'], 4)
     """
     if not (isinstance(method, torch.nn.Module) and hasattr(method, "predict")):
         raise ShiftplugError("evaluate takes a method; for a plain model, use adapt('source', model)")

@@ -42,10 +42,23 @@ def check_arch(arch: Any) -> None:
 
 
 def network_factory(arch: Arch, shape: Shape, classes: int) -> Callable[[], nn.Module]:
-    """A function that builds freshly initialised networks for normalised images of `shape` (C, H, W).
+    """Check an architecture once, and get a function that builds fresh networks of it, never pretrained.
 
-    An architecture that cannot take such images, or has too few outputs, is refused here. Pretrained weights are
-    never loaded. A user's factory is given `num_classes`, and `in_chans` or `in_channels`, if it declares them.
+    One that cannot take such images, or has too few outputs, is refused here.
+
+    Args:
+        arch: One of the paper's networks, such as "convnet"; "timm:NAME" or "torchvision:NAME"; or a factory, as a
+            function or "file.py:factory". It gets `num_classes`, `in_chans` and `in_channels` if it declares them.
+        shape: An image's (C, H, W).
+        classes: The number of logits.
+
+    Returns:
+        A function without arguments. Each network that it gives takes normalised images (N, C, H, W).
+
+    Example:
+        >>> fresh = network_factory("mlp", (3, 8, 8), 5)
+        >>> fresh()(images).equal(fresh()(images))
+        False
     """
     check_arch(arch)
     if isinstance(arch, str) and arch in NETWORKS:
@@ -72,7 +85,21 @@ def network_factory(arch: Arch, shape: Shape, classes: int) -> Callable[[], nn.M
 
 
 def build_network(arch: Arch, shape: Shape, classes: int) -> nn.Module:
-    """A freshly initialised network for normalised images of `shape` (C, H, W)."""
+    """Build one freshly initialised network, drawing from the global generator.
+
+    Args:
+        arch: One of the paper's networks, such as "convnet"; "timm:NAME" or "torchvision:NAME"; or a factory, as a
+            function or "file.py:factory". It gets `num_classes`, `in_chans` and `in_channels` if it declares them.
+        shape: An image's (C, H, W).
+        classes: The number of logits.
+
+    Returns:
+        A module in training mode, from normalised images (N, C, H, W) to logits (N, classes).
+
+    Example:
+        >>> build_network("convnet", (3, 8, 8), 5)(images).shape
+        torch.Size([12, 5])
+    """
     return network_factory(arch, shape, classes)()
 
 

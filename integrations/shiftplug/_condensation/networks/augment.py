@@ -1,4 +1,4 @@
-"""Differentiable Siamese augmentation (Zhao and Bilen, ICML 2021), for normalised images."""
+"""The condensation papers' augmentations, for normalised images. Each draws from the global generator."""
 
 from collections.abc import Callable, Sequence
 
@@ -60,17 +60,39 @@ def _flip(count: int, size: Tensor) -> Augmentation:
 
 
 def draw_dsa(shape: Sequence[int], count: int = 1, *, flip: bool = True) -> Augmentation:
-    """One of DSA's augmentations for images of `shape` (C, H, W), drawn with the global generator.
+    """Draw one differentiable Siamese augmentation (DSA; Zhao and Bilen, ICML 2021) with the global generator.
 
-    With a `count` of 1, it does the same to every image of every batch that it is given. Otherwise it takes batches
-    of `count` images, and each has parameters of its own.
+    Args:
+        shape: An image's (C, H, W).
+        count: With 1, it does the same to every image of every batch. Otherwise it takes batches of `count` images, and
+            each has parameters of its own.
+        flip: Whether it may mirror images.
+
+    Returns:
+        A differentiable function from normalised images (N, C, H, W) to others of that shape.
+
+    Example:
+        >>> augment = draw_dsa((3, 8, 8))
+        >>> augment(images).equal(augment(images))
+        True
     """
     kinds = [_colour, _translation, _cutout, _scale, _rotation, *([_flip] if flip else [])]
     return kinds[int(torch.randint(len(kinds), ()))](count, torch.tensor([shape[2], shape[1]]))
 
 
 def may_flip(classes: Sequence[str]) -> bool:
-    """Whether a mirrored image keeps its class. It may not where the classes are called 0 to 9, as digits are."""
+    """Guess whether a mirrored image keeps its class.
+
+    Args:
+        classes: The classes' names.
+
+    Returns:
+        False if they are called 0 to 9, as digits are. Otherwise True.
+
+    Example:
+        >>> may_flip(["cat", "dog"]), may_flip(["2", "5"])
+        (True, False)
+    """
     return not set(classes) <= set("0123456789")
 
 

@@ -53,10 +53,18 @@ def _mixes_images(network: nn.Module) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Backprop:
-    """How to pass a batch through one of `build_network`'s networks.
+    """Passes batches through one of `build_network`'s networks, in the quickest way that gives the same values.
 
-    `chunk` is the images in one pass; left out, a rule chooses. `compile` uses `torch.compile`. `amp` computes in
-    bfloat16 where autocast does, and is the only one that changes more than the last digits.
+    Args:
+        chunk: The images in one pass. Left out, as many as suit the CPU's cache or the accelerator's memory.
+        compile: Use `torch.compile`.
+        amp: Compute in bfloat16 where autocast does. Only this changes more than the last digits.
+
+    Example:
+        >>> network = build_network("convnet", (3, 8, 8), 3).eval()
+        >>> gradients, logits = Backprop().gradients(network, images, labels)
+        >>> len(gradients) == len(list(network.parameters())), logits.shape
+        (True, torch.Size([12, 3]))
     """
 
     chunk: int | None = None
@@ -64,11 +72,14 @@ class Backprop:
     amp: bool = False
 
     def unrolls(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
-        """Whether the ConvNet's written-out pass stands in for autograd, for images of `shape` (C, H, W)."""
+        """Whether a hand-written pass replaces autograd for `network`, on images of `shape` (C, H, W) on `device`."""
         return not self.amp and hasattr(network, "cpu_pass") and _cpu_pass(network).fits(network, shape, device)
 
     def chunk_for(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
-        """A rule and not a timing, since the order of a sum must not vary between runs."""
+        """The images of `shape` (C, H, W) in one pass through `network` on `device`.
+
+        It is a rule and not a timing, since the order of a sum must not vary between runs.
+        """
         if self.chunk:
             return self.chunk
         if device.type != "cpu":
@@ -84,7 +95,10 @@ class Backprop:
         return max(1, pixels // (shape[1] * shape[2]))
 
     def gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The mean cross-entropy's gradient for each parameter that requires one, and the logits."""
+        """The mean cross-entropy's gradient for each trainable parameter of `network`, and the logits (N, classes).
+
+        `images` are (N, C, H, W), and `labels` (N,).
+        """
         shape, device = images.shape[1:], images.device
         chunk = len(images) if _mixes_images(network) else self.chunk_for(network, shape, device)
         try:
@@ -115,13 +129,16 @@ class Backprop:
 
     @torch.no_grad()
     def logits(self, network: nn.Module, images: Tensor) -> Tensor:
-        """What `network(images)` gives in eval mode, which it must be in."""
+        """The logits (N, classes) of `images` (N, C, H, W). `network` must be in eval mode."""
         if isinstance(network, ConvNet):
             return network[-1](self.features(network, images))
         return torch.cat([network(x) for x in images.split(self.chunk_for(network, images.shape[1:], images.device))])
 
     def features(self, network: nn.Module, images: Tensor) -> Tensor:
-        """What the last linear layer is given, in eval mode. It has a graph only if `images` requires a gradient."""
+        """What the last linear layer of `network` is given, (N, width), in eval mode.
+
+        It has a graph only if `images` requires a gradient.
+        """
         shape, device = images.shape[1:], images.device
         graph = images.requires_grad and torch.is_grad_enabled()
         unrolls = not graph and self.unrolls(network, shape, device)

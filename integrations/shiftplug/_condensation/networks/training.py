@@ -44,7 +44,25 @@ def train_epoch(
     augment: Callable[[Tensor], Tensor] | None = None,
     backprop: Backprop | None = None,
 ) -> None:
-    """One pass of cross-entropy training, shuffled with the global generator. `backprop` makes it faster."""
+    """Train for one epoch on the mean cross-entropy, shuffling with the global generator.
+
+    Args:
+        network: It is put in training mode, and its weights are changed.
+        optimizer: Of its parameters.
+        images: Floats (N, C, H, W), on the network's device.
+        labels: Class numbers (N,), on that device.
+        batch_size: The images in a step.
+        augment: Applied to each batch.
+        backprop: A `Backprop`, which makes the gradients faster. Left out, plain autograd is used.
+
+    Example:
+        >>> network = build_network("mlp", (3, 8, 8), 3)
+        >>> optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
+        >>> for _ in range(30):
+        ...     train_epoch(network, optimizer, images - 0.5, labels)
+        >>> network(images - 0.5).argmax(1).equal(labels)
+        True
+    """
     network.train()
     for rows in shuffled_batches(network, len(images), batch_size):
         batch = images[rows] if augment is None else augment(images[rows])

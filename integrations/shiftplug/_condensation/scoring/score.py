@@ -40,12 +40,28 @@ def score(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
 ) -> Score:
-    """Train `networks` fresh networks on `small`, and test each on `test`, or on `limit` of its images.
+    """Train fresh networks on a condensed set, and test them on real images.
 
-    `small` is a condensed set; or a list of them, whose networks all count in one mean; or any other Dataset, to
-    train on all of it. Left out, `augment` and `epochs` are the papers': "dsa" for a set that was made with it, or
-    "crop-scale-rotate" for the data set named mnist, both for 1,000 epochs; otherwise "none", for 300. A whole data
-    set gets "none", for 2.
+    Args:
+        small: A condensed set; a list of them, whose networks all count in one mean; or any other Dataset, to train on
+            all of it.
+        test: A Dataset, or `(images, labels)`.
+        arch: The networks' architecture, as `toolkit.build_network` takes it.
+        networks: How many to train on each set.
+        augment: "none", "crop-scale-rotate", "dsa" or "dsa-no-flip". Left out, what the set asks for; or else
+            "crop-scale-rotate" for the data set named mnist, and "none" for any other, or for a whole data set.
+        epochs: Left out, 300, or 1,000 with an augmentation; 2 for a whole data set.
+        limit: The most test images to use.
+        seed: The same seed gives the same networks.
+        device: Where to work. Left out, a CUDA GPU if there is one.
+        progress: Called with the steps done and the steps in all.
+
+    Returns:
+        A `Score`, with each network's accuracy in percent.
+
+    Example:
+        >>> shiftplug.score(small, test, arch="mlp", networks=2, epochs=30).accuracies
+        [100.0, 100.0]
     """
     several = isinstance(small, list | tuple) and all(isinstance(each, CondensedSet) for each in small)
     sets = list(small) if several else [small]  # type: ignore[arg-type]

@@ -26,14 +26,22 @@ _EXPORTS = {"imagefolder": write_folder_export, "npz": write_npz_export, "dc": w
 
 
 class CondensedSet(SetContents):
-    """A few images that stand for a data set.
+    """A few images that stand for a data set. It is a torch Dataset of (image, label) pairs.
 
-    `images` is float32 NCHW on the [0, 1] scale, unclipped. `labels` index `classes`. `mean` and `std` are the
-    real data's, by which a network's input is normalised; left out, they are those of `images`. `provenance`
-    records what made the set.
+    Args:
+        images: Floats (N, C, H, W) on the [0, 1] scale. They are not clipped to it.
+        labels: For each image, an index into `classes`.
+        classes: The classes' names. Left out, their numbers.
+        mean: The real data's, for each channel: a network's input is normalised by it. Left out, that of `images`.
+        std: The real data's standard deviation, likewise.
+        provenance: What made the set.
+        packed: Each image given is a slot that holds four half-size ones. `slots` keeps those, and is what is saved.
+            `images`, `labels` and the Dataset's items are the unpacked ones, four times as many.
 
-    With `packed`, each image given is a slot that holds four half-size ones. `slots` keeps those, and is what is
-    saved; `images`, `labels` and the Dataset's items are the unpacked ones, four times as many.
+    Example:
+        >>> shiftplug.CondensedSet(images[:3], [0, 1, 2], ["ant", "bee", "cat"]).save("small.safetensors")
+        >>> shiftplug.CondensedSet.load("small.safetensors")
+        CondensedSet(3 images of 3x8x8 in 3 classes)
     """
 
     def __init__(
@@ -77,6 +85,7 @@ class CondensedSet(SetContents):
 
     @property
     def slot_labels(self) -> Tensor:
+        """A label for each of `slots`."""
         return self.labels[:: 4 if self.packed else 1]
 
     def __len__(self) -> int:
@@ -101,12 +110,12 @@ class CondensedSet(SetContents):
         return (self.images - shift) / scale, self.labels.clone()
 
     def save(self, path: PathLike) -> None:
-        """Write a safetensors file. An existing one is replaced only once the new one is whole."""
+        """Write a safetensors file to `path`. An existing one is replaced only once the new one is whole."""
         name, version = ("slots", 2) if self.packed else ("images", 1)
         write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, fields_of(self))
 
     def export(self, path: PathLike, format: str) -> None:
-        """Write the set, unpacked, for other tools. `format` is "imagefolder", "npz" or "dc"."""
+        """Write the set to `path`, unpacked, for other tools. `format` is "imagefolder", "npz" or "dc"."""
         if format not in _EXPORTS:
             raise ShiftplugError(f"unknown format {format!r}; formats: {', '.join(_EXPORTS)}")
         _EXPORTS[format](self, Path(path))
@@ -120,7 +129,7 @@ class CondensedSet(SetContents):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> Self:
-        """Read a file that `save` or `export` wrote, or a results file of the DC authors' code.
+        """Read the set in `path`: a file that `save` or `export` wrote, or a results file of the DC authors' code.
 
         The last holds a set for each repeat, and `index` chooses one. Its images are normalised: by `mean` and `std`,
         or else as the authors normalise the data set that the file's name has.

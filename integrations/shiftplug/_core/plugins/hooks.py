@@ -9,6 +9,15 @@ GROUP = "shiftplug"  # the entry-point group, and pluggy's project name
 
 hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
+"""Marks a plugin's `register_methods(register)` or `register_providers(register)`.
+
+Example:
+    >>> @shiftplug.hookimpl
+    ... def register_methods(register):
+    ...     register("mine", "my_package.method:Mine", summary="One line")
+    >>> register_methods(lambda name, factory, summary: print(name))
+    mine
+"""
 
 
 class Register(Protocol):

@@ -97,7 +97,23 @@ def list_options(declared: type) -> dict[str, Option]:
 
 
 def check_options(declared: type[T], given: Mapping[str, Any]) -> T:
-    """Build the dataclass `declared` from `given`. A wrong name or value raises `ShiftplugError`."""
+    """Build an options dataclass from keywords, as the registry does. A wrong name or value raises `ShiftplugError`.
+
+    Args:
+        declared: A dataclass. `Annotated` may add bounds from `annotated_types` to a field's type.
+        given: Values by name. Text is parsed into the field's type.
+
+    Returns:
+        An instance of `declared`.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass
+        ... class Options:
+        ...     lr: float = 0.1
+        >>> check_options(Options, {"lr": "1e-3"})
+        Options(lr=0.001)
+    """
     options = list_options(declared)
     for name in given:
         if name not in options:

@@ -1,0 +1,95 @@
+"""Every method and provider on a device that is not the CPU. test_devices.py runs this in a process of its own."""
+
+import fake_device
+import pytest
+import torch
+
+import shiftplug
+from shiftplug._adaptation.contract_stream import classifier, drifting_stream
+from shiftplug._core.plugins.registry import registry
+from shiftplug.toolkit import Backprop, build_network, seeded
+from support import assert_same, briefly, toy_data
+
+METHODS, PROVIDERS = ([e.name for e in registry().entries if e.kind == kind] for kind in ("method", "provider"))
+
+pytestmark = pytest.mark.filterwarnings("ignore:too few images were forgotten")
+
+
+@pytest.fixture
+def fake():
+    with fake_device.available() as device:
+        yield device
+
+
+def test_the_fake_device_refuses_what_real_ones_do(fake):
+    there = torch.ones(2, device=fake)
+    assert (there + torch.tensor(1)).tolist() == there[torch.tensor([0, 1])].mul(2).tolist() == [2, 2]
+    for wrong in (lambda: there + torch.ones(2), lambda: torch.ones(2)[there.long()], there.double, there.numpy):
+        with pytest.raises((RuntimeError, TypeError)):
+            wrong()
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_learns_there_what_it_does_on_the_cpu(name, fake, tmp_path):
+    options, stream = briefly(name), drifting_stream()[:4]
+    here, there = (shiftplug.adapt(name, classifier(3).to(on), **options) for on in ("cpu", fake))
+    for images in stream[:2]:
+        logits = there(images)
+        assert logits.device == fake
+        torch.testing.assert_close(logits.cpu(), here(images), atol=1e-2, rtol=0)
+    there.save(tmp_path / "state")
+    moved = shiftplug.Method.load(tmp_path / "state", classifier(3)).to(fake)
+    assert_same([moved(images).cpu() for images in stream[2:]], [there(images).cpu() for images in stream[2:]])
+    there.reset()
+    report = shiftplug.evaluate(there, {"one": (stream[0], [0] * len(stream[0]))})
+    assert report.provenance["device"] == "fake:0"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in PROVIDERS), ("dc-fast", {"pack": True}), ("dsa", {"batched": True, "arch": "mlp"})],
+)
+def test_a_provider_makes_the_set_there_that_it_does_on_the_cpu(name, options, fake):
+    options = briefly(name) | ({"iterations": 1} if "iterations" in briefly(name) else {}) | options
+    here, there = (shiftplug.provide(name, toy_data(4), ipc=2, device=on, **options) for on in ("cpu", fake))
+    torch.testing.assert_close(there.images, here.images, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("augment", ["crop-scale-rotate", "dsa"])
+def test_a_set_is_scored_there(augment, fake):
+    small = shiftplug.provide("random", toy_data(), ipc=2)
+    here, there = (shiftplug.score(small, toy_data(3), augment=augment, epochs=6, device=on) for on in ("cpu", fake))
+    assert there.accuracy == here.accuracy
+
+
+def test_its_generator_is_seeded_and_restored(fake):
+    draws = []
+    for outside in (1, 2):
+        torch.fake.manual_seed(outside)
+        before = torch.fake.get_rng_state()
+        with seeded(0, device=fake):
+            draws.append(torch.rand(3, device=fake).cpu())
+        assert_same(torch.fake.get_rng_state(), before)
+    assert_same(*draws)
+
+
+def test_a_run_with_dropout_there_resumes_within_an_iteration(fake, tmp_path):
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    run = {"ipc": 1, "device": fake, "arch": "support:Net", "iterations": 1, "outer": 3, "inner": 1}
+    with pytest.raises(KeyboardInterrupt):
+        shiftplug.provide("dc", toy_data(), checkpoint=tmp_path / "run", progress=stop, **run)
+    resumed = shiftplug.provide("dc", toy_data(), checkpoint=tmp_path / "run", **run)
+    assert_same(resumed.images, shiftplug.provide("dc", toy_data(), **run).images)
+
+
+@pytest.mark.parametrize(("arch", "chunks"), [("convnet", [128, 256, 2048]), ("resnet18", [64, 128, 1024])])
+def test_a_pass_is_sized_for_the_device_and_the_network(arch, chunks, fake, monkeypatch):
+    """The ConvNet's layers give 2.2 MB for an image, and ResNet-18's 6.0. Twice that must fit in a quarter."""
+    network, found = build_network(arch, (3, 32, 32), 10).to(fake), []
+    for gigabytes in (4, 8, 80):
+        monkeypatch.setattr(fake_device.Backend, "memory", gigabytes * 2**30)
+        found.append(Backprop().chunk_for(network, (3, 32, 32), fake))
+    assert found == chunks
+    assert network.training
