@@ -83,6 +83,7 @@ def test_a_run_is_repeated_if_anything_behind_it_differs(change, flags, kept, st
     assert stopped() == [name for name in ("source", "tent", "vdp") if name not in kept]
 
 
+@pytest.mark.slow
 def test_after_kill_9(run):
     Path("net.py").write_text(NET)
     code = "import os, plugin_vdp, shiftplug.cli._app as app; plugin_vdp.VDP.step = lambda *_: os.kill(os.getpid(), 9)"

@@ -55,7 +55,7 @@ class MethodUnderTest:
         for played, images in enumerate(self.long_stream()):
             if not method(images).equal(unadapted(images)):
                 return played
-            unadapted = self.fresh()
+            unadapted.reset()
         return None
 
 
@@ -237,27 +237,26 @@ def _plain_numbers(method: nn.Module) -> dict[str, str]:
 
 def state(subject: MethodUnderTest) -> None:
     """After load_state_dict() it continues identically, from tensors alone"""
-    stream, learned = subject.long_stream(), len(subject.stream()) - 2
-    first, again = subject.fresh(1), subject.fresh(1)
-    expected, states, numbers = [], [], []
+    stream, learned, first = subject.long_stream(), len(subject.stream()) - 2, subject.fresh(1)
+    expected, states, numbers = [], [snapshot(first)], []
     for images in stream:
-        states.append({key: value.contiguous() for key, value in snapshot(first).items()})
         expected.append(first(images))
-        again(images)
-        twice = _plain_numbers(first).items() & _plain_numbers(again).items()  # a timing differs between the two
-        numbers.append(dict(twice))
-    states.append(snapshot(first))
+        states.append(snapshot(first))
+        numbers.append(_plain_numbers(first))
 
     for saved_after, loaded_after in [(0, 2), (learned, 0), (len(stream) // 2 + 1, 2), (len(stream) - 3, 0)]:
         second, rest = subject.fresh(2), slice(saved_after, min(saved_after + 3, len(stream)))
         _play(second, stream[:loaded_after])
-        second.load_state_dict(safetensors.torch.load(safetensors.torch.save(states[saved_after])))
+        tensors = {key: value.cpu().contiguous() for key, value in states[saved_after].items()}
+        second.load_state_dict(safetensors.torch.load(safetensors.torch.save(tensors)))
         require_same(
             _play(second, stream[rest]), expected[rest], f"the loaded method gave other logits; {_NOT_DECLARED}"
         )
         require_same(snapshot(second), states[rest.stop], f"the loaded method learned otherwise; {_NOT_DECLARED}")
-        lost = sorted(name for name, _ in numbers[rest.stop - 1].items() - _plain_numbers(second).items())
-        require(not lost, f"the plain attribute {', '.join(lost)} remembers earlier batches; use register_buffer")
+        if differing := numbers[rest.stop - 1].items() - _plain_numbers(second).items():
+            _play(again := subject.fresh(1), stream[: rest.stop])  # a timing differs in this one too, and is no state
+            lost = sorted(name for name, _ in differing & _plain_numbers(again).items())
+            require(not lost, f"the plain attribute {', '.join(lost)} remembers earlier batches; use register_buffer")
 
 
 def not_finite(subject: MethodUnderTest) -> None:

@@ -14,7 +14,7 @@ from shiftplug._core.runtime import gradients_enabled
 CLASSES = 3
 SHAPE = (3, 12, 12)
 BATCH_SIZE = 16
-_DOMAIN_BATCHES = 12
+_DOMAIN_BATCHES = (16, 8, 8, 4)  # the first is long enough for a method to settle
 
 
 def scenes(count: int, shape: Sequence[int], generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -32,10 +32,10 @@ def scenes(count: int, shape: Sequence[int], generator: torch.Generator) -> tupl
 def drifting_stream() -> list[Tensor]:
     """Batches of four domains: lost pixels, haze, noise, and lost pixels again."""
     generator = new_generator(1)
-    first, hazy, noisy, last = scenes(4 * _DOMAIN_BATCHES * BATCH_SIZE, SHAPE, generator)[0].chunk(4)
+    first, hazy, noisy, last = (scenes(count * BATCH_SIZE, SHAPE, generator)[0] for count in _DOMAIN_BATCHES)
     kept = torch.rand(len(first), 1, *SHAPE[1:], generator=generator) > 0.3
     noise = 0.2 * torch.randn(noisy.shape, generator=generator)
-    domains = first * kept, 0.2 * hazy + 0.7, (noisy + noise).clamp(0, 1), last * kept
+    domains = first * kept, 0.2 * hazy + 0.7, (noisy + noise).clamp(0, 1), last * kept[: len(last)]
     return [batch.clone() for batch in torch.cat(domains).split(BATCH_SIZE)]
 
 

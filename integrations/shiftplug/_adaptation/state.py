@@ -90,7 +90,8 @@ class LearnedState(nn.Module):
         for module, name in self._initially_none:
             module._buffers[name] = None
         self._shape, self._before_prepare = shape, {}
-        self.to(self._anchor)
+        if self._anchor.dtype in _HALF_PRECISION:  # whether it trains, and so needs float32, may have changed
+            self.to(self._anchor)
         if shape:
             vars(self)["_preparing"] = True
             try:
