@@ -60,11 +60,9 @@ class DomainLearner:
         memory = memory.with_current(result.domain)
         if result.domain.settled:
             return memory
-        return (
-            self._collect_sample(memory, images)
-            if result.domain.class_runs
-            else self._descend(memory, result.latest, images)
-        )
+        if result.domain.class_runs:
+            return self._collect_sample(memory, images)
+        return self._descend(memory, result.latest, images)
 
     @property
     def _share(self) -> float:
@@ -74,13 +72,11 @@ class DomainLearner:
         number, trial = memory.count + 1, self.preset.trial
         prompt = self.fitter.propose(images, trial)
         if has_few_classes(self.backbone, prompt(images[:trial])):
-            few_classes = self.fitter.propose(images, trial, few_classes=True)
-            if not self.fitter.statistics_unusable(few_classes(images[:trial])):
-                leaders, logits = _with_leader_logits(try_candidates(self.backbone, images, [(few_classes, 0.0)]))
-                return WindowResult(
-                    Domain(number, signature, few_classes, AdamState.at(few_classes.theta), leaders, class_runs=True),
-                    logits,
-                )
+            cautious = self.fitter.propose(images, trial, few_classes=True)
+            if not self.fitter.statistics_unusable(cautious(images[:trial])):
+                leaders, logits = _with_leader_logits(try_candidates(self.backbone, images, [(cautious, 0.0)]))
+                domain = Domain(number, signature, cautious, AdamState.at(cautious.theta), leaders, class_runs=True)
+                return WindowResult(domain, logits)
         return self._start_comparison(memory, number, signature, prompt, images)
 
     def _start_comparison(

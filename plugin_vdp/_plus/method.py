@@ -18,7 +18,7 @@ from plugin_vdp._plus.state import MemoryModule
 from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import check_options, choose_preset, sample_images
 
-_MAX_CALIBRATION_IMAGES = 64  # the most images that calibrate
+_MAX_CALIBRATION_IMAGES = 64
 
 
 class VDPPlus(Method, seed_globals=False):

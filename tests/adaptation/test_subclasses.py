@@ -117,6 +117,21 @@ def test_a_reset_gives_back_what_prepare_replaced_and_keeps_a_users_setting(mode
     assert (method.offset, method.optimizer, method.steps, method.note) == (None, None, None, "mine")
 
 
+def test_work_that_prepare_does_only_once_is_not_repeated(model):
+    class Doubled(Method):
+        def __init__(self, model):
+            super().__init__(model)
+            self.hook = None
+
+        def prepare(self, shape):
+            self.hook = self.hook or self.model.register_forward_hook(lambda _, __, logits: 2 * logits)
+
+    method, (images,) = Doubled(model), batches(1)
+    for call in (method.predict, method, method):
+        assert_same(call(images), 2 * model(images).detach())
+        method.reset()
+
+
 @pytest.mark.parametrize("name", ["tent", "vdp", "vdp-plus"])
 def test_a_parent_may_load_only_its_own_part(name, model):
     parent, (images,) = nn.ModuleDict({"head": nn.Linear(3, 2), "method": adapt(name, model)}), batches(1, 40)

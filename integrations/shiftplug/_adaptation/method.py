@@ -96,7 +96,7 @@ class Method(LearnedState):
     def prepare(self, shape: tuple[int, int, int]) -> None:
         """Create what is learned, for images of `shape` (C, H, W).
 
-        It runs before the first batch. A reset undoes its assignments, and it then runs again.
+        It runs before the first batch. A reset removes what it made, and it then runs again.
         """
 
     def classify(self, images: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ class Method(LearnedState):
 
     def reset(self) -> None:
         """Forget every batch."""
-        self._forget()
+        self._load_initial_state()
 
     def save(self, path: PathLike) -> None:
         """Write all that has been learned to the file `path`. Weights that are still the model's own are left out."""
@@ -175,7 +175,7 @@ class Method(LearnedState):
     @contextmanager
     def _working_on(self, images: Tensor) -> Iterator[Tensor]:
         with self._call_lock, gradients_enabled(), without_autocast_cache():
-            self._check_batch(images)
+            self._require_image_batch(images)
             first = not self._shape
             try:
                 if first:
@@ -185,13 +185,13 @@ class Method(LearnedState):
                 batch = images.detach().to(self._anchor.device, precision, copy=True)
                 if not torch.stack(batch.aminmax()).isfinite().all():  # one pass, and NaN carries through it
                     raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
-                with self._random_state(1, self.batches):
+                with self._random_state_for_keys(1, self.batches):
                     yield batch
             finally:
                 if first and self.batches == 0:  # only a batch that was learned from fixes the shape
                     self._restart(())
 
-    def _check_batch(self, images: Tensor) -> None:
+    def _require_image_batch(self, images: Tensor) -> None:
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
             got = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
             raise ShiftplugError(f"a batch must be a non-empty float NCHW tensor on the [0, 1] scale, not {got}")
@@ -201,14 +201,14 @@ class Method(LearnedState):
     def _in_asked_precision(self, logits: Tensor) -> Tensor:
         return logits.to(self._anchor.dtype) if self._trains_in_half_precision() else logits
 
-    def _prepare(self, shape: tuple[int, int, int]) -> None:
+    def _prepare_with_seed(self, shape: tuple[int, int, int]) -> None:
         if self._model_is_random is None and not self._seeds_globals:
             vars(self)["_model_is_random"] = draws_random_numbers(self.model, self._anchor.new_zeros(2, *shape))
-        with self._random_state(0):
+        with self._random_state_for_keys(0):
             self.prepare(shape)
 
     @contextmanager
-    def _random_state(self, *keys: int) -> Iterator[None]:
+    def _random_state_for_keys(self, *keys: int) -> Iterator[None]:
         """Each value of `keys` has draws of its own, so a batch's do not depend on the batches before it."""
         with ExitStack() as stack:
             if self._seeds_globals or self._model_is_random:

@@ -15,13 +15,15 @@ from shiftplug._core.runtime import gradients_enabled
 from shiftplug._models.classifier import Classifier
 
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
+_STATE = (Tensor, nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _TABLES = ("__dict__", "_parameters", "_buffers", "_modules")  # where an nn.Module keeps its attributes
 
 
 class LearnedState(nn.Module):
     """The base of `Method`. Its state is its parameters, buffers, optimizers and schedulers, and its position.
 
-    An assignment within `_prepare` declares that attribute: a restart puts back what the name held before.
+    An assignment while it prepares declares that attribute: a restart puts back what the name held before. The
+    private names here are long, so that a subclass's own do not collide with them.
     """
 
     _anchor: Tensor  # empty; it follows `.to()`, and so tells the device and the precision that were asked for
@@ -34,39 +36,39 @@ class LearnedState(nn.Module):
         floats = (t for t in chain(model.network.parameters(), model.network.buffers()) if t.is_floating_point())
         self.register_buffer("_anchor", next(floats, torch.empty(0)).new_empty(0), persistent=False)
         self._call_lock = threading.RLock()
-        self._shape: tuple[int, ...] = ()  # of one image; empty until `_prepare` has run
-        self._preparing = False
+        self._shape: tuple[int, ...] = ()  # of one image; empty until `_prepare_with_seed` has run
+        self._inside_prepare = False
         self._before_prepare: dict[str, dict[str, Any]] = {}  # what each declared name held, by table
         self._initial: dict[str, Tensor] | None = None
         self._initially_none: list[tuple[nn.Module, str]] = []  # buffers
         self._constant_names: set[str] = set()
 
-    def _prepare(self, shape: tuple[int, int, int]) -> None:
+    def _prepare_with_seed(self, shape: tuple[int, int, int]) -> None:
         raise NotImplementedError
 
     # Declaring.
 
-    def _declare(self, name: str) -> None:
-        if vars(self).get("_preparing") and name not in self._before_prepare:
+    def _declare_attribute(self, name: str) -> None:
+        if vars(self).get("_inside_prepare") and name not in self._before_prepare:
             tables = {table: getattr(self, table) for table in _TABLES}
             self._before_prepare[name] = {table: held[name] for table, held in tables.items() if name in held}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._declare(name)
+        self._declare_attribute(name)
         super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._declare(name)
+        self._declare_attribute(name)
         if vars(self).get(name, ...) is None:  # `self.name = None` in `__init__` held its place
             del vars(self)[name]
         super().register_buffer(name, tensor, persistent)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._declare(name)
+        self._declare_attribute(name)
         super().register_parameter(name, param)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        self._declare(name)
+        self._declare_attribute(name)
         super().add_module(name, module)
 
     # Forgetting.
@@ -79,9 +81,11 @@ class LearnedState(nn.Module):
             self._initially_none = [(module, name) for module, name, buffer in buffers if buffer is None]
 
     def _restart(self, shape: tuple[int, ...]) -> None:
-        """Undo what `_prepare` declared, and run it anew if there is a shape."""
+        """Undo what `_prepare_with_seed` declared, and run it anew if there is a shape."""
         self._remember_start()
         for name, before in self._before_prepare.items():
+            if "__dict__" in before and not isinstance(getattr(self, name, None), _STATE):
+                continue  # a setting from `__init__`, or a flag that makes some work happen only once
             for table in _TABLES:
                 if table in before:
                     getattr(self, table)[name] = before[table]
@@ -93,17 +97,17 @@ class LearnedState(nn.Module):
         if self._anchor.dtype in _HALF_PRECISION:  # whether it trains, and so needs float32, may have changed
             self.to(self._anchor)
         if shape:
-            vars(self)["_preparing"] = True
+            vars(self)["_inside_prepare"] = True
             try:
                 for name, member in (item for kind in type(self).__mro__ for item in vars(kind).items()):
                     if isinstance(member, cached_property):  # it is filled without an assignment
-                        self._declare(name)
-                self._prepare((shape[0], shape[1], shape[2]))
+                        self._declare_attribute(name)
+                self._prepare_with_seed((shape[0], shape[1], shape[2]))
             finally:
-                vars(self)["_preparing"] = False
+                vars(self)["_inside_prepare"] = False
             self.to(self._anchor)
 
-    def _forget(self) -> None:
+    def _load_initial_state(self) -> None:
         with self._call_lock:
             if self._initial is not None:
                 self.load_state_dict(self._initial | {name: self.get_buffer(name) for name in self._constant_names})

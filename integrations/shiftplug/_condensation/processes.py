@@ -55,7 +55,7 @@ class ProcessGroup:
 
 
 _ALONE = ProcessGroup()
-_processes = ContextVar("team", default=_ALONE)
+_processes = ContextVar("processes", default=_ALONE)
 current_processes = _processes.get
 
 

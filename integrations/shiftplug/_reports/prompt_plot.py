@@ -28,18 +28,21 @@ def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], captio
         shown = list(domains.items())[:_MOST_DOMAINS]
         blocks += [(method, shown[start : start + _ACROSS]) for start in range(0, len(shown), _ACROSS)]
     across = max(len(block) for _, block in blocks)
-    lines = max(seen.summary.count(";") for _, block in blocks for _, seen in block)
+    lines = max(preview.summary.count(";") for _, block in blocks for _, preview in block)
     figure = Figure(figsize=(max(1.7 * across, 5), (5.6 + 0.16 * lines) * len(blocks)), layout="constrained")
     grid = figure.add_gridspec(3 * len(blocks), across)
     for index, (method, block) in enumerate(blocks):
-        for column, (name, seen) in enumerate(block):
-            said = [f"class {int(p.argmax())}, {float(p.max()):.1%}" for p in seen.probabilities]
-            change = seen.images[1:] - seen.images[:1]
+        for column, (name, preview) in enumerate(block):
+            answers = [f"class {int(p.argmax())}, {float(p.max()):.1%}" for p in preview.probabilities]
+            change = preview.images[1:] - preview.images[:1]
             most = float(change.abs().max())
             for row, (image, title) in enumerate(
                 [
-                    (seen.images[:1], f"{name}\nbefore: {said[0]}"),
-                    (seen.images[1:], "\n".join([f"{method}: {said[1]}", *filter(None, seen.summary.split("; "))])),
+                    (preview.images[:1], f"{name}\nbefore: {answers[0]}"),
+                    (
+                        preview.images[1:],
+                        "\n".join([f"{method}: {answers[1]}", *filter(None, preview.summary.split("; "))]),
+                    ),
                     (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.3g}/255"),
                 ]
             ):

@@ -32,7 +32,7 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         super().__init__(model, seed=seed)
-        self.options = self.options_type(**options)
+        self.given = self.options_type(**options)
         use_batch_statistics(self.model)
         if not self.trainable(self.model):
             raise ShiftplugError(
@@ -51,9 +51,9 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.classes = self.model.count_classes(shape)
-        preset = self.options.preset or choose_preset(shape)
-        left_out = {name: value for name, value in self.defaults(preset).items() if getattr(self.options, name) is None}
-        self.options = replace(self.options, preset=preset, **left_out)
+        preset = self.given.preset or choose_preset(shape)
+        left_out = {name: value for name, value in self.defaults(preset).items() if getattr(self.given, name) is None}
+        self.options = replace(self.given, preset=preset, **left_out)
         self.provenance["options"] = option_values(self.options)
 
         weights, lr = self.trainable(self.model), cast(float, self.options.lr)

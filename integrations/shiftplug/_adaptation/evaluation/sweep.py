@@ -97,7 +97,7 @@ class Sweep:
                     stream.cache(progress)
             with bar(config.name.ljust(width) + (f" (run {number} of {runs})" if runs > 1 else "")) as progress:
                 report, kept = self._play(config, stream, progress, finished, previews, save_state)
-            yield replace(report, method=config.name), kept  # as spelt, with any owner
+            yield replace(report, method=config.name), kept  # as the user wrote it, with any owner
 
     def _play(
         self,
@@ -139,9 +139,9 @@ class Sweep:
 
 def preview_prompt(method: Method, images: Tensor) -> PromptPreview:
     """Of a batch's first image. The backbone sees the whole batch, since it may use its statistics."""
-    told = method.inspect(images)
-    prompted = told["prompted"]
+    details = method.inspect(images)
+    prompted = details["prompted"]
     with torch.no_grad():
         logits = [method.model(images.to(prompted))[0], method.predict(images)[0]]
     pair = torch.stack([images[0].float().cpu(), prompted[0].float().cpu()])
-    return PromptPreview(pair, torch.stack(logits).float().softmax(dim=1).cpu(), told.get("summary", ""))
+    return PromptPreview(pair, torch.stack(logits).float().softmax(dim=1).cpu(), details.get("summary", ""))
