@@ -29,7 +29,7 @@ _GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded
 _being_loaded: ContextVar[Mapping[str, Tensor] | None] = ContextVar("being_loaded", default=None)
 
 
-class Method(LearnedState):
+class Method(LearnedState, nn.Module):
     """A classifier that adapts as it predicts. This class keeps the contract; a subclass is its algorithm.
 
     A subclass overrides any of `prepare`, `classify`, `step` and `describe`. It declares what it learns as any module

@@ -54,7 +54,7 @@ def global_generators(device: torch.device | None = None) -> dict[str, RandomGen
         if hasattr(backend, "default_generators"):
             index = torch.empty(0, device=device).device.index  # this also starts the backend, which makes them
             generators[name] = backend.default_generators[index]
-        else:
+        elif hasattr(backend, "get_rng_state"):
             generators[name] = _BackendGenerator(backend, device)
     return generators
 

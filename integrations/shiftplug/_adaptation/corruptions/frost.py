@@ -2,8 +2,8 @@
 
 import functools
 import math
-from importlib.metadata import distribution
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from shiftplug._adaptation.corruptions import filters
 PICTURES = 5
 
 # For each photograph: its width and height, its mean colour, and the deviation of its brightness.
-_LOOKS = [
+_PHOTOGRAPH_STATISTICS = [
     ((900, 600), (0.30, 0.58, 0.65), 0.07),
     ((560, 315), (0.79, 0.81, 0.84), 0.09),
     ((560, 315), (0.79, 0.81, 0.84), 0.09),
@@ -25,8 +25,14 @@ _PIXELS_A_CRYSTAL = 60
 
 
 @functools.cache
+def _photograph_folder() -> Path | None:
+    """Their folder. Its package is never imported."""
+    package = find_spec("imagecorruptions")
+    return Path(package.origin).with_name("frost") if package and package.origin else None
+
+
 def has_photographs() -> bool:
-    return find_spec("imagecorruptions") is not None
+    return _photograph_folder() is not None
 
 
 @functools.lru_cache(2 * PICTURES)
@@ -41,15 +47,14 @@ def frost_picture(number: int, photograph: bool, scale: float, height: int, widt
 
 
 def _photograph(number: int) -> Image.Image:
-    name = f"imagecorruptions/frost/frost{number}.{'png' if number <= 3 else 'jpg'}"
-    with Image.open(str(distribution("imagecorruptions-imaug").locate_file(name))) as picture:  # no need to import it
+    with Image.open(f"{_photograph_folder()}/frost{number}.{'png' if number <= 3 else 'jpg'}") as picture:
         return picture.convert("RGB")
 
 
 @functools.cache
 def _drawn(number: int) -> Image.Image:
     """Feathery crystals over a cloud, with the colour and contrast of the photograph of that number."""
-    (width, height), colour, deviation = _LOOKS[number - 1]
+    (width, height), colour, deviation = _PHOTOGRAPH_STATISTICS[number - 1]
     rng, canvas = np.random.default_rng(number), Image.new("L", (width, height), 128)
     pen = ImageDraw.Draw(canvas)
     for _ in range(width * height // _PIXELS_A_CRYSTAL):

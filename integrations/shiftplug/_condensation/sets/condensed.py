@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from shiftplug._condensation.moments import channel_moments
 from shiftplug._condensation.sets.contents import SetContents, fields_of
@@ -25,7 +26,7 @@ from shiftplug._data.arrays import as_labels, class_names
 _EXPORTS = {"imagefolder": write_folder_export, "npz": write_npz_export, "dc": write_dc_file}
 
 
-class CondensedSet(SetContents):
+class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
     """A few images that stand for a data set. It is a torch Dataset of (image, label) pairs.
 
     Args:
