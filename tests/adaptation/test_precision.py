@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shiftplug import adapt
+from shiftplug import Method, adapt
 from shiftplug._adaptation.contract_stream import classifier, drifting_stream
 from support import snapshot
 
@@ -37,3 +37,12 @@ def test_a_method_that_trains_nothing_really_is_in_half_precision():
     method = adapt("source", classifier(3)).half()
     assert {weight.dtype for weight in method.parameters()} == {torch.float16}
     assert method(images).equal(model(images))
+
+
+@pytest.mark.parametrize("name", [*LEARNERS, "vdp-plus"])
+def test_a_state_that_was_saved_in_half_precision_continues_identically(name, tmp_path):
+    stream, first = drifting_stream()[:3], adapt(name, classifier(3), **LEARNERS.get(name, {})).half()
+    for images in stream[:2]:
+        first(images)
+    first.save(tmp_path / "state")
+    assert Method.load(tmp_path / "state", classifier(3)).half()(stream[2]).equal(first(stream[2]))

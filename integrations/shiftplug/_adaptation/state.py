@@ -133,11 +133,16 @@ class LearnedState(nn.Module):
             before = dict(self.named_parameters())
             trains, anchor = any(weight.requires_grad for weight in before.values()), self._anchor
             constants = [self.get_buffer(name) for name in self._constant_names]
+            # A model that is not trained is rounded, as it is when moved before `prepare` has made anything to train.
+            model_trains = any(weight.requires_grad for weight in self.model.parameters())
+            frozen = set() if model_trains else {*self.model.parameters(), *self.model.buffers()}
 
             def convert(tensor: Tensor) -> Tensor:
                 moved = fn(tensor)
                 keeps_float32 = (trains and tensor is not anchor) or any(tensor is each for each in constants)
-                return tensor.float().to(moved.device) if keeps_float32 and moved.dtype in _HALF_PRECISION else moved
+                if keeps_float32 and moved.dtype in _HALF_PRECISION:
+                    return (moved if tensor in frozen else tensor).float().to(moved.device)
+                return moved
 
             super()._apply(convert, recurse)
             follow_parameters(self, {weight: self.get_parameter(name) for name, weight in before.items()})
