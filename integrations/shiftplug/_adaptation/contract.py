@@ -117,7 +117,8 @@ def moves(subject: MethodUnderTest) -> None:
         _play(moved, stream[:played])
         answers = _play(moved.to(torch.float64), [images.double() for images in stream[played:]])
         require({answer.dtype for answer in answers} == {torch.float64}, "the logits are not float64 after to()")
-        near = answers[0].float().allclose(expected[played], atol=1e-3, rtol=0)  # later ones may round their own way
+        tolerance = 1e-3 if subject.device.type == "cpu" else 5e-2  # a GPU may multiply float32 to three digits
+        near = answers[0].float().allclose(expected[played], atol=tolerance, rtol=0)  # later ones drift by rounding
         require(near, f"its logits differ in float64, when moved after {played} batches")
         moved.reset()
         require(moved(stream[0].double()).dtype == torch.float64, "reset() undid to()")
