@@ -1,5 +1,6 @@
 """The demo: both jobs on scikit-learn's 8 x 8 digits. It picks plugins by name, as a user would."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ from shiftplug._data.arrays import ArraySet, from_arrays
 from shiftplug._reports.error_plots import save_stream_picture
 from shiftplug._reports.results import Report, Score
 
-# They are chosen with their owner, so that another plugin's use of a name cannot stop the demo.
+# These and the providers are chosen with their owner, so that another plugin's use of a name cannot stop the demo.
 METHODS = ("source", "norm", "vdp", "vdp-plus")
-PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc-fast": {"iterations": 100}}
 
 _TRAINING_IMAGES = 1197  # of 1,797
 _EPOCHS = 10
@@ -92,11 +92,17 @@ def compare_methods(
 
 
 def compare_providers(
-    train: ArraySet, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
+    providers: Mapping[str, Mapping[str, Any]],
+    train: ArraySet,
+    test: ArraySet,
+    folder: Path,
+    seed: int,
+    device: torch.device,
+    bar: ProgressBar,
 ) -> tuple[list[dict[str, Any]], list[Score]]:
-    """Make, save and score a set of one image a class with each provider."""
+    """Make, save and score a set of one image a class with each of `providers`, and its options."""
     sets, scores = [], []
-    for name, options in PROVIDERS.items():
+    for name, options in providers.items():
         with bar(f"Making {name}'s set") as progress:
             small = provide(f"shiftplug:{name}", train, ipc=1, seed=seed, device=device, progress=progress, **options)
         sets.append(save_with_contact_sheet(small, folder / f"{name}.safetensors"))

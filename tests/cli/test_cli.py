@@ -1,5 +1,7 @@
 import functools
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from PIL import Image
 import shiftplug
 from shiftplug import _demo
 from shiftplug._reports.tables import as_text, error_tables
+from shiftplug.cli._demo import PROVIDERS
 from support import FIXTURES, toy_data, write_folder
 
 EVALUATE = "evaluate --model support:Net --data toy.npz --method"
@@ -138,7 +141,7 @@ def keys(record, prefix=""):
 def test_the_demo_does_both_jobs(shortened, run, monkeypatch):
     if shortened:
         monkeypatch.setattr(_demo, "score", functools.partial(shiftplug.score, epochs=30))
-        monkeypatch.setitem(_demo.PROVIDERS, "dc-fast", {"iterations": 15})
+        monkeypatch.setitem(PROVIDERS, "dc-fast", {"iterations": 15})
     status, out, _ = run("demo --json demo.json")
     assert status == 0
     results = json.loads(Path("demo.json").read_text())
@@ -152,3 +155,11 @@ def test_the_demo_does_both_jobs(shortened, run, monkeypatch):
         Image.open(f"shiftplug-demo/{name}.png").verify()
     # Whatever a program could read from a version 1 file is still written.
     assert keys(results) >= keys(json.loads((FIXTURES / "results-v1.json").read_text()))
+
+
+@pytest.mark.parametrize("command", ["condense --data mnist --ipc 1 --out file/set", "demo --out file/demo"])
+def test_a_bad_output_is_refused_before_torch_is_imported(command, tmp_path):
+    (tmp_path / "file").touch()
+    code = f"import sys; from shiftplug.cli._app import main; print(main({command.split()}), 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (done.stdout.split(), "cannot write file" in done.stderr) == (["1", "False"], True)

@@ -87,8 +87,9 @@ def test_a_run_with_dropout_there_resumes_within_an_iteration(fake, tmp_path):
 @pytest.mark.parametrize(("arch", "chunks"), [("convnet", [128, 256, 2048]), ("resnet18", [64, 128, 1024])])
 def test_a_pass_is_sized_for_the_device_and_the_network(arch, chunks, fake, monkeypatch):
     """The ConvNet's layers give 2.2 MB for an image, and ResNet-18's 6.0. Twice that must fit in a quarter."""
-    network, found = build_network(arch, (3, 32, 32), 10).to(fake), []
+    found = []
     for gigabytes in (4, 8, 80):
+        network = build_network(arch, (3, 32, 32), 10).to(fake)  # a network remembers its chunk on a device
         monkeypatch.setattr(fake_device.Backend, "memory", gigabytes * 2**30)
         found.append(Backprop().chunk_for(network, (3, 32, 32), fake))
     assert found == chunks

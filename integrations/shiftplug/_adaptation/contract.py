@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.contract_stream import BATCH_SIZE, CLASSES, classifier, drifting_stream, scenes
 from shiftplug._adaptation.method import Method, seeds_globals
+from shiftplug._adaptation.optimizers import plain_attributes
 from shiftplug._core.plugins.contract import (
     Inconclusive,
     changes_since,
@@ -229,11 +230,8 @@ def reset(subject: MethodUnderTest) -> None:
 
 def _plain_numbers(method: nn.Module) -> dict[str, str]:
     """The tensors, arrays and floats in plain attributes, each as text that tells its value exactly."""
-    attributes = (
-        (f"{path}.{name}", value) for path, part in method.named_modules() for name, value in vars(part).items()
-    )
-    numbers = {name.lstrip("."): value for name, value in attributes if isinstance(value, Tensor | np.ndarray | float)}
-    return {name: repr(value if isinstance(value, float) else value.tolist()) for name, value in numbers.items()}
+    numbers = plain_attributes(method, Tensor | np.ndarray | float)
+    return {name: repr(value if isinstance(value, float) else value.tolist()) for name, value in numbers}
 
 
 def state(subject: MethodUnderTest) -> None:

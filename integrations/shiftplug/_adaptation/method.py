@@ -180,9 +180,8 @@ class Method(LearnedState, nn.Module):
             try:
                 if first:
                     self._restart(tuple(images.shape[1:]))
-                precision = torch.float32 if self._trains_in_half_precision() else self._anchor.dtype
                 # A copy: a tensor made in inference mode cannot join a graph.
-                batch = images.detach().to(self._anchor.device, precision, copy=True)
+                batch = images.detach().to(self._anchor.device, self._working_precision(), copy=True)
                 if not torch.stack(batch.aminmax()).isfinite().all():  # one pass, and NaN carries through it
                     raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
                 with self._random_state_for_keys(1, self.batches):

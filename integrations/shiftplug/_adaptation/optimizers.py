@@ -1,6 +1,7 @@
 """A method's optimizers and learning-rate schedulers as named tensors, so that safetensors can hold them."""
 
 from collections.abc import Iterator, Mapping
+from types import UnionType
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shiftplug._core.tensor_files import load_optimizer_state
 
-def _attributes(root: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:
+
+def plain_attributes(root: nn.Module, kind: type | UnionType) -> Iterator[tuple[str, Any]]:
+    """Those of `root` and of the modules in it that are of `kind`, by dotted name. PyTorch saves none of them."""
     for path, module in root.named_modules():
         yield from (
             (f"{path}.{name}".lstrip("."), each) for name, each in vars(module).items() if isinstance(each, kind)
@@ -19,10 +23,10 @@ def _attributes(root: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:
 def optimizer_tensors(root: nn.Module, prefix: str) -> dict[str, Tensor]:
     """The state of each optimizer and scheduler that is an attribute of `root` or of a module in it."""
     tensors: dict[str, Tensor] = {}
-    for name, optimizer in _attributes(root, Optimizer):
+    for name, optimizer in plain_attributes(root, Optimizer):
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"{prefix}{name}.{index}.{key}": torch.as_tensor(value) for key, value in state.items()}
-    for name, scheduler in _attributes(root, LRScheduler):
+    for name, scheduler in plain_attributes(root, LRScheduler):
         rates = [float(group["lr"]) for group in scheduler.optimizer.param_groups]
         for key, value in (scheduler.state_dict() | {"rates": rates}).items():
             numbers = value if isinstance(value, list) else [value]
@@ -39,13 +43,9 @@ def load_optimizer_tensors(root: nn.Module, state_dict: dict[str, Tensor], prefi
         start = f"{prefix}{name}."
         return {key.removeprefix(start): state_dict.pop(key) for key in list(state_dict) if key.startswith(start)}
 
-    for name, optimizer in _attributes(root, Optimizer):
-        state: dict[int, dict[str, Tensor]] = {}
-        for saved, value in taken(name).items():
-            index, _, key = saved.partition(".")
-            state.setdefault(int(index), {})[key] = value.clone()
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    for name, scheduler in _attributes(root, LRScheduler):
+    for name, optimizer in plain_attributes(root, Optimizer):
+        load_optimizer_state(optimizer, taken(name))
+    for name, scheduler in plain_attributes(root, LRScheduler):
         numbers: dict[str, Any] = {key: value.tolist() for key, value in taken(name).items()}
         for group, rate in zip(scheduler.optimizer.param_groups, numbers.pop("rates", ()), strict=False):
             group["lr"] = rate
@@ -54,7 +54,7 @@ def load_optimizer_tensors(root: nn.Module, state_dict: dict[str, Tensor], prefi
 
 def follow_parameters(root: nn.Module, moved: Mapping[Tensor, Tensor]) -> None:
     """After `.to()`, which may have replaced each parameter by `moved`'s, bring the optimizers along."""
-    for _, optimizer in _attributes(root, Optimizer):
+    for _, optimizer in plain_attributes(root, Optimizer):
         state = optimizer.state_dict()
         for group in optimizer.param_groups:
             group["params"][:] = [moved.get(parameter, parameter) for parameter in group["params"]]

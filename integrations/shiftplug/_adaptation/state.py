@@ -124,6 +124,9 @@ class LearnedState(nn.Module):
     def _trains_in_half_precision(self) -> bool:
         return self._anchor.dtype in _HALF_PRECISION and any(weight.requires_grad for weight in self.parameters())
 
+    def _working_precision(self) -> torch.dtype:
+        return torch.float32 if self._trains_in_half_precision() else self._anchor.dtype
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A method that trains stays in float32, and only runs its model in half precision.
 
@@ -196,7 +199,7 @@ class LearnedState(nn.Module):
     def _resize_buffers(self, state_dict: Mapping[str, Tensor], prefix: str) -> None:
         """A buffer outside the model takes the shape that was saved, since it may grow, or begin as None."""
         in_model = set(self.model.modules())
-        precision = torch.float32 if self._trains_in_half_precision() else self._anchor.dtype
+        precision = self._working_precision()
         for path, module in self.named_modules():
             for name, buffer in () if module in in_model else list(module._buffers.items()):
                 saved = state_dict.get(prefix + f"{path}.{name}".lstrip("."))

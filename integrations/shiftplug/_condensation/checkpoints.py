@@ -17,7 +17,7 @@ from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.files import check_writable
 from shiftplug._core.random_state import RandomGenerator
 from shiftplug._core.records import json_safe
-from shiftplug._core.tensor_files import read_tensors, write_tensors
+from shiftplug._core.tensor_files import load_optimizer_state, read_tensors, write_tensors
 
 FORMAT = "shiftplug.checkpoint"
 VERSION = 1
@@ -39,11 +39,7 @@ def _fill(part: RunState, tensors: Mapping[str, Tensor]) -> None:
     if isinstance(part, nn.Module):
         part.load_state_dict(tensors)
     elif isinstance(part, torch.optim.Optimizer):
-        state: dict[int, dict[str, Tensor]] = {}
-        for name, value in tensors.items():
-            at, _, key = name.partition(".")
-            state.setdefault(int(at), {})[key] = value.clone()
-        part.load_state_dict(part.state_dict() | {"state": state})
+        load_optimizer_state(part, tensors)
     elif isinstance(part, Tensor):
         part.detach().copy_(tensors["value"].view_as(part))
     elif tensors:  # a run that began on another device has no state for this one's generator

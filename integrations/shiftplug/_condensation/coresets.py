@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -25,17 +26,15 @@ def random(data: ClassImages, *, ipc: int, run: Run) -> CondensedSet:
 
 
 def herding(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
-    data = data.to(run.device)
-    return _choose(data, run, epochs, lambda network, label, _: herd(_features(network, data, label), ipc))
+    return _choose(data, run, epochs, lambda features, _: herd(features(), ipc))
 
 
 def k_center(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
-    data = data.to(run.device)
-    return _choose(data, run, epochs, lambda network, label, _: farthest_first(_features(network, data, label), ipc))
+    return _choose(data, run, epochs, lambda features, _: farthest_first(features(), ipc))
 
 
 def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
-    return _choose(data.to(run.device), run, epochs, lambda network, label, forgotten: most_forgotten(forgotten, ipc))
+    return _choose(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
 
 
 def herd(features: Features, ipc: int) -> Tensor:
@@ -80,15 +79,16 @@ def _features(network: nn.Sequential, data: ClassImages, label: int) -> Features
 
 
 def _choose(
-    data: ClassImages, run: Run, epochs: int, pick: Callable[[nn.Sequential, int, Tensor], Tensor]
+    data: ClassImages, run: Run, epochs: int, pick: Callable[[Callable[[], Features], Tensor], Tensor]
 ) -> CondensedSet:
-    """The rows that `pick` gives for each class. `data` is on the run's device already."""
+    """`pick` gives a class's rows, from a function for their features and from how often each was forgotten."""
+    data = data.to(run.device)
     steps = steps_on_all(data, epochs)
     total = steps + len(data)
     run.restore()  # every process must look, even one that will find the network in its cache
     network, forgotten = cached_convnet(data, epochs, run.seed, run.device, lambda n, _: run.progress(n, total), run)
     images = []
     for label, counts in enumerate(forgotten.split(data.counts)):
-        images.append(data.images(label, pick(network, label, counts)))
+        images.append(data.images(label, pick(partial(_features, network, data, label), counts)))
         run.progress(steps + label + 1, total)
     return CondensedSet(torch.cat(images), torch.arange(len(data)).repeat_interleave(len(images[0])))

@@ -1,4 +1,4 @@
-"""The files that `shiftplug condense` and `export` write. A set is saved before its checkpoint is deleted."""
+"""The files that `shiftplug condense` writes. A set is saved before its checkpoint is deleted."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,26 +6,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
+from shiftplug._condensation.paths import checkpoint_path, contact_sheet_path
 from shiftplug._condensation.processes import sharded
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.sets.dc_file import usual_name
 from shiftplug._condensation.stored_images import training_shape
-from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.score_plots import save_contact_sheet, save_loss_plot
 
 _LARGE = 128  # pixels a side
-
-
-def contact_sheet_path(out: Path) -> Path:
-    return out.with_suffix(".png")
-
-
-def checkpoint_path(out: Path) -> Path:
-    return out.with_name(f"{out.name}.checkpoint")
 
 
 def condense_to_file(
@@ -76,11 +67,3 @@ def save_with_contact_sheet(small: CondensedSet, out: Path) -> dict[str, Any]:
         "shape": list(small.images.shape[1:]),
         "provenance": small.provenance,
     }
-
-
-def export_path(small: CondensedSet, file: Path, format: str) -> Path:
-    """Where the set of `file` is exported to, if the user names no place."""
-    name = {"dc": usual_name(small), "npz": f"{file.stem}.npz"}.get(format, f"{file.stem}-images")
-    if (out := file.with_name(name)).is_file():  # it may be the very data that the set was made from
-        raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
-    return out

@@ -20,9 +20,8 @@ def write_tensors(
     path: PathLike, name: str, version: int, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]
 ) -> None:
     metadata = {"format": name, "version": str(version)} | {key: json.dumps(json_safe(v)) for key, v in fields.items()}
-    copies = {
-        key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()
-    }  # none shared
+    # Copies, since safetensors refuses tensors that share memory.
+    copies = {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()}
     write_atomically(path, safetensors.torch.save(copies, metadata))
 
 
@@ -42,3 +41,12 @@ def read_tensors(
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         what = name.removeprefix("shiftplug.").replace("-", " ")
         raise ShiftplugError(f"cannot read {path} as a {what}: {describe_error(error)}") from error
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
+    """Replace its state by copies of `tensors`, which are named "INDEX.KEY", as in "0.exp_avg"."""
+    state: dict[int, dict[str, Tensor]] = {}
+    for name, value in tensors.items():
+        index, _, key = name.partition(".")
+        state.setdefault(int(index), {})[key] = value.clone()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import shiftplug
+from shiftplug._condensation.paths import checkpoint_path, contact_sheet_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_ipc
 from shiftplug._core.plugins.option_pairs import parse_options
@@ -37,10 +38,10 @@ def condense(
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
     check_picture(plot)
-
-    from shiftplug._condensation.job import checkpoint_path, condense_to_file, contact_sheet_path
-
     arguments.check_outputs([out, contact_sheet_path(out), checkpoint_path(out), json_file, plot], inputs=[data])
+
+    from shiftplug._condensation.job import condense_to_file
+
     train = shiftplug.load_data(data, split="train", root=root, size=sides)
     saved = condense_to_file(
         provider, train, out, ipc=ipc, options=options, seed=seed, device=device, plot=plot, bar=progress_bar

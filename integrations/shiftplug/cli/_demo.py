@@ -2,13 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from shiftplug._reports.tables import error_tables, score_table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, progress_bar, show, write_results
+
+PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc-fast": {"iterations": 100}}
 
 
 def demo(
@@ -19,11 +21,12 @@ def demo(
     json_file: arguments.Json = None,
 ) -> None:
     """Run both jobs on scikit-learn's digits, with nothing to download."""
-    from shiftplug._core.runtime import choose_device
-    from shiftplug._demo import PROVIDERS, compare_methods, compare_providers, digits
-
     pictures = [out / f"{name}.png" for name in ("drift", *PROVIDERS)]
     arguments.check_outputs([*pictures, *(out / f"{name}.safetensors" for name in PROVIDERS), json_file])
+
+    from shiftplug._core.runtime import choose_device
+    from shiftplug._demo import compare_methods, compare_providers, digits
+
     on, screen, (train, test) = choose_device(device), console(json_file), digits(seed)
 
     screen.print("1. Train a classifier on clean digits, then let its input drift.\n", style="bold")
@@ -31,7 +34,7 @@ def demo(
     show(screen, *error_tables(reports, screen.width))
 
     screen.print(f"2. Reduce {len(train):,} digits to one a class, then train on those ten.\n", style="bold")
-    sets, scores = compare_providers(train, test, out, seed, on, progress_bar)
+    sets, scores = compare_providers(PROVIDERS, train, test, out, seed, on, progress_bar)
     show(screen, score_table(scores))
 
     screen.print(f"Pictures: {', '.join(map(str, pictures))}")

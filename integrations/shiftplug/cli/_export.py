@@ -26,7 +26,7 @@ def export(
         raise ShiftplugError("--out takes the name of a folder or a file, not '-'")
     moments = {"mean": arguments.numbers("--mean", mean, float), "std": arguments.numbers("--std", std, float)}
 
-    from shiftplug._condensation.job import export_path
+    from shiftplug._condensation.sets.files import export_path
     from shiftplug._condensation.sets.folder_export import clipped_share
 
     small = shiftplug.CondensedSet.load(file, index=index, **moments)

@@ -128,6 +128,6 @@ class Regenerated(CorruptedSet):
 def _frost_is_drawn() -> bool:
     from shiftplug._adaptation.corruptions import frost  # SciPy is slow to import
 
-    if not frost.has_photographs():
+    if drawn := not frost.has_photographs():
         warnings.warn('frost is drawn; for the benchmark\'s photographs, pip install "shiftplug[frost]"', stacklevel=1)
-    return not frost.has_photographs()
+    return drawn

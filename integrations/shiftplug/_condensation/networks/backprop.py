@@ -28,7 +28,7 @@ _GPU_PIXELS = 2**21
 _GPU_SHARE = 0.25  # of the device's memory, that one pass may take
 _COPIES = 2  # of each layer's output at the peak of a pass: itself, and its gradient
 
-_activation_sizes: WeakKeyDictionary[nn.Module, dict[tuple[int, ...], int]] = WeakKeyDictionary()
+_accelerator_chunks: WeakKeyDictionary[nn.Module, dict[tuple[torch.device, tuple[int, ...]], int]] = WeakKeyDictionary()
 
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
@@ -161,11 +161,11 @@ def _features(network: nn.Module, images: Tensor) -> Tensor:
 
 def _accelerator_chunk(network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
     """As many images as fit in a share of the device's memory. A power of two, so that similar cards agree."""
-    sizes = _activation_sizes.setdefault(network, {})
-    if tuple(shape) not in sizes:
-        sizes[tuple(shape)] = _activation_bytes(network, shape)
-    fitting = max(1, int(_GPU_SHARE * total_memory(device)) // (_COPIES * sizes[tuple(shape)]))
-    return min(2 ** (fitting.bit_length() - 1), max(1, _GPU_PIXELS // (shape[1] * shape[2])))
+    chunks, key = _accelerator_chunks.setdefault(network, {}), (device, tuple(shape))
+    if key not in chunks:
+        fitting = max(1, int(_GPU_SHARE * total_memory(device)) // (_COPIES * _activation_bytes(network, shape)))
+        chunks[key] = min(2 ** (fitting.bit_length() - 1), max(1, _GPU_PIXELS // (shape[1] * shape[2])))
+    return chunks[key]
 
 
 @torch.no_grad()

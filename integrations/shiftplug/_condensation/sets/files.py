@@ -1,4 +1,4 @@
-"""Tells the files that hold condensed sets apart, and reads each kind."""
+"""Tells the files that hold condensed sets apart, reads each kind, and names an export."""
 
 import zipfile
 from collections.abc import Callable, Sequence
@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from shiftplug._condensation.sets.contents import FIELDS
-from shiftplug._condensation.sets.dc_file import read_dc_file
+from shiftplug._condensation.sets.contents import FIELDS, SetContents
+from shiftplug._condensation.sets.dc_file import read_dc_file, usual_name
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.files import PathLike
 from shiftplug._core.tensor_files import read_tensors
@@ -66,3 +66,11 @@ def _from_dc_file(file: Path, given: tuple[Numbers, Numbers], usual: tuple[Numbe
         fields | {"images": images.float() * scale + shift, "labels": labels, "mean": mean, "std": std}
         for images, labels in sets
     ]
+
+
+def export_path(small: SetContents, file: Path, format: str) -> Path:
+    """Where the set of `file` is exported to, if the user names no place."""
+    name = {"dc": usual_name(small), "npz": f"{file.stem}.npz"}.get(format, f"{file.stem}-images")
+    if (out := file.with_name(name)).is_file():  # it may be the very data that the set was made from
+        raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
+    return out
