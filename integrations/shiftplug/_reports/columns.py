@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shiftplug._reports.comparison import Comparison
-from shiftplug._reports.records import ReportFields
+from shiftplug._reports.records import ReportFields, batch_times
+
+_TIMES = ("median s", "p99 s", "worst s")
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,16 @@ class Column:
     means: Sequence[float | None]  # over seeds, for each row
     deviations: Sequence[float | None]  # their sample deviation; None for one seed
     format: str = ".1f"
+    marks: Sequence[str] = ()  # in a domain's column, for each row: whether it is worse than `source`
 
     def cells(self, plus_minus: str | None = None) -> list[str]:
-        """With `plus_minus`, each mean is followed by its deviation."""
+        """With `plus_minus`, each mean is followed by its deviation. Any mark comes last."""
+        marks = self.marks or [""] * len(self.means)
         return [
             ("" if mean is None else format(mean, self.format))
             + (f" {plus_minus} {deviation:{self.format}}" if plus_minus and deviation is not None else "")
-            for mean, deviation in zip(self.means, self.deviations, strict=True)
+            + mark
+            for mean, deviation, mark in zip(self.means, self.deviations, marks, strict=True)
         ]
 
 
@@ -38,18 +43,22 @@ def columns_of(comparison: Comparison) -> Columns:
         return Column(name, means, [statistics.stdev(values) if len(values) > 1 else None for values in rows], format)
 
     def domain(name: str) -> Column:
-        return column(name, lambda report: report.errors[name])
+        marks = [row.marks.get(name, "") for row in comparison.rows]
+        return replace(column(name, lambda report: report.errors[name]), marks=marks)
 
     def of_round(index: int) -> Callable[[ReportFields], float | None]:
         return lambda report: report.round_errors[index] if len(report.round_errors) > 1 else None
 
     exact = [None] * len(comparison.rows)
     seeds = [len(row.reports) for row in comparison.rows]
+    # Over the batches of all seeds together, so that the worst is the worst of any.
+    times = [batch_times([each for run in row.reports for each in run.batch_seconds]) for row in comparison.rows]
     rest = [
         Column("gain", [row.gain for row in comparison.rows], exact, "+z.1f"),
         column("first round", of_round(0)),
         column("last round", of_round(-1)),
         column("s/batch", lambda report: report.seconds_per_batch, ".3f"),
+        *(Column(name, [row[index] for row in times], exact, ".4f") for index, name in enumerate(_TIMES)),
         column("peak MB", lambda report: report.peak_memory_mb, ".0f"),
         column("shifts", lambda report: None if report.shifts is None else len(report.shifts), ".0f"),
         Column("seeds", seeds if max(seeds) > 1 else exact, exact, ".0f"),

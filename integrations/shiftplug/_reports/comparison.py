@@ -8,8 +8,10 @@ from typing import Any
 
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._reports.records import ReportFields
+from shiftplug._reports.versus_source import LEGEND, is_source, marks, with_versus_source
 
 _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
+_UNSAID = (("rounds", 1), ("keep_classes", None))  # and a row's label these
 _PER_RUN = ("sha256", "seed", "severity")  # of a domain's origin
 
 
@@ -18,6 +20,7 @@ class Row:
     label: str  # the method, and whatever sets this row apart from the others
     reports: Sequence[ReportFields]  # one for each seed
     gain: float | None  # points of error below `source`, on the same images with the same views
+    marks: Mapping[str, str]  # by domain, "" unless it is worse than `source`; empty if that did not run on this stream
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,14 @@ class Comparison:
     domains: Sequence[str]
     rows: Sequence[Row]
 
+    @property
+    def legend(self) -> str:
+        """What the marks mean, if there are any."""
+        return LEGEND if any(mark for row in self.rows for mark in row.marks.values()) else ""
+
 
 def compare(reports: Iterable[ReportFields]) -> list[Comparison]:
-    return [_comparison(group) for group in _grouped(reports, _subject)]
+    return [_comparison(group) for group in _grouped(with_versus_source(reports), _subject)]
 
 
 def _grouped(reports: Iterable[ReportFields], key: Callable[[ReportFields], Any]) -> list[list[ReportFields]]:
@@ -56,10 +64,12 @@ def _options(report: ReportFields) -> dict[str, Any]:
 def _conditions(report: ReportFields) -> dict[str, Any]:
     protocol = report.provenance.get("protocol", {})
     severities = dict.fromkeys(str(origin["severity"]) for origin in _origins(report) if "severity" in origin)
+    kept = protocol.get("keep_classes")
     return {
         "protocol": protocol.get("name"),
         "severity": "/".join(severities) or None,
         **{name: protocol.get(name, _USUAL.get(name)) for name in ("rounds", "batch_size", "limit", "views")},
+        "keep_classes": f"[{','.join(kept)}]" if isinstance(kept, list) else kept,
         "earlier_batches": protocol.get("earlier_batches") or 0,
         "hardware": report.provenance.get("hardware"),
     }
@@ -73,7 +83,19 @@ def _run(report: ReportFields) -> Any:
 def _played(report: ReportFields) -> Any:
     """All that the error of `source` depends on, within a table."""
     conditions = _conditions(report)
-    return conditions["severity"], conditions["limit"], conditions["views"], conditions["protocol"] == "gradual"
+    protocol, limit = conditions["protocol"], conditions["limit"]
+    own_images = protocol in ("gradual", "drift") or (protocol == "video" and limit is not None)
+    labels = report.provenance.get("protocol", {}).get("kept_labels")
+    return conditions["severity"], limit, conditions["views"], protocol if own_images else None, labels
+
+
+def _gain(group: Sequence[ReportFields], sources: Sequence[ReportFields]) -> float | None:
+    """Seeds that draw classes play different images, so `source` must have played each draw."""
+    played, seeds = [_played(report) for report in group], [_run(report)[1] for report in group]
+    alike = [source for source in sources if _played(source) in played]
+    if not all(each in map(_played, alike) for each in played):
+        return None
+    return _mean([source for source in alike if _run(source)[1] in seeds] or alike) - _mean(group)
 
 
 def _varying(records: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -91,20 +113,18 @@ def _as_settings(record: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 def _comparison(reports: Sequence[ReportFields]) -> Comparison:
     groups = _grouped(reports, lambda report: (report.method, _options(report), _conditions(report)))
     groups = [[same[-1] for same in _grouped(group, _run)] for group in groups]
-    sources = [report for group in groups for report in group if report.provenance.get("method") == "source"]
+    sources = [report for group in groups for report in group if is_source(report)]
     varying = _varying([_conditions(report) for report in reports])
 
     rows = []
     for group in groups:
         first = group[0]
         options = _varying([_options(report) for report in reports if report.method == first.method])
-        own = [name for name in varying if name != "rounds" or _conditions(first)[name] != 1]
+        own = [name for name in varying if (name, _conditions(first)[name]) not in _UNSAID]
         label = " ".join(
             [first.method, *_as_settings(_options(first), options), *_as_settings(_conditions(first), own)]
         )
-        alike = [source for source in sources if _played(source) == _played(first)]
-        paired = [source for source in alike if _run(source)[1] in [_run(report)[1] for report in group]]
-        rows.append(Row(label, group, _mean(paired or alike) - _mean(group) if alike else None))
+        rows.append(Row(label, group, _gain(group, sources), marks(group)))
 
     first, origins = reports[0], _origins(reports[0])
     regenerated = any(origin.get("kind") == "regenerated" for origin in origins)

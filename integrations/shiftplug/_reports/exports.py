@@ -32,7 +32,7 @@ def as_csv(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()
 
 
 def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
-    """With several seeds, each error has a column for its deviation."""
+    """With several seeds, each error has a column for its deviation. Marks have their own columns too."""
     records: list[dict[tuple[int, str], str]] = []  # by a column's rank, so that a domain may be called "mean"
     for comparison in comparisons:
         columns = columns_of(comparison)
@@ -44,6 +44,9 @@ def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
                     record[rank, column.name] = f"{round(mean, 4):z.10g}"
                 if rank < 3 and (deviation := column.deviations[index]) is not None:
                     record[4, f"{column.name} sd"] = f"{round(deviation, 4):.10g}"
+            record |= {(6, f"{name} vs source"): mark for name, mark in row.marks.items()}
+            if any(row.marks.values()):
+                record[7, "legend"] = comparison.legend
             records.append(record)
     header = sorted(dict.fromkeys(key for record in records for key in record), key=lambda key: key[0])
     return [[_no_formula(name) for _, name in header], *([record.get(key, "") for key in header] for record in records)]
@@ -65,21 +68,22 @@ def _grid(comparison: Comparison, escape: Callable[[str], str], plus_minus: str)
 
 def _tables(
     comparisons: Sequence[Comparison], scores: Sequence[ScoreFields], escape: Callable[[str], str], plus_minus: str
-) -> Iterator[tuple[str, Sequence[Sequence[str]], int]]:
-    """Each table's caption, its cells, and how many of its columns are text."""
+) -> Iterator[tuple[str, Sequence[Sequence[str]], int, str]]:
+    """Each table's caption, its cells, how many of its columns are text, and any legend."""
     for comparison in comparisons:
-        yield escape(f"Online error (%). {comparison.caption}"), _grid(comparison, escape, plus_minus), 1
+        caption = escape(f"Online error (%). {comparison.caption}")
+        yield caption, _grid(comparison, escape, plus_minus), 1, escape(comparison.legend)
     if scores:
         grid = [[*map(escape, row[:4]), *row[4:]] for row in score_grid(scores, plus_minus)]
-        yield escape("Test accuracy (%)."), grid, 4
+        yield escape("Test accuracy (%)."), grid, 4, ""
 
 
 def as_markdown(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
     blocks = []
-    for caption, (header, *rows), left in _tables(comparisons, scores, _markdown, "±"):
+    for caption, (header, *rows), left, legend in _tables(comparisons, scores, _markdown, "±"):
         rule = ["---"] * left + ["---:"] * (len(header) - left)
         lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
-        blocks.append(f"{caption}\n\n{''.join(lines)}")
+        blocks.append(f"{caption}\n\n{''.join(lines)}" + (f"\n{legend}\n" if legend else ""))
     return "\n".join(blocks)
 
 
@@ -90,7 +94,7 @@ def _markdown(text: str) -> str:
 
 def as_latex(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
-    for caption, grid, left in _tables(comparisons, scores, _latex, r"$\pm$"):
+    for caption, grid, left, legend in _tables(comparisons, scores, _latex, r"$\pm$"):
         header, *rows = (" & ".join(row) + r" \\" for row in grid)
         lines += [
             r"\begin{table*}",
@@ -99,6 +103,7 @@ def as_latex(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = 
             rf"\begin{{tabular}}{{{'l' * left}{'r' * (len(grid[0]) - left)}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",
+            *([rf"\par\smallskip{{\footnotesize {legend}}}"] if legend else []),
             r"\end{table*}",
         ]
     return "\n".join(lines) + "\n"

@@ -1,5 +1,7 @@
 """The plain records that every table and plot is drawn from."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +19,24 @@ class ReportFields:
     batch_errors: list[float] = field(default_factory=list, repr=False)
     starts: list[list[Any]] = field(default_factory=list, repr=False)  # each segment's name and first batch
     shifts: list[int] | None = field(default=None, repr=False)  # the batches at which the method detected one
+    median_batch_seconds: float | None = None
+    p99_batch_seconds: float | None = None
+    worst_batch_seconds: float | None = None
+    batch_seconds: list[float] = field(default_factory=list, repr=False)
+    block_errors: dict[str, list[float]] = field(default_factory=dict, repr=False)  # of each tenth of each domain
+    versus_source: dict[str, dict[str, Any]] | None = field(default=None, repr=False)  # by domain
 
     @property
     def seconds_per_batch(self) -> float | None:
         return self.seconds / len(self.batch_errors) if self.batch_errors else None
+
+
+def batch_times(seconds: Sequence[float]) -> tuple[float | None, float | None, float | None]:
+    """The median, the 99th percentile and the worst. Percentiles are interpolated linearly, as NumPy's are."""
+    if not seconds:
+        return None, None, None
+    p99 = statistics.quantiles(seconds, n=100, method="inclusive")[-1] if len(seconds) > 1 else seconds[0]
+    return round(statistics.median(seconds), 6), round(p99, 6), max(seconds)
 
 
 @dataclass(frozen=True, kw_only=True)

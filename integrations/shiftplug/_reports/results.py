@@ -14,6 +14,7 @@ from shiftplug._reports.comparison import compare
 from shiftplug._reports.records import ReportFields, ScoreFields
 from shiftplug._reports.score_groups import score_grid
 from shiftplug._reports.tables import as_text, error_tables, score_table
+from shiftplug._reports.versus_source import compared, is_source, stream_key
 
 FORMAT = "shiftplug.results"
 VERSION = 1
@@ -35,12 +36,33 @@ class Report(ReportFields):
         batch_errors: The error of each batch.
         starts: Each domain's name, and the number of its first batch.
         shifts: The batches at which the method detected a shift, or None if it does not look for them.
+        median_batch_seconds: The median time of a batch.
+        p99_batch_seconds: Its 99th percentile.
+        worst_batch_seconds: The time of the slowest batch.
+        batch_seconds: The time of each batch.
+        block_errors: The error on each tenth of each domain, in playing order. Sampling error is judged from these.
+        versus_source: None until `compared_with` gives it. For each domain: the `difference` from the error of
+            "source" in points, its 95% `margin`, and the `verdict`: "worse", "higher" or "not higher".
 
     Example:
         >>> report = shiftplug.evaluate(shiftplug.adapt("source", model), {"day": (images, labels)})
         >>> report.images
         {'day': 12}
     """
+
+    def compared_with(self, source: "Report") -> "Report":
+        """Return a copy that has `versus_source`, and whose table marks the domains where it is worse than `source`.
+
+        `source` is the report of the method "source", with the same model on the same stream.
+        """
+        if not (isinstance(source, Report) and is_source(source)):
+            raise ShiftplugError("compared_with takes the Report of the method source")
+        if stream_key(source) != stream_key(self):
+            raise ShiftplugError(
+                "source ran on another stream or model; give both the same domains, protocol, classes, limit, views "
+                "and seed"
+            )
+        return compared(self, source)
 
     def __str__(self) -> str:
         return as_text(*error_tables([self]))

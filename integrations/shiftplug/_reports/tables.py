@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from shiftplug._reports.columns import columns_of
+from shiftplug._reports.columns import Column, columns_of
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.records import ReportFields, ScoreFields
 from shiftplug._reports.score_groups import score_grid
@@ -24,8 +25,21 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], *
     for index, name in enumerate(header):
         made.add_column(Text(name), justify="left" if index < left else "right", overflow="fold")
     for row in rows:
-        made.add_row(*(Text(str(cell)) for cell in row))
+        made.add_row(*(_cell(str(cell)) for cell in row))
     return made
+
+
+def _cell(text: str) -> Text | Padding:
+    """Rich drops the spaces that end a right-aligned text."""
+    spaces = len(text) - len(text.rstrip(" "))
+    return Padding(Text(text[:-spaces]), (0, spaces, 0, 0)) if spaces else Text(text)
+
+
+def _aligned(column: Column) -> list[str]:
+    """The name and the cells. Spaces stand in for a shorter mark, so that the digits line up."""
+    marks = column.marks or [""] * len(column.means)
+    widest = max(map(len, marks))
+    return [column.name, *(cell + " " * (widest - len(mark)) for cell, mark in zip(column.cells(), marks, strict=True))]
 
 
 def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> list[Table]:
@@ -33,7 +47,7 @@ def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> lis
     tables = []
     for comparison in compare(reports):
         own = columns_of(comparison)
-        columns = [["mean", *own.mean.cells("+/-")], *([c.name, *c.cells()] for c in (*own.domains, *own.rest))]
+        columns = [["mean", *own.mean.cells("+/-")], *map(_aligned, (*own.domains, *own.rest))]
         blocks: list[list[list[str]]] = []
         for column in columns:
             if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
@@ -43,9 +57,9 @@ def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> lis
         for block in blocks:
             header, *rows = zip(*block, strict=True)
             tables.append(table(title if block is blocks[0] else "continued", header, rows))
-        if comparison.caption:
-            tables[-1].caption, tables[-1].caption_justify = Text(comparison.caption, "dim"), "left"
-            tables[-1].min_width = min(width, max(cell_len(title), 60))
+        if caption := "\n".join(filter(None, (comparison.legend, comparison.caption))):
+            tables[-1].caption, tables[-1].caption_justify = Text(caption, "dim"), "left"
+            tables[-1].min_width = min(width, max(cell_len(title), cell_len(comparison.legend), 60))
     return tables
 
 

@@ -12,6 +12,7 @@ from shiftplug._core.files import write_atomically
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.exports import as_csv, as_latex, as_markdown
 from shiftplug._reports.tables import error_tables, score_table
+from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli._arguments import STDOUT
 from shiftplug.cli._output import console, show, write_results
 
@@ -52,7 +53,7 @@ class Outputs:
             self._write_json(reports, scores)
 
     def _write_json(self, reports: Sequence["Report"], scores: Sequence["Score"]) -> None:
-        sections = {"evaluate": list(map(asdict, reports)), "score": list(map(asdict, scores))}
+        sections = {"evaluate": list(map(asdict, with_versus_source(reports))), "score": list(map(asdict, scores))}
         write_results(self.json, **{name: items for name, items in sections.items() if items})
 
     def write(self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = ()) -> None:
