@@ -5,11 +5,13 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from shiftplug import Report
 from shiftplug._adaptation.evaluation import sweep as _sweep
 from shiftplug._condensation.scoring import score as _score
 from support import TESTS, toy_data
@@ -65,6 +67,7 @@ def other_data(part):
         (None, "--seed 1", []),
         (None, "--batch-size 5", []),
         (None, "--mean 0.5", []),
+        (None, "--keep-classes 2", []),
         (lambda: other_data("images"), "", []),
         (lambda: other_data("labels"), "", []),
         (lambda: other_data("neither"), "", ["source", "tent"]),
@@ -81,6 +84,11 @@ def test_a_run_is_repeated_if_anything_behind_it_differs(change, flags, kept, st
         change()
     assert run(f"{EVALUATE} {flags}")[0] == 0
     assert stopped() == [name for name in ("source", "tent", "vdp") if name not in kept]
+
+
+def test_a_run_that_was_kept_with_fewer_figures_is_repeated(stopped, run, monkeypatch):
+    monkeypatch.setattr(_sweep, "Report", make_dataclass("Later", [("more", int, 0)], bases=(Report,), frozen=True))
+    assert (run(EVALUATE)[0], stopped()) == (0, ["source", "tent", "vdp"])
 
 
 @pytest.mark.slow

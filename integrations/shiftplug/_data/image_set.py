@@ -72,6 +72,10 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         sorted_by_class = 1 < runs == classes < len(self)
         return torch.randperm(len(self)) if sorted_by_class else torch.arange(len(self))
 
+    def frame_order(self) -> Tensor:
+        """The rows as the frames of a video, which are never shuffled."""
+        return torch.arange(len(self))
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import shiftplug
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.comparison import compare
@@ -39,7 +39,12 @@ def evaluate(
     corrupt: Annotated[str | None, _text("NAMES|all", "Regenerate these corruptions from a clean set.")] = None,
     corruptions: Annotated[str | None, _text("NAMES", "The corruptions or domains to play, in order [all].")] = None,
     severity: Annotated[str | None, _text("N,...", "Of the corruptions, from 1 to 5 [5].")] = None,
-    protocol: Annotated[str, _text("NAMES", "continual, reset, gradual, mixed, correlated, recurring.")] = "continual",
+    protocol: Annotated[
+        str, _text("NAMES", "continual, reset, gradual, mixed, correlated, recurring, video, drift, few-classes.")
+    ] = "continual",
+    keep_classes: Annotated[
+        str | None, _text("N|NAMES", "Play only N classes, drawn with the seed, or those with these names or labels.")
+    ] = None,
     rounds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of the protocol recurring [3].")] = None,
     batch_size: Annotated[str | None, _text("N,...", "[200; 64 for large images]")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Images to play of each domain.")] = None,
@@ -77,6 +82,7 @@ def evaluate(
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 
+    from shiftplug._adaptation.evaluation.class_subset import check_keep_classes
     from shiftplug._adaptation.evaluation.job import continuing_from, domain_loader
     from shiftplug._adaptation.evaluation.sweep import Conditions, MethodConfig, Sweep
     from shiftplug._core.runtime import choose_device
@@ -90,6 +96,7 @@ def evaluate(
         views=_counts("--views", views),
         seeds=range(seed, seed + min(seeds, MAX_RUNS + 1)),
         limit=limit,
+        keep_classes=check_keep_classes(keep_classes),
     )
     configs = [MethodConfig(name, options) for name, sweep in zip(names, sweeps, strict=True) for options in sweep]
     runs = len(configs) * len(conditions)
@@ -110,6 +117,9 @@ def evaluate(
         raise ShiftplugError(f"{names[0]} does not derive from shiftplug.Method, so its state cannot be saved")
 
     typer.echo(f"Domains, in order: {', '.join(domain.name for domain in sweep.streams[0].domains)}", err=True)
+    for own_seed, subset in {stream.seed: stream.subset for stream in sweep.streams if stream.subset}.items():
+        if subset.drawn:
+            typer.echo(f"Classes drawn with seed {own_seed}: {short_list(subset.names, 15)}", err=True)
     reports, finished = [], RunCache()
     for report, kept in sweep.run(progress_bar, finished, previews=prompt_plot is not None, save_state=save_state):
         if kept:

@@ -67,6 +67,12 @@ class Regenerated(CorruptedSet):
     def order(self) -> Tensor:
         return self.clean.order()
 
+    def frame_order(self) -> Tensor:
+        return self.clean.frame_order()
+
+    def clean_identity(self, rows: Tensor) -> str:
+        return self._digest(rows.unique())
+
     def check(self, rows: Tensor) -> None:
         self._digest(rows.unique())
 

@@ -6,6 +6,8 @@ The names of the constants are the arguments of each function in `formulas`.
 from collections.abc import Sequence
 from typing import Self
 
+from torch import Tensor
+
 from shiftplug._data.image_set import ImageSet
 
 _244 = 244 / 224  # ImageNet-C's elastic lengths are shares of 244 pixels, on images of 224
@@ -86,3 +88,7 @@ class CorruptedSet(ImageSet):
 
     def at_severity(self, severity: int) -> Self:
         raise NotImplementedError
+
+    def clean_identity(self, rows: Tensor) -> str:
+        """Equal for two sets whose `rows` are corruptions of the same clean images."""
+        return self.origin["source"]

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from shiftplug._adaptation.evaluation.protocols import Segment, StreamDomain
+from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
 from shiftplug._adaptation.evaluation.stream import Stream, inspect
 from shiftplug._adaptation.method import Method
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.image_set import as_float
+from shiftplug._reports.versus_source import BLOCKS
 
 _READ_AHEAD = 2**21  # values, in whole batches: a read has a fixed cost, which a small batch would feel
 
@@ -26,8 +27,13 @@ class ErrorCounter:
         self.digests = {domain.name: hashlib.sha256() for domain in stream.domains}
         self.wrong: Counter[tuple[str, int]] = Counter()  # by domain and round
         self.played: Counter[tuple[str, int]] = Counter()
+        self.blocks = {name: torch.zeros(2, BLOCKS, dtype=torch.long) for name in self.digests}  # wrong, and played
         self.batch_errors: list[float] = []
         self.starts: list[list[str | int]] = []
+
+    def start(self, segment: Segment) -> None:
+        for name, image in segment.starts or [(segment.name, 0)]:
+            self.starts.append([name, len(self.batch_errors) + image // self.batch_size])
 
     def batches(self, segment: Segment) -> Iterator[Tensor]:
         for start in range(0, len(segment.rows), self.block):
@@ -55,6 +61,9 @@ class ErrorCounter:
             self.digests[domain.name].update(labels.numpy().data)
             self.wrong[domain.name, segment.round] += int(wrong[own].sum())
             self.played[domain.name, segment.round] += len(labels)
+            # An image that comes again, in a later round or at another severity, falls in the same block.
+            blocks = torch.arange(len(labels)) * BLOCKS // len(labels)
+            self.blocks[domain.name].index_add_(1, blocks, torch.stack([wrong[own], torch.ones_like(blocks)]))
         self.batch_errors += [round(100 * int(batch.sum()) / len(batch), 2) for batch in wrong.split(self.batch_size)]
 
     def record(self) -> dict[str, DataOrigin]:
@@ -64,6 +73,13 @@ class ErrorCounter:
         return {
             name: 100 * sum(self.wrong[name, i] for i in rounds) / sum(self.played[name, i] for i in rounds)
             for name in self.digests
+        }
+
+    def block_errors(self) -> dict[str, list[float]]:
+        """A domain with fewer images than blocks has none."""
+        return {
+            name: (100 * wrong.double() / played).round(decimals=4).tolist() if played.all() else []
+            for name, (wrong, played) in self.blocks.items()
         }
 
 

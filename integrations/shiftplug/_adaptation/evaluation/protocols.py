@@ -1,37 +1,18 @@
 """The protocols: in what order a stream's images are played. Each draws from the global generator."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from shiftplug._adaptation.corruptions.severities import CorruptedSet
+from shiftplug._adaptation.evaluation.drift import drift
+from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
 from shiftplug._core.errors import ShiftplugError, whole_number
-from shiftplug._data.image_set import ImageSet
 
-PROTOCOLS = ("continual", "reset", "gradual", "mixed", "correlated", "recurring")
+PROTOCOLS = ("continual", "reset", "gradual", "mixed", "correlated", "recurring", "video", "drift", "few-classes")
 _ROUNDS = 3
 MAX_ROUNDS = 1000
-
-
-@dataclass(frozen=True)
-class StreamDomain:
-    name: str
-    data: ImageSet
-    rows: Tensor  # those that are played, in their usual order
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A part of the stream that no batch reaches across."""
-
-    name: str
-    domains: Sequence[StreamDomain]  # one, unless they are mixed
-    owners: Tensor  # for each image in playing order, its index in `domains`
-    rows: Tensor  # and its row there
-    round: int = 0
-    reset: bool = False  # whether the method is reset first
 
 
 def check_protocol(protocol: str, rounds: int | None) -> int:
@@ -52,6 +33,8 @@ def arrange(protocol: str, domains: Sequence[StreamDomain], rounds: int) -> list
         return [_alone(step) for domain in domains for step in _rising_and_falling(domain)]
     if protocol == "mixed":
         return [_mixed(domains)]
+    if protocol == "drift":
+        return [drift(domains)]
     if protocol == "correlated":
         return [_alone(_by_class(domain)) for domain in domains]
     once = [replace(_alone(domain), reset=protocol == "reset") for domain in domains]

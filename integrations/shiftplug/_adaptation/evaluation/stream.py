@@ -1,14 +1,17 @@
 """Turns domains into the stream that a method is played, and refuses beforehand what could not be played."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
-from shiftplug._adaptation.evaluation.protocols import Segment, StreamDomain, arrange, check_protocol
+from shiftplug._adaptation.evaluation.class_subset import ClassSubset, KeepClasses, check_keep_classes, choose_classes
+from shiftplug._adaptation.evaluation.drift import transitions
+from shiftplug._adaptation.evaluation.protocols import arrange, check_protocol
+from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
 from shiftplug._adaptation.method import Method
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError, one_line, whole_number
@@ -32,6 +35,7 @@ class Stream:
     limit: int | None
     views: int
     seed: int
+    subset: ClassSubset | None
 
     @property
     def batches(self) -> int:
@@ -43,11 +47,14 @@ class Stream:
 
     def record(self) -> dict[str, Any]:
         settings = ("rounds", "batch_size", "limit", "views", "seed")
-        return {"name": self.protocol} | {name: getattr(self, name) for name in settings}
+        record: dict[str, Any] = {"name": self.protocol} | {name: getattr(self, name) for name in settings}
+        if self.protocol == "drift":
+            record["transitions"] = transitions(self.domains)
+        return record | (self.subset.record() if self.subset else {})
 
     def cache(self, progress: Progress) -> None:
         """Regenerate now what has to be, so that no method is timed beside that work."""
-        played = ((domain.data, domain.rows) for domain in _played(self.segments))
+        played = ((domain.data, domain.rows) for domain in _played(self.domains, self.segments))
         waiting = [(data, rows) for data, rows in played if isinstance(data, Regenerated) and not data.cached(rows)]
         for done, (data, rows) in enumerate(waiting):
             progress(done, len(waiting))
@@ -55,9 +62,10 @@ class Stream:
             progress(done + 1, len(waiting))
 
 
-def _played(segments: Sequence[Segment]) -> list[StreamDomain]:
-    """Each domain at each of its severities, once."""
-    return list({id(domain.data): domain for segment in segments for domain in segment.domains}.values())
+def _played(domains: Sequence[StreamDomain], segments: Sequence[Segment]) -> list[StreamDomain]:
+    """Each set that is read, once: the domains, and what the protocol made of them, such as other severities."""
+    made = (domain for segment in segments for domain in segment.domains)
+    return list({id(domain.data): domain for domain in (*domains, *made)}.values())
 
 
 def device_of(method: Method) -> torch.device:
@@ -79,9 +87,10 @@ def open_stream(
     limit: int | None,
     views: int,
     seed: int,
+    keep_classes: KeepClasses | None = None,
 ) -> Stream:
     """The stream for `method`, and for any other on the same model that `count_outputs` passes."""
-    rounds = check_protocol(protocol, rounds)
+    rounds, keep_classes = check_protocol(protocol, rounds), check_keep_classes(keep_classes)
     batch_size = None if batch_size is None else whole_number("batch size", batch_size)
     limit = None if limit is None else whole_number("limit", limit)
     seed = whole_number("seed", seed, least=0)
@@ -98,7 +107,7 @@ def open_stream(
     for name, data in domains.items():
         with seeded(seed, 0):  # alike for each, so that a domain's images do not depend on which others are played
             images = as_image_set(data).for_model(wanted)
-            rows = images.order()[:limit]
+            rows = images.frame_order() if protocol == "video" else images.order()
             sample = images.batch(rows[:1])
         if all(sample.shape != other.shape for other in samples.values()):
             samples[str(name)], outputs = sample, count_outputs(method, {str(name): sample})
@@ -106,19 +115,26 @@ def open_stream(
         if (highest := int(images.labels.max())) >= outputs:
             raise ShiftplugError(f"{name!r} has the label {highest}, but the model has only {outputs} classes")
         opened.append(StreamDomain(str(name), images, rows))
-    if protocol == "mixed" and len(samples) > 1:
+    if protocol in ("mixed", "drift") and len(samples) > 1:
         one, other = list(samples)[:2]
-        raise ShiftplugError(f"{one!r} and {other!r} differ in image shape, so they cannot be mixed; give a size")
+        raise ShiftplugError(f"{one!r} and {other!r} differ in image shape, so they cannot share a batch; give a size")
+
+    subset = None
+    if keep_classes is not None or protocol == "few-classes":
+        with seeded(seed, 3):
+            subset = choose_classes({domain.name: domain.data for domain in opened}, keep_classes, outputs)
+        opened = [replace(domain, rows=subset.keep(domain.data, domain.rows)) for domain in opened]
+    opened = [replace(domain, rows=domain.rows[:limit]) for domain in opened]
 
     with seeded(seed, 2):
         segments = arrange(protocol, opened, rounds)
-        for domain in _played(segments):
+        for domain in _played(opened, segments):
             domain.data.check(domain.rows)
     _, channels, height, width = next(iter(samples.values())).shape
     batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
     largest = min(batch_size, max(len(segment.rows) for segment in segments)), max(map(torch.numel, samples.values()))
     check_memory(largest, f"a batch of {largest[0]:,} images", "lower the batch size, or give a smaller size")
-    return Stream(opened, segments, samples, protocol, batch_size, limit, views, seed)
+    return Stream(opened, segments, samples, protocol, batch_size, limit, views, seed, subset)
 
 
 def count_outputs(method: Method, samples: Mapping[str, Tensor]) -> int:

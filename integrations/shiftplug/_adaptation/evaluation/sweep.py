@@ -1,7 +1,7 @@
 """Many runs on one model. All of them are checked before the first one starts, and one method is held at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shiftplug._adaptation.evaluation.class_subset import KeepClasses
 from shiftplug._adaptation.evaluation.online import play, read_through
 from shiftplug._adaptation.evaluation.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.stream import Stream, count_outputs, inspect, open_stream
@@ -47,6 +48,7 @@ class Conditions:
     views: Sequence[int]
     seeds: Sequence[int]
     limit: int | None
+    keep_classes: KeepClasses | None = None
 
     def __len__(self) -> int:
         return len(self.protocols) * len(self.severities) * len(self.batch_sizes) * len(self.views) * len(self.seeds)
@@ -72,6 +74,7 @@ class Sweep:
         for level, protocol, size, views, seed in product(c.severities, c.protocols, c.batch_sizes, c.views, c.seeds):
             rounds = c.rounds if protocol == "recurring" or "recurring" not in c.protocols else None
             settings: dict[str, Any] = {"rounds": rounds, "batch_size": size, "limit": c.limit, "views": views}
+            settings["keep_classes"] = c.keep_classes
             self.streams.append(open_stream(source, load(level, seed), protocol=protocol, seed=seed, **settings))
 
         self.prompting: set[str] = set()  # the names of the methods that show a prompted image
@@ -117,10 +120,10 @@ class Sweep:
         watched = previews and name in self.prompting and name not in self.previews
         state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
         data = [[domain.name, domain.data.origin] for domain in stream.domains]
+        measured = [each.name for each in fields(Report)]  # a run that was kept with fewer figures is repeated
         # A copy, since a method may settle its options at the first batch.
-        key = json_safe(
-            [method.provenance, state, code_fingerprint(method), stream.record(), data, environment(self.device)]
-        )
+        made_by = json_safe([method.provenance, state, code_fingerprint(method)])
+        key = [made_by, stream.record(), data, environment(self.device), measured]
         kept = None if watched or save_state is not None else finished.find(key)
         if kept is not None and kept.provenance["data"] == self._data(stream):
             return kept, True

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
+from natsort import natsort_keygen
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
@@ -108,3 +109,14 @@ class FolderSet(ImageSet):
 
     def order(self) -> Tensor:
         return torch.randperm(len(self))
+
+    def frame_order(self) -> Tensor:
+        """By name across the class folders; or, if a name comes twice, one folder after another as separate clips."""
+        natural = natsort_keygen()
+        paths = [file.rpartition(".")[0].split("/") for file in self.files]
+        if all(path[-1].startswith(path[0]) and not path[0].isdecimal() for path in paths):  # as in cat/cat_17.png
+            paths = [[*path[:-1], path[-1].removeprefix(path[0])] for path in paths]
+        keys = [tuple(map(natural, path)) for path in paths]
+        if len({key[1:] for key in keys}) == len(keys):
+            keys = [key[1:] for key in keys]
+        return torch.tensor(sorted(range(len(self)), key=keys.__getitem__))
