@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from shiftplug._reports.tables import error_tables, score_table
+from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, progress_bar, show, write_results
 
@@ -30,7 +31,7 @@ def demo(
     on, screen, (train, test) = choose_device(device), console(json_file), digits(seed)
 
     screen.print("1. Train a classifier on clean digits, then let its input drift.\n", style="bold")
-    reports = compare_methods(train, test, pictures[0], seed, on, progress_bar)
+    reports = with_versus_source(compare_methods(train, test, pictures[0], seed, on, progress_bar))
     show(screen, *error_tables(reports, screen.width))
 
     screen.print(f"2. Reduce {len(train):,} digits to one a class, then train on those ten.\n", style="bold")
