@@ -1,4 +1,4 @@
-"""The frozen model, run under other BatchNorm statistics, and measured against those of its source data."""
+"""The frozen model, run plainly or under other BatchNorm statistics, with its layers' statistics measured."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -12,6 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from shiftplug import ShiftplugError
 
 Watch = Callable[[int, Tensor], None]  # a layer's index, and its features with the channels second
+
+_CPU_CHUNK, _GPU_CHUNK = 2**20, 2**24  # input values in one pass
 
 
 class _Moments(torch.autograd.Function):
@@ -37,6 +39,17 @@ def moments(features: Tensor) -> Tensor:
     return _Moments.apply(features.float())
 
 
+def pooled(first: Tensor, second: Tensor, weight: float) -> Tensor:
+    """The statistics of two sets of images together, where the second is `weight` of them."""
+    mean, variance = first.lerp(second, weight)
+    return torch.stack([mean, variance + weight * (1 - weight) * (first[0] - second[0]).square()])
+
+
+def chunk_size(images: Tensor) -> int:
+    """How many go through the model at once. On a CPU, a few large images at a time are faster than many."""
+    return max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images[0].numel(), 1)
+
+
 class Backbone:
     """Statistics are two rows, of means and variances, with the channels of every watched layer side by side.
 
@@ -57,65 +70,55 @@ class Backbone:
         """BatchNorm's own statistics. Without it, those of standardised features."""
         if not self.norms:
             return torch.tensor([[0.0], [1.0]]).repeat(1, sum(self.widths)).to(self.layers[0].weight.device)
-        return torch.cat([torch.stack([m.running_mean, m.running_var]) for m in self.layers], dim=1).float()
+        means, variances = [m.running_mean for m in self.layers], [m.running_var for m in self.layers]
+        return torch.stack([torch.cat(means), torch.cat(variances)]).float()
 
     def calibrated(self, clean: Tensor) -> Tensor:
         """The statistics of clean images, as the model meets them."""
-        chunks = clean.split(16)
-        each = torch.stack([self._measure(chunk) for chunk in chunks])
-        shares = each.new_tensor([len(chunk) / len(clean) for chunk in chunks])
-        mean = shares @ each[:, 0]
-        return torch.stack([mean, shares @ (each[:, 1] + (each[:, 0] - mean).square())])
+        statistics, count = self.stored(), 0
+        for chunk in clean.split(chunk_size(clean)):
+            count += len(chunk)
+            statistics = pooled(statistics, self.measure(chunk, statistics)[1], len(chunk) / count)
+        return statistics
 
-    def _measure(self, images: Tensor) -> Tensor:
-        found = list(self.stored().split(self.widths, dim=1))
-        with self._watched(lambda index, features: found.__setitem__(index, moments(features))):
-            self._run(images)
-        return torch.cat(found, dim=1)
-
-    def run_with_statistics(self, images: Tensor, statistics: Tensor) -> Tensor:
-        """The logits when BatchNorm uses `statistics`."""
-        with self._watched(None):
-            for layer, own in zip(self.norms, statistics.split(self.widths, dim=1), strict=False):
+    def logits(self, images: Tensor, statistics: Tensor) -> Tensor:
+        """The logits when BatchNorm uses `statistics`, or its own if that is empty."""
+        with self._watched(None) if len(statistics) else nullcontext():
+            for layer, own in zip(
+                self.norms, statistics.split(self.widths, dim=1) if len(statistics) else (), strict=False
+            ):
                 _use(layer, own)
-            return self._run(images)
+            return torch.cat([self._run(chunk) for chunk in images.split(chunk_size(images))])
 
-    def blended(self, images: Tensor, share: float, depth: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The logits, and the statistics that gave them, when the batch's own have `share` and the stored the rest.
+    def measure(self, images: Tensor, unmeasured: Tensor, from_depth: float = 0) -> tuple[Tensor, Tensor]:
+        """The logits, and the statistics of the images. Layers before `from_depth` keep those of `unmeasured`."""
+        found, depths = list(unmeasured.split(self.widths, dim=1)), self.depths()
 
-        Only the first `depth` of the layers are blended.
-        """
-        used = list(self.stored().split(self.widths, dim=1))
-
-        def blend(index: int, features: Tensor) -> None:
-            if index < depth * len(self.norms):
-                used[index] = used[index].lerp(moments(features), share)
-                _use(self.layers[index], used[index])
-
-        with self._watched(blend if share else None):
-            return self._run(images), torch.cat(used, dim=1)
-
-    def aligned(
-        self, images: Tensor, reference: Tensor, weigh: Callable[[float], float], *, own: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """The logits, and the layers' mean distance from `reference`. `own` runs on the batch's statistics.
-
-        `weigh` gives a layer's weight from its depth, from 0 to 1. One without weight is not measured.
-        """
-        targets, weights, distances = reference.split(self.widths, dim=1), [], []
-
-        def compare(index: int, features: Tensor) -> None:
-            if (weight := weigh((index + 0.5) / len(self.layers))) > 0:
+        def note(index: int, features: Tensor) -> None:
+            if depths[index] >= from_depth:
                 # A convolution's output, unlike BatchNorm's input, is often changed in place before the backward pass.
-                found = moments(features if self.norms else features.clone())
-                distances.append(weight * distance(found, targets[index]))
-                weights.append(weight)
+                found[index] = moments(features.clone() if features.requires_grad and not self.norms else features)
 
-        with self._watched(compare):
-            for layer in self.norms:
-                layer.training, layer.track_running_stats = own, False
-            logits = self._run(images)
-        return logits, sum(distances, reference.new_zeros(())) / (sum(weights) or 1)
+        with self._watched(note):
+            return self._run(images), torch.cat(found, dim=1)
+
+    def blend(self, images: Tensor, earlier: Tensor, weight: float, share: float) -> tuple[Tensor, Tensor]:
+        """The logits when BatchNorm's statistics are the domain's for `share`, and the domain's statistics.
+
+        Those are the `earlier` ones pooled with these images', which have `weight`.
+        """
+        own, stored = list(earlier.split(self.widths, dim=1)), self.stored().split(self.widths, dim=1)
+
+        def use_blend(index: int, features: Tensor) -> None:
+            own[index] = pooled(own[index], moments(features), weight)
+            _use(self.layers[index], stored[index].lerp(own[index], share))
+
+        with self._watched(use_blend):
+            return self._run(images), torch.cat(own, dim=1)
+
+    def depths(self) -> list[float]:
+        """Of each watched layer, from 0 to 1."""
+        return [(index + 0.5) / len(self.layers) for index in range(len(self.layers))]
 
     def _run(self, images: Tensor) -> Tensor:
         with self._autocast():
@@ -136,7 +139,7 @@ class Backbone:
     @contextmanager
     def _watched(self, watch: Watch | None) -> Iterator[None]:
         """Shows `watch` each layer's features, and afterwards puts BatchNorm back as it was."""
-        kept = [(m.running_mean, m.running_var, m.track_running_stats) for m in self.norms]
+        kept = [(m.running_mean, m.running_var) for m in self.norms]
         try:
             with ExitStack() as hooks:
                 if watch:
@@ -145,8 +148,7 @@ class Backbone:
                 yield
         finally:
             for layer, own in zip(self.norms, kept, strict=True):
-                layer.training = False
-                layer.running_mean, layer.running_var, layer.track_running_stats = own
+                layer.running_mean, layer.running_var = own
 
 
 def _hook(layer: nn.Module, index: int, watch: Watch) -> Any:
@@ -161,11 +163,3 @@ def _hook(layer: nn.Module, index: int, watch: Watch) -> Any:
 
 def _use(layer: Any, statistics: Tensor) -> None:
     layer.running_mean, layer.running_var = statistics.to(layer.running_mean)
-
-
-def distance(statistics: Tensor, target: Tensor) -> Tensor:
-    """The mean over channels of |shift of the mean, in deviations| + |log ratio of the deviations|."""
-    floor = 0.01 * target[1].mean() + 1e-12  # a dead channel would otherwise outweigh the rest
-    shift = (statistics[0] - target[0]) * (target[1] + floor).rsqrt()
-    stretch = ((statistics[1] + floor) / (target[1] + floor)).log() / 2
-    return (shift.abs() + stretch.abs()).mean()

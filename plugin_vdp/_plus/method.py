@@ -1,7 +1,7 @@
-"""The method: it gathers batches into windows, and keeps what the learner makes of each."""
+"""The method: route each image to a domain, answer it with that domain's prompt, and learn within a budget."""
 
-import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from plugin_vdp._plus.backbone import Backbone
-from plugin_vdp._plus.fit import PromptFitter
-from plugin_vdp._plus.learner import DomainLearner
+from plugin_vdp._plus.learning.alignment import Alignment
+from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
+from plugin_vdp._plus.learning.stages import Domain, Settled
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.options import PRESETS, Images, Options, Part
-from plugin_vdp._plus.prompt import Prompt
+from plugin_vdp._plus.prompt.transform import Prompt
+from plugin_vdp._plus.router import known_domains, route
+from plugin_vdp._plus.routing.mixture import NO_DOMAIN
 from plugin_vdp._plus.state import MemoryModule
 from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import check_options, choose_preset, sample_images
@@ -33,7 +36,8 @@ class VDPPlus(Method, seed_globals=False):
         calibrate: Clean images, which a model without BatchNorm needs.
         steps: Gradient steps in each new domain.
         lr: Their first learning rate; left out, the preset's.
-        window: Smaller batches are gathered to this many images; left out, the preset's.
+        window: Distinct images before the first step; left out, the preset's.
+        work: The most passes of the model that learning adds to a frame; a gradient is two.
         threshold: The change in the input, in deviations between images, that is a shift.
         pool: The most domains that are remembered.
         without: A part to leave out, to see what it adds.
@@ -57,6 +61,7 @@ class VDPPlus(Method, seed_globals=False):
         steps: int = 16,
         lr: float | None = None,
         window: int | None = None,
+        work: int = 5,
         threshold: float = 0.5,
         pool: int = 32,
         without: Part | None = None,
@@ -105,51 +110,82 @@ class VDPPlus(Method, seed_globals=False):
         }
         self.memory = MemoryModule(Memory.empty(Prompt.blank(torch.zeros(1, *shape)).theta))
 
-    def _learner(self) -> DomainLearner:
-        fitter = PromptFitter(self.backbone, self.reference.float(), self.options.without, self.generator)
-        return DomainLearner(self.backbone, fitter, self.options, self.preset)
-
     def classify(self, images: Tensor) -> Tensor:
-        images, memory, learner = images.float(), self.memory.value, self._learner()
         with self.backbone.autocast_model_only():
-            if len(images) < self.preset.window:  # too few to tell a shift, or to have statistics of their own
-                return learner.answer(memory.present(images), images)
-            return learner.predict_window(memory, images).logits
+            memory, numbers, _ = self._before_answer(images.float())
+            return self._answer(memory, numbers, images.float())
 
     @torch.no_grad()
     def step(self, images: Tensor) -> Tensor:
-        images, memory, learner = images.float(), self.memory.value, self._learner()
-        answered = None
-        if len(images) < self.preset.window:
-            answered = self.classify(images)
-            if memory.waiting.shape[1:] == images.shape[1:]:
-                images = torch.cat([memory.waiting, images])
-            elif len(memory.waiting) and not memory.domains:
-                warnings.warn("vdp-plus cannot adapt to small batches whose image size keeps changing", stacklevel=1)
-            if len(images) < self.preset.window:
-                self.memory.value = replace(memory, waiting=images)
-                return answered
-
         with self.backbone.autocast_model_only():
-            result = learner.predict_window(memory, images)
-            memory = learner.learn(memory, result, images)
-        self.memory.value = replace(memory, domains=memory.domains[: self.options.pool], waiting=images.new_empty(0))
-        return result.logits if answered is None else answered
+            memory, numbers, budget = self._before_answer(images.float())
+            logits = self._answer(memory, numbers, images.float())
+            memory, _ = self._worked(memory, numbers, budget, search_only=False)
+        self.memory.value = memory.bounded(self.options.pool, partial(sample_size, preset=self.preset))
+        return logits
+
+    def _before_answer(self, images: Tensor) -> tuple[Memory, Tensor, int]:
+        """The memory after routing and searching, each image's domain, and the passes that are left for this batch."""
+        memory, numbers = route(self.memory.value, images, self.options.threshold)
+        memory, budget = self._worked(memory, numbers, self.options.work * len(images), search_only=True)
+        return memory, numbers, budget
+
+    def _worked(self, memory: Memory, numbers: Tensor, budget: int, *, search_only: bool) -> tuple[Memory, int]:
+        """Spend `budget` on the domains of this batch, the commonest first."""
+        waiting = [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain, search_only=search_only)]
+        if waiting:
+            alignment = Alignment.of(self.backbone, self.reference.float())
+            learner = Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
+        for domain in waiting:
+            advanced, spent = learner.advance(domain, budget, search_only=search_only)
+            memory, budget = memory.with_progress(advanced), budget - spent
+        return memory, budget
+
+    def _answer(self, memory: Memory, numbers: Tensor, images: Tensor) -> Tensor:
+        """One pass for each image. Those under the model's own statistics go through it together."""
+        prompted, own = _prompted(memory, numbers, images), torch.ones_like(numbers, dtype=torch.bool)
+        passes = [(rows, domain.statistics) for domain, rows in _domains_of(memory, numbers) if len(domain.statistics)]
+        if not passes:
+            return self.backbone.logits(prompted, images.new_empty(0))
+        for rows, _ in passes:
+            own &= ~rows
+        passes += [(own, images.new_empty(0))] * bool(own.any())
+        logits = torch.cat([self.backbone.logits(prompted[rows], statistics) for rows, statistics in passes])
+        return logits[torch.cat([rows.nonzero()[:, 0] for rows, _ in passes]).argsort()]
 
     def describe(self, images: Tensor) -> dict[str, Any]:
         images, memory = images.float(), self.memory.value
-        details = {"shifts": memory.shifts, "domains": len(memory.domains)}
         with self.backbone.autocast_model_only():
-            whole = len(images) >= self.preset.window
-            domain = self._learner().predict_window(memory, images).domain if whole else memory.present(images)
-            if domain is None:
-                return details | {"prompted": images, "domain": None, "settled": False, "summary": "no domain yet"}
-            prompt, share = domain.leader.prompt, domain.leader.share
-            phrases = [f"domain {domain.number}", *(prompt.summary(images) or ["no prompt"])]
-            summary = "; ".join([*phrases, f"{share:.0%} own statistics"] if self.backbone.norms else phrases)
-            return details | {
-                "prompted": prompt(images),
-                "domain": domain.number,
-                "settled": domain.settled,
-                "summary": summary,
+            numbers = known_domains(memory, images)
+            details = {
+                "prompted": _prompted(memory, numbers, images),
+                "shifts": memory.shifts,
+                "domains": len(memory.domains),
+                "image_domains": [None if number == NO_DOMAIN else number for number in numbers.tolist()],
             }
+            domain = max(_domains_of(memory, numbers), key=lambda pair: int(pair[1].sum()), default=(None,))[0]
+            if domain is None:
+                return details | {"domain": None, "stage": None, "settled": False, "summary": "no domain yet"}
+            phrases = [f"domain {domain.number}", *(domain.prompt.summary(images) or ["no prompt"])]
+            return details | {
+                "domain": domain.number,
+                "stage": type(domain.stage).__name__.lower(),
+                "settled": isinstance(domain.stage, Settled),
+                "summary": "; ".join(phrases + ["own statistics"] * bool(len(domain.statistics))),
+            }
+
+
+def _domains_of(memory: Memory, numbers: Tensor) -> list[tuple[Domain, Tensor]]:
+    """Each domain that has images in the batch, with a mask of them."""
+    present = set(numbers.tolist())
+    return [(domain, numbers == domain.number) for domain in memory.domains if domain.number in present]
+
+
+def _prompted(memory: Memory, numbers: Tensor, images: Tensor) -> Tensor:
+    prompted = images
+    for domain, rows in _domains_of(memory, numbers):
+        if rows.all():
+            return domain.prompt(images)
+        if domain.prompt.changes_images:
+            prompted = prompted.index_put((rows,), domain.prompt(images[rows]))
+    return prompted

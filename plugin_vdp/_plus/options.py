@@ -11,12 +11,15 @@ Part = Literal[
     "pattern",
     "peaks",
     "denoise",
+    "exposure",
+    "levels",
     "stretch",
     "whiten",
     "spectrum",
     "tone",
     "frame",
     "agnostic",
+    "statistics",
     "blend",
     "guard",
 ]
@@ -36,9 +39,8 @@ class Options:
     calibrate: Annotated[str | Path | Images | None, "Clean images, which a model without BatchNorm needs"] = None
     steps: Annotated[int, Ge(0), "Gradient steps in each new domain"] = 16
     lr: Annotated[float | None, Ge(0), "Their first learning rate; left out, the preset's"] = None
-    window: Annotated[int | None, Ge(2), "Smaller batches are gathered to this many images; left out, the preset's"] = (
-        None
-    )
+    window: Annotated[int | None, Ge(2), "Distinct images before the first step; left out, the preset's"] = None
+    work: Annotated[int, Ge(2), "The most passes of the model that learning adds to a frame; a gradient is two"] = 5
     threshold: Annotated[float, Gt(0), "The change in the input, in deviations between images, that is a shift"] = 0.5
     pool: Annotated[int, Interval(ge=1, le=1000), "The most domains that are remembered"] = 32
     without: Annotated[Part | None, "A part to leave out, to see what it adds"] = None
@@ -50,14 +52,12 @@ class Preset:
 
     lr: float
     window: int
-    trial: int  # that a repair is tried on
+    search: int  # that a repair is tried on
     step: int  # in a gradient step
-    learn: int  # that a domain's steps are spread over
-    settle: int  # that its statistics are taken from, at least
-    compare: int  # after which the guard decides, however close the candidates are
+    compare: int  # that the guard judges on, and that statistics are measured on
 
 
 PRESETS = {
-    "cifar": Preset(lr=0.2, window=32, trial=48, step=24, learn=96, settle=200, compare=400),
-    "imagenet": Preset(lr=0.07, window=16, trial=16, step=8, learn=64, settle=128, compare=256),
+    "cifar": Preset(lr=0.2, window=32, search=16, step=16, compare=96),
+    "imagenet": Preset(lr=0.07, window=16, search=8, step=6, compare=32),
 }

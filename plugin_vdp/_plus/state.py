@@ -1,83 +1,69 @@
 """The saved form of the memory of domains: an explicit schema, so that the code's own names are free to change."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from itertools import count, takewhile
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from plugin_vdp._plus.fit import AdamState
-from plugin_vdp._plus.guard import Candidate
-from plugin_vdp._plus.memory import Domain, Memory
-from plugin_vdp._plus.prompt import Prompt
-from plugin_vdp._plus.signature import Signature
+from plugin_vdp._plus.learning.descent import Descent
+from plugin_vdp._plus.learning.guard import Trial
+from plugin_vdp._plus.learning.stages import Collecting, Comparing, Domain, Learning, Measuring, Searching, Settled
+from plugin_vdp._plus.memory import Memory
+from plugin_vdp._plus.migration import migrated
+from plugin_vdp._plus.prompt.transform import Prompt
+from plugin_vdp._plus.routing.group import Group
+from plugin_vdp._plus.routing.repeats import Scenes
 from shiftplug import ShiftplugError
 
-VERSION = 2
+VERSION = 3
 
-# Each record's entries: the saved name, the field, and its type. A type in a list stands for any number of them.
-_SCHEMA: dict[type, list[tuple[str, str, Any]]] = {
-    Memory: [
-        ("domains", "domains", [Domain]),
-        ("domain_count", "count", int),
-        ("shifts", "shifts", int),
-        ("waiting", "waiting", Tensor),
-        ("sample", "sample", Tensor),
-        ("change_sums", "change_sums", Tensor),
-        ("fitted_count", "fitted_count", int),
-    ],
-    Domain: [
-        ("number", "number", int),
-        ("signature", "signature", Signature),
-        ("start", "start", Prompt),
-        ("adam", "adam_state", AdamState),
-        ("candidates", "candidates", [Candidate]),
-        ("images_seen", "seen", int),
-        ("settled", "settled", bool),
-        ("class_runs", "class_runs", bool),
-    ],
-    Signature: [
-        ("shape", "shape", Tensor),
-        ("count", "count", int),
-        ("mean", "mean", Tensor),
-        ("variance", "variance", Tensor),
-    ],
-    Prompt: [
-        ("lost", "lost", Tensor),
-        ("pattern", "pattern", Tensor),
-        ("peaks", "peaks", Tensor),
-        ("denoise", "denoise", bool),
-        ("theta", "theta", Tensor),
-        ("mean", "mean", Tensor),
-    ],
-    AdamState: [
-        ("steps", "steps", int),
-        ("theta", "theta", Tensor),
-        ("first_moment", "first_moment", Tensor),
-        ("second_moment", "second_moment", Tensor),
-    ],
-    Candidate: [
-        ("prompt", "prompt", Prompt),
-        ("share", "share", float),
-        ("count", "count", int),
-        ("statistics", "statistics", Tensor),
-        ("prediction", "prediction", Tensor),
-        ("entropy", "entropy", float),
-    ],
-}
+_STAGES = (Collecting, Searching, Learning, Comparing, Measuring, Settled)
 
-# Version 1 has no entry `version`, and these names in place of today's.
-_FROM_VERSION_1 = {
-    "met": "domain_count",
-    "lessons": "change_sums",
-    "learned": "fitted_count",
-    "descent": "adam",
-    "seen": "images_seen",
-    "runs": "class_runs",
-    "done": "steps",
-    "gradient": "first_moment",
-    "square": "second_moment",
+# Each record's saved names and their types, in the order of its fields. A type in a list stands for any number of them.
+# Types in a tuple stand for one of them, whose index is saved as `kind`.
+_SCHEMA: dict[type, dict[str, Any]] = {
+    Memory: {
+        "domains": [Domain],
+        "domain_count": int,
+        "arrivals": int,
+        "current": int,
+        "shifts": int,
+        "scenes": Scenes,
+        "theta_sums": Tensor,
+        "learned_count": int,
+    },
+    Scenes: {"thumbnails": Tensor, "signatures": Tensor},
+    Domain: {"number": int, "members": Group, "share": float, "prompt": Prompt, "statistics": Tensor, "stage": _STAGES},
+    Group: {"arrivals": Tensor, "signatures": Tensor, "images": Tensor},
+    Prompt: {
+        "lost": Tensor,
+        "pattern": Tensor,
+        "peaks": Tensor,
+        "denoise": bool,
+        "exposure": bool,
+        "levels": bool,
+        "theta": Tensor,
+        "mean": Tensor,
+    },
+    Collecting: {"needed": int, "rival": Prompt},
+    Searching: {"images": Tensor, "rival": Prompt, "parts_tried": int, "trials": [Trial]},
+    Learning: {"descent": Descent},
+    Comparing: {"images": Tensor, "trials": [Trial]},
+    Measuring: {"images": Tensor, "logits_to_beat": Tensor, "trial": Trial},
+    Settled: {},
+    Trial: {"prompt": Prompt, "statistics": Tensor, "logits": Tensor},
+    Descent: {
+        "start": Prompt,
+        "steps": int,
+        "theta": Tensor,
+        "average": Tensor,
+        "statistics": Tensor,
+        "gradients": Tensor,
+        "pending": Tensor,
+    },
 }
 
 
@@ -109,10 +95,8 @@ class MemoryModule(nn.Module):
         own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         if (version := int(own.get("version", 1))) > VERSION:
             raise ShiftplugError(f"its vdp-plus state has version {version}, and this reads up to {VERSION}; upgrade")
-        if version == 1:
-            own = {".".join(_FROM_VERSION_1.get(part, part) for part in key.split(".")): own[key] for key in own}
         try:
-            self._take(own)
+            self._take(own if version == VERSION else dict(_flatten(migrated(own, version), Memory, "")))
         except KeyError as error:  # a part of a memory is of no use, so the present one stays
             missing.append(f"{prefix}{error.args[0]}")
 
@@ -125,9 +109,12 @@ def _flatten(value: Any, kind: Any, prefix: str) -> Iterator[tuple[str, Tensor]]
     if isinstance(kind, list):
         for index, item in enumerate(value):
             yield from _flatten(item, kind[0], f"{prefix}{index}.")
+    elif isinstance(kind, tuple):
+        yield from _flatten(kind.index(type(value)), int, f"{prefix}kind.")
+        yield from _flatten(value, type(value), prefix)
     elif kind in _SCHEMA:
-        for name, field, part in _SCHEMA[kind]:
-            yield from _flatten(getattr(value, field), part, f"{prefix}{name}.")
+        for (name, part), field in zip(_SCHEMA[kind].items(), fields(value), strict=True):
+            yield from _flatten(getattr(value, field.name), part, f"{prefix}{name}.")
     elif kind is Tensor:
         yield prefix[:-1], value.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared ones
     else:
@@ -138,7 +125,9 @@ def _build(kind: Any, tensors: Mapping[str, Tensor], prefix: str, device: torch.
     if isinstance(kind, list):
         places = takewhile(lambda at: any(key.startswith(at) for key in tensors), (f"{prefix}{i}." for i in count()))
         return tuple(_build(kind[0], tensors, place, device) for place in places)
+    if isinstance(kind, tuple):
+        return _build(kind[int(tensors[f"{prefix}kind"])], tensors, prefix, device)
     if kind in _SCHEMA:
-        return kind(**{field: _build(part, tensors, f"{prefix}{name}.", device) for name, field, part in _SCHEMA[kind]})
+        return kind(*(_build(part, tensors, f"{prefix}{name}.", device) for name, part in _SCHEMA[kind].items()))
     tensor = tensors[prefix[:-1]]
     return tensor.to(device, copy=True) if kind is Tensor else kind(tensor)

@@ -1,15 +1,17 @@
 """Denoising by shrinkage in a sliding DCT (Yu and Sapiro, 2011), at a noise level that each image itself gives."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugin_vdp._plus.spectrum import dct_matrix, mix_channels
+from plugin_vdp._plus.prompt.spectrum import dct_matrix, mix_channels
 
 PATCH = 4
 THRESHOLD = 2.7  # in deviations of the noise: a coefficient of this size is halved
 _HALVE_FROM = 64  # a side this long is also denoised at half its size, where noise outlasts the patches
-_CHUNK = 2**16  # values at once, so that their 16 coefficients each stay in a CPU's cache
+_CHUNK = 2**17  # values at once, so that their 16 coefficients each stay in a CPU's cache
 
 
 def denoise(images: Tensor) -> Tensor:
@@ -19,8 +21,13 @@ def denoise(images: Tensor) -> Tensor:
 
 def noise_level(images: Tensor) -> Tensor:
     """The deviation of white noise in each channel, from the median of its finest wave (Donoho and Johnstone, 1994)."""
-    finest = F.conv2d(images.flatten(0, 1)[:, None], _filters(images.device)[-1:])
-    return (finest.abs().flatten(1).quantile(0.5, dim=1) / 0.6745).view(*images.shape[:2], 1, 1)
+    return _deviation(
+        F.conv2d(images.flatten(0, 1)[:, None], _filters(images.device)[-1:]).unflatten(0, images.shape[:2])
+    )
+
+
+def _deviation(finest: Tensor) -> Tensor:
+    return finest.abs().flatten(2).median(2).values[..., None, None] / 0.6745
 
 
 def _at_all_scales(images: Tensor) -> Tensor:
@@ -31,6 +38,7 @@ def _at_all_scales(images: Tensor) -> Tensor:
     return fine + F.interpolate(coarse - F.avg_pool2d(fine, 2), images.shape[2:], mode="bilinear")
 
 
+@lru_cache(maxsize=2)
 def _filters(device: torch.device) -> Tensor:
     waves = dct_matrix(PATCH, device)
     return torch.kron(waves, waves).view(-1, 1, PATCH, PATCH)
@@ -39,14 +47,16 @@ def _filters(device: torch.device) -> Tensor:
 def _shrink(images: Tensor) -> Tensor:
     colour, filters = dct_matrix(images.shape[1], images.device), _filters(images.device)
     planes = mix_channels(colour, images)
-    padded = F.pad(planes.flatten(0, 1)[:, None], (PATCH - 1,) * 4, mode="reflect")
-    patches = F.conv2d(padded, filters).unflatten(0, images.shape[:2])  # N, C, wave, row, column
-    threshold = THRESHOLD * noise_level(planes) * _by_brightness(patches[:, :1, 0], patches[:, :, -1].abs())
+    padded = F.pad(planes, (PATCH - 1,) * 4, mode="reflect").flatten(0, 1)[:, None]
+    patches = F.conv2d(padded, filters.to(memory_format=torch.channels_last))  # the faster layout, by far
+    finest, brightness = (patches[:, wave].unflatten(0, images.shape[:2]).contiguous() for wave in (-1, 0))
+    inside = finest[..., PATCH - 1 : 1 - PATCH, PATCH - 1 : 1 - PATCH]
+    threshold = THRESHOLD * _deviation(inside) * _by_brightness(brightness[:, :1], finest.abs())
     size = patches.square().square_()
-    kept = size.div_(size + (threshold[:, :, None] ** 4 + 1e-20))
-    kept[:, :, 0] = 1
-    averaged = F.conv_transpose2d(kept.mul_(patches).flatten(0, 1), filters / PATCH**2, padding=PATCH - 1)
-    return mix_channels(colour.T, averaged.view_as(images))
+    kept = size.div_(size + (threshold.square().square().flatten(0, 1)[:, None] + 1e-20))
+    kept[:, 0] = 1
+    averaged = F.conv2d(kept.mul_(patches), filters.flip(2, 3) / PATCH**2, groups=PATCH**2).sum(1)
+    return mix_channels(colour.T, averaged.reshape(images.shape))
 
 
 def _by_brightness(brightness: Tensor, noise: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugin_vdp._plus.denoise import denoise, noise_level
-from plugin_vdp._plus.spectrum import dct, frequencies, inverse_dct
+from plugin_vdp._plus.prompt.denoise import denoise, noise_level
+from plugin_vdp._plus.prompt.spectrum import dct, frequencies, inverse_dct
 
 LEVELS = 32  # of a pixel's value; pure black and pure white each have their own
 _LOST = 0.75  # a level is filled if this share of its pixels is unrelated to their neighbours
+_LOST_SIDE = 128  # of the middle of a larger image, which is enough to find its lost pixels
 _PEAK = 8  # a wave is damped above this many times the median power at its frequency
 
 
@@ -17,6 +18,8 @@ def find_lost(images: Tensor) -> Tensor:
 
     Expectation maximisation of a mixture: a sound pixel is near its neighbours, and a lost one is independent of them.
     """
+    top, left = (max(side - _LOST_SIDE, 0) // 2 for side in images.shape[2:])
+    images = images[..., top : top + _LOST_SIDE, left : left + _LOST_SIDE]
     images = images[: max(2**16 // images[0].numel(), 2)]
     levels, lost = _levels(images), torch.zeros_like(images)
     members = F.one_hot(levels.flatten(), LEVELS).float()
@@ -75,9 +78,8 @@ def find_peaks(images: Tensor) -> Tensor:
     """Wiener's gain for each wave, if its power beyond what is usual at its frequency is interference."""
     power = dct(images).square().mean(0)
     rings = (frequencies(images)[2] * min(images.shape[2:])).round().long()
-    usual = torch.empty_like(power)
-    for ring in rings.unique():
-        usual[:, rings == ring] = power[:, rings == ring].quantile(0.5, dim=1, keepdim=True)
+    by_ring = power.flatten(1)[:, rings.flatten().argsort()].split(rings.flatten().bincount().tolist(), dim=1)
+    usual = torch.stack([ring.median(1).values if ring.numel() else ring.sum(1) for ring in by_ring], dim=1)[:, rings]
     return ((_PEAK * usual + 1e-12) / (power + 1e-12)).clamp(max=1)
 
 

@@ -4,13 +4,16 @@ The same transform over the channels separates brightness, which comes first, fr
 """
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 BANDS = 6  # from one half-wave across the image to one a pixel, evenly spaced in log frequency
+_MAX_MATRIX_SIDE = 512  # a longer side goes through the FFT, whose cost for each pixel hardly grows
 
 
+@lru_cache(maxsize=16)
 def dct_matrix(size: int, device: torch.device) -> Tensor:
     """The orthonormal DCT-II: a row for each wave. Unlike the Fourier transform, it sees no edge at the border."""
     index = torch.arange(size, dtype=torch.float32, device=device)
@@ -23,13 +26,37 @@ def mix_channels(matrix: Tensor, images: Tensor) -> Tensor:
 
 
 def dct(images: Tensor) -> Tensor:
-    colour, down, across = (dct_matrix(size, images.device) for size in images.shape[1:])
-    return down @ mix_channels(colour, images) @ across.T
+    colour, down, across = images.shape[1:]
+    planes = mix_channels(dct_matrix(colour, images.device), images)
+    if max(down, across) > _MAX_MATRIX_SIDE:
+        return _dct_of_rows(_dct_of_rows(planes).mT).mT
+    return dct_matrix(down, images.device) @ planes @ dct_matrix(across, images.device).T
 
 
 def inverse_dct(waves: Tensor) -> Tensor:
-    colour, down, across = (dct_matrix(size, waves.device) for size in waves.shape[1:])
-    return mix_channels(colour.T, down.T @ waves @ across)
+    colour, down, across = waves.shape[1:]
+    if max(down, across) > _MAX_MATRIX_SIDE:
+        planes = _inverse_dct_of_rows(_inverse_dct_of_rows(waves.mT).mT)
+    else:
+        planes = dct_matrix(down, waves.device).T @ waves @ dct_matrix(across, waves.device)
+    return mix_channels(dct_matrix(colour, waves.device).T, planes)
+
+
+def _dct_of_rows(rows: Tensor) -> Tensor:
+    size = rows.shape[-1]
+    return (torch.fft.rfft(rows, 2 * size)[..., :size] * _half_pixel_shift(size, rows.device)).real
+
+
+def _inverse_dct_of_rows(waves: Tensor) -> Tensor:
+    size = waves.shape[-1]
+    spectrum = waves * (2 / _half_pixel_shift(size, waves.device))
+    return torch.fft.irfft(spectrum, 2 * size)[..., :size]
+
+
+def _half_pixel_shift(size: int, device: torch.device) -> Tensor:
+    """What turns the Fourier transform of a row that is padded with zeros into its orthonormal DCT."""
+    index = torch.arange(size, dtype=torch.float32, device=device)
+    return torch.polar((index.clamp(max=1).add(1) / size).sqrt(), -math.pi / (2 * size) * index)
 
 
 def frequencies(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,8 +73,13 @@ def interpolation_weights(positions: Tensor, knots: int) -> Tensor:
 
 def bands(images: Tensor) -> Tensor:
     """Each wave's share in each band: (H, W, BANDS). The constant wave is in none."""
-    radius = frequencies(images)[2]
-    return interpolation_weights(1 + radius.log() / math.log(max(*radius.shape, 2)), BANDS) * (radius > 0)[..., None]
+    return _bands(images.shape[2:], images.device)
+
+
+@lru_cache(maxsize=2)
+def _bands(size: torch.Size, device: torch.device) -> Tensor:
+    radius = frequencies(torch.empty(0, 0, *size, device=device))[2]
+    return interpolation_weights(1 + radius.log() / math.log(max(*size, 2)), BANDS) * (radius > 0)[..., None]
 
 
 def band_means(power: Tensor, weights: Tensor) -> Tensor:

@@ -1,0 +1,177 @@
+"""Moves a domain from stage to stage, in pieces of work that fit a budget. Nothing is mutated."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus.backbone import Backbone, chunk_size, pooled
+from plugin_vdp._plus.learning import guard
+from plugin_vdp._plus.learning.alignment import MIN_DEPTH, Alignment
+from plugin_vdp._plus.learning.descent import Descent
+from plugin_vdp._plus.learning.guard import Trial
+from plugin_vdp._plus.learning.stages import Collecting, Comparing, Domain, Learning, Measuring, Searching, Settled
+from plugin_vdp._plus.options import Options, Preset
+from plugin_vdp._plus.prompt.suggest import PARTS, centred, suggest
+from plugin_vdp._plus.prompt.transform import FAMILIES, Prompt, split
+
+_GRADIENT_COST = 2  # in passes of the model
+_MIN_PART_GAIN = 0.05  # for a smaller one, the steps do better without the part
+_SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
+_MAX_SAMPLE_VALUES = 2**24  # in the images that a domain holds while it learns
+_MIN_SAMPLE = 4  # images, however large
+
+Progress = tuple[Domain, int]  # a domain after a piece of work, and the passes that it took
+
+
+def has_work(domain: Domain, *, search_only: bool) -> bool:
+    """With `search_only`, just the work that takes no gradient and comes before the answer."""
+    match domain.stage:
+        case Collecting(needed):
+            ready = len(domain.members) >= needed
+        case Searching():
+            ready = True
+        case Settled():
+            ready = False
+        case _:
+            ready = not search_only
+    return ready and len(domain.members.images) > 0
+
+
+def sample_size(domain: Domain, preset: Preset) -> int:
+    """How many of its latest images a domain holds."""
+    if isinstance(domain.stage, Settled):
+        return 0
+    affordable = max(_MAX_SAMPLE_VALUES // domain.members.images.shape[1:].numel(), _MIN_SAMPLE)
+    return min(max(preset.compare, preset.window), affordable)
+
+
+@dataclass(frozen=True)
+class Learner:
+    backbone: Backbone
+    alignment: Alignment
+    options: Options
+    preset: Preset
+    agnostic: Tensor  # the domain-agnostic prompt
+    generator: torch.Generator
+
+    def advance(self, domain: Domain, budget: int, *, search_only: bool) -> Progress:
+        """Work on `domain` for at most `budget` passes of one image through the model."""
+        left = budget
+        while has_work(domain, search_only=search_only) and left >= (
+            _GRADIENT_COST if isinstance(domain.stage, Learning) else 1
+        ):
+            domain, cost = self._next_piece(domain, left)
+            left -= cost
+        return domain, budget - left
+
+    def _next_piece(self, domain: Domain, budget: int) -> Progress:
+        match domain.stage:
+            case Collecting(_, rival):
+                images = domain.members.images[-self.preset.search :].clone()
+                return replace(domain, stage=Searching(images, rival, 0, (Trial.of(Prompt.blank(images)),))), 0
+            case Searching() as stage:
+                return self._search(domain, stage, budget)
+            case Learning(descent):
+                return self._learn(domain, descent, budget)
+            case Comparing() as stage:
+                return self._compare(domain, stage, budget)
+            case Measuring() as stage:
+                return self._measure(domain, stage, budget)
+            case Settled():
+                return domain, 0
+
+    def _search(self, domain: Domain, stage: Searching, budget: int) -> Progress:
+        *kept, last = stage.trials
+        if len(last.logits) < len(stage.images):
+            last, cost = self._continued(last, stage.images, budget)
+            finished = len(last.logits) == len(stage.images)
+            if finished and kept and guard.gain(last, kept[-1], self.alignment) < _MIN_PART_GAIN:
+                return replace(domain, stage=replace(stage, trials=tuple(kept))), cost
+            return replace(domain, stage=replace(stage, trials=(*kept, last))), cost
+
+        if stage.parts_tried > len(PARTS):
+            return self._after_search(domain, stage), 0
+        if stage.parts_tried == len(PARTS):
+            tried = stage.rival if stage.rival.changes_images else None
+        elif (part := PARTS[stage.parts_tried]) == self.options.without:
+            tried = None
+        else:
+            tried = suggest(part, last.prompt, domain.members.images, self.agnostic)
+        trials = (*stage.trials, Trial.of(tried)) if tried else stage.trials
+        return replace(domain, stage=replace(stage, parts_tried=stage.parts_tried + 1, trials=trials)), 1
+
+    def _after_search(self, domain: Domain, stage: Searching) -> Domain:
+        """Search again each time that the domain has doubled, until it has a window of images to learn from."""
+        best, count = stage.trials[-1].prompt, len(domain.members)
+        domain = self._answering_with(domain, self._winner(stage.trials))
+        if count < self.preset.window:
+            return replace(domain, stage=Collecting(min(2 * count, self.preset.window), best))
+        return replace(domain, stage=Learning(Descent.at(centred(best, domain.members.images))))
+
+    def _learn(self, domain: Domain, descent: Descent, budget: int) -> Progress:
+        sample, size = domain.members.images, self.preset.step
+        if descent.steps >= self.options.steps:
+            prompts = [prompt for prompt in (domain.prompt, descent.prompt) if prompt.changes_images]
+            trials = tuple(map(Trial.of, [Prompt.blank(sample), *prompts]))
+            return replace(domain, stage=Comparing(sample[-self.preset.compare :].clone(), trials)), 0
+
+        count = min(size - len(descent.pending), budget // _GRADIENT_COST, chunk_size(sample))
+        images = sample[torch.randperm(len(sample), generator=self.generator)[:count]]
+        descent = descent.with_gradients(images, size, self.backbone, self.alignment)
+        if len(descent.pending) >= size:
+            free = torch.ones_like(descent.theta)
+            for name in FAMILIES.get(self.options.without or "", ()):
+                split(free)[name].zero_()
+            descent = descent.stepped(self.preset.lr, self.options.steps, free)
+        return replace(domain, stage=Learning(descent)), _GRADIENT_COST * len(images)
+
+    def _compare(self, domain: Domain, stage: Comparing, budget: int) -> Progress:
+        trials = list(stage.trials)
+        for index, trial in enumerate(trials):
+            if len(trial.logits) < len(stage.images):
+                trials[index], cost = self._continued(trial, stage.images, budget)
+                return replace(domain, stage=replace(stage, trials=tuple(trials))), cost
+
+        winner = self._winner(stage.trials)
+        domain = self._answering_with(domain, winner)
+        if self.backbone.norms and self.options.without != "statistics" and guard.covers_classes_evenly(winner.logits):
+            return replace(domain, stage=Measuring(stage.images, winner.logits, Trial.of(winner.prompt))), 0
+        return replace(domain, stage=Settled()), 0
+
+    def _measure(self, domain: Domain, stage: Measuring, budget: int) -> Progress:
+        trial, share = stage.trial, 1.0 if self.options.without == "blend" else _SHARE
+        if len(images := _next_images(trial, stage.images, budget)):
+            earlier = trial.statistics if len(trial.logits) else self.backbone.stored()
+            weight = len(images) / (len(trial.logits) + len(images))
+            logits, statistics = self.backbone.blend(trial.prompt(images), earlier, weight, share)
+            trial = Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()]))
+            return replace(domain, stage=replace(stage, trial=trial)), len(images)
+
+        if self.options.without == "guard" or guard.is_more_informative(trial.logits, stage.logits_to_beat):
+            domain = replace(domain, statistics=self.backbone.stored().lerp(trial.statistics, share))
+        return replace(domain, stage=Settled()), 0
+
+    def _continued(self, trial: Trial, images: Tensor, budget: int) -> tuple[Trial, int]:
+        """`trial` after the next few of `images`, and their number."""
+        images = _next_images(trial, images, budget)
+        logits, statistics = self.backbone.measure(trial.prompt(images), self.alignment.reference, MIN_DEPTH)
+        if len(trial.logits):
+            statistics = pooled(trial.statistics, statistics, len(images) / (len(trial.logits) + len(images)))
+        return Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()])), len(images)
+
+    def _winner(self, trials: tuple[Trial, ...]) -> Trial:
+        """The best of those that are clearly better than the first, which is the plain input; or else that one."""
+        plain, *others = trials
+        if self.options.without == "guard":
+            return trials[-1]
+        allowed = [trial for trial in others if guard.is_clearly_better(trial, plain, self.alignment)]
+        return max(allowed, key=lambda trial: guard.gain(trial, plain, self.alignment), default=plain)
+
+    @staticmethod
+    def _answering_with(domain: Domain, trial: Trial) -> Domain:
+        return replace(domain, prompt=trial.prompt, statistics=domain.statistics.new_empty(0))
+
+
+def _next_images(trial: Trial, images: Tensor, budget: int) -> Tensor:
+    return images[len(trial.logits) :][: min(budget, chunk_size(images))]

@@ -1,0 +1,138 @@
+"""Gives each image of a batch to a domain, and makes new domains of the images that fit none. Nothing is mutated."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus.learning.stages import Collecting, Domain
+from plugin_vdp._plus.memory import Memory
+from plugin_vdp._plus.routing.group import Group
+from plugin_vdp._plus.routing.mixture import NO_DOMAIN, assign, updated_shares
+from plugin_vdp._plus.routing.repeats import Scenes
+from plugin_vdp._plus.routing.signature import signatures_of
+
+_REPEAT_WEIGHT = 1 / 16  # of a frame that repeats a scene, in the domains' shares
+_CLASS_TOLERANCE = 3  # times `threshold`: a change in which classes are present can move a feature that far
+_CURRENT_SHARE = 0.6  # a domain with more than this becomes the current one, and that counts as a shift
+_SPLIT_EVERY = 16  # images, at which a domain is tested for being two
+_MIN_REMAINDER = 0.75  # a domain that keeps less of its images in a split searches for its prompt again
+
+
+@dataclass(frozen=True)
+class Batch:
+    scenes: Scenes  # with those of this batch
+    signatures: Tensor  # of each image's scene
+    weights: Tensor
+    distinct: Tensor  # a mask of the images that begin a scene
+    newcomers: Group  # those images
+
+
+def route(memory: Memory, images: Tensor, threshold: float) -> tuple[Memory, Tensor]:
+    """The memory with the batch in its domains, and the number of each image's domain, or NO_DOMAIN."""
+    batch, start = _batch(memory, images), memory.arrivals
+    numbers = _numbers(memory, batch)
+    joined = _joined(memory, batch, numbers)
+    regrouped = _regrouped(joined, batch, numbers, threshold) if len(batch.newcomers) else joined
+    if regrouped is not joined:  # with the new domains known, each image chooses again
+        numbers = _numbers(regrouped, batch)
+        earlier = [replace(each, members=each.members[each.members.arrivals < start]) for each in regrouped.domains]
+        joined = _joined(replace(regrouped, domains=tuple(earlier)), batch, numbers)
+    joined = replace(joined, scenes=batch.scenes, arrivals=start + len(batch.newcomers))
+    return _with_shares(joined, batch, numbers), numbers
+
+
+def known_domains(memory: Memory, images: Tensor) -> Tensor:
+    """The number of each image's domain among those that are known already, or NO_DOMAIN."""
+    return _numbers(memory, _batch(memory, images))
+
+
+def _batch(memory: Memory, images: Tensor) -> Batch:
+    scenes, signatures, distinct = memory.scenes.matched(images, signatures_of(images))
+    arrivals = memory.arrivals + torch.arange(int(distinct.sum()), device=images.device)
+    newcomers = Group(arrivals, signatures[distinct], images[distinct])
+    return Batch(scenes, signatures, torch.where(distinct, 1, _REPEAT_WEIGHT), distinct, newcomers)
+
+
+def _numbers(memory: Memory, batch: Batch) -> Tensor:
+    domains = [domain for domain in memory.domains if domain.fits(batch.newcomers.images)]
+    shares = batch.signatures.new_tensor([domain.share for domain in domains])
+    places = assign([domain.members for domain in domains], shares, batch.signatures, batch.weights)
+    return places.new_tensor([*(domain.number for domain in domains), NO_DOMAIN])[places]
+
+
+def _joined(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
+    numbers = numbers[batch.distinct]
+    present = set(numbers.tolist())
+    domains = (
+        replace(each, members=each.members + batch.newcomers[numbers == each.number])
+        if each.number in present
+        else each
+        for each in memory.domains
+    )
+    return replace(memory, domains=tuple(domain for domain in domains if len(domain.members)))
+
+
+def _regrouped(memory: Memory, batch: Batch, numbers: Tensor, threshold: float) -> Memory:
+    """Images leave a domain if they are its latest and differ from the rest, or if it has two modes."""
+    numbers, tolerance = numbers[batch.distinct].tolist(), _CLASS_TOLERANCE * threshold
+    leaving: list[tuple[Group, Domain | None]] = []
+    for domain in memory.domains:
+        if not (new := numbers.count(domain.number)):
+            continue
+        members, stage = domain.members, domain.stage
+        part = members.change(new, tolerance)
+        if part is None and _is_split_due(memory.arrivals, len(numbers), len(members) - new):
+            part = members.split()
+            if part is not None and (~part).float().mean() < _MIN_REMAINDER:
+                stage = Collecting(1, domain.prompt)
+        if part is not None:
+            memory = _with_domain(memory, replace(domain, members=members[~part], stage=stage))
+            leaving.append((members[part], domain))
+    if NO_DOMAIN in numbers:
+        leaving.append((batch.newcomers[torch.tensor(numbers, device=batch.distinct.device) == NO_DOMAIN], None))
+    for group, origin in sorted(leaving, key=lambda pair: -len(pair[0])):
+        for part_of_group in _single_groups(group):
+            memory = _placed(memory, part_of_group, origin, tolerance)
+    return memory
+
+
+def _is_split_due(arrivals: int, new: int, size: int) -> bool:
+    """Each time that the stream passes a multiple of a count, which is larger once the domain is."""
+    every = _SPLIT_EVERY * (1 if size < 4 * _SPLIT_EVERY else 8)
+    return (arrivals + new) // every > arrivals // every
+
+
+def _single_groups(group: Group) -> list[Group]:
+    part = group.split()
+    return [group] if part is None else [*_single_groups(group[~part]), *_single_groups(group[part])]
+
+
+def _placed(memory: Memory, group: Group, origin: Domain | None, tolerance: float) -> Memory:
+    """With `group` in the nearest domain that it matches, other than the one that it left; or else in a new one."""
+    others = [d for d in memory.domains if d.fits(group.images) and (origin is None or d.number != origin.number)]
+    nearest = min(others, key=lambda domain: domain.members.gap(group), default=None)
+    if nearest is not None and nearest.members.gap(group) <= tolerance:
+        return _with_domain(memory, replace(nearest, members=nearest.members + group))
+    rival = origin.prompt if origin else None
+    domain = Domain.new(memory.count + 1, group, 0.0, rival)
+    return replace(memory, domains=(domain, *memory.domains), count=domain.number)
+
+
+def _with_domain(memory: Memory, domain: Domain) -> Memory:
+    return replace(memory, domains=tuple(domain if old.number == domain.number else old for old in memory.domains))
+
+
+def _with_shares(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
+    """With the domains of this batch first, the commonest leading, and with a shift counted if there was one."""
+    if not memory.domains:
+        return memory
+    members = numbers == numbers.new_tensor([domain.number for domain in memory.domains])[:, None]
+    counts, shares = members.float() @ batch.weights, batch.weights.new_tensor([d.share for d in memory.domains])
+    updated = zip(
+        memory.domains, updated_shares(shares, counts, batch.weights.sum()).tolist(), counts.tolist(), strict=True
+    )
+    domains = tuple(replace(domain, share=share) for domain, share, _ in sorted(updated, key=lambda each: -each[2]))
+    if domains[0].number == memory.current or domains[0].share <= _CURRENT_SHARE:
+        return replace(memory, domains=domains)
+    return replace(memory, domains=domains, current=domains[0].number, shifts=memory.shifts + bool(memory.current))

@@ -1,0 +1,115 @@
+"""A group of images that look alike, as a Gaussian over their signatures, and the tests that it is one group."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus.routing.signature import usual_deviations
+
+_FIRST, _LAST = 256, 128  # signatures that are kept. The first stay for good, so that a slow drift shows against them
+_PRIOR_IMAGES = 3  # the weight of the usual deviations beside a group's own
+_MIN_DEVIATION = 0.08  # so that a flicker in a very steady feature is no shift
+_STANDARD_ERRORS = 4  # that sampling may add to a distance
+_CHANGE_WINDOWS = (8, 16, 32, 64)  # numbers of latest images that are compared with the earlier ones
+_MIN_PART = 6  # images on each side of a split
+_SPLIT_GAP = 3.6  # in deviations. The halves of one Gaussian are 2.7 apart, and those of a flat spread 3.5
+_SPLIT_GAP_ERROR = 9  # sampling adds about this much, over the square root of the number of images
+
+
+@dataclass(frozen=True)
+class Group:
+    """Distinct images, in the order that they joined."""
+
+    arrivals: Tensor  # each one's place in the stream
+    signatures: Tensor
+    images: Tensor  # of the last ones only. It may have no rows, and still gives the shape
+
+    def __len__(self) -> int:
+        return len(self.arrivals)
+
+    def __getitem__(self, chosen: Tensor) -> "Group":
+        """Those where the mask `chosen` is true."""
+        return Group(
+            self.arrivals[chosen], self.signatures[chosen], self.images[chosen[len(self) - len(self.images) :]]
+        )
+
+    def __add__(self, later: "Group") -> "Group":
+        whole = len(later.images) == len(later) and len(self.images)
+        images = torch.cat([self.images, later.images]) if whole or not len(later) else later.images
+        return Group(torch.cat([self.arrivals, later.arrivals]), torch.cat([self.signatures, later.signatures]), images)
+
+    def trimmed(self, images: int) -> "Group":
+        """With a bounded number of signatures, and at most `images` images."""
+        images = min(images, _LAST)
+        if len(self) <= _FIRST + _LAST and len(self.images) <= images:
+            return self
+        start = max(len(self) - _LAST, _FIRST)
+        arrivals, signatures = (torch.cat([each[:_FIRST], each[start:]]) for each in (self.arrivals, self.signatures))
+        return Group(arrivals, signatures, self.images[max(len(self.images) - images, 0) :].clone())
+
+    @cached_property
+    def gaussian(self) -> Tensor:
+        """Two rows: each feature's mean, and its variance."""
+        return _gaussian(self.signatures)
+
+    def gap(self, other: "Group") -> float:
+        return _gap(self.gaussian, other.gaussian)
+
+    def change(self, new: int, threshold: float) -> Tensor | None:
+        """A mask of the latest images, if they are over `threshold` from the earlier ones. `new` have just come."""
+        best, count = threshold**2, 0
+        for latest in sorted({*_CHANGE_WINDOWS, new}):
+            if max(new, _CHANGE_WINDOWS[0]) <= latest < len(self):
+                gap = _gap(_gaussian(self.signatures[:-latest]), _gaussian(self.signatures[-latest:]))
+                beyond_sampling = gap**2 - _STANDARD_ERRORS**2 * (1 / latest + 1 / (len(self) - latest))
+                if beyond_sampling > best:
+                    best, count = beyond_sampling, latest
+        if not count:
+            return None
+        return torch.arange(len(self), device=self.arrivals.device) >= len(self) - count
+
+    def split(self) -> Tensor | None:
+        """A mask of the smaller part, if some feature has two clear modes."""
+        count = len(self)
+        if count < 2 * _MIN_PART:
+            return None
+        ordered = (self.signatures - self.gaussian[0]).sort(0).values
+        below = torch.arange(1, count, device=ordered.device)[:, None]
+        sums = ordered.cumsum(0)[:-1]
+        gaps = -sums / below - sums / (count - below)
+        between = gaps.square() * below * (count - below) / count**2
+        allowed = (below >= _MIN_PART) & (count - below >= _MIN_PART)
+        cuts = (between * allowed).argmax(0)  # Otsu's, in each feature
+        lower = ordered[cuts, torch.arange(len(cuts))] >= self.signatures - self.gaussian[0]
+        (low_mean, low_variance), (high_mean, high_variance) = (self._moments(side) for side in (lower, ~lower))
+        separations = (high_mean - low_mean) / ((low_variance + high_variance) / 2 + _MIN_DEVIATION**2).sqrt()
+        separations *= (~lower).sum(0) >= _MIN_PART
+        if separations.max() < _SPLIT_GAP + _SPLIT_GAP_ERROR / math.sqrt(count):
+            return None
+        part = lower[:, separations.argmax()]
+        return part if 2 * part.sum() < count else ~part
+
+    def _moments(self, members: Tensor) -> tuple[Tensor, Tensor]:
+        """Of each feature, over the images where its column of `members` is true."""
+        count = members.sum(0).clamp(min=1)
+        mean = (self.signatures * members).sum(0) / count
+        return mean, ((self.signatures - mean).square() * members).sum(0) / count
+
+
+def _gaussian(signatures: Tensor) -> Tensor:
+    count, mean = len(signatures), signatures.mean(0)
+    prior = _PRIOR_IMAGES * usual_deviations(signatures.shape[1], signatures.device).square()
+    variance = ((signatures - mean).square().sum(0) + prior) / (count - 1 + _PRIOR_IMAGES)
+    return torch.stack([mean, variance + _MIN_DEVIATION**2])
+
+
+def _gap(first: Tensor, second: Tensor) -> float:
+    """The largest difference in a feature of two Gaussians, in deviations between images.
+
+    The variance is capped by the second's, or a group that holds several domains would match each of them.
+    """
+    variance = ((first[1] + second[1]) / 2).minimum(2 * second[1])
+    return math.sqrt(((first[0] - second[0]).square() / variance).max())

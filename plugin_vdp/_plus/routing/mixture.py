@@ -1,0 +1,37 @@
+"""The stream as a mixture of domains, whose shares follow the latest images."""
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus.routing.group import Group
+
+NO_DOMAIN = -1
+
+_MEMORY = 8  # the weight of the earlier shares, in images
+_ABSENT_SHARE = 1e-3  # of a domain that has been away, so that a clear image of it is routed there at once
+_DEGREES = 8  # of Student's t: one odd feature should not decide
+_TEMPERATURE = 2  # the features overlap, so together they are too sure
+_OUTLIER = (7.0, 4.2)  # deviations: an image is no member if one feature is past the first, or two are past the second
+_ROUNDS = 4  # of expectation maximisation
+
+
+def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Tensor) -> Tensor:
+    """The index of each image's group, or NO_DOMAIN. `weights` are how much each image counts."""
+    if not groups:
+        return torch.full((len(signatures),), NO_DOMAIN, device=signatures.device)
+    mean, variance = torch.stack([group.gaussian for group in groups]).unbind(1)
+    variance = variance * variance.new_tensor([1 + 1 / len(group) for group in groups])[:, None]
+    squares = (signatures[:, None] - mean).square() / variance
+    outside = (squares.topk(2).values > squares.new_tensor(_OUTLIER).square()).any(2)
+    surprise = (_DEGREES + 1) * (squares / _DEGREES).log1p().sum(2) + variance.log().sum(1)
+    likelihood = (surprise / (-2 * _TEMPERATURE)).masked_fill(outside, -1e9)
+    strays, present = outside.all(1), shares
+    for _ in range(_ROUNDS if len(groups) > 1 else 0):
+        members = (likelihood + (present + _ABSENT_SHARE).log()).softmax(1)
+        present = updated_shares(shares, (weights * ~strays) @ members, weights.sum())
+    return (likelihood + (present + _ABSENT_SHARE).log()).argmax(1).masked_fill(strays, NO_DOMAIN)
+
+
+def updated_shares(shares: Tensor, counts: Tensor, total: Tensor) -> Tensor:
+    """After `total` more images, of which each domain had `counts`."""
+    return (_MEMORY * shares + counts) / (_MEMORY + total)

@@ -1,0 +1,51 @@
+"""Near-identical frames. A scene that lasts for many frames is one image's worth of evidence."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugin_vdp._plus.routing.signature import usual_deviations
+
+_SCENES = 16  # that a frame is compared with, so that this many cameras may take turns
+_THUMBNAIL_SIDE = 4
+_MIN_CORRELATION = 0.7  # between the thumbnails of two frames of one scene
+_MAX_DISTANCE = 0.45  # between their signatures: the root mean square, in usual deviations
+_FLAT = 1e-3  # a thumbnail with less contrast than this is like any other such one
+_CHUNK = 256  # frames that are compared with each other at once
+
+
+@dataclass(frozen=True)
+class Scenes:
+    """The first frame of each recent scene."""
+
+    thumbnails: Tensor
+    signatures: Tensor
+
+    def matched(self, images: Tensor, signatures: Tensor) -> tuple["Scenes", Tensor, Tensor]:
+        """The scenes after `images`; the signature of each image's scene; and whether the image began that scene."""
+        scenes, found, began = self, [], []
+        for thumbnails, own in zip(_thumbnails(images).split(_CHUNK), signatures.split(_CHUNK), strict=True):
+            known = len(scenes.thumbnails)
+            frames = Scenes(torch.cat([scenes.thumbnails, thumbnails]), torch.cat([scenes.signatures, own]))
+            recent, firsts = list(range(known)), []
+            for frame, alike in enumerate(frames._alike()[known:].tolist(), start=known):
+                firsts.append(next((first for first in reversed(recent) if alike[first]), frame))
+                began.append(firsts[-1] == frame)
+                recent = [*(first for first in recent if first != firsts[-1]), firsts[-1]][-_SCENES:]
+            scenes = Scenes(frames.thumbnails[recent], frames.signatures[recent])
+            found.append(frames.signatures[firsts])
+        return scenes, torch.cat(found), torch.tensor(began, device=images.device)
+
+    def _alike(self) -> Tensor:
+        features = self.signatures.shape[1]
+        scaled = self.signatures / usual_deviations(features, self.signatures.device)
+        near = torch.cdist(scaled, scaled) < _MAX_DISTANCE * features**0.5
+        return near & (self.thumbnails @ self.thumbnails.T > _MIN_CORRELATION)
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    """Unit vectors, whose products are correlations."""
+    small = F.adaptive_avg_pool2d(images, _THUMBNAIL_SIDE).flatten(2)
+    return F.normalize(F.pad((small - small.mean(2, keepdim=True)).flatten(1), (0, 1), value=_FLAT))
