@@ -35,12 +35,13 @@ class Memory:
         mean, square = self.theta_sums / (self.learned_count + 1)  # as if one more domain had learned nothing
         return mean**3 / (square + 1e-12)
 
-    def domain(self, number: int) -> Domain | None:
-        return next((domain for domain in self.domains if domain.number == number), None)
+    def with_domain(self, domain: Domain) -> "Memory":
+        """With `domain` in place of its earlier self."""
+        return replace(self, domains=tuple(domain if old.number == domain.number else old for old in self.domains))
 
     def with_progress(self, domain: Domain) -> "Memory":
-        """With `domain` in place of its earlier self. If it has settled, its prompt joins the domain-agnostic one."""
-        memory = replace(self, domains=tuple(domain if old.number == domain.number else old for old in self.domains))
+        """The same, after work on it. If it has settled, its prompt joins the domain-agnostic one."""
+        memory = self.with_domain(domain)
         if not (isinstance(domain.stage, Settled) and domain.prompt.adjusts):
             return memory
         sums = self.theta_sums + torch.stack([domain.prompt.theta, domain.prompt.theta.square()])

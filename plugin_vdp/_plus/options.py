@@ -58,6 +58,6 @@ class Preset:
 
 
 PRESETS = {
-    "cifar": Preset(lr=0.2, window=32, search=16, step=16, compare=96),
-    "imagenet": Preset(lr=0.07, window=16, search=8, step=6, compare=32),
+    "cifar": Preset(lr=0.2, window=32, search=16, step=16, compare=64),
+    "imagenet": Preset(lr=0.07, window=16, search=12, step=6, compare=32),
 }

@@ -1,5 +1,6 @@
 """Gives each image of a batch to a domain, and makes new domains of the images that fit none. Nothing is mutated."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +15,7 @@ from plugin_vdp._plus.routing.signature import signatures_of
 
 _REPEAT_WEIGHT = 1 / 16  # of a frame that repeats a scene, in the domains' shares
 _CLASS_TOLERANCE = 3  # times `threshold`: a change in which classes are present can move a feature that far
-_CURRENT_SHARE = 0.6  # a domain with more than this becomes the current one, and that counts as a shift
+_SHIFT_SHARES = (0.15, 0.5)  # a shift: the current domain is under the first, and another is over the second
 _SPLIT_EVERY = 16  # images, at which a domain is tested for being two
 _MIN_REMAINDER = 0.75  # a domain that keeps less of its images in a split searches for its prompt again
 
@@ -75,25 +76,26 @@ def _joined(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
 
 def _regrouped(memory: Memory, batch: Batch, numbers: Tensor, threshold: float) -> Memory:
     """Images leave a domain if they are its latest and differ from the rest, or if it has two modes."""
-    numbers, tolerance = numbers[batch.distinct].tolist(), _CLASS_TOLERANCE * threshold
-    leaving: list[tuple[Group, Domain | None]] = []
-    for domain in memory.domains:
-        if not (new := numbers.count(domain.number)):
-            continue
-        members, stage = domain.members, domain.stage
-        part = members.change(new, tolerance)
-        if part is None and _is_split_due(memory.arrivals, len(numbers), len(members) - new):
-            part = members.split()
-            if part is not None and (~part).float().mean() < _MIN_REMAINDER:
-                stage = Collecting(1, domain.prompt)
-        if part is not None:
-            memory = _with_domain(memory, replace(domain, members=members[~part], stage=stage))
-            leaving.append((members[part], domain))
-    if NO_DOMAIN in numbers:
-        leaving.append((batch.newcomers[torch.tensor(numbers, device=batch.distinct.device) == NO_DOMAIN], None))
-    for group, origin in sorted(leaving, key=lambda pair: -len(pair[0])):
-        for part_of_group in _single_groups(group):
-            memory = _placed(memory, part_of_group, origin, tolerance)
+    numbers, tolerance = numbers[batch.distinct], _CLASS_TOLERANCE * threshold
+    counts, changed, split_off = Counter(numbers.tolist()), [], []
+    for domain in (each for each in memory.domains if each.number in counts):
+        members, new = domain.members, counts[domain.number]
+        if (part := members.change(new, tolerance)) is not None:
+            memory = memory.with_domain(replace(domain, members=members[~part]))
+            changed.append((members[part], domain))
+        elif _is_split_due(memory.arrivals, len(numbers), len(members) - new) and (part := members.split()) is not None:
+            stage = Collecting(1, domain.prompt) if (~part).float().mean() < _MIN_REMAINDER else domain.stage
+            first, *others = _single_groups(members[~part])
+            memory = memory.with_domain(replace(domain, members=first, stage=stage))
+            split_off += [(group, domain) for group in (*others, *_single_groups(members[part]))]
+
+    # One new domain's images may have gone to several old ones, and to none.
+    leaving = [group for group, _ in changed] + [batch.newcomers[numbers == NO_DOMAIN]] * (NO_DOMAIN in counts)
+    origin = max(changed, key=lambda pair: len(pair[0]), default=(None, None))[1]
+    for group in _single_groups(sum(leaving[1:], leaving[0])) if leaving else ():
+        memory = _placed(memory, group, origin, tolerance)
+    for group, domain in split_off:
+        memory = _placed(memory, group, domain, tolerance)
     return memory
 
 
@@ -113,14 +115,10 @@ def _placed(memory: Memory, group: Group, origin: Domain | None, tolerance: floa
     others = [d for d in memory.domains if d.fits(group.images) and (origin is None or d.number != origin.number)]
     nearest = min(others, key=lambda domain: domain.members.gap(group), default=None)
     if nearest is not None and nearest.members.gap(group) <= tolerance:
-        return _with_domain(memory, replace(nearest, members=nearest.members + group))
+        return memory.with_domain(replace(nearest, members=nearest.members + group))
     rival = origin.prompt if origin else None
     domain = Domain.new(memory.count + 1, group, 0.0, rival)
     return replace(memory, domains=(domain, *memory.domains), count=domain.number)
-
-
-def _with_domain(memory: Memory, domain: Domain) -> Memory:
-    return replace(memory, domains=tuple(domain if old.number == domain.number else old for old in memory.domains))
 
 
 def _with_shares(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
@@ -133,6 +131,7 @@ def _with_shares(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
         memory.domains, updated_shares(shares, counts, batch.weights.sum()).tolist(), counts.tolist(), strict=True
     )
     domains = tuple(replace(domain, share=share) for domain, share, _ in sorted(updated, key=lambda each: -each[2]))
-    if domains[0].number == memory.current or domains[0].share <= _CURRENT_SHARE:
+    current = next((domain.share for domain in domains if domain.number == memory.current), 0)
+    if current > _SHIFT_SHARES[0] or domains[0].share < _SHIFT_SHARES[1]:
         return replace(memory, domains=domains)
     return replace(memory, domains=domains, current=domains[0].number, shifts=memory.shifts + bool(memory.current))

@@ -11,11 +11,11 @@ from plugin_vdp._plus.learning.guard import uncertainty
 from plugin_vdp._plus.prompt.transform import Adjustment, Prompt
 from shiftplug import ShiftplugError
 
-_UNCERTAINTY_WEIGHT = 1.0  # beside alignment
+_UNCERTAINTY_WEIGHT = 0.55  # beside alignment
 _WEIGHT_DECAY = 0.003  # towards where the steps began
 _MAX_GRADIENT = 2  # times the median length, for one image's
-_DAMPING = 0.5  # times the usual size of a gradient: most directions have only noise, and would wander without it
-_STEP_SCALE = 7  # a step's length for each unit of `lr`
+_DAMPING = 1.5  # times the usual size of a gradient: most directions have only noise, and would wander without it
+_STEP_SCALE = 5.5  # a step's length for each unit of `lr`
 _DECAY = 0.7  # of the rate, by the last step
 _HISTORY = 256  # images, whose gradients set the scale of each direction
 

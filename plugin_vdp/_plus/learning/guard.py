@@ -10,12 +10,12 @@ from plugin_vdp._plus.learning.alignment import Alignment
 from plugin_vdp._plus.prompt.transform import Prompt
 
 _LOGIT_DEVIATION = 2.5  # the deviation that logits are standardised to
-_ENTROPY_WEIGHT, _SPREAD_WEIGHT = 3.0, 0.7  # beside the logarithm of the distance
+_UNCERTAINTY_WEIGHT, _SPREAD_WEIGHT = 8.0, 0.8  # beside the logarithm of the distance
 _HALF_TRUST = 3  # images, at which the logits have half of those weights
-_MARGIN, _MARGIN_ERROR = 0.3, 2.0
-_MAX_MARGIN = 1.0
-_MAX_UNEVENNESS = 0.33
-_MIN_INFORMATION_GAIN = 0.01
+_MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
+_MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
+_MIN_INFORMATION_GAIN = 0.015
+_MAX_UNEVENNESS, _MAX_UNEVENNESS_PER_CLASS = 0.33, 0.04  # chi-squared; 0.33 is a quarter of the classes missing
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def gain(trial: Trial, over: Trial, alignment: Alignment) -> float:
     images apart.
     """
     distance, unsure, spread = (_measures(trial, alignment) - _measures(over, alignment)).tolist()
-    trust = len(trial.logits) / (len(trial.logits) + _HALF_TRUST)
-    return -distance + trust * (_SPREAD_WEIGHT * spread - _ENTROPY_WEIGHT * unsure)
+    trust = 1 / (1 + (_HALF_TRUST / len(trial.logits)) ** 2)
+    return -distance + trust * (_SPREAD_WEIGHT * spread - _UNCERTAINTY_WEIGHT * unsure)
 
 
 def _measures(trial: Trial, alignment: Alignment) -> Tensor:
@@ -50,8 +50,14 @@ def _measures(trial: Trial, alignment: Alignment) -> Tensor:
 
 def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
     """Whether to leave the plain input. Fewer images must show a larger gain."""
-    margin = min(_MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits)), _MAX_MARGIN)
-    return gain(trial, plain, alignment) > margin
+    return gain(trial, plain, alignment) > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
+
+
+def predicts_better(logits: Tensor, than: Tensor) -> bool:
+    """What a learned prompt must show in the logits alone: surer answers, or more informative ones on even classes."""
+    if covers_classes_evenly(logits):
+        return is_more_informative(logits, than)
+    return float(uncertainty(than).mean() - uncertainty(logits).mean()) > _MIN_CERTAINTY_GAIN
 
 
 def covers_classes_evenly(logits: Tensor) -> bool:
@@ -59,7 +65,9 @@ def covers_classes_evenly(logits: Tensor) -> bool:
     count, classes = logits.shape
     counts = logits.argmax(1).bincount(minlength=classes)
     same_class = float((counts * (counts - 1)).sum()) / max(count * (count - 1), 1)  # the chance, for two images
-    return count >= 3 * classes and classes * same_class - 1 <= min(_MAX_UNEVENNESS, 0.04 * (classes - 1))
+    return count >= 3 * classes and classes * same_class - 1 <= min(
+        _MAX_UNEVENNESS, _MAX_UNEVENNESS_PER_CLASS * (classes - 1)
+    )
 
 
 def is_more_informative(logits: Tensor, than: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Moves a domain from stage to stage, in pieces of work that fit a budget. Nothing is mutated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -112,8 +113,8 @@ class Learner:
     def _learn(self, domain: Domain, descent: Descent, budget: int) -> Progress:
         sample, size = domain.members.images, self.preset.step
         if descent.steps >= self.options.steps:
-            prompts = [prompt for prompt in (domain.prompt, descent.prompt) if prompt.changes_images]
-            trials = tuple(map(Trial.of, [Prompt.blank(sample), *prompts]))
+            searched = [descent.start] * (descent.start.changes_images and descent.steps > 0)
+            trials = tuple(map(Trial.of, [Prompt.blank(sample), *searched, descent.prompt]))
             return replace(domain, stage=Comparing(sample[-self.preset.compare :].clone(), trials)), 0
 
         count = min(size - len(descent.pending), budget // _GRADIENT_COST, chunk_size(sample))
@@ -133,7 +134,10 @@ class Learner:
                 trials[index], cost = self._continued(trial, stage.images, budget)
                 return replace(domain, stage=replace(stage, trials=tuple(trials))), cost
 
-        winner = self._winner(stage.trials)
+        if self.options.steps and self.options.without != "guard":
+            *others, learned = trials
+            trials = trials if guard.predicts_better(learned.logits, self._winner(others).logits) else others
+        winner = self._winner(trials)
         domain = self._answering_with(domain, winner)
         if self.backbone.norms and self.options.without != "statistics" and guard.covers_classes_evenly(winner.logits):
             return replace(domain, stage=Measuring(stage.images, winner.logits, Trial.of(winner.prompt))), 0
@@ -160,7 +164,7 @@ class Learner:
             statistics = pooled(trial.statistics, statistics, len(images) / (len(trial.logits) + len(images)))
         return Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()])), len(images)
 
-    def _winner(self, trials: tuple[Trial, ...]) -> Trial:
+    def _winner(self, trials: Sequence[Trial]) -> Trial:
         """The best of those that are clearly better than the first, which is the plain input; or else that one."""
         plain, *others = trials
         if self.options.without == "guard":

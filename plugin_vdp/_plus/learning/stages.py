@@ -38,10 +38,10 @@ class Learning:
 
 @dataclass(frozen=True)
 class Comparing:
-    """Judging the learned prompt, and the one in use, against the plain input."""
+    """Judging the learned prompt, and the one that it began from, against the plain input."""
 
     images: Tensor
-    trials: tuple[Trial, ...]  # the plain input is first
+    trials: tuple[Trial, ...]  # the plain input is first, and the learned prompt last
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plugin_vdp._plus.routing.signature import usual_deviations
@@ -15,8 +16,9 @@ _MIN_DEVIATION = 0.08  # so that a flicker in a very steady feature is no shift
 _STANDARD_ERRORS = 4  # that sampling may add to a distance
 _CHANGE_WINDOWS = (8, 16, 32, 64)  # numbers of latest images that are compared with the earlier ones
 _MIN_PART = 6  # images on each side of a split
-_SPLIT_GAP = 3.6  # in deviations. The halves of one Gaussian are 2.7 apart, and those of a flat spread 3.5
-_SPLIT_GAP_ERROR = 9  # sampling adds about this much, over the square root of the number of images
+_SPLIT_GAP = 2.6  # in deviations, which is how far apart the halves of one Gaussian are
+_SPLIT_GAP_ERROR = 15  # sampling adds up to about this much, over the square root of the number of images
+_SPLIT_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -72,31 +74,41 @@ class Group:
         return torch.arange(len(self), device=self.arrivals.device) >= len(self) - count
 
     def split(self) -> Tensor | None:
-        """A mask of the smaller part, if some feature has two clear modes."""
-        count = len(self)
-        if count < 2 * _MIN_PART:
+        """A mask of the smaller part, if the images have two clear modes along some direction."""
+        count, least = len(self), max(_MIN_PART, len(self) // 12)
+        if count < 2 * least:
             return None
-        ordered = (self.signatures - self.gaussian[0]).sort(0).values
-        below = torch.arange(1, count, device=ordered.device)[:, None]
-        sums = ordered.cumsum(0)[:-1]
-        gaps = -sums / below - sums / (count - below)
-        between = gaps.square() * below * (count - below) / count**2
-        allowed = (below >= _MIN_PART) & (count - below >= _MIN_PART)
-        cuts = (between * allowed).argmax(0)  # Otsu's, in each feature
-        lower = ordered[cuts, torch.arange(len(cuts))] >= self.signatures - self.gaussian[0]
-        (low_mean, low_variance), (high_mean, high_variance) = (self._moments(side) for side in (lower, ~lower))
-        separations = (high_mean - low_mean) / ((low_variance + high_variance) / 2 + _MIN_DEVIATION**2).sqrt()
-        separations *= (~lower).sum(0) >= _MIN_PART
-        if separations.max() < _SPLIT_GAP + _SPLIT_GAP_ERROR / math.sqrt(count):
+        centred = self.signatures - self.gaussian[0]
+        parts = _best_cuts(centred, least)  # a row for each feature, and each is refined on its own
+        for _ in range(_SPLIT_ROUNDS):
+            (mean, variance), (other_mean, other_variance) = (
+                _moments(centred.T, side[:, None]) for side in (parts, ~parts)
+            )
+            direction = F.normalize((mean - other_mean) / (variance + other_variance + 2 * _MIN_DEVIATION**2))
+            places = direction @ centred.T
+            parts = places > (direction * (mean + other_mean)).sum(1, keepdim=True) / 2
+        (mean, variance), (other_mean, other_variance) = (_moments(places, side) for side in (parts, ~parts))
+        gaps = (mean - other_mean) / ((variance + other_variance) / 2 + _MIN_DEVIATION**2).sqrt()
+        gaps *= parts.sum(1).minimum((~parts).sum(1)) >= least
+        if gaps.max() < _SPLIT_GAP + _SPLIT_GAP_ERROR / math.sqrt(count):
             return None
-        part = lower[:, separations.argmax()]
+        part = parts[gaps.argmax()]
         return part if 2 * part.sum() < count else ~part
 
-    def _moments(self, members: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each feature, over the images where its column of `members` is true."""
-        count = members.sum(0).clamp(min=1)
-        mean = (self.signatures * members).sum(0) / count
-        return mean, ((self.signatures - mean).square() * members).sum(0) / count
+
+def _best_cuts(centred: Tensor, least: int) -> Tensor:
+    """For each feature, a mask of the images below Otsu's threshold, with at least `least` on each side."""
+    ordered, count = centred.sort(0).values, len(centred)
+    below = torch.arange(least, count - least + 1, device=centred.device)
+    explained = ordered.cumsum(0)[below - 1].square() / (below * (count - below))[:, None]
+    return (centred <= ordered.gather(0, below[explained.argmax(0)][None] - 1)).T
+
+
+def _moments(values: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance along the last dimension, of the values where `members` is true."""
+    weights = members / members.sum(-1, keepdim=True).clamp(min=1)
+    mean, square = (torch.einsum("...n,...n->...", each, weights) for each in (values, values.square()))
+    return mean, (square - mean.square()).clamp(min=0)
 
 
 def _gaussian(signatures: Tensor) -> Tensor:
