@@ -61,7 +61,7 @@ class VDPPlus(Method, seed_globals=False):
         steps: int = 16,
         lr: float | None = None,
         window: int | None = None,
-        work: int = 5,
+        work: int = 6,
         threshold: float = 0.5,
         pool: int = 32,
         without: Part | None = None,
@@ -120,24 +120,24 @@ class VDPPlus(Method, seed_globals=False):
         with self.backbone.autocast_model_only():
             memory, numbers, budget = self._before_answer(images.float())
             logits = self._answer(memory, numbers, images.float())
-            memory, _ = self._worked(memory, numbers, budget, search_only=False)
+            memory, _ = self._worked(memory, numbers, budget, gradients=True)
         self.memory.value = memory.bounded(self.options.pool, partial(sample_size, preset=self.preset))
         return logits
 
     def _before_answer(self, images: Tensor) -> tuple[Memory, Tensor, int]:
-        """The memory after routing and searching, each image's domain, and the passes that are left for this batch."""
+        """The memory after the work that takes no gradient, each image's domain, and the passes that are left."""
         memory, numbers = route(self.memory.value, images, self.options.threshold)
-        memory, budget = self._worked(memory, numbers, self.options.work * len(images), search_only=True)
+        memory, budget = self._worked(memory, numbers, self.options.work * len(images), gradients=False)
         return memory, numbers, budget
 
-    def _worked(self, memory: Memory, numbers: Tensor, budget: int, *, search_only: bool) -> tuple[Memory, int]:
+    def _worked(self, memory: Memory, numbers: Tensor, budget: int, *, gradients: bool) -> tuple[Memory, int]:
         """Spend `budget` on the domains of this batch, the commonest first."""
-        waiting = [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain, search_only=search_only)]
+        waiting = [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain, gradients=gradients)]
         if waiting:
             alignment = Alignment.of(self.backbone, self.reference.float())
             learner = Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
         for domain in waiting:
-            advanced, spent = learner.advance(domain, budget, search_only=search_only)
+            advanced, spent = learner.advance(domain, budget, gradients=gradients)
             memory, budget = memory.with_progress(advanced), budget - spent
         return memory, budget
 

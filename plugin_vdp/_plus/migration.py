@@ -15,7 +15,7 @@ from plugin_vdp._plus.router import route
 from plugin_vdp._plus.routing.group import Group
 
 _STAND_INS = 256  # the most signatures that are drawn for a domain
-_BLOCKINESS = (-2.0, 1.0)  # a mean and a variance that cover any domain, for the feature that these versions lack
+_BLOCKINESS = (0.2, 0.25)  # a mean and a variance that cover any domain, for the feature that these versions lack
 
 # Version 1 has these names in place of version 2's.
 _FROM_VERSION_1 = {"met": "domain_count", "lessons": "change_sums", "learned": "fitted_count", "descent": "adam"}

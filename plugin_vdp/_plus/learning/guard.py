@@ -56,7 +56,7 @@ def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
 def predicts_better(logits: Tensor, than: Tensor) -> bool:
     """What a learned prompt must show in the logits alone: surer answers, or more informative ones on even classes."""
     if covers_classes_evenly(logits):
-        return is_more_informative(logits, than)
+        return information_gain(logits, than) > _MIN_INFORMATION_GAIN
     return float(uncertainty(than).mean() - uncertainty(logits).mean()) > _MIN_CERTAINTY_GAIN
 
 
@@ -70,8 +70,8 @@ def covers_classes_evenly(logits: Tensor) -> bool:
     )
 
 
-def is_more_informative(logits: Tensor, than: Tensor) -> bool:
-    return float(information(logits) - information(than)) > _MIN_INFORMATION_GAIN
+def information_gain(logits: Tensor, over: Tensor) -> float:
+    return float(information(logits) - information(over))
 
 
 def information(logits: Tensor) -> Tensor:

@@ -17,25 +17,25 @@ from plugin_vdp._plus.prompt.suggest import PARTS, centred, suggest
 from plugin_vdp._plus.prompt.transform import FAMILIES, Prompt, split
 
 _GRADIENT_COST = 2  # in passes of the model
+_PIECE_COST = 1  # on top of its passes: a piece of work on one image takes far longer than its share of a batch
 _MIN_PART_GAIN = 0.05  # for a smaller one, the steps do better without the part
 _SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
+_MIN_STATISTICS_GAIN = 0.05  # in information, where no prompt was needed: the images may be clean
 _MAX_SAMPLE_VALUES = 2**24  # in the images that a domain holds while it learns
 _MIN_SAMPLE = 4  # images, however large
 
 Progress = tuple[Domain, int]  # a domain after a piece of work, and the passes that it took
 
 
-def has_work(domain: Domain, *, search_only: bool) -> bool:
-    """With `search_only`, just the work that takes no gradient and comes before the answer."""
+def has_work(domain: Domain, *, gradients: bool) -> bool:
+    """Without `gradients`, just the work that may come before the answer."""
     match domain.stage:
         case Collecting(needed):
             ready = len(domain.members) >= needed
-        case Searching():
-            ready = True
-        case Settled():
-            ready = False
-        case _:
-            ready = not search_only
+        case Learning():
+            ready = gradients
+        case stage:
+            ready = not isinstance(stage, Settled)
     return ready and len(domain.members.images) > 0
 
 
@@ -56,15 +56,15 @@ class Learner:
     agnostic: Tensor  # the domain-agnostic prompt
     generator: torch.Generator
 
-    def advance(self, domain: Domain, budget: int, *, search_only: bool) -> Progress:
+    def advance(self, domain: Domain, budget: int, *, gradients: bool) -> Progress:
         """Work on `domain` for at most `budget` passes of one image through the model."""
         left = budget
-        while has_work(domain, search_only=search_only) and left >= (
+        while has_work(domain, gradients=gradients) and left >= (
             _GRADIENT_COST if isinstance(domain.stage, Learning) else 1
         ):
             domain, cost = self._next_piece(domain, left)
-            left -= cost
-        return domain, budget - left
+            left -= cost + _PIECE_COST * (cost > 0)
+        return domain, budget - max(left, 0)
 
     def _next_piece(self, domain: Domain, budget: int) -> Progress:
         match domain.stage:
@@ -108,15 +108,11 @@ class Learner:
         domain = self._answering_with(domain, self._winner(stage.trials))
         if count < self.preset.window:
             return replace(domain, stage=Collecting(min(2 * count, self.preset.window), best))
-        return replace(domain, stage=Learning(Descent.at(centred(best, domain.members.images))))
+        sample = domain.members.images
+        return replace(domain, stage=self._learning_or_next(Descent.at(centred(best, sample)), sample))
 
     def _learn(self, domain: Domain, descent: Descent, budget: int) -> Progress:
         sample, size = domain.members.images, self.preset.step
-        if descent.steps >= self.options.steps:
-            searched = [descent.start] * (descent.start.changes_images and descent.steps > 0)
-            trials = tuple(map(Trial.of, [Prompt.blank(sample), *searched, descent.prompt]))
-            return replace(domain, stage=Comparing(sample[-self.preset.compare :].clone(), trials)), 0
-
         count = min(size - len(descent.pending), budget // _GRADIENT_COST, chunk_size(sample))
         images = sample[torch.randperm(len(sample), generator=self.generator)[:count]]
         descent = descent.with_gradients(images, size, self.backbone, self.alignment)
@@ -125,7 +121,14 @@ class Learner:
             for name in FAMILIES.get(self.options.without or "", ()):
                 split(free)[name].zero_()
             descent = descent.stepped(self.preset.lr, self.options.steps, free)
-        return replace(domain, stage=Learning(descent)), _GRADIENT_COST * len(images)
+        return replace(domain, stage=self._learning_or_next(descent, sample)), _GRADIENT_COST * len(images)
+
+    def _learning_or_next(self, descent: Descent, sample: Tensor) -> Learning | Comparing:
+        if descent.steps < self.options.steps:
+            return Learning(descent)
+        searched = [descent.start] * descent.start.changes_images
+        trials = map(Trial.of, [Prompt.blank(sample), *searched, *[descent.prompt] * (descent.steps > 0)])
+        return Comparing(sample[-self.preset.compare :].clone(), tuple(trials))
 
     def _compare(self, domain: Domain, stage: Comparing, budget: int) -> Progress:
         trials = list(stage.trials)
@@ -134,7 +137,7 @@ class Learner:
                 trials[index], cost = self._continued(trial, stage.images, budget)
                 return replace(domain, stage=replace(stage, trials=tuple(trials))), cost
 
-        if self.options.steps and self.options.without != "guard":
+        if len(trials) > 1 and self.options.steps and self.options.without != "guard":
             *others, learned = trials
             trials = trials if guard.predicts_better(learned.logits, self._winner(others).logits) else others
         winner = self._winner(trials)
@@ -152,7 +155,8 @@ class Learner:
             trial = Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()]))
             return replace(domain, stage=replace(stage, trial=trial)), len(images)
 
-        if self.options.without == "guard" or guard.is_more_informative(trial.logits, stage.logits_to_beat):
+        margin = 0 if trial.prompt.changes_images else _MIN_STATISTICS_GAIN
+        if self.options.without == "guard" or guard.information_gain(trial.logits, stage.logits_to_beat) > margin:
             domain = replace(domain, statistics=self.backbone.stored().lerp(trial.statistics, share))
         return replace(domain, stage=Settled()), 0
 

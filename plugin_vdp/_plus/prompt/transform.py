@@ -88,8 +88,13 @@ class Prompt:
         parts = map(self.repair, images.split(max(_CHUNK // images[0].numel(), 1)))
         if not self.adjusts:
             return torch.cat(list(parts))
-        adjustment = Adjustment.of(images, self.theta[None], self.mean)
-        return torch.cat([adjustment(part) for part in parts])
+        if (size := images.shape[2:]) not in self._adjustments:
+            self._adjustments[size] = Adjustment.of(images, self.theta[None], self.mean)
+        return torch.cat([self._adjustments[size](part) for part in parts])
+
+    @cached_property
+    def _adjustments(self) -> dict[torch.Size, "Adjustment"]:
+        return {}
 
     def repair(self, images: Tensor) -> Tensor:
         images = fill_lost(images, self.lost) if len(self.lost) else images

@@ -12,6 +12,7 @@ _ABSENT_SHARE = 1e-3  # of a domain that has been away, so that a clear image of
 _DEGREES = 8  # of Student's t: one odd feature should not decide
 _TEMPERATURE = 2  # the features overlap, so together they are too sure
 _OUTLIER = (7.0, 4.2)  # deviations: an image is no member if one feature is past the first, or two are past the second
+_PROBATION = (16, 0.25)  # a group with fewer images and a smaller share takes only what fits no other group
 _ROUNDS = 4  # of expectation maximisation
 
 
@@ -20,10 +21,12 @@ def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Ten
     if not groups:
         return torch.full((len(signatures),), NO_DOMAIN, device=signatures.device)
     mean, variance = torch.stack([group.gaussian for group in groups]).unbind(1)
-    variance = variance * variance.new_tensor([1 + 1 / len(group) for group in groups])[:, None]
+    sizes = mean.new_tensor([len(group) for group in groups])
+    variance = variance * (1 + 1 / sizes)[:, None]
     squares = (signatures[:, None] - mean).square() / variance
     outside = (squares.topk(2).values > squares.new_tensor(_OUTLIER).square()).any(2)
     surprise = (_DEGREES + 1) * (squares / _DEGREES).log1p().sum(2) + variance.log().sum(1)
+    surprise += 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]))
     likelihood = (surprise / (-2 * _TEMPERATURE)).masked_fill(outside, -1e9)
     strays, present = outside.all(1), shares
     for _ in range(_ROUNDS if len(groups) > 1 else 0):

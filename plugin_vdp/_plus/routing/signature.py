@@ -8,6 +8,7 @@ from torch import Tensor
 from plugin_vdp._plus.prompt.spectrum import band_means, bands, dct, frequencies
 
 _CHUNK = 2**20  # values at once
+_BLOCK = 8  # pixels
 
 
 def signatures_of(images: Tensor) -> Tensor:
@@ -22,7 +23,7 @@ def usual_deviations(features: int, device: torch.device) -> Tensor:
     channels = (features - 11) // 5
     tones = [0.4] * channels + [0.2] * (channels - 1) + [0.1, 0.17, 0.3]
     spectrum = [0.4, 0.45, 0.5, 0.7, 0.35, 0.2, 0.17, 0.2, 0.27, 0.45, 0.38] + [0.9, 0.6, 0.55] * (channels - 1)
-    return torch.tensor([*tones, *spectrum, 0.23], device=device)
+    return torch.tensor([*tones, *spectrum, 0.25], device=device)
 
 
 def _tones(images: Tensor) -> Tensor:
@@ -52,8 +53,10 @@ def _wave_weights(size: torch.Size, device: torch.device) -> Tensor:
 
 
 def _blockiness(images: Tensor) -> Tensor:
-    """How much the strength of edges differs from each row or column to the next, as it does in JPEG's blocks."""
-    grey = images.mean(1)
-    profiles = grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)
-    jumps = torch.cat([(profile + 1e-4).log().diff(dim=1).abs() for profile in profiles], dim=1)
-    return (jumps.sum(1, keepdim=True) / max(jumps.shape[1], 1) + 0.01).log()
+    """How much stronger edges are between JPEG's blocks than a pixel to either side."""
+    grey, jumps = images.mean(1), []
+    for profile in (grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)):
+        strength = (profile + 1e-3).log()
+        jumps.append((2 * strength[:, 1:-1] - strength[:, :-2] - strength[:, 2:])[:, _BLOCK - 2 :: _BLOCK])
+    between = torch.cat(jumps, dim=1)
+    return between.sum(1, keepdim=True) / max(between.shape[1], 1)
