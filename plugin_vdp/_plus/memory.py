@@ -10,7 +10,7 @@ from plugin_vdp._plus.learning.stages import Collecting, Domain, Settled
 from plugin_vdp._plus.routing.repeats import Scenes
 
 _MAX_HELD_VALUES = 2**26  # in the images that all domains hold together: 256 MB
-_MIN_ESTABLISHED = 8  # distinct images. A domain with fewer is forgotten first, and as soon as it is rare:
+MIN_ESTABLISHED = 8  # distinct images. A domain with fewer is forgotten first, and as soon as it is rare:
 _RARE_SHARE = 0.03  # it is then a few odd images, and would draw more of them away from their own domain
 
 
@@ -50,7 +50,7 @@ class Memory:
 
     def bounded(self, pool: int, sample_size: Callable[[Domain], int]) -> "Memory":
         """With at most `pool` domains, and few enough images. Those that were away longest give way."""
-        young = {d.number for d in self.domains[1:] if len(d.members) < _MIN_ESTABLISHED}
+        young = {d.number for d in self.domains[1:] if len(d.members) < MIN_ESTABLISHED}
         worth_keeping = (d for d in self.domains if d.number not in young or d.share >= _RARE_SHARE)
         by_claim = sorted(worth_keeping, key=lambda domain: domain.number in young)
         numbers, kept, held = {domain.number for domain in by_claim[:pool]}, [], 0

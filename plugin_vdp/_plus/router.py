@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.learning.stages import Collecting, Domain
-from plugin_vdp._plus.memory import Memory
+from plugin_vdp._plus.memory import MIN_ESTABLISHED, Memory
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN, assign, updated_shares
 from plugin_vdp._plus.routing.repeats import Scenes
@@ -15,7 +15,8 @@ from plugin_vdp._plus.routing.signature import signatures_of
 
 _REPEAT_WEIGHT = 1 / 16  # of a frame that repeats a scene, in the domains' shares
 _CLASS_TOLERANCE = 3  # times `threshold`: a change in which classes are present can move a feature that far
-_SHIFT_SHARES = (0.15, 0.5)  # a shift: the current domain is under the first, and another is over the second
+_FADED_SHARE, _SHIFT_SHARE = 0.15, 0.5  # a shift: the current domain is under the first, and another is over the second
+_SHIFT_SHARE_OF_FEW = 0.9  # if that one has few distinct images: one odd scene is no shift until it has lasted
 _SPLIT_EVERY = 16  # images, at which a domain is tested for being two
 _MIN_REMAINDER = 0.75  # a domain that keeps less of its images in a split searches for its prompt again
 
@@ -132,6 +133,7 @@ def _with_shares(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
     )
     domains = tuple(replace(domain, share=share) for domain, share, _ in sorted(updated, key=lambda each: -each[2]))
     current = next((domain.share for domain in domains if domain.number == memory.current), 0)
-    if current > _SHIFT_SHARES[0] or domains[0].share < _SHIFT_SHARES[1]:
+    needed = _SHIFT_SHARE if len(domains[0].members) >= MIN_ESTABLISHED else _SHIFT_SHARE_OF_FEW
+    if current > _FADED_SHARE or domains[0].share < needed:
         return replace(memory, domains=domains)
     return replace(memory, domains=domains, current=domains[0].number, shifts=memory.shifts + bool(memory.current))

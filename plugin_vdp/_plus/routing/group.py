@@ -18,6 +18,7 @@ _CHANGE_WINDOWS = (8, 16, 32, 64)  # numbers of latest images that are compared 
 _MIN_PART = 6  # images on each side of a split
 _SPLIT_GAP = 2.6  # in deviations, which is how far apart the halves of one Gaussian are
 _SPLIT_GAP_ERROR = 15  # sampling adds up to about this much, over the square root of the number of images
+_SPLIT_FITTED = 9  # images that count for nothing in that: so few can always be parted along some direction
 _SPLIT_ROUNDS = 4
 
 
@@ -90,7 +91,7 @@ class Group:
         (mean, variance), (other_mean, other_variance) = (_moments(places, side) for side in (parts, ~parts))
         gaps = (mean - other_mean) / ((variance + other_variance) / 2 + _MIN_DEVIATION**2).sqrt()
         gaps *= parts.sum(1).minimum((~parts).sum(1)) >= least
-        if gaps.max() < _SPLIT_GAP + _SPLIT_GAP_ERROR / math.sqrt(count):
+        if gaps.max() < _SPLIT_GAP + _SPLIT_GAP_ERROR / math.sqrt(count - _SPLIT_FITTED):
             return None
         part = parts[gaps.argmax()]
         return part if 2 * part.sum() < count else ~part

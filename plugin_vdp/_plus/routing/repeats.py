@@ -11,7 +11,7 @@ from plugin_vdp._plus.routing.signature import usual_deviations
 _SCENES = 16  # that a frame is compared with, so that this many cameras may take turns
 _THUMBNAIL_SIDE = 4
 _MIN_CORRELATION = 0.7  # between the thumbnails of two frames of one scene
-_MAX_DISTANCE = 0.45  # between their signatures: the root mean square, in usual deviations
+_MAX_DISTANCE = 0.55  # between their signatures: the root mean square, in usual deviations
 _FLAT = 1e-3  # a thumbnail with less contrast than this is like any other such one
 _CHUNK = 256  # frames that are compared with each other at once
 

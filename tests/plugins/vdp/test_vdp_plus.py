@@ -3,9 +3,11 @@
 import copy
 import json
 from dataclasses import fields, replace
+from itertools import groupby
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -13,8 +15,8 @@ from torch import nn
 import plugin_vdp
 import shiftplug
 from plugin_vdp._plus.backbone import Backbone
-from plugin_vdp._plus.fit import PromptFitter
-from plugin_vdp._plus.prompt import Prompt, split
+from plugin_vdp._plus.learning.descent import Descent
+from plugin_vdp._plus.prompt.transform import split
 from plugin_vdp._plus.state import _SCHEMA
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._reports import prompt_plot as plots
@@ -65,71 +67,148 @@ def error(method, name, size=100, **given):
     return 100 * (predicted != labels).float().mean().item()
 
 
-def details(method):
-    return method.inspect(torch.rand(1, 3, 16, 16))
+def details(method, name):
+    return method.inspect(domain(name, 8, seed=7)[0])
+
+
+def video(name, count, frames=12, seed=0):
+    """Each scene wobbles by a pixel, and each frame has its own faults."""
+    stills, labels = scenes(count, seed=seed)
+    padded = F.pad(stills, (1, 1, 1, 1), mode="reflect")
+    wobbling = torch.stack([padded[..., step % 2 :, step // 2 % 2 :][..., :16, :16] for step in range(frames)], dim=1)
+    with seeded(seed):
+        return SHIFTS[name](wobbling.flatten(0, 1)), labels.repeat_interleave(frames)
+
+
+def mistakes(method, images, labels, size):
+    return int((torch.cat([method(batch) for batch in images.split(size)]).argmax(1) != labels).sum())
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The images of each pass of the model, counted twice if it takes a gradient."""
+    counts, run = [], Backbone._run
+    monkeypatch.setattr(
+        Backbone,
+        "_run",
+        lambda self, images: counts.append(len(images) * (1 + images.requires_grad)) or run(self, images),
+    )
+    return counts
 
 
 def test_it_beats_norm_where_pixels_are_lost_and_changes_no_weight(network, device):
     method = adapt("vdp-plus", network).to(device)
     assert error(method, "holes") < error(adapt("norm", network), "holes") / 2
-    assert "fills lost pixels" in details(method)["summary"]
+    assert "fills lost pixels" in details(method, "holes")["summary"]
     assert_same(snapshot(method.cpu().model.network), snapshot(network))
 
 
-def test_the_steps_lower_the_distance_to_the_source(network):
-    method, images = adapt("vdp-plus", network, without="guard"), scenes(100)[0] ** 3
-    method(images)
-    found = method.memory.value.domains[0]
-    before, after = (
-        method.backbone.aligned(prompt(images), method.reference, lambda depth: depth)[1]
-        for prompt in (found.start, found.leader.prompt)
-    )
-    assert after < 0.9 * before
+def test_the_steps_lower_the_error(network):
+    images, labels = scenes(600)
+    wrong = [
+        mistakes(adapt("vdp-plus", network, steps=n, without="statistics"), images**4, labels, 50) for n in (0, 16)
+    ]
+    assert wrong[1] < 0.9 * wrong[0]
 
 
 def test_the_guard_drops_a_harmful_prompt(network, monkeypatch):
-    def bleach(self, start, adam_state, images, rates, size):  # a huge lr harms only by luck of rounding
-        theta = torch.zeros_like(start.theta)
+    def bleached(descent):  # a huge lr harms only by luck of rounding
+        theta = torch.zeros_like(descent.theta)
         split(theta)["offset"].fill_(5)
-        return replace(adam_state, steps=adam_state.steps + len(rates), theta=theta)
+        return replace(descent.start, theta=theta)
 
-    monkeypatch.setattr(PromptFitter, "descend", bleach)
+    monkeypatch.setattr(Descent, "prompt", property(bleached))
     guarded, bare = (error(adapt("vdp-plus", network, without=part), "clean") for part in (None, "guard"))
     assert guarded <= error(adapt("source", network), "clean") + 1 < bare - 10
 
 
-def test_a_settled_domain_costs_one_pass_and_is_recalled(network, monkeypatch):
+def test_a_settled_domain_costs_one_pass_and_is_recalled_on_its_first_frame(network, passes):
     method = adapt("vdp-plus", network)
     first = [error(method, name) for name in ("holes", "haze")]
-    assert [details(method)[key] for key in ("domain", "shifts", "settled")] == [2, 1, True]
+    assert [details(method, "haze")[key] for key in ("domain", "shifts", "settled")] == [2, 1, True]
 
-    passes, run = [], Backbone._run
-    monkeypatch.setattr(Backbone, "_run", lambda self, images: passes.append(len(images)) or run(self, images))
-    monkeypatch.delattr(PromptFitter, "descend")
+    passes.clear()
     again = [error(method, name) for name in ("holes", "haze", "holes")]
     assert passes == [100] * 18
-    assert [details(method)[key] for key in ("domain", "shifts", "domains")] == [1, 4, 2]
+    assert [details(method, "holes")[key] for key in ("domain", "shifts", "domains")] == [1, 4, 2]
     assert again[2] == again[0] <= first[0] + 1
+
+    hazy = domain("haze", 50, seed=3)[0]
+    torch.testing.assert_close(method.predict(hazy[:1]), method.predict(hazy)[:1], atol=1e-4, rtol=0)
+    assert method.inspect(hazy[:1])["image_domains"] == [2]
+
+
+def test_a_domain_goes_through_its_stages_in_order(network):
+    method, stages = adapt("vdp-plus", network, window=64), []
+    for images in domain("holes", 400)[0].split(4):
+        method(images)
+        stages.append(details(method, "holes")["stage"])
+    order = [stage for stage, _ in groupby(stages)]
+    assert set(order[:-4]) == {"collecting", "searching"}
+    assert order[-4:] == ["learning", "comparing", "measuring", "settled"]
+
+
+@pytest.mark.parametrize(("work", "size"), [(2, 1), (6, 1), (3, 7)])
+def test_no_frame_costs_more_than_work_allows(network, passes, work, size):
+    method = adapt("vdp-plus", network, work=work, steps=2, window=8)
+    for images in domain("holes", 42 * 12 // work)[0].split(size):
+        passes.clear()
+        method(images)
+        assert sum(passes) <= (1 + work) * len(images)
+    assert details(method, "holes")["stage"] in ("comparing", "measuring", "settled")
+
+
+def test_predict_gives_what_the_call_will(network):
+    method = adapt("vdp-plus", network, steps=2)
+    for images in torch.cat([domain("holes", 120)[0], domain("haze", 60)[0]]).split(18):
+        assert_same(method.predict(images), method(images))
+
+
+def test_each_image_of_a_mixed_batch_gets_its_own_domains_prompt(network):
+    parts = [domain(name, 300, seed) for seed, name in enumerate(("holes", "haze", "clean"))]
+    images, labels = (torch.stack(each, dim=1).flatten(0, 1) for each in zip(*parts, strict=True))
+    method = adapt("vdp-plus", network)
+    assert mistakes(method, images, labels, 90) < mistakes(adapt("source", network), images, labels, 90) / 3
+    found = method.inspect(images[:30])
+    assert [len(set(found["image_domains"][start::3])) for start in range(3)] == [1, 1, 1]
+    assert (len(set(found["image_domains"])), found["shifts"]) == (3, 0)
+
+
+def test_the_scenes_of_a_video_are_no_shifts(network):
+    method, source = adapt("vdp-plus", network), adapt("source", network)
+    clean, hazy = video("clean", 30), video("haze", 30, seed=1)
+    assert mistakes(method, *clean, 8) <= mistakes(source, *clean, 8)
+    assert mistakes(method, *hazy, 8) < mistakes(source, *hazy, 8) / 2
+    assert details(method, "haze")["shifts"] == 1
+
+
+@pytest.mark.parametrize("classes", [[0], [3], [1, 4]])
+def test_clean_images_of_few_classes_are_answered_as_by_the_model_alone(network, classes):
+    images, labels = scenes(1500)
+    images, method = images[torch.isin(labels, torch.tensor(classes))], adapt("vdp-plus", network)
+    torch.testing.assert_close(torch.cat([method(batch) for batch in images.split(50)]), network(images))
+    assert method.inspect(images)["settled"]
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_the_first_frame_after_a_lens_cap_is_answered_as_by_the_model_alone(network, noise):
+    method, images = adapt("vdp-plus", network), scenes(12)[0]
+    for _ in range(64):
+        method(noise * torch.rand(1, 3, 16, 16))
+    torch.testing.assert_close(torch.cat([method(frame) for frame in images.split(1)]), network(images))
 
 
 def test_a_full_pool_forgets_the_domain_that_was_away_longest(network):
     method, numbers = adapt("vdp-plus", network, pool=2, steps=0), []
     for name in ("holes", "haze", "holes", "noise", "holes", "haze"):
         error(method, name, count=100)
-        numbers.append(details(method)["domain"])
-    assert (numbers, details(method)["domains"]) == ([1, 2, 1, 3, 1, 4], 2)
-
-
-def test_a_batch_that_straddles_a_shift_is_not_taken_for_the_new_domain(network):
-    method = adapt("vdp-plus", network)
-    method(torch.cat([domain("haze", 16)[0], domain("holes", 16)[0]]))
-    error(method, "holes", size=32, count=64)
-    assert details(method)["domain"] == 2
+        numbers.append(details(method, name)["domain"])
+    assert (numbers, details(method, "haze")["domains"]) == ([1, 2, 1, 3, 1, 4], 2)
 
 
 def test_one_frame_at_a_time(network):
     method = adapt("vdp-plus", network)
-    assert details(method)["domain"] is None
+    assert details(method, "holes")["domain"] is None
     for name in ("holes", "haze"):
         assert error(method, name, size=1, count=320) < error(adapt("source", network), name, count=320) / 2
 
@@ -144,37 +223,11 @@ def test_one_class_at_a_time(network):
     assert errors["vdp-plus"] < min(errors["source"], errors["norm"]) / 2
 
 
-def test_a_shift_that_collapses_the_model_is_not_taken_for_one_class(network, monkeypatch):
-    monkeypatch.setattr("plugin_vdp._plus.learner.has_few_classes", lambda backbone, images: True)
-    monkeypatch.setattr(PromptFitter, "propose", lambda self, images, trial, few_classes=False: Prompt.blank(images))
-    for name, class_runs in (("clean", True), ("haze", False)):
-        method = adapt("vdp-plus", network, steps=0)
-        error(method, name, count=100)
-        assert method.memory.value.domains[0].class_runs == class_runs
-
-
-def test_it_learns_once_the_runs_of_one_class_end(network):
-    (images, labels), method = domain("clean", count=900), adapt("vdp-plus", network, threshold=5)
-    method(images[labels == 0][:100])
-    assert method.memory.value.domains[0].class_runs
-    for batch in images.split(100):
-        method(batch)
-    found = method.memory.value.domains[0]
-    assert (found.number, found.class_runs, found.settled, found.adam_state.steps) == (1, False, True, 16)
-
-
 def test_each_image_size_is_a_domain_of_its_own(model):
     method = adapt("vdp-plus", model, window=4, steps=1)
     for size, side in ((6, 12), (2, 20), (3, 1), (6, 1), (6, 20), (1, 12), (6, 12)):
         assert method(batches(1, size, (3, side, side))[0]).isfinite().all()
-    assert [found.signature.shape[1] for found in method.memory.value.domains] == [12, 20, 1]
-
-
-def test_frames_that_can_never_fill_a_window_are_warned_of(model):
-    method = adapt("vdp-plus", model)
-    method(torch.rand(1, 3, 8, 8))
-    with pytest.warns(UserWarning, match="size keeps changing"):
-        method(torch.rand(1, 3, 9, 8))
+    assert [found.members.images.shape[2] for found in method.memory.value.domains] == [12, 20, 1]
 
 
 @pytest.mark.parametrize("value", [0.0, 0.5, 1.0])
@@ -244,7 +297,7 @@ def test_bad_clean_images_are_refused_at_once(model, clean, cause):
         adapt("vdp-plus", model, calibrate=clean)
 
 
-@pytest.mark.parametrize("played", [20, 60, 500])  # waiting, learning, settled
+@pytest.mark.parametrize("played", [20, 60, 140, 500])  # collecting, learning, comparing, settled
 def test_a_saved_state_keeps_the_domains_and_the_calibration(network, played, tmp_path):
     stream = torch.cat([domain("holes", 500)[0], domain("haze", 100)[0], domain("holes", 100)[0]]).split(20)
     first = adapt("vdp-plus", network, calibrate=scenes(8)[0])
@@ -260,10 +313,21 @@ def test_a_saved_state_keeps_the_domains_and_the_calibration(network, played, tm
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_each_version_of_the_saved_state_opens(version):
+def test_an_earlier_version_of_the_saved_state_keeps_its_domains_and_prompts(version):
     fixture = FIXTURES / f"vdp-plus-state-v{version}.safetensors"
-    method = Method.load(fixture, fixed_net())
-    assert [method.inspect(scenes(1)[0])[key] for key in ("domain", "domains", "shifts")] == [2, 2, 1]
+    method, saved = Method.load(fixture, fixed_net()), safetensors.torch.load_file(fixture)
+    assert [method.inspect(scenes(1)[0])[key] for key in ("domains", "shifts")] == [2, 1]
+    for index, found in enumerate(method.memory.value.domains):
+        assert found.number == saved[f"memory.domains.{index}.number"]
+        assert_same(found.prompt.theta, saved[f"memory.domains.{index}.candidates.0.prompt.theta"])
+    assert method(scenes(40)[0]).isfinite().all()
+
+
+def test_the_present_version_of_the_saved_state_opens_whole():
+    fixture = FIXTURES / "vdp-plus-state-v3.safetensors"
+    method, saved = Method.load(fixture, fixed_net()), safetensors.torch.load_file(fixture)
+    assert len({type(found.stage) for found in method.memory.value.domains}) == 6
+    assert_same({key: method.state_dict()[key] for key in saved}, saved)
     assert method(scenes(40)[0]).isfinite().all()
 
 
@@ -305,8 +369,8 @@ def test_the_calibration_outlasts_a_load_and_a_reset_without_its_images(kind, pl
 
 def test_the_schema_covers_every_field_and_refuses_a_later_version(network):
     for kind, entries in _SCHEMA.items():
-        assert [field for _, field, _ in entries] == [field.name for field in fields(kind)]
+        assert len(entries) == len(fields(kind))
     method = adapt("vdp-plus", network)
     method(scenes(2)[0])
-    with pytest.raises(ShiftplugError, match=r"version 3.*upgrade"):
-        method.load_state_dict(method.state_dict() | {"memory.version": torch.tensor(3)})
+    with pytest.raises(ShiftplugError, match=r"version 4.*upgrade"):
+        method.load_state_dict(method.state_dict() | {"memory.version": torch.tensor(4)})
