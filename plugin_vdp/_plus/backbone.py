@@ -102,16 +102,19 @@ class Backbone:
         with self._watched(note):
             return self._run(images), torch.cat(found, dim=1)
 
-    def blend(self, images: Tensor, earlier: Tensor, weight: float, share: float) -> tuple[Tensor, Tensor]:
+    def blend(
+        self, images: Tensor, earlier: Tensor, weight: float, share: float, depth: float = 1
+    ) -> tuple[Tensor, Tensor]:
         """The logits when BatchNorm's statistics are the domain's for `share`, and the domain's statistics.
 
-        Those are the `earlier` ones pooled with these images', which have `weight`.
+        Those are the `earlier` ones pooled with these images', which have `weight`. Layers past `depth` are left alone.
         """
         own, stored = list(earlier.split(self.widths, dim=1)), self.stored().split(self.widths, dim=1)
 
         def use_blend(index: int, features: Tensor) -> None:
-            own[index] = pooled(own[index], moments(features), weight)
-            _use(self.layers[index], stored[index].lerp(own[index], share))
+            if index < depth * len(self.layers):
+                own[index] = pooled(own[index], moments(features), weight)
+                _use(self.layers[index], stored[index].lerp(own[index], share))
 
         with self._watched(use_blend):
             return self._run(images), torch.cat(own, dim=1)

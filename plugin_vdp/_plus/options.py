@@ -59,5 +59,5 @@ class Preset:
 
 PRESETS = {
     "cifar": Preset(lr=0.2, window=32, search=16, step=14, compare=64),
-    "imagenet": Preset(lr=0.07, window=16, search=12, step=6, compare=32),
+    "imagenet": Preset(lr=0.07, window=16, search=12, step=4, compare=32),
 }

@@ -52,7 +52,7 @@ _SCHEMA: dict[type, dict[str, Any]] = {
     Searching: {"images": Tensor, "rival": Prompt, "parts_tried": int, "trials": [Trial]},
     Learning: {"descent": Descent},
     Comparing: {"images": Tensor, "trials": [Trial]},
-    Measuring: {"images": Tensor, "logits_to_beat": Tensor, "trial": Trial},
+    Measuring: {"images": Tensor, "logits_to_beat": Tensor, "blended": Trial, "early": Trial},
     Settled: {},
     Trial: {"prompt": Prompt, "statistics": Tensor, "logits": Tensor},
     Descent: {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.learning.alignment import Alignment
+from plugin_vdp._plus.learning.classes import centred_logits, covers_classes_evenly
 from plugin_vdp._plus.prompt.transform import Prompt
 
 _LOGIT_DEVIATION = 2.5  # the deviation that logits are standardised to
@@ -15,7 +16,9 @@ _HALF_TRUST = 3  # images, at which the logits have half of those weights
 _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015
-_MAX_UNEVENNESS, _MAX_UNEVENNESS_PER_CLASS = 0.33, 0.04  # chi-squared; 0.33 is a quarter of the classes missing
+_MIN_PLAIN_GAIN = 0.05  # in information, from statistics where no prompt was needed: the images may be clean
+_MIN_MANY_CLASS_GAIN = 0.15  # the same, among hundreds of classes
+_MAX_CERTAINTY_LOSS = 0.055  # statistics that erase a subject leave the model less sure than this
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def gain(trial: Trial, over: Trial, alignment: Alignment) -> float:
 
 def _measures(trial: Trial, alignment: Alignment) -> Tensor:
     distance = alignment.distances(trial.statistics) @ alignment.middle
-    spread = _centred(trial.logits).var(0, correction=0).mean()
+    spread = centred_logits(trial.logits).var(0, correction=0).mean()
     return torch.stack([(distance + 1e-6).log(), uncertainty(trial.logits).mean(), (spread + 1e-6).log()])
 
 
@@ -57,17 +60,19 @@ def predicts_better(logits: Tensor, than: Tensor) -> bool:
     """What a learned prompt must show in the logits alone: surer answers, or more informative ones on even classes."""
     if covers_classes_evenly(logits):
         return information_gain(logits, than) > _MIN_INFORMATION_GAIN
-    return float(uncertainty(than).mean() - uncertainty(logits).mean()) > _MIN_CERTAINTY_GAIN
+    return certainty_gain(logits, than) > _MIN_CERTAINTY_GAIN
 
 
-def covers_classes_evenly(logits: Tensor) -> bool:
-    """Whether every class is predicted about as often. Only then do the images' statistics say nothing of classes."""
-    count, classes = logits.shape
-    counts = logits.argmax(1).bincount(minlength=classes)
-    same_class = float((counts * (counts - 1)).sum()) / max(count * (count - 1), 1)  # the chance, for two images
-    return count >= 3 * classes and classes * same_class - 1 <= min(
-        _MAX_UNEVENNESS, _MAX_UNEVENNESS_PER_CLASS * (classes - 1)
-    )
+def statistics_help(blended: Trial, before: Tensor) -> bool:
+    """Whether the images' own statistics improve on the logits `before`. It is fair only if the classes are varied."""
+    information = information_gain(blended.logits, before)
+    if covers_classes_evenly(before):
+        return information > (0 if blended.prompt.changes_images else _MIN_PLAIN_GAIN)
+    return information > _MIN_MANY_CLASS_GAIN and certainty_gain(blended.logits, before) > -_MAX_CERTAINTY_LOSS
+
+
+def certainty_gain(logits: Tensor, over: Tensor) -> float:
+    return float(uncertainty(over).mean() - uncertainty(logits).mean())
 
 
 def information_gain(logits: Tensor, over: Tensor) -> float:
@@ -94,11 +99,7 @@ def standardised_softmax(logits: Tensor) -> Tensor:
 
     With few classes, a row's own variance is most of what it says, so the batch's takes its place.
     """
-    centred = _centred(logits)
+    centred = centred_logits(logits)
     own = centred.square().mean(1, keepdim=True)
     variance = own.lerp(own.mean(), min(2 / logits.shape[1], 1))
     return (_LOGIT_DEVIATION * centred * (variance + 1e-12).rsqrt()).softmax(1)
-
-
-def _centred(logits: Tensor) -> Tensor:
-    return logits.float() - logits.float().mean(1, keepdim=True)

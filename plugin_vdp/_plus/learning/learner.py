@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.backbone import Backbone, chunk_size, pooled
-from plugin_vdp._plus.learning import guard
+from plugin_vdp._plus.learning import classes, guard
 from plugin_vdp._plus.learning.alignment import MIN_DEPTH, Alignment
 from plugin_vdp._plus.learning.descent import Descent
 from plugin_vdp._plus.learning.guard import Trial
@@ -20,7 +20,6 @@ _GRADIENT_COST = 2  # in passes of the model
 _PIECE_COST = 1  # on top of its passes: a piece of work on one image takes far longer than its share of a batch
 _MIN_PART_GAIN = 0.05  # for a smaller one, the steps do better without the part
 _SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
-_MIN_STATISTICS_GAIN = 0.05  # in information, where no prompt was needed: the images may be clean
 _MAX_SAMPLE_VALUES = 2**24  # in the images that a domain holds while it learns
 _MIN_SAMPLE = 4  # images, however large
 
@@ -142,23 +141,37 @@ class Learner:
             trials = trials if guard.predicts_better(learned.logits, self._winner(others).logits) else others
         winner = self._winner(trials)
         domain = self._answering_with(domain, winner)
-        if self.backbone.norms and self.options.without != "statistics" and guard.covers_classes_evenly(winner.logits):
-            return replace(domain, stage=Measuring(stage.images, winner.logits, Trial.of(winner.prompt))), 0
-        return replace(domain, stage=Settled()), 0
+        varied = classes.covers_classes_evenly(winner.logits) or classes.may_show_many_classes(winner.logits)
+        if not (varied and self.backbone.norms) or self.options.without == "statistics":
+            return replace(domain, stage=Settled()), 0
+        fresh = Trial.of(winner.prompt)
+        return replace(domain, stage=Measuring(stage.images, winner.logits, fresh, fresh)), 0
 
     def _measure(self, domain: Domain, stage: Measuring, budget: int) -> Progress:
-        trial, share = stage.trial, 1.0 if self.options.without == "blend" else _SHARE
-        if len(images := _next_images(trial, stage.images, budget)):
-            earlier = trial.statistics if len(trial.logits) else self.backbone.stored()
-            weight = len(images) / (len(trial.logits) + len(images))
-            logits, statistics = self.backbone.blend(trial.prompt(images), earlier, weight, share)
-            trial = Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()]))
-            return replace(domain, stage=replace(stage, trial=trial)), len(images)
+        share = 1.0 if self.options.without == "blend" else _SHARE
+        if len(stage.blended.logits) < len(stage.images):
+            blended, cost = self._continued_blend(stage.blended, stage.images, budget, share, depth=1)
+            return replace(domain, stage=replace(stage, blended=blended)), cost
 
-        margin = 0 if trial.prompt.changes_images else _MIN_STATISTICS_GAIN
-        if self.options.without == "guard" or guard.information_gain(trial.logits, stage.logits_to_beat) > margin:
-            domain = replace(domain, statistics=self.backbone.stored().lerp(trial.statistics, share))
+        helps = self.options.without == "guard" or guard.statistics_help(stage.blended, stage.logits_to_beat)
+        if helps and not classes.covers_classes_evenly(stage.logits_to_beat):
+            if len(stage.early.logits) < len(stage.images):
+                early, cost = self._continued_blend(stage.early, stage.images, budget, 1, classes.EARLY_DEPTH)
+                return replace(domain, stage=replace(stage, early=early)), cost
+            helps = not classes.share_a_subject(stage.early.logits, stage.blended.logits)
+        if helps:
+            domain = replace(domain, statistics=self.backbone.stored().lerp(stage.blended.statistics, share))
         return replace(domain, stage=Settled()), 0
+
+    def _continued_blend(
+        self, trial: Trial, images: Tensor, budget: int, share: float, depth: float
+    ) -> tuple[Trial, int]:
+        """As `_continued`, but the model runs on the statistics as they are measured."""
+        images = _next_images(trial, images, budget)
+        earlier = trial.statistics if len(trial.logits) else self.backbone.stored()
+        weight = len(images) / (len(trial.logits) + len(images))
+        logits, statistics = self.backbone.blend(trial.prompt(images), earlier, weight, share, depth)
+        return Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()])), len(images)
 
     def _continued(self, trial: Trial, images: Tensor, budget: int) -> tuple[Trial, int]:
         """`trial` after the next few of `images`, and their number."""

@@ -46,11 +46,12 @@ class Comparing:
 
 @dataclass(frozen=True)
 class Measuring:
-    """Finding whether the domain's own BatchNorm statistics add to the prompt. Only even classes come this far."""
+    """Finding whether the domain's own BatchNorm statistics add to the prompt."""
 
     images: Tensor
     logits_to_beat: Tensor
-    trial: Trial
+    blended: Trial  # under a blend of those and the stored ones
+    early: Trial  # under those alone, in the early layers. It is run only if the classes are too many to count
 
 
 @dataclass(frozen=True)

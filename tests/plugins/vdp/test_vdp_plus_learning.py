@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from plugin_vdp._plus.backbone import Backbone, moments, pooled
+from plugin_vdp._plus.learning import classes
 from plugin_vdp._plus.learning import guard as _guard
 from plugin_vdp._plus.learning.alignment import Alignment
 from plugin_vdp._plus.learning.descent import Descent
@@ -90,8 +91,8 @@ def test_information_by_hand():
 
 
 @given(st.integers(2, 30), st.floats(0.1, 10), st.floats(-5, 5))
-def test_larger_logits_do_not_fool_the_guard(classes, scale, offset):
-    logits = torch.randn(20, classes)
+def test_larger_logits_do_not_fool_the_guard(count, scale, offset):
+    logits = torch.randn(20, count)
     assert _guard.information(scale * logits + offset).item() == pytest.approx(
         _guard.information(logits).item(), abs=1e-4
     )
@@ -113,7 +114,14 @@ def test_the_gain_by_hand():
 )
 def test_even_classes(counts, even):
     logits = torch.eye(len(counts)).repeat_interleave(torch.tensor(counts), dim=0)
-    assert _guard.covers_classes_evenly(logits) == even
+    assert classes.covers_classes_evenly(logits) == even
+
+
+def test_many_classes_and_a_shared_subject():
+    assert [classes.may_show_many_classes(torch.eye(100)[torch.arange(40) % n]) for n in (20, 10)] == [True, False]
+    assert not classes.may_show_many_classes(torch.eye(100)[:31])
+    own, common = torch.randn(64, 100), torch.randn(100)
+    assert [classes.share_a_subject(own + k * common, own + 0.3 * common) for k in (0.3, 0.6)] == [False, True]
 
 
 def test_scattering_one_class_over_all_of_them_is_no_better():

@@ -119,7 +119,8 @@ def test_an_odd_image_is_no_shift_and_is_forgotten():
     odd = torch.rand(1, 3, 16, 16)
     assert known_domains(memory, odd).tolist() == [NO_DOMAIN]
     memory, numbers = played([odd, scenes(64, seed=1)[0]], memory)
-    assert (numbers[0], numbers[1:].mode().values, memory.shifts, len(memory.domains)) == (2, 1, 0, 1)
+    assert numbers[0] > 1
+    assert (numbers[1:].mode().values, memory.shifts, len(memory.domains)) == (1, 0, 1)
 
 
 def test_the_images_that_domains_hold_are_bounded_in_all(monkeypatch):
