@@ -9,6 +9,7 @@ from torch import Tensor
 from plugin_vdp._plus.learning.stages import Collecting, Domain, Settled
 from plugin_vdp._plus.routing.repeats import Scenes
 
+LATEST = 64  # distinct images, whose predicted classes are kept
 _MAX_HELD_VALUES = 2**26  # in the images that all domains hold together: 256 MB
 MIN_ESTABLISHED = 8  # distinct images. A domain with fewer is forgotten first, and as soon as it is rare:
 _RARE_SHARE = 0.03  # it is then a few odd images, and would draw more of them away from their own domain
@@ -22,19 +23,23 @@ class Memory:
     current: int  # the number of the domain that last filled most of the stream, or 0
     shifts: int  # how often that changed
     scenes: Scenes
+    predictions: Tensor  # the classes of the latest distinct images
     theta_sums: Tensor  # over the learned prompts that the guard allowed: the sum of theta, and of its square
     learned_count: int
 
     @classmethod
     def empty(cls, theta: Tensor) -> "Memory":
         none = theta.new_empty(0)
-        return cls((), 0, 0, 0, 0, Scenes(none, none), theta.new_zeros(2, len(theta)), 0)
+        return cls((), 0, 0, 0, 0, Scenes(none, none), none.long(), theta.new_zeros(2, len(theta)), 0)
 
     @property
     def agnostic(self) -> Tensor:
         """The domain-agnostic prompt: each number's mean, kept as far as the domains agree on it."""
         mean, square = self.theta_sums / (self.learned_count + 1)  # as if one more domain had learned nothing
         return mean**3 / (square + 1e-12)
+
+    def with_predictions(self, logits: Tensor) -> "Memory":
+        return replace(self, predictions=torch.cat([self.predictions, logits.argmax(1)])[-LATEST:])
 
     def with_domain(self, domain: Domain) -> "Memory":
         """With `domain` in place of its earlier self."""

@@ -1,7 +1,7 @@
 """The method: route each image to a domain, answer it with that domain's prompt, and learn within a budget."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from plugin_vdp._plus.backbone import Backbone
 from plugin_vdp._plus.learning.alignment import Alignment
+from plugin_vdp._plus.learning.classes import are_varied
 from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
 from plugin_vdp._plus.learning.stages import Domain, Settled
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.options import PRESETS, Images, Options, Part
 from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.router import known_domains, route
+from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, has_changed, known_domains, route
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN
 from plugin_vdp._plus.state import MemoryModule
 from shiftplug import Method, ShiftplugError
@@ -27,7 +28,7 @@ _MAX_CALIBRATION_IMAGES = 64
 class VDPPlus(Method, seed_globals=False):
     """A visual prompt that repairs and adjusts the image, in front of a frozen model. It is ours, not the paper's.
 
-    Calling it on a batch returns logits (N, classes), then adapts. It is `shiftplug.adapt("vdp-plus", model)`.
+    Calling it on a batch adapts to it, and returns logits (N, classes). It is `shiftplug.adapt("vdp-plus", model)`.
 
     Args:
         model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes). It is copied.
@@ -111,35 +112,46 @@ class VDPPlus(Method, seed_globals=False):
         self.memory = MemoryModule(Memory.empty(Prompt.blank(torch.zeros(1, *shape)).theta))
 
     def classify(self, images: Tensor) -> Tensor:
-        with self.backbone.autocast_model_only():
-            memory, numbers, _ = self._before_answer(images.float())
-            return self._answer(memory, numbers, images.float())
+        return self._adapted(images)[0]
 
-    @torch.no_grad()
     def step(self, images: Tensor) -> Tensor:
-        with self.backbone.autocast_model_only():
-            memory, numbers, budget = self._before_answer(images.float())
-            logits = self._answer(memory, numbers, images.float())
-            memory, _ = self._worked(memory, numbers, budget, gradients=True)
+        logits, memory = self._adapted(images)
         self.memory.value = memory.bounded(self.options.pool, partial(sample_size, preset=self.preset))
         return logits
 
-    def _before_answer(self, images: Tensor) -> tuple[Memory, Tensor, int]:
-        """The memory after the work that takes no gradient, each image's domain, and the passes that are left."""
-        memory, numbers = route(self.memory.value, images, self.options.threshold)
-        memory, budget = self._worked(memory, numbers, self.options.work * len(images), gradients=False)
-        return memory, numbers, budget
+    @torch.no_grad()
+    def _adapted(self, images: Tensor) -> tuple[Tensor, Memory]:
+        """The logits, and the memory after this batch."""
+        images, earlier, threshold = images.float(), self.memory.value, self.options.threshold
+        with self.backbone.autocast_model_only():
+            batch = Batch.of(images, earlier)
+            memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
+            memory, budget = self._worked(memory, numbers, self.options.work * len(images))
+            logits = self._answer(memory, numbers, images)
 
-    def _worked(self, memory: Memory, numbers: Tensor, budget: int, *, gradients: bool) -> tuple[Memory, int]:
-        """Spend `budget` on the domains of this batch, the commonest first."""
-        waiting = [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain, gradients=gradients)]
-        if waiting:
-            alignment = Alignment.of(self.backbone, self.reference.float())
-            learner = Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
-        for domain in waiting:
-            advanced, spent = learner.advance(domain, budget, gradients=gradients)
-            memory, budget = memory.with_progress(advanced), budget - spent
-        return memory, budget
+            # A smaller change than a new class could make is a shift only if the classes are varied.
+            memory = memory.with_predictions(logits[batch.distinct])
+            if (
+                len(batch.newcomers)
+                and budget >= len(images)
+                and are_varied(memory.predictions, logits.shape[1])
+                and has_changed(memory, len(batch.newcomers), threshold)
+            ):
+                memory, numbers = route(earlier, batch, threshold)
+                memory, _ = self._worked(memory, numbers, budget - len(images))
+                logits = self._answer(memory, numbers, images)
+                memory = memory.with_predictions(logits[batch.distinct])
+            return logits, memory
+
+    def _worked(self, memory: Memory, numbers: Tensor, budget: int) -> tuple[Memory, int]:
+        """Spend `budget` on the domains of this batch, and return what is left."""
+        waiting = [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain)]
+        if not waiting:
+            return memory, budget
+        alignment = Alignment.of(self.backbone, self.reference.float())
+        learner = Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
+        advanced, budget = learner.share_out(waiting, budget)
+        return reduce(Memory.with_progress, advanced, memory), budget
 
     def _answer(self, memory: Memory, numbers: Tensor, images: Tensor) -> Tensor:
         """One pass for each image. Those under the model's own statistics go through it together."""

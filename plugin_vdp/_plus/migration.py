@@ -11,7 +11,7 @@ from plugin_vdp._plus.learning.stages import Collecting, Domain, Settled
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.options import Options
 from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.router import route
+from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, route
 from plugin_vdp._plus.routing.group import Group
 
 _STAND_INS = 256  # the most signatures that are drawn for a domain
@@ -37,7 +37,9 @@ def migrated(saved: Mapping[str, Tensor], version: int) -> Memory:
         learned_count=int(saved["fitted_count"]),
     )
     for images in (saved["sample"], saved["waiting"]):
-        memory = route(memory, images, Options.threshold)[0] if len(images) else memory
+        memory = (
+            route(memory, Batch.of(images, memory), CLASS_TOLERANCE * Options.threshold)[0] if len(images) else memory
+        )
     return memory
 
 

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.learning.stages import Collecting, Domain
-from plugin_vdp._plus.memory import MIN_ESTABLISHED, Memory
+from plugin_vdp._plus.memory import LATEST, MIN_ESTABLISHED, Memory
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN, assign, updated_shares
 from plugin_vdp._plus.routing.repeats import Scenes
 from plugin_vdp._plus.routing.signature import signatures_of
 
 _REPEAT_WEIGHT = 1 / 16  # of a frame that repeats a scene, in the domains' shares
-_CLASS_TOLERANCE = 3  # times `threshold`: a change in which classes are present can move a feature that far
+CLASS_TOLERANCE = 3  # times `threshold`: a change in which classes are present can move a feature that far
 _FADED_SHARE, _SHIFT_SHARE = 0.15, 0.5  # a shift: the current domain is under the first, and another is over the second
 _SHIFT_SHARE_OF_FEW = 0.9  # if that one has few distinct images: one odd scene is no shift until it has lasted
+_COMMON_SHARE = 0.3  # a domain with more is watched for small changes too
 _SPLIT_EVERY = 16  # images, at which a domain is tested for being two
 _MIN_REMAINDER = 0.75  # a domain that keeps less of its images in a split searches for its prompt again
 
@@ -29,13 +30,22 @@ class Batch:
     distinct: Tensor  # a mask of the images that begin a scene
     newcomers: Group  # those images
 
+    @classmethod
+    def of(cls, images: Tensor, memory: Memory) -> "Batch":
+        scenes, signatures, distinct = memory.scenes.matched(images, signatures_of(images))
+        arrivals = memory.arrivals + torch.arange(int(distinct.sum()), device=images.device)
+        newcomers = Group(arrivals, signatures[distinct], images[distinct])
+        return cls(scenes, signatures, torch.where(distinct, 1, _REPEAT_WEIGHT), distinct, newcomers)
 
-def route(memory: Memory, images: Tensor, threshold: float) -> tuple[Memory, Tensor]:
-    """The memory with the batch in its domains, and the number of each image's domain, or NO_DOMAIN."""
-    batch, start = _batch(memory, images), memory.arrivals
-    numbers = _numbers(memory, batch)
+
+def route(memory: Memory, batch: Batch, tolerance: float) -> tuple[Memory, Tensor]:
+    """The memory with the batch in its domains, and the number of each image's domain, or NO_DOMAIN.
+
+    `tolerance` is the largest change, in deviations, that leaves a domain the same one.
+    """
+    start, numbers = memory.arrivals, _numbers(memory, batch)
     joined = _joined(memory, batch, numbers)
-    regrouped = _regrouped(joined, batch, numbers, threshold) if len(batch.newcomers) else joined
+    regrouped = _regrouped(joined, batch, numbers, tolerance) if len(batch.newcomers) else joined
     if regrouped is not joined:  # with the new domains known, each image chooses again
         numbers = _numbers(regrouped, batch)
         earlier = [replace(each, members=each.members[each.members.arrivals < start]) for each in regrouped.domains]
@@ -46,14 +56,13 @@ def route(memory: Memory, images: Tensor, threshold: float) -> tuple[Memory, Ten
 
 def known_domains(memory: Memory, images: Tensor) -> Tensor:
     """The number of each image's domain among those that are known already, or NO_DOMAIN."""
-    return _numbers(memory, _batch(memory, images))
+    return _numbers(memory, Batch.of(images, memory))
 
 
-def _batch(memory: Memory, images: Tensor) -> Batch:
-    scenes, signatures, distinct = memory.scenes.matched(images, signatures_of(images))
-    arrivals = memory.arrivals + torch.arange(int(distinct.sum()), device=images.device)
-    newcomers = Group(arrivals, signatures[distinct], images[distinct])
-    return Batch(scenes, signatures, torch.where(distinct, 1, _REPEAT_WEIGHT), distinct, newcomers)
+def has_changed(memory: Memory, new: int, tolerance: float) -> bool:
+    """Whether the latest images of a common domain are over `tolerance` from its earlier ones."""
+    common = (domain for domain in memory.domains if domain.share > _COMMON_SHARE)
+    return any(d.members.change(max(round(new * d.share), LATEST), tolerance) is not None for d in common)
 
 
 def _numbers(memory: Memory, batch: Batch) -> Tensor:
@@ -75,9 +84,9 @@ def _joined(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
     return replace(memory, domains=tuple(domain for domain in domains if len(domain.members)))
 
 
-def _regrouped(memory: Memory, batch: Batch, numbers: Tensor, threshold: float) -> Memory:
+def _regrouped(memory: Memory, batch: Batch, numbers: Tensor, tolerance: float) -> Memory:
     """Images leave a domain if they are its latest and differ from the rest, or if it has two modes."""
-    numbers, tolerance = numbers[batch.distinct], _CLASS_TOLERANCE * threshold
+    numbers = numbers[batch.distinct]
     counts, changed, split_off = Counter(numbers.tolist()), [], []
     for domain in (each for each in memory.domains if each.number in counts):
         members, new = domain.members, counts[domain.number]
@@ -94,9 +103,10 @@ def _regrouped(memory: Memory, batch: Batch, numbers: Tensor, threshold: float) 
     leaving = [group for group, _ in changed] + [batch.newcomers[numbers == NO_DOMAIN]] * (NO_DOMAIN in counts)
     origin = max(changed, key=lambda pair: len(pair[0]), default=(None, None))[1]
     for group in _single_groups(sum(leaving[1:], leaving[0])) if leaving else ():
-        memory = _placed(memory, group, origin, tolerance)
+        share = float(updated_shares(torch.zeros(()), *torch.tensor([min(len(group), len(numbers)), len(numbers)])))
+        memory = _placed(memory, group, origin, tolerance, share)
     for group, domain in split_off:
-        memory = _placed(memory, group, domain, tolerance)
+        memory = _placed(memory, group, domain, tolerance, share=0)
     return memory
 
 
@@ -111,14 +121,14 @@ def _single_groups(group: Group) -> list[Group]:
     return [group] if part is None else [*_single_groups(group[~part]), *_single_groups(group[part])]
 
 
-def _placed(memory: Memory, group: Group, origin: Domain | None, tolerance: float) -> Memory:
+def _placed(memory: Memory, group: Group, origin: Domain | None, tolerance: float, share: float) -> Memory:
     """With `group` in the nearest domain that it matches, other than the one that it left; or else in a new one."""
     others = [d for d in memory.domains if d.fits(group.images) and (origin is None or d.number != origin.number)]
     nearest = min(others, key=lambda domain: domain.members.gap(group), default=None)
     if nearest is not None and nearest.members.gap(group) <= tolerance:
         return memory.with_domain(replace(nearest, members=nearest.members + group))
     rival = origin.prompt if origin else None
-    domain = Domain.new(memory.count + 1, group, 0.0, rival)
+    domain = Domain.new(memory.count + 1, group, share, rival)
     return replace(memory, domains=(domain, *memory.domains), count=domain.number)
 
 

@@ -32,6 +32,7 @@ _SCHEMA: dict[type, dict[str, Any]] = {
         "current": int,
         "shifts": int,
         "scenes": Scenes,
+        "predictions": Tensor,
         "theta_sums": Tensor,
         "learned_count": int,
     },

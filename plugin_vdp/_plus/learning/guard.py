@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.learning.alignment import Alignment
-from plugin_vdp._plus.learning.classes import centred_logits, covers_classes_evenly
+from plugin_vdp._plus.learning.classes import can_be_counted, centred_logits, covers_classes_evenly
 from plugin_vdp._plus.prompt.transform import Prompt
 
 _LOGIT_DEVIATION = 2.5  # the deviation that logits are standardised to
@@ -66,7 +66,7 @@ def predicts_better(logits: Tensor, than: Tensor) -> bool:
 def statistics_help(blended: Trial, before: Tensor) -> bool:
     """Whether the images' own statistics improve on the logits `before`. It is fair only if the classes are varied."""
     information = information_gain(blended.logits, before)
-    if covers_classes_evenly(before):
+    if can_be_counted(before):
         return information > (0 if blended.prompt.changes_images else _MIN_PLAIN_GAIN)
     return information > _MIN_MANY_CLASS_GAIN and certainty_gain(blended.logits, before) > -_MAX_CERTAINTY_LOSS
 

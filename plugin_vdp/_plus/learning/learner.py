@@ -11,7 +11,16 @@ from plugin_vdp._plus.learning import classes, guard
 from plugin_vdp._plus.learning.alignment import MIN_DEPTH, Alignment
 from plugin_vdp._plus.learning.descent import Descent
 from plugin_vdp._plus.learning.guard import Trial
-from plugin_vdp._plus.learning.stages import Collecting, Comparing, Domain, Learning, Measuring, Searching, Settled
+from plugin_vdp._plus.learning.stages import (
+    Collecting,
+    Comparing,
+    Domain,
+    Learning,
+    Measuring,
+    Searching,
+    Settled,
+    Stage,
+)
 from plugin_vdp._plus.options import Options, Preset
 from plugin_vdp._plus.prompt.suggest import PARTS, centred, suggest
 from plugin_vdp._plus.prompt.transform import FAMILIES, Prompt, split
@@ -19,23 +28,21 @@ from plugin_vdp._plus.prompt.transform import FAMILIES, Prompt, split
 _GRADIENT_COST = 2  # in passes of the model
 _PIECE_COST = 1  # on top of its passes: a piece of work on one image takes far longer than its share of a batch
 _MIN_PART_GAIN = 0.05  # for a smaller one, the steps do better without the part
+_MIN_PER_IMAGE_GAIN = 0.25  # exposure that is set for each image also takes away some of what it shows
 _SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
+_RARE = (16, 0.1)  # a domain with fewer images and a smaller share may be a few odd ones, and gets no work
 _MAX_SAMPLE_VALUES = 2**24  # in the images that a domain holds while it learns
 _MIN_SAMPLE = 4  # images, however large
 
 Progress = tuple[Domain, int]  # a domain after a piece of work, and the passes that it took
 
 
-def has_work(domain: Domain, *, gradients: bool) -> bool:
-    """Without `gradients`, just the work that may come before the answer."""
-    match domain.stage:
-        case Collecting(needed):
-            ready = len(domain.members) >= needed
-        case Learning():
-            ready = gradients
-        case stage:
-            ready = not isinstance(stage, Settled)
-    return ready and len(domain.members.images) > 0
+def has_work(domain: Domain) -> bool:
+    if isinstance(domain.stage, Collecting) and len(domain.members) < domain.stage.needed:
+        return False
+    if len(domain.members) < _RARE[0] and domain.share < _RARE[1]:
+        return False
+    return not isinstance(domain.stage, Settled) and len(domain.members.images) > 0
 
 
 def sample_size(domain: Domain, preset: Preset) -> int:
@@ -55,15 +62,19 @@ class Learner:
     agnostic: Tensor  # the domain-agnostic prompt
     generator: torch.Generator
 
-    def advance(self, domain: Domain, budget: int, *, gradients: bool) -> Progress:
-        """Work on `domain` for at most `budget` passes of one image through the model."""
-        left = budget
-        while has_work(domain, gradients=gradients) and left >= (
-            _GRADIENT_COST if isinstance(domain.stage, Learning) else 1
-        ):
-            domain, cost = self._next_piece(domain, left)
-            left -= cost + _PIECE_COST * (cost > 0)
-        return domain, budget - max(left, 0)
+    def share_out(self, domains: list[Domain], budget: int) -> tuple[list[Domain], int]:
+        """The domains after at most `budget` passes of one image through the model, and the passes that are left.
+
+        Searches come first, since they are short and gain the most.
+        """
+        domains = list(domains)
+        for stages in (Collecting | Searching, Stage):
+            for index, domain in enumerate(domains):
+                while isinstance(domain.stage, stages) and has_work(domain) and budget >= _least_cost(domain):
+                    domain, cost = self._next_piece(domain, budget)
+                    budget -= cost + _PIECE_COST * (cost > 0)
+                domains[index] = domain
+        return domains, max(budget, 0)
 
     def _next_piece(self, domain: Domain, budget: int) -> Progress:
         match domain.stage:
@@ -86,7 +97,7 @@ class Learner:
         if len(last.logits) < len(stage.images):
             last, cost = self._continued(last, stage.images, budget)
             finished = len(last.logits) == len(stage.images)
-            if finished and kept and guard.gain(last, kept[-1], self.alignment) < _MIN_PART_GAIN:
+            if finished and kept and guard.gain(last, kept[-1], self.alignment) < _least_gain(last, kept[-1]):
                 return replace(domain, stage=replace(stage, trials=tuple(kept))), cost
             return replace(domain, stage=replace(stage, trials=(*kept, last))), cost
 
@@ -141,7 +152,7 @@ class Learner:
             trials = trials if guard.predicts_better(learned.logits, self._winner(others).logits) else others
         winner = self._winner(trials)
         domain = self._answering_with(domain, winner)
-        varied = classes.covers_classes_evenly(winner.logits) or classes.may_show_many_classes(winner.logits)
+        varied = classes.may_cover_the_classes(winner.logits)
         if not (varied and self.backbone.norms) or self.options.without == "statistics":
             return replace(domain, stage=Settled()), 0
         fresh = Trial.of(winner.prompt)
@@ -158,7 +169,7 @@ class Learner:
             if len(stage.early.logits) < len(stage.images):
                 early, cost = self._continued_blend(stage.early, stage.images, budget, 1, classes.EARLY_DEPTH)
                 return replace(domain, stage=replace(stage, early=early)), cost
-            helps = not classes.share_a_subject(stage.early.logits, stage.blended.logits)
+            helps = classes.cover_the_classes(stage.early.logits, stage.blended.logits)
         if helps:
             domain = replace(domain, statistics=self.backbone.stored().lerp(stage.blended.statistics, share))
         return replace(domain, stage=Settled()), 0
@@ -192,6 +203,15 @@ class Learner:
     @staticmethod
     def _answering_with(domain: Domain, trial: Trial) -> Domain:
         return replace(domain, prompt=trial.prompt, statistics=domain.statistics.new_empty(0))
+
+
+def _least_cost(domain: Domain) -> int:
+    return _GRADIENT_COST if isinstance(domain.stage, Learning) else 1
+
+
+def _least_gain(trial: Trial, before: Trial) -> float:
+    by_image, was_by_image = (each.prompt.exposure or each.prompt.levels for each in (trial, before))
+    return _MIN_PER_IMAGE_GAIN if by_image and not was_by_image else _MIN_PART_GAIN
 
 
 def _next_images(trial: Trial, images: Tensor, budget: int) -> Tensor:

@@ -51,7 +51,7 @@ class Measuring:
     images: Tensor
     logits_to_beat: Tensor
     blended: Trial  # under a blend of those and the stored ones
-    early: Trial  # under those alone, in the early layers. It is run only if the classes are too many to count
+    early: Trial  # under those alone, in the early layers. It is run only if the classes were not plainly even
 
 
 @dataclass(frozen=True)

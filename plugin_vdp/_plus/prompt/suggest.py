@@ -11,7 +11,8 @@ from plugin_vdp._plus.prompt.repair import find_lost, find_pattern, find_peaks
 from plugin_vdp._plus.prompt.spectrum import band_means, bands, dct, frequencies
 from plugin_vdp._plus.prompt.transform import Prompt, split
 
-PARTS = ("lost", "pattern", "peaks", "denoise", "exposure", "levels", "stretch", "whiten", "agnostic")
+# In the order tried. Noise may matter only once the contrast is back, so denoising has a second turn.
+PARTS = ("lost", "pattern", "peaks", "denoise", "stretch", "exposure", "levels", "denoise", "whiten", "agnostic")
 
 _MAX_VALUES = 2**20  # that a part is found from, in whole images
 _MAX_CHECKED_VALUES = 2**14  # that show whether it changes the images
@@ -34,10 +35,8 @@ def suggest(part: str, prompt: Prompt, sample: Tensor, agnostic: Tensor) -> Prom
             tried = replace(prompt, peaks=find_peaks(images))
         case "denoise":
             tried = replace(prompt, denoise=True)
-        case "exposure":
-            tried = replace(prompt, exposure=True)
-        case "levels":
-            tried = replace(prompt, exposure=False, levels=True)
+        case "exposure" | "levels":  # in place of the one stretch for the whole domain
+            tried = replace(prompt, exposure=part == "exposure", levels=part == "levels", theta=0 * prompt.theta)
         case _:
             tried = _with_numbers(part, prompt, images[-16:], agnostic)
     checked = _latest(sample, _MAX_CHECKED_VALUES)

@@ -12,8 +12,8 @@ _ABSENT_SHARE = 1e-3  # of a domain that has been away, so that a clear image of
 _DEGREES = 8  # of Student's t: one odd feature should not decide
 _TEMPERATURE = 2  # the features overlap, so together they are too sure
 _OUTLIER = (7.0, 4.2)  # deviations: an image is no member if one feature is past the first, or two are past the second
-_PROBATION = (16, 0.25)  # a group with fewer images and a smaller share takes only what fits no other group
-_ROUNDS = 4  # of expectation maximisation
+_PROBATION = (16, 0.3)  # a group with fewer images and a smaller share takes only what fits no other group
+_ROUNDS = 6  # of expectation maximisation
 
 
 def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Tensor) -> Tensor:

@@ -118,10 +118,10 @@ def test_even_classes(counts, even):
 
 
 def test_many_classes_and_a_shared_subject():
-    assert [classes.may_show_many_classes(torch.eye(100)[torch.arange(40) % n]) for n in (20, 10)] == [True, False]
-    assert not classes.may_show_many_classes(torch.eye(100)[:31])
+    assert [classes.may_cover_the_classes(torch.eye(100)[torch.arange(40) % n]) for n in (20, 10)] == [True, False]
+    assert not classes.may_cover_the_classes(torch.eye(100)[:31])
     own, common = torch.randn(64, 100), torch.randn(100)
-    assert [classes.share_a_subject(own + k * common, own + 0.3 * common) for k in (0.3, 0.6)] == [False, True]
+    assert [classes.cover_the_classes(own + k * common, own + 0.3 * common) for k in (0.3, 0.6)] == [True, False]
 
 
 def test_scattering_one_class_over_all_of_them_is_no_better():

@@ -125,7 +125,7 @@ def test_exposure_and_levels_by_hand():
     assert_same(brighten(ramp + 0.5), ramp + 0.5)
     low, high = ramp.flatten()[[3, -4]]
     torch.testing.assert_close(stretch_levels(ramp), ((ramp - low) / (high - low)).clamp(0, 1))
-    assert not (brighten(0 * ramp).any() or stretch_levels(0 * ramp).any())
+    assert_same([brighten(0 * ramp), stretch_levels(0 * ramp)], [0 * ramp] * 2)
 
 
 def test_a_row_of_numbers_for_each_image_is_that_images_own_prompt():

@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from plugin_vdp._plus.memory import Memory
-from plugin_vdp._plus.router import known_domains, route
+from plugin_vdp._plus.router import Batch, known_domains, route
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN
 from plugin_vdp._plus.routing.repeats import Scenes
@@ -33,7 +33,7 @@ def draws(count, seed=0):
 def played(batches, memory=None):
     memory, numbers = memory or Memory.empty(torch.zeros(40)), []
     for images in batches:
-        memory, found = route(memory, images, 0.5)
+        memory, found = route(memory, Batch.of(images, memory), 1.5)
         memory = memory.bounded(32, lambda domain: 16)
         numbers.append(found)
     return memory, torch.cat(numbers)
