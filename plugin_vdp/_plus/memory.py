@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.learning.stages import Collecting, Domain, Settled
+from plugin_vdp._plus.learning.stages import Collecting, Domain
 from plugin_vdp._plus.routing.repeats import Scenes
 
 LATEST = 64  # distinct images, whose predicted classes are kept
@@ -46,9 +46,10 @@ class Memory:
         return replace(self, domains=tuple(domain if old.number == domain.number else old for old in self.domains))
 
     def with_progress(self, domain: Domain) -> "Memory":
-        """The same, after work on it. If it has settled, its prompt joins the domain-agnostic one."""
+        """The same, after work on it. If it has just learned a prompt, that joins the domain-agnostic one."""
         memory = self.with_domain(domain)
-        if not (isinstance(domain.stage, Settled) and domain.prompt.adjusts):
+        rounds = next((old.rounds for old in self.domains if old.number == domain.number), 0)
+        if domain.rounds == rounds or not domain.prompt.adjusts:
             return memory
         sums = self.theta_sums + torch.stack([domain.prompt.theta, domain.prompt.theta.square()])
         return replace(memory, theta_sums=sums, learned_count=self.learned_count + 1)

@@ -123,35 +123,26 @@ class VDPPlus(Method, seed_globals=False):
     def _adapted(self, images: Tensor) -> tuple[Tensor, Memory]:
         """The logits, and the memory after this batch."""
         images, earlier, threshold = images.float(), self.memory.value, self.options.threshold
+        budget, logits = self.options.work * len(images), None
         with self.backbone.autocast_model_only():
             batch = Batch.of(images, earlier)
             memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
-            memory, budget = self._worked(memory, numbers, self.options.work * len(images))
-            logits = self._answer(memory, numbers, images)
 
-            # A smaller change than a new class could make is a shift only if the classes are varied.
-            memory = memory.with_predictions(logits[batch.distinct])
-            if (
-                len(batch.newcomers)
-                and budget >= len(images)
-                and are_varied(memory.predictions, logits.shape[1])
-                and has_changed(memory, len(batch.newcomers), threshold)
-            ):
-                memory, numbers = route(earlier, batch, threshold)
-                memory, _ = self._worked(memory, numbers, budget - len(images))
+            # A change that a new class could make is a shift only if the classes are varied, so the model is asked.
+            if len(batch.newcomers) and has_changed(memory, len(batch.newcomers), threshold):
+                budget, logits = budget - len(images), self._answer(memory, numbers, images)
+                if are_varied(memory.with_predictions(logits[batch.distinct]).predictions, logits.shape[1]):
+                    (memory, numbers), logits = route(earlier, batch, threshold), None
+
+            if waiting := [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain)]:
+                memory = reduce(Memory.with_progress, self._learner(memory).share_out(waiting, budget), memory)
+            if logits is None or waiting:
                 logits = self._answer(memory, numbers, images)
-                memory = memory.with_predictions(logits[batch.distinct])
-            return logits, memory
+        return logits, memory.with_predictions(logits[batch.distinct])
 
-    def _worked(self, memory: Memory, numbers: Tensor, budget: int) -> tuple[Memory, int]:
-        """Spend `budget` on the domains of this batch, and return what is left."""
-        waiting = [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain)]
-        if not waiting:
-            return memory, budget
+    def _learner(self, memory: Memory) -> Learner:
         alignment = Alignment.of(self.backbone, self.reference.float())
-        learner = Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
-        advanced, budget = learner.share_out(waiting, budget)
-        return reduce(Memory.with_progress, advanced, memory), budget
+        return Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
 
     def _answer(self, memory: Memory, numbers: Tensor, images: Tensor) -> Tensor:
         """One pass for each image. Those under the model's own statistics go through it together."""

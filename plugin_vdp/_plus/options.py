@@ -40,7 +40,7 @@ class Options:
     steps: Annotated[int, Ge(0), "Gradient steps in each new domain"] = 16
     lr: Annotated[float | None, Ge(0), "Their first learning rate; left out, the preset's"] = None
     window: Annotated[int | None, Ge(2), "Distinct images before the first step; left out, the preset's"] = None
-    work: Annotated[int, Ge(2), "The most passes of the model that learning adds to a frame; a gradient is two"] = 6
+    work: Annotated[int, Ge(3), "The most passes of the model that learning adds to a frame; a gradient is two"] = 6
     threshold: Annotated[float, Gt(0), "The change in the input, in deviations between images, that is a shift"] = 0.5
     pool: Annotated[int, Interval(ge=1, le=1000), "The most domains that are remembered"] = 32
     without: Annotated[Part | None, "A part to leave out, to see what it adds"] = None

@@ -10,7 +10,16 @@ from torch import Tensor, nn
 
 from plugin_vdp._plus.learning.descent import Descent
 from plugin_vdp._plus.learning.guard import Trial
-from plugin_vdp._plus.learning.stages import Collecting, Comparing, Domain, Learning, Measuring, Searching, Settled
+from plugin_vdp._plus.learning.stages import (
+    Collecting,
+    Comparing,
+    Domain,
+    Learning,
+    Measuring,
+    Provisional,
+    Searching,
+    Settled,
+)
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.migration import migrated
 from plugin_vdp._plus.prompt.transform import Prompt
@@ -20,7 +29,7 @@ from shiftplug import ShiftplugError
 
 VERSION = 3
 
-_STAGES = (Collecting, Searching, Learning, Comparing, Measuring, Settled)
+_STAGES = (Collecting, Searching, Learning, Comparing, Measuring, Provisional, Settled)
 
 # Each record's saved names and their types, in the order of its fields. A type in a list stands for any number of them.
 # Types in a tuple stand for one of them, whose index is saved as `kind`.
@@ -37,7 +46,15 @@ _SCHEMA: dict[type, dict[str, Any]] = {
         "learned_count": int,
     },
     Scenes: {"thumbnails": Tensor, "signatures": Tensor},
-    Domain: {"number": int, "members": Group, "share": float, "prompt": Prompt, "statistics": Tensor, "stage": _STAGES},
+    Domain: {
+        "number": int,
+        "members": Group,
+        "share": float,
+        "prompt": Prompt,
+        "statistics": Tensor,
+        "stage": _STAGES,
+        "rounds": int,
+    },
     Group: {"arrivals": Tensor, "signatures": Tensor, "images": Tensor},
     Prompt: {
         "lost": Tensor,
@@ -54,6 +71,7 @@ _SCHEMA: dict[type, dict[str, Any]] = {
     Learning: {"descent": Descent},
     Comparing: {"images": Tensor, "trials": [Trial]},
     Measuring: {"images": Tensor, "logits_to_beat": Tensor, "blended": Trial, "early": Trial},
+    Provisional: {},
     Settled: {},
     Trial: {"prompt": Prompt, "statistics": Tensor, "logits": Tensor},
     Descent: {

@@ -16,6 +16,8 @@ _HALF_TRUST = 3  # images, at which the logits have half of those weights
 _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015
+_CLEAR_INFORMATION_GAIN = 0.08  # on even classes, this much needs no margin
+_MAX_PROMPTED_LOSS = 0.02  # in information: behind a prompt, statistics help on average, and this is within the noise
 _MIN_PLAIN_GAIN = 0.05  # in information, from statistics where no prompt was needed: the images may be clean
 _MIN_MANY_CLASS_GAIN = 0.15  # the same, among hundreds of classes
 _MAX_CERTAINTY_LOSS = 0.055  # statistics that erase a subject leave the model less sure than this
@@ -53,6 +55,9 @@ def _measures(trial: Trial, alignment: Alignment) -> Tensor:
 
 def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
     """Whether to leave the plain input. Fewer images must show a larger gain."""
+    even = covers_classes_evenly(trial.logits) and covers_classes_evenly(plain.logits)
+    if even and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN:
+        return gain(trial, plain, alignment) > 0
     return gain(trial, plain, alignment) > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
 
 
@@ -67,7 +72,7 @@ def statistics_help(blended: Trial, before: Tensor) -> bool:
     """Whether the images' own statistics improve on the logits `before`. It is fair only if the classes are varied."""
     information = information_gain(blended.logits, before)
     if can_be_counted(before):
-        return information > (0 if blended.prompt.changes_images else _MIN_PLAIN_GAIN)
+        return information > (-_MAX_PROMPTED_LOSS if blended.prompt.changes_images else _MIN_PLAIN_GAIN)
     return information > _MIN_MANY_CLASS_GAIN and certainty_gain(blended.logits, before) > -_MAX_CERTAINTY_LOSS
 
 

@@ -17,6 +17,7 @@ from plugin_vdp._plus.learning.stages import (
     Domain,
     Learning,
     Measuring,
+    Provisional,
     Searching,
     Settled,
     Stage,
@@ -38,11 +39,15 @@ Progress = tuple[Domain, int]  # a domain after a piece of work, and the passes 
 
 
 def has_work(domain: Domain) -> bool:
-    if isinstance(domain.stage, Collecting) and len(domain.members) < domain.stage.needed:
-        return False
-    if len(domain.members) < _RARE[0] and domain.share < _RARE[1]:
-        return False
-    return not isinstance(domain.stage, Settled) and len(domain.members.images) > 0
+    match domain.stage:
+        case Collecting(needed):
+            ready = len(domain.members) >= needed
+        case Provisional():
+            ready = domain.members.is_full
+        case stage:
+            ready = not isinstance(stage, Settled)
+    rare = len(domain.members) < _RARE[0] and domain.share < _RARE[1]
+    return ready and not rare and len(domain.members.images) > 0
 
 
 def sample_size(domain: Domain, preset: Preset) -> int:
@@ -62,8 +67,8 @@ class Learner:
     agnostic: Tensor  # the domain-agnostic prompt
     generator: torch.Generator
 
-    def share_out(self, domains: list[Domain], budget: int) -> tuple[list[Domain], int]:
-        """The domains after at most `budget` passes of one image through the model, and the passes that are left.
+    def share_out(self, domains: list[Domain], budget: int) -> list[Domain]:
+        """The domains after at most `budget` passes of one image through the model.
 
         Searches come first, since they are short and gain the most.
         """
@@ -74,7 +79,7 @@ class Learner:
                     domain, cost = self._next_piece(domain, budget)
                     budget -= cost + _PIECE_COST * (cost > 0)
                 domains[index] = domain
-        return domains, max(budget, 0)
+        return domains
 
     def _next_piece(self, domain: Domain, budget: int) -> Progress:
         match domain.stage:
@@ -89,6 +94,11 @@ class Learner:
                 return self._compare(domain, stage, budget)
             case Measuring() as stage:
                 return self._measure(domain, stage, budget)
+            case Provisional():
+                sample = domain.members.images
+                return replace(
+                    domain, stage=self._learning_or_next(Descent.at(centred(domain.prompt, sample)), sample)
+                ), 0
             case Settled():
                 return domain, 0
 
@@ -154,7 +164,7 @@ class Learner:
         domain = self._answering_with(domain, winner)
         varied = classes.may_cover_the_classes(winner.logits)
         if not (varied and self.backbone.norms) or self.options.without == "statistics":
-            return replace(domain, stage=Settled()), 0
+            return _after_round(domain), 0
         fresh = Trial.of(winner.prompt)
         return replace(domain, stage=Measuring(stage.images, winner.logits, fresh, fresh)), 0
 
@@ -172,7 +182,7 @@ class Learner:
             helps = classes.cover_the_classes(stage.early.logits, stage.blended.logits)
         if helps:
             domain = replace(domain, statistics=self.backbone.stored().lerp(stage.blended.statistics, share))
-        return replace(domain, stage=Settled()), 0
+        return _after_round(domain), 0
 
     def _continued_blend(
         self, trial: Trial, images: Tensor, budget: int, share: float, depth: float
@@ -203,6 +213,10 @@ class Learner:
     @staticmethod
     def _answering_with(domain: Domain, trial: Trial) -> Domain:
         return replace(domain, prompt=trial.prompt, statistics=domain.statistics.new_empty(0))
+
+
+def _after_round(domain: Domain) -> Domain:
+    return replace(domain, stage=Settled() if domain.rounds else Provisional(), rounds=domain.rounds + 1)
 
 
 def _least_cost(domain: Domain) -> int:

@@ -1,6 +1,6 @@
 """A domain, and the stages of its life. Each stage holds just what is needed to go on from any frame.
 
-Collecting <-> Searching -> Learning -> Comparing -> Measuring -> Settled
+Collecting <-> Searching -> Learning -> Comparing -> Measuring -> Provisional, and the second time -> Settled
 """
 
 from dataclasses import dataclass
@@ -55,11 +55,16 @@ class Measuring:
 
 
 @dataclass(frozen=True)
+class Provisional:
+    """It has been through the stages once. If it lasts, it learns once more on later images, which may show more."""
+
+
+@dataclass(frozen=True)
 class Settled:
     """Nothing more is learned, and an image costs one pass."""
 
 
-Stage = Collecting | Searching | Learning | Comparing | Measuring | Settled
+Stage = Collecting | Searching | Learning | Comparing | Measuring | Provisional | Settled
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Domain:
     prompt: Prompt
     statistics: Tensor  # for BatchNorm; empty for the model's own
     stage: Stage
+    rounds: int = 0  # of learning, that it has finished
 
     @classmethod
     def new(cls, number: int, members: Group, share: float, rival: Prompt | None) -> "Domain":

@@ -11,8 +11,20 @@ from plugin_vdp._plus.prompt.repair import find_lost, find_pattern, find_peaks
 from plugin_vdp._plus.prompt.spectrum import band_means, bands, dct, frequencies
 from plugin_vdp._plus.prompt.transform import Prompt, split
 
-# In the order tried. Noise may matter only once the contrast is back, so denoising has a second turn.
-PARTS = ("lost", "pattern", "peaks", "denoise", "stretch", "exposure", "levels", "denoise", "whiten", "agnostic")
+# In the order tried. Two parts have a second turn, since exposure that is set for each image changes what they do.
+PARTS = (
+    "lost",
+    "pattern",
+    "peaks",
+    "denoise",
+    "stretch",
+    "whiten",
+    "exposure",
+    "levels",
+    "denoise",
+    "whiten",
+    "agnostic",
+)
 
 _MAX_VALUES = 2**20  # that a part is found from, in whole images
 _MAX_CHECKED_VALUES = 2**14  # that show whether it changes the images

@@ -44,6 +44,10 @@ class Group:
         images = torch.cat([self.images, later.images]) if whole or not len(later) else later.images
         return Group(torch.cat([self.arrivals, later.arrivals]), torch.cat([self.signatures, later.signatures]), images)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self) >= _FIRST + _LAST
+
     def trimmed(self, images: int) -> "Group":
         """With a bounded number of signatures, and at most `images` images."""
         images = min(images, _LAST)

@@ -140,22 +140,22 @@ def test_a_settled_domain_costs_one_pass_and_is_recalled_on_its_first_frame(netw
 
 def test_a_domain_goes_through_its_stages_in_order(network):
     method, stages = adapt("vdp-plus", network, window=64), []
-    for images in domain("holes", 400)[0].split(4):
+    for images in domain("holes", 700)[0].split(4):
         method(images)
         stages.append(details(method, "holes")["stage"])
-    order = [stage for stage, _ in groupby(stages)]
-    assert set(order[:-4]) == {"collecting", "searching"}
-    assert order[-4:] == ["learning", "comparing", "measuring", "settled"]
+    order, each_round = [stage for stage, _ in groupby(stages)], ["learning", "comparing", "measuring"]
+    assert set(order[:-8]) == {"collecting", "searching"}
+    assert order[-8:] == [*each_round, "provisional", *each_round, "settled"]
 
 
-@pytest.mark.parametrize(("work", "size"), [(2, 1), (6, 1), (3, 7)])
+@pytest.mark.parametrize(("work", "size"), [(3, 1), (6, 1), (4, 7)])
 def test_no_frame_costs_more_than_work_allows(network, passes, work, size):
     method = adapt("vdp-plus", network, work=work, steps=2, window=8)
-    for images in domain("holes", 42 * 12 // work)[0].split(size):
+    for images in domain("holes", 56 * 10 // work)[0].split(size):
         passes.clear()
         method(images)
         assert sum(passes) <= (1 + work) * len(images)
-    assert details(method, "holes")["stage"] in ("comparing", "measuring", "settled")
+    assert details(method, "holes")["stage"] in ("comparing", "measuring", "provisional")
 
 
 def test_predict_gives_what_the_call_will(network):
@@ -326,7 +326,7 @@ def test_an_earlier_version_of_the_saved_state_keeps_its_domains_and_prompts(ver
 def test_the_present_version_of_the_saved_state_opens_whole():
     fixture = FIXTURES / "vdp-plus-state-v3.safetensors"
     method, saved = Method.load(fixture, fixed_net()), safetensors.torch.load_file(fixture)
-    assert len({type(found.stage) for found in method.memory.value.domains}) == 6
+    assert len({type(found.stage) for found in method.memory.value.domains}) == 7
     assert_same({key: method.state_dict()[key] for key in saved}, saved)
     assert method(scenes(40)[0]).isfinite().all()
 

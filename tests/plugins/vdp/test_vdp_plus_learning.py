@@ -15,7 +15,7 @@ from plugin_vdp._plus.learning import classes
 from plugin_vdp._plus.learning import guard as _guard
 from plugin_vdp._plus.learning.alignment import Alignment
 from plugin_vdp._plus.learning.descent import Descent
-from plugin_vdp._plus.learning.stages import Domain, Settled
+from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.prompt.transform import Prompt
 from plugin_vdp._plus.routing.group import Group
@@ -152,5 +152,5 @@ def test_the_agnostic_prompt_keeps_what_domains_agree_on():
     memory, domain = Memory.empty(torch.zeros(2)), Domain.new(1, Group(NONE, NONE, torch.empty(0, 1, 4, 4)), 1, None)
     for theta in ([0.4, 1.0], [0.4, -1.0], [0.4, 0.0]):
         prompt = replace(domain.prompt, theta=torch.tensor(theta))
-        memory = memory.with_progress(replace(domain, prompt=prompt, stage=Settled()))
+        memory = memory.with_progress(replace(domain, prompt=prompt, rounds=1))
     assert memory.agnostic.tolist() == pytest.approx([0.3**3 / 0.12, 0])
