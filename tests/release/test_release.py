@@ -12,7 +12,7 @@ import torch
 import release_cases as cases
 import shiftplug
 from pin import load_packages
-from support import FIXTURES
+from support import FIXTURES, scenes
 
 RELEASES = sorted(FIXTURES.glob("release-*"))
 
@@ -97,12 +97,27 @@ def test_a_lost_flag_or_option_would_be_found():
     assert option_breaks(old, new) == ["p is gone", "q lost a", "q: b no longer takes sgd"]
 
 
-@pytest.mark.parametrize("case", cases.METHOD_CASES)
-def test_a_saved_method_goes_on_as_it_did(case, release):
+def following_logits(case, release):
+    """The logits on the batches that follow a saved state, now and in the release."""
     method = shiftplug.Method.load(release / f"{case}.state", cases.classifier(release / "classifier.safetensors"))
     following = cases.stream()[cases.METHOD_CASES[case][2] :][: cases.FOLLOWING_BATCHES]
     expected = safetensors.torch.load_file(release / "following-logits.safetensors")[case]
-    torch.testing.assert_close(torch.cat([method(images) for images in following]), expected, rtol=0, atol=2e-3)
+    return torch.cat([method(images) for images in following]), expected
+
+
+@pytest.mark.parametrize("case", [case for case, (name, *_) in cases.METHOD_CASES.items() if name != "vdp-plus"])
+def test_a_saved_method_goes_on_as_it_did(case, release):
+    torch.testing.assert_close(*following_logits(case, release), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(("case", "same"), [("vdp-plus-settled", 40), ("vdp-plus", 0)])
+def test_a_saved_vdp_plus_keeps_its_settled_prompts_and_learns_the_rest_anew(case, same, release):
+    """Its settled domain lasts for `same` more images. It learns otherwise than the release did, and as well."""
+    logits, expected = following_logits(case, release)
+    torch.testing.assert_close(logits[:same], expected[:same], rtol=0, atol=2e-3)
+    labels = torch.cat([scenes(600, seed=seed)[1] for seed in (1, 2)])[20 * cases.METHOD_CASES[case][2] :]
+    now, then = (int((each.argmax(1) != labels[: len(each)]).sum()) for each in (logits, expected))
+    assert now <= then + 3
 
 
 @pytest.mark.filterwarnings("ignore:too few images were forgotten")

@@ -18,7 +18,7 @@ _CHANGE_WINDOWS = (8, 16, 32, 64)  # numbers of latest images that are compared 
 _MIN_PART = 6  # images on each side of a split
 _SPLIT_GAP = 2.6  # in deviations, which is how far apart the halves of one Gaussian are
 _SPLIT_GAP_ERROR = 15  # sampling adds up to about this much, over the square root of the number of images
-_SPLIT_FITTED = 9  # images that count for nothing in that: so few can always be parted along some direction
+_SPLIT_FITTED = 11  # images that count for nothing in that: so few can always be parted along some direction
 _SPLIT_ROUNDS = 4
 
 

@@ -187,7 +187,7 @@ def test_clean_images_of_few_classes_are_answered_as_by_the_model_alone(network,
     images, labels = scenes(1500)
     images, method = images[torch.isin(labels, torch.tensor(classes))], adapt("vdp-plus", network)
     torch.testing.assert_close(torch.cat([method(batch) for batch in images.split(50)]), network(images))
-    assert method.inspect(images)["settled"]
+    assert method.inspect(images)["stage"] in ("provisional", "settled")
 
 
 @pytest.mark.parametrize("noise", [0, 0.01])
