@@ -75,12 +75,10 @@ def _numbers(memory: Memory, batch: Batch) -> Tensor:
 def _joined(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
     numbers = numbers[batch.distinct]
     present = set(numbers.tolist())
-    domains = (
-        replace(each, members=each.members + batch.newcomers[numbers == each.number])
-        if each.number in present
-        else each
-        for each in memory.domains
-    )
+    domains = [
+        replace(d, members=d.members + batch.newcomers[numbers == d.number]) if d.number in present else d
+        for d in memory.domains
+    ]
     return replace(memory, domains=tuple(domain for domain in domains if len(domain.members)))
 
 
@@ -138,10 +136,10 @@ def _with_shares(memory: Memory, batch: Batch, numbers: Tensor) -> Memory:
         return memory
     members = numbers == numbers.new_tensor([domain.number for domain in memory.domains])[:, None]
     counts, shares = members.float() @ batch.weights, batch.weights.new_tensor([d.share for d in memory.domains])
-    updated = zip(
-        memory.domains, updated_shares(shares, counts, batch.weights.sum()).tolist(), counts.tolist(), strict=True
+    rows = zip(
+        counts.tolist(), updated_shares(shares, counts, batch.weights.sum()).tolist(), memory.domains, strict=True
     )
-    domains = tuple(replace(domain, share=share) for domain, share, _ in sorted(updated, key=lambda each: -each[2]))
+    domains = tuple(replace(domain, share=share) for _, share, domain in sorted(rows, key=lambda row: -row[0]))
     current = next((domain.share for domain in domains if domain.number == memory.current), 0)
     needed = _SHIFT_SHARE if len(domains[0].members) >= MIN_ESTABLISHED else _SHIFT_SHARE_OF_FEW
     if current > _FADED_SHARE or domains[0].share < needed:

@@ -14,6 +14,7 @@ _LOGIT_DEVIATION = 2.5  # the deviation that logits are standardised to
 _UNCERTAINTY_WEIGHT, _SPREAD_WEIGHT = 8.0, 0.8  # beside the logarithm of the distance
 _HALF_TRUST = 3  # images, at which the logits have half of those weights
 _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
+_MIN_DISTANCE_GAIN = 0.3  # of that, on uneven classes: a model is also surer when it calls everything one class
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015
 _CLEAR_INFORMATION_GAIN = 0.08  # on even classes, this much needs no margin
@@ -55,10 +56,16 @@ def _measures(trial: Trial, alignment: Alignment) -> Tensor:
 
 def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
     """Whether to leave the plain input. Fewer images must show a larger gain."""
-    even = covers_classes_evenly(trial.logits) and covers_classes_evenly(plain.logits)
-    if even and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN:
-        return gain(trial, plain, alignment) > 0
-    return gain(trial, plain, alignment) > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
+    total = gain(trial, plain, alignment)
+    if covers_classes_evenly(trial.logits):
+        if (
+            covers_classes_evenly(plain.logits)
+            and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN
+        ):
+            return total > 0
+    elif _measures(plain, alignment)[0] - _measures(trial, alignment)[0] < _MIN_DISTANCE_GAIN:
+        return False
+    return total > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
 
 
 def predicts_better(logits: Tensor, than: Tensor) -> bool:

@@ -95,10 +95,7 @@ class Learner:
             case Measuring() as stage:
                 return self._measure(domain, stage, budget)
             case Provisional():
-                sample = domain.members.images
-                return replace(
-                    domain, stage=self._learning_or_next(Descent.at(centred(domain.prompt, sample)), sample)
-                ), 0
+                return self._start_round(domain, domain.prompt), 0
             case Settled():
                 return domain, 0
 
@@ -128,8 +125,11 @@ class Learner:
         domain = self._answering_with(domain, self._winner(stage.trials))
         if count < self.preset.window:
             return replace(domain, stage=Collecting(min(2 * count, self.preset.window), best))
+        return self._start_round(domain, best)
+
+    def _start_round(self, domain: Domain, prompt: Prompt) -> Domain:
         sample = domain.members.images
-        return replace(domain, stage=self._learning_or_next(Descent.at(centred(best, sample)), sample))
+        return replace(domain, stage=self._learning_or_next(Descent.at(centred(prompt, sample)), sample))
 
     def _learn(self, domain: Domain, descent: Descent, budget: int) -> Progress:
         sample, size = domain.members.images, self.preset.step

@@ -108,6 +108,15 @@ def test_the_gain_by_hand():
     assert not _guard.is_clearly_better(replace(near, logits=far.logits), far, alignment)  # 0.69, and 0.74 is needed
 
 
+def test_surer_answers_alone_do_not_carry_a_prompt_where_classes_are_uneven():
+    alignment, one_class = two_channels(), torch.eye(6)[[0] * 60]
+    plain = _guard.Trial(None, alignment.reference + 1, one_class + 0.4 * torch.randn(60, 6))
+    surer = replace(plain, logits=20 * one_class + torch.randn(60, 6))
+    assert _guard.gain(surer, plain, alignment) > 1
+    assert not _guard.is_clearly_better(surer, plain, alignment)
+    assert _guard.is_clearly_better(replace(surer, statistics=alignment.reference + 0.5), plain, alignment)
+
+
 @pytest.mark.parametrize(
     ("counts", "even"),
     [([7] * 10, True), ([2] * 10, False), ([14] * 5 + [0] * 5, False), ([32, 32], True), ([48, 16], False)],
