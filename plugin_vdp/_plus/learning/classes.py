@@ -30,10 +30,10 @@ def may_cover_the_classes(logits: Tensor) -> bool:
     return len(logits) >= _MIN_IMAGES and _chance_of_same_class(logits.argmax(1)) <= _MAX_SAME_CLASS
 
 
-def are_varied(predictions: Tensor, classes: int) -> bool:
+def are_varied(predictions: Tensor, classes: int, least: int = _MIN_IMAGES) -> bool:
     """Whether about half of the classes are predicted, or fifty, so that no class sets how the images look."""
     limit = max((1 + min(1, 3 * _MAX_UNEVENNESS_PER_CLASS * (classes - 1))) / classes, 1 / 50)
-    return len(predictions) >= _MIN_IMAGES and _chance_of_same_class(predictions) <= limit
+    return len(predictions) >= least and _chance_of_same_class(predictions) <= limit
 
 
 def cover_the_classes(early: Tensor, blended: Tensor) -> bool:

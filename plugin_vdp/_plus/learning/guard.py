@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.learning.alignment import Alignment
-from plugin_vdp._plus.learning.classes import can_be_counted, centred_logits, covers_classes_evenly
+from plugin_vdp._plus.learning.classes import are_varied, can_be_counted, centred_logits, covers_classes_evenly
 from plugin_vdp._plus.prompt.transform import Prompt
 
 _LOGIT_DEVIATION = 2.5  # the deviation that logits are standardised to
 _UNCERTAINTY_WEIGHT, _SPREAD_WEIGHT = 8.0, 0.8  # beside the logarithm of the distance
 _HALF_TRUST = 3  # images, at which the logits have half of those weights
 _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
-_MIN_DISTANCE_GAIN = 0.3  # of that, on uneven classes: a model is also surer when it calls everything one class
+_MIN_DISTANCE_FALL = 0.2  # where few classes are predicted. One clean class is itself about this far from the source
+_MIN_VARIED = 12  # images, that can show more than a few classes
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015
 _CLEAR_INFORMATION_GAIN = 0.08  # on even classes, this much needs no margin
@@ -48,8 +49,12 @@ def gain(trial: Trial, over: Trial, alignment: Alignment) -> float:
     return -distance + trust * (_SPREAD_WEIGHT * spread - _UNCERTAINTY_WEIGHT * unsure)
 
 
+def _distance(trial: Trial, alignment: Alignment) -> Tensor:
+    return alignment.distances(trial.statistics) @ alignment.middle
+
+
 def _measures(trial: Trial, alignment: Alignment) -> Tensor:
-    distance = alignment.distances(trial.statistics) @ alignment.middle
+    distance = _distance(trial, alignment)
     spread = centred_logits(trial.logits).var(0, correction=0).mean()
     return torch.stack([(distance + 1e-6).log(), uncertainty(trial.logits).mean(), (spread + 1e-6).log()])
 
@@ -57,20 +62,18 @@ def _measures(trial: Trial, alignment: Alignment) -> Tensor:
 def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
     """Whether to leave the plain input. Fewer images must show a larger gain."""
     total = gain(trial, plain, alignment)
-    if covers_classes_evenly(trial.logits):
-        if (
-            covers_classes_evenly(plain.logits)
-            and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN
-        ):
-            return total > 0
-    elif _measures(plain, alignment)[0] - _measures(trial, alignment)[0] < _MIN_DISTANCE_GAIN:
+    even = covers_classes_evenly(trial.logits) and covers_classes_evenly(plain.logits)
+    if even and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN:
+        return total > 0
+    varied = are_varied(trial.logits.argmax(1), trial.logits.shape[1], least=_MIN_VARIED)
+    if not varied and _distance(plain, alignment) - _distance(trial, alignment) < _MIN_DISTANCE_FALL:
         return False
     return total > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
 
 
 def predicts_better(logits: Tensor, than: Tensor) -> bool:
     """What a learned prompt must show in the logits alone: surer answers, or more informative ones on even classes."""
-    if covers_classes_evenly(logits):
+    if covers_classes_evenly(logits) or covers_classes_evenly(than):
         return information_gain(logits, than) > _MIN_INFORMATION_GAIN
     return certainty_gain(logits, than) > _MIN_CERTAINTY_GAIN
 

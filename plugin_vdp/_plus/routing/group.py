@@ -26,7 +26,9 @@ _SPLIT_ROUNDS = 4
 class Group:
     """Distinct images, in the order that they joined."""
 
-    arrivals: Tensor  # each one's place in the stream
+    arrivals: (
+        Tensor  # each one's place in the stream; negative for those of an old state, whose last feature is a guess
+    )
     signatures: Tensor
     images: Tensor  # of the last ones only. It may have no rows, and still gives the shape
 
@@ -68,9 +70,12 @@ class Group:
     def change(self, new: int, threshold: float) -> Tensor | None:
         """A mask of the latest images, if they are over `threshold` from the earlier ones. `new` have just come."""
         best, count = threshold**2, 0
+        known = (
+            self.signatures if self.arrivals[0] >= 0 else self.signatures.index_fill(1, self.arrivals.new_tensor(-1), 0)
+        )
         for latest in sorted({*_CHANGE_WINDOWS, new}):
             if max(new, _CHANGE_WINDOWS[0]) <= latest < len(self):
-                gap = _gap(_gaussian(self.signatures[:-latest]), _gaussian(self.signatures[-latest:]))
+                gap = _gap(_gaussian(known[:-latest]), _gaussian(known[-latest:]))
                 beyond_sampling = gap**2 - _STANDARD_ERRORS**2 * (1 / latest + 1 / (len(self) - latest))
                 if beyond_sampling > best:
                     best, count = beyond_sampling, latest

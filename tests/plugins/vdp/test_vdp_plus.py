@@ -103,12 +103,23 @@ def test_it_beats_norm_where_pixels_are_lost_and_changes_no_weight(network, devi
     assert_same(snapshot(method.cpu().model.network), snapshot(network))
 
 
-def test_the_steps_lower_the_error(network):
+def with_and_without_steps(network, shift):
     images, labels = scenes(600)
-    wrong = [
-        mistakes(adapt("vdp-plus", network, steps=n, without="statistics"), images**4, labels, 50) for n in (0, 16)
+    return [
+        mistakes(adapt("vdp-plus", network, steps=n, without="statistics"), shift(images), labels, 50) for n in (16, 0)
     ]
-    assert wrong[1] < 0.9 * wrong[0]
+
+
+def test_the_steps_lower_the_error(network):
+    def oversharpen(images):
+        return (6 * images - 5 * F.avg_pool2d(F.pad(images, (2, 2, 2, 2), mode="reflect"), 5, 1)).clamp(0, 1)
+
+    learned, searched = with_and_without_steps(network, oversharpen)
+    assert learned < 0.7 * searched
+
+
+def test_a_prompt_that_ends_a_collapse_onto_one_class_is_used_at_once(network):
+    assert max(with_and_without_steps(network, lambda images: images**0.25)) <= 30
 
 
 def test_the_guard_drops_a_harmful_prompt(network, monkeypatch):

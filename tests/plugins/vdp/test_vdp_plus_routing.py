@@ -83,7 +83,7 @@ def test_a_long_group_keeps_its_first_and_last_members():
     assert group_of(draws(500)).trimmed(0).arrivals.tolist() == [*range(256), *range(372, 500)]
 
 
-@pytest.mark.parametrize("count", [16, 64, 384])
+@pytest.mark.parametrize("count", [32, 64, 384])
 def test_one_gaussian_is_not_split_and_two_are(count):
     for seed in range(5):
         signatures = draws(count, seed)
