@@ -15,6 +15,10 @@ _UNCERTAINTY_WEIGHT, _SPREAD_WEIGHT = 8.0, 0.8  # beside the logarithm of the di
 _HALF_TRUST = 3  # images, at which the logits have half of those weights
 _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
 _MIN_DISTANCE_FALL = 0.2  # where few classes are predicted. One clean class is itself about this far from the source
+_SMALL_REMAINDER, _LARGE_CERTAINTY_GAIN = (
+    0.45,
+    0.1,
+)  # a smaller fall will do, if it leaves this share and gains this much
 _MIN_VARIED = 12  # images, that can show more than a few classes
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015
@@ -66,9 +70,16 @@ def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
     if even and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN:
         return total > 0
     varied = are_varied(trial.logits.argmax(1), trial.logits.shape[1], least=_MIN_VARIED)
-    if not varied and _distance(plain, alignment) - _distance(trial, alignment) < _MIN_DISTANCE_FALL:
+    if not varied and not _is_beyond_a_class(trial, plain, alignment):
         return False
     return total > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
+
+
+def _is_beyond_a_class(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
+    """Whether the distance falls by more than it could from hiding the few classes that are present."""
+    before, after = _distance(plain, alignment), _distance(trial, alignment)
+    far_surer = certainty_gain(trial.logits, plain.logits) > _LARGE_CERTAINTY_GAIN
+    return bool(before - after > _MIN_DISTANCE_FALL or (far_surer and after < _SMALL_REMAINDER * before))
 
 
 def predicts_better(logits: Tensor, than: Tensor) -> bool:
