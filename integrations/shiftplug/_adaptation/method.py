@@ -250,7 +250,7 @@ def seeds_globals(factory: object) -> bool:
 
 
 def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> Method:
-    """Wrap a copy of `model` in a registered method. Calling the result on a batch predicts it, then adapts.
+    """Wrap a copy of `model` in a registered method. Calling the result on a batch predicts it, and adapts.
 
     Args:
         name: A method's name, or "distribution:name". `shiftplug plugins` lists them.
