@@ -63,7 +63,8 @@ class Descent:
         lengths = (self.pending * free).norm(dim=1, keepdim=True) + 1e-12
         clipped = self.pending * free * (_MAX_GRADIENT * lengths.median() / lengths).clamp(max=1)
         gradients = torch.cat([self.gradients, clipped])[-_HISTORY:]
-        squares, directions = torch.linalg.eigh(gradients.T @ gradients / len(gradients))
+        second_moments = (gradients.T @ gradients / len(gradients)).cpu()  # not every accelerator has eigh
+        squares, directions = (each.to(gradients.device) for each in torch.linalg.eigh(second_moments))
         sizes = squares.clamp(min=0).sqrt() + _DAMPING * squares.mean().sqrt() + 1e-12
         gradient = clipped.mean(0) + 2 * _WEIGHT_DECAY * (self.theta - self.start.theta)
         rate = _STEP_SCALE * lr * (1 - _DECAY * self.steps / steps)

@@ -34,8 +34,9 @@ class Scenes:
                 firsts.append(next((first for first in reversed(recent) if alike[first]), frame))
                 began.append(firsts[-1] == frame)
                 recent = [*(first for first in recent if first != firsts[-1]), firsts[-1]][-_SCENES:]
-            scenes = Scenes(frames.thumbnails[recent], frames.signatures[recent])
-            found.append(frames.signatures[firsts])
+            kept = torch.tensor(recent)
+            scenes = Scenes(frames.thumbnails[kept], frames.signatures[kept])
+            found.append(frames.signatures[torch.tensor(firsts)])
         return scenes, torch.cat(found), torch.tensor(began, device=images.device)
 
     def _alike(self) -> Tensor:
