@@ -13,6 +13,7 @@ _DEGREES = 8  # of Student's t: one odd feature should not decide
 _TEMPERATURE = 2  # the features overlap, so together they are too sure
 _OUTLIER = (7.0, 4.2)  # deviations: an image is no member if one feature is past the first, or two are past the second
 _ALLOWANCE = 0.4  # more than that, for a domain that fills the stream: an odd image is then most likely its own
+_MIN_ALLOWANCE_BATCH = 16  # distinct images; in a smaller batch, an odd one may be the first sign of a shift
 _PROBATION = (16, 0.3)  # a group with fewer images and a smaller share takes only what fits no other group
 _ROUNDS = 6  # of expectation maximisation
 
@@ -25,7 +26,8 @@ def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Ten
     sizes = mean.new_tensor([len(group) for group in groups])
     variance = variance * (1 + 1 / sizes)[:, None]
     squares = (signatures[:, None] - mean).square() / variance
-    limits = squares.new_tensor(_OUTLIER) * (1 + _ALLOWANCE * (shares * (sizes >= _PROBATION[0]))[:, None] ** 2)
+    allowance = _ALLOWANCE * (shares * (sizes >= _PROBATION[0])) ** 2 * (weights.sum() >= _MIN_ALLOWANCE_BATCH)
+    limits = squares.new_tensor(_OUTLIER) * (1 + allowance[:, None])
     outside = (squares.topk(2).values > limits.square()).any(2)
     surprise = (_DEGREES + 1) * (squares / _DEGREES).log1p().sum(2) + variance.log().sum(1)
     surprise += 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]))
