@@ -83,12 +83,13 @@ class Backbone:
 
     def logits(self, images: Tensor, statistics: Tensor) -> Tensor:
         """The logits when BatchNorm uses `statistics`, or its own if that is empty."""
-        with self._watched(None) if len(statistics) else nullcontext():
-            for layer, own in zip(
-                self.norms, statistics.split(self.widths, dim=1) if len(statistics) else (), strict=False
-            ):
+        chunks = images.split(chunk_size(images))
+        if not len(statistics):
+            return torch.cat([self._run(chunk) for chunk in chunks])
+        with self._watched(None):
+            for layer, own in zip(self.norms, statistics.split(self.widths, dim=1), strict=False):
                 _use(layer, own)
-            return torch.cat([self._run(chunk) for chunk in images.split(chunk_size(images))])
+            return torch.cat([self._run(chunk) for chunk in chunks])
 
     def measure(self, images: Tensor, unmeasured: Tensor, from_depth: float = 0) -> tuple[Tensor, Tensor]:
         """The logits, and the statistics of the images. Layers before `from_depth` keep those of `unmeasured`."""

@@ -37,9 +37,8 @@ def migrated(saved: Mapping[str, Tensor], version: int) -> Memory:
         learned_count=int(saved["fitted_count"]),
     )
     for images in (saved["sample"], saved["waiting"]):
-        memory = (
-            route(memory, Batch.of(images, memory), CLASS_TOLERANCE * Options.threshold)[0] if len(images) else memory
-        )
+        if len(images):
+            memory, _ = route(memory, Batch.of(images, memory), CLASS_TOLERANCE * Options.threshold)
     return memory
 
 
@@ -59,8 +58,8 @@ def _prompt(saved: Mapping[str, Tensor], at: str) -> Prompt:
 def _members(saved: Mapping[str, Tensor], at: str) -> Group:
     """Only the signatures' mean and variance were saved, so draws that have just those stand in for them."""
     size = min(max(int(saved[f"{at}count"]), 2), _STAND_INS)
-    mean, variance = torch.stack([saved[f"{at}mean"], saved[f"{at}variance"]])
-    mean, variance = torch.cat([torch.stack([mean, variance]), torch.tensor(_BLOCKINESS)[:, None]], dim=1)
+    moments = torch.stack([saved[f"{at}mean"], saved[f"{at}variance"]])
+    mean, variance = torch.cat([moments, torch.tensor(_BLOCKINESS)[:, None]], dim=1)
     draws = torch.randn(size, len(mean), generator=torch.Generator().manual_seed(0))
     signatures = mean + variance.sqrt() * (draws - draws.mean(0)) / draws.std(0, correction=0)
     return Group(torch.arange(-size, 0), signatures, torch.empty(0, *saved[f"{at}shape"].tolist()))

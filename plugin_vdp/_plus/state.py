@@ -29,6 +29,7 @@ from shiftplug import ShiftplugError
 
 VERSION = 3
 
+# The order is part of the format, so it is not taken from `Stage`.
 _STAGES = (Collecting, Searching, Learning, Comparing, Measuring, Provisional, Settled)
 
 # Each record's saved names and their types, in the order of its fields. A type in a list stands for any number of them.

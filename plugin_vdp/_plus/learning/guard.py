@@ -15,10 +15,8 @@ _UNCERTAINTY_WEIGHT, _SPREAD_WEIGHT = 8.0, 0.8  # beside the logarithm of the di
 _HALF_TRUST = 3  # images, at which the logits have half of those weights
 _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the second falls with the root of the images
 _MIN_DISTANCE_FALL = 0.2  # where few classes are predicted. One clean class is itself about this far from the source
-_SMALL_REMAINDER, _LARGE_CERTAINTY_GAIN = (
-    0.45,
-    0.1,
-)  # a smaller fall will do, if it leaves this share and gains this much
+_SMALL_REMAINDER = 0.45  # a smaller fall will do, if it leaves this share of the distance
+_LARGE_CERTAINTY_GAIN = 0.1  # and makes the model this much surer
 _MIN_VARIED = 12  # images, that can show more than a few classes
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015

@@ -53,10 +53,8 @@ def suggest(part: str, prompt: Prompt, sample: Tensor, agnostic: Tensor) -> Prom
             tried = _with_numbers(part, prompt, images[-16:], agnostic)
     checked = _latest(sample, _MAX_CHECKED_VALUES)
     before = prompt(checked)
-    changes = (tried(checked) - before).norm() > _MIN_CHANGE * (
-        before - before.mean((2, 3), keepdim=True)
-    ).norm() + 1e-6
-    return tried if changes else None
+    contrast = (before - before.mean((2, 3), keepdim=True)).norm()
+    return tried if (tried(checked) - before).norm() > _MIN_CHANGE * contrast + 1e-6 else None
 
 
 def centred(prompt: Prompt, sample: Tensor) -> Prompt:

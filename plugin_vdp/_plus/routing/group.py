@@ -26,9 +26,7 @@ _SPLIT_ROUNDS = 4
 class Group:
     """Distinct images, in the order that they joined."""
 
-    arrivals: (
-        Tensor  # each one's place in the stream; negative for those of an old state, whose last feature is a guess
-    )
+    arrivals: Tensor  # each one's place in the stream; negative in a migrated state, whose last feature is a guess
     signatures: Tensor
     images: Tensor  # of the last ones only. It may have no rows, and still gives the shape
 
