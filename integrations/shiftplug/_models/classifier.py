@@ -18,30 +18,54 @@ from shiftplug._core.records import fingerprint
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import read_image
+from shiftplug._models.class_names import ClassNames
 from shiftplug._models.features import features_and_logits
 
 
 class Classifier(nn.Module):
     """`network` behind its normalisation. `source` records where it came from."""
 
+    classes: list[str] | None = None  # a name for each class, in the order of the outputs
+    class_ids: list[str] | None = None  # their wnids
+    classes_given: bool = False  # by the user, and not by a library
+
     mean: Tensor
     std: Tensor
     autocast_to: torch.dtype | None = None  # to run float32 weights in half precision
 
     def __init__(
-        self, network: nn.Module, preprocessing: Preprocessing | None = None, source: ModelSource | None = None
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing | None = None,
+        source: ModelSource | None = None,
+        names: ClassNames | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         preprocessing = preprocessing or Preprocessing()
         self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
         self.source = source or ModelSource(spec=type(network).__name__)
+        if names is not None:
+            self.classes, self.class_ids, self.classes_given = names.names, names.ids, names.given
         like = next((t for t in chain(network.parameters(), network.buffers()) if t.is_floating_point()), None)
         for name in ("mean", "std"):
             values = torch.tensor(getattr(preprocessing, name)).view(-1, 1, 1)
             self.register_buffer(name, values if like is None else values.to(like), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        logits = self._run(images)
+        self.check_classes(logits.shape[1])
+        return logits
+
+    def check_classes(self, outputs: int) -> None:
+        """Refuse the user's list of classes unless it fits this many `outputs`."""
+        if self.classes_given and self.classes is not None and len(self.classes) != max(outputs, 2):
+            has = "one logit, which stands for 2 classes" if outputs == 1 else f"{outputs} outputs"
+            raise ShiftplugError(
+                f"classes has {len(self.classes)} names, but the model has {has}; give one name for each, in order"
+            )
+
+    def _run(self, images: Tensor) -> Tensor:
         images = (images - self.mean) / self.std
         if self.autocast_to is None:
             return as_logits(self.network(images))

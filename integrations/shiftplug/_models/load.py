@@ -1,9 +1,11 @@
 """`load_model`: from a spec to a classifier."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import nn
 
 from shiftplug._core.errors import ShiftplugError
@@ -11,9 +13,12 @@ from shiftplug._core.files import PathLike
 from shiftplug._core.provenance import ModelSource
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import gradients_enabled
+from shiftplug._data.class_lists import ClassList
 from shiftplug._data.preprocessing import Preprocessing, Size, as_size
 from shiftplug._models.checkpoint import load_weights, read_checkpoint
+from shiftplug._models.class_names import ClassNames, data_set_names, listed_names
 from shiftplug._models.classifier import Classifier
+from shiftplug._models.features import features_and_logits
 from shiftplug._models.robustbench import build_robustbench
 from shiftplug._models.timm import build_timm
 from shiftplug._models.torchvision import build_torchvision
@@ -22,6 +27,7 @@ from shiftplug._models.user import build_user
 Numbers = float | Sequence[float]
 
 _LIBRARIES = ("robustbench:", "timm:", "torchvision:")
+_USUAL_SIZES = ((32, 32), (28, 28), (224, 224))
 
 
 def load_model(
@@ -32,6 +38,7 @@ def load_model(
     std: Numbers | None = None,
     size: Size | None = None,
     root: PathLike | None = None,
+    classes: ClassList | None = None,
 ) -> Classifier:
     """Load a classifier, with its preprocessing. A library's model brings its own `mean`, `std` and `size`.
 
@@ -42,10 +49,12 @@ def load_model(
         std: What it then divides by.
         size: One side, or height and width, that evaluation resizes images to.
         root: Where RobustBench's weights are kept.
+        classes: A name for each output, in place of the library's: a list, or a text, JSON or CSV file.
 
     Returns:
         A module in eval mode, from float images (N, C, H, W) on the [0, 1] scale to logits (N, classes).
         Its `preprocessing` has the values in force, and `preprocess(frame)` reads one image by them.
+        `classes` has the name of each output and `class_ids` its wnid; each is None where it is not known.
 
     Example:
         >>> model = shiftplug.load_model("nets.py:build", checkpoint="best.pt", mean=0.5, std=0.25)
@@ -60,28 +69,44 @@ def load_model(
     means, stds, sides = _per_channel("mean", mean), _per_channel("std", std), as_size(size)
     if stds is not None and min(stds) <= 0:
         raise ShiftplugError(f"std must be above 0, not {min(stds):g}")
+    given = None if classes is None else listed_names(classes, given=True)
 
     with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
         if place == "robustbench":
             if means or stds:
                 raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
             network, own = build_robustbench(name, checkpoint, root)
+            names = data_set_names(name.partition("/")[0])
         else:
-            network, own = _build(place, name, checkpoint)
+            network, own, names = _build(place, name, checkpoint)
         preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
         source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
-        return Classifier(network, preprocessing, source).eval()
+        model = Classifier(network, preprocessing, source, given or names).eval()
+        if given and (outputs := _count_outputs(Classifier(network, preprocessing))):
+            model.check_classes(outputs)
+        return model
 
 
-def _build(place: str, name: str, checkpoint: PathLike | None) -> tuple[nn.Module, Preprocessing]:
+@torch.no_grad()
+def _count_outputs(model: Classifier) -> int | None:
+    """None if only real images can tell, as when the number depends on their size."""
+    size, channels = model.preprocessing.size, model.preprocessing.channels
+    for sides in [size] if size else _USUAL_SIZES:
+        with suppress(Exception):  # a model may fail in any way on a size that it was not made for
+            features, logits = features_and_logits(model, model.mean.new_zeros(2, channels or 3, *sides))
+            return logits.shape[1] if size or features is not None else None
+    return None
+
+
+def _build(place: str, name: str, checkpoint: PathLike | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
     weights = None if checkpoint is None else read_checkpoint(checkpoint)
     if place in ("timm", "torchvision"):
-        network, own = (build_timm if place == "timm" else build_torchvision)(name, weights)
+        network, own, names = (build_timm if place == "timm" else build_torchvision)(name, weights)
     else:
-        network, own = build_user(place, name), Preprocessing()
+        network, own, names = build_user(place, name), Preprocessing(), ClassNames()
     if weights is not None and checkpoint is not None:
         load_weights(network, weights, checkpoint)
-    return network, own
+    return network, own, names
 
 
 def _per_channel(name: str, numbers: Numbers | None) -> tuple[float, ...] | None:

@@ -2,11 +2,14 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
 
 
 def mend_hub_support() -> None:
@@ -22,7 +25,7 @@ def mend_hub_support() -> None:
         vars(_hub).update(hf_hub_download=hub.hf_hub_download, EntryNotFoundError=EntryNotFoundError, _has_hf_hub=True)
 
 
-def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing]:
+def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
     """With timm's pretrained weights, or else shaped to take `weights`."""
     import timm  # slow to import
 
@@ -40,6 +43,7 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
         ) from error
 
     # A fine-tuned checkpoint has its own number of classes.
+    pretrained_outputs = network.num_classes
     head = f".{network.pretrained_cfg.get('classifier')}.weight"
     for key, value in (weights or {}).items():
         if f".{key}".endswith(head) and len(value) != network.num_classes:
@@ -47,7 +51,7 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
 
     config = timm.data.resolve_model_data_config(network)
     channels, height, width = config["input_size"]
-    return network, Preprocessing(
+    preprocessing = Preprocessing(
         size=(height, width),
         crop=config["crop_pct"],
         crop_mode=config["crop_mode"],
@@ -56,6 +60,20 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
     )
+    return network, preprocessing, _names(network) if network.num_classes == pretrained_outputs else ClassNames()
+
+
+def _names(network: Any) -> ClassNames:
+    config = network.pretrained_cfg
+    if not (labels := config.get("label_names")):
+        return imagenet_names(network.num_classes)
+    try:
+        found = listed_names(labels, given=False)
+    except ShiftplugError:  # timm allows gaps, and the model is of use without names
+        return ClassNames()
+    if found.ids and (described := config.get("label_descriptions")):
+        found = replace(found, names=[described.get(wnid, wnid).partition(",")[0] for wnid in found.ids])
+    return found if len(found.names or ()) == network.num_classes else ClassNames()
 
 
 def _reach_hub(repository: str | None) -> None:

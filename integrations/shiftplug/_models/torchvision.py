@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.class_names import ClassNames, imagenet_names
 
 
-def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing]:
+def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
     """With torchvision's pretrained weights, or else shaped to take `weights`."""
     from torchvision import models  # slow to import
 
@@ -38,13 +39,21 @@ def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tupl
         network = _shaped_for(weights, name, transform.crop_size[0])
 
     side, resized = transform.crop_size[0], transform.resize_size[0]
-    return network, Preprocessing(
+    preprocessing = Preprocessing(
         size=(side, side),
         crop=side / resized if int(side / (side / resized)) == resized else side / (resized + 0.5),  # timm rounds down
         interpolation=transform.interpolation.value,
         mean=tuple(transform.mean),
         std=tuple(transform.std),
     )
+    categories = list(chosen.meta["categories"])
+    if len(network.get_parameter(_head(network))) != len(categories):
+        return network, preprocessing, ClassNames()
+    return network, preprocessing, ClassNames(categories, imagenet_names(len(categories)).ids)
+
+
+def _head(network: nn.Module) -> str:
+    return [key for key in network.state_dict() if key.endswith(".weight")][-1]
 
 
 def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
@@ -59,7 +68,7 @@ def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
         weights[re.sub(r"(denselayer\d+\.(?:norm|conv))\.", r"\1", key)] = weights.pop(key)
 
     network = models.get_model(name, **shape)
-    head = [key for key in network.state_dict() if key.endswith(".weight")][-1]
+    head = _head(network)
     given = next((value for key, value in weights.items() if f".{key}".endswith(f".{head}")), None)
     if given is not None and len(given) != len(network.get_parameter(head)):
         network = models.get_model(name, **shape, num_classes=len(given))

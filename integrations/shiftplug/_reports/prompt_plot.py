@@ -1,6 +1,6 @@
 """A picture of what a prompt does to an image."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from matplotlib.figure import Figure
@@ -10,6 +10,7 @@ from shiftplug._core.files import PathLike
 from shiftplug._reports.pictures import draw_images, save_figure, wrap_caption
 
 _MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
+_LONGEST_NAME = 18  # that fits over a picture
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,18 @@ class PromptPreview:
     images: Tensor
     probabilities: Tensor
     summary: str = ""  # the method's own words for its prompt, parted by semicolons
+    classes: Sequence[str] | None = None
+
+    def answers(self) -> list[str]:
+        """The likeliest class without and with the prompt, each with its probability."""
+        tops = [(int(row.argmax()), float(row.max())) for row in self.probabilities]
+        return [f"{self._name(index)}, {probability:.1%}" for index, probability in tops]
+
+    def _name(self, index: int) -> str:
+        if self.classes is None or len(self.classes) != self.probabilities.shape[1]:
+            return f"class {index}"
+        name = self.classes[index]
+        return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 
 def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], caption: str, path: PathLike) -> None:
@@ -33,7 +46,7 @@ def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], captio
     grid = figure.add_gridspec(3 * len(blocks), across)
     for index, (method, block) in enumerate(blocks):
         for column, (name, preview) in enumerate(block):
-            answers = [f"class {int(p.argmax())}, {float(p.max()):.1%}" for p in preview.probabilities]
+            answers = preview.answers()
             change = preview.images[1:] - preview.images[:1]
             most = float(change.abs().max())
             for row, (image, title) in enumerate(

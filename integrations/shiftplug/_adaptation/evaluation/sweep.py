@@ -147,4 +147,5 @@ def preview_prompt(method: Method, images: Tensor) -> PromptPreview:
     with torch.no_grad():
         logits = [method.model(images.to(prompted))[0], method.predict(images)[0]]
     pair = torch.stack([images[0].float().cpu(), prompted[0].float().cpu()])
-    return PromptPreview(pair, torch.stack(logits).float().softmax(dim=1).cpu(), details.get("summary", ""))
+    probabilities = torch.stack(logits).float().softmax(dim=1).cpu()
+    return PromptPreview(pair, probabilities, details.get("summary", ""), method.model.classes)
