@@ -75,6 +75,16 @@ def test_the_cifar_backbones(dataset, name, parameters, robustbench, tmp_path):
         load_model(f"robustbench:{dataset}/{name}", checkpoint=tmp_path / "lacking.pt")
 
 
+@pytest.mark.filterwarnings("error:checkpoint")
+def test_a_file_with_best_and_last_weights_is_read_as_robustbench_reads_it(robustbench, tmp_path):
+    best, last = (zoo_network(robustbench, "cifar10", "Kireev2021Effectiveness_RLAT").state_dict() for _ in range(2))
+    torch.save({"best": best, "last": last}, file := tmp_path / "both.pt")
+    for weights, expected in ((None, last), ("best", best)):
+        model = load_model("robustbench:cifar10/Kireev2021Effectiveness_RLAT", checkpoint=file, weights=weights)
+        assert_same(model.network.state_dict(), expected)
+    assert model.classes[6] == "frog"
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_the_imagenet_backbone(by_hand, robustbench, tmp_path, monkeypatch):
     network, images = torchvision.models.resnet50().eval(), torch.rand(2, 3, 224, 224)

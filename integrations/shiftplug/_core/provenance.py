@@ -24,6 +24,7 @@ class DataOrigin(TypedDict, total=False):
 class ModelSource(TypedDict):
     spec: str
     checkpoint: NotRequired[str | None]
+    weights: NotRequired[str]  # the set that was taken, if the checkpoint has several
 
 
 class ModelRecord(ModelSource):

@@ -21,6 +21,8 @@ from shiftplug._data.readers.image_files import read_image
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.features import features_and_logits
 
+NO_HEAD = "has no classifier head, so it gives features and not logits; choose a fine-tuned model, or add a head"
+
 
 class Classifier(nn.Module):
     """`network` behind its normalisation. `source` records where it came from."""
@@ -41,6 +43,8 @@ class Classifier(nn.Module):
         names: ClassNames | None = None,
     ) -> None:
         super().__init__()
+        if _is_headless_timm_model(network):
+            raise ShiftplugError(f"this timm model {NO_HEAD}")
         self.network = network
         preprocessing = preprocessing or Preprocessing()
         self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
@@ -107,6 +111,13 @@ def as_logits(output: Any) -> Tensor:
         got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
     return logits
+
+
+def _is_headless_timm_model(network: Any) -> bool:
+    """`num_classes` stays 0 when a user puts in a head by hand."""
+    says_so = hasattr(network, "pretrained_cfg") and getattr(network, "num_classes", None) == 0
+    heads = network.get_classifier() if says_so and hasattr(network, "get_classifier") else None
+    return isinstance(heads[0] if isinstance(heads, tuple) else heads, nn.Identity)
 
 
 def _channels(network: nn.Module) -> int | None:

@@ -15,7 +15,7 @@ from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import gradients_enabled
 from shiftplug._data.class_lists import ClassList
 from shiftplug._data.preprocessing import Preprocessing, Size, as_size
-from shiftplug._models.checkpoint import load_weights, read_checkpoint
+from shiftplug._models.checkpoints.fitting import Checkpoint
 from shiftplug._models.class_names import ClassNames, data_set_names, listed_names
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.features import features_and_logits
@@ -39,6 +39,7 @@ def load_model(
     size: Size | None = None,
     root: PathLike | None = None,
     classes: ClassList | None = None,
+    weights: str | None = None,
 ) -> Classifier:
     """Load a classifier, with its preprocessing. A library's model brings its own `mean`, `std` and `size`.
 
@@ -50,6 +51,7 @@ def load_model(
         size: One side, or height and width, that evaluation resizes images to.
         root: Where RobustBench's weights are kept.
         classes: A name for each output, in place of the library's: a list, or a text, JSON or CSV file.
+        weights: Which set to take from a checkpoint that has several: "raw", "ema", or a set's name.
 
     Returns:
         A module in eval mode, from float images (N, C, H, W) on the [0, 1] scale to logits (N, classes).
@@ -70,17 +72,22 @@ def load_model(
     if stds is not None and min(stds) <= 0:
         raise ShiftplugError(f"std must be above 0, not {min(stds):g}")
     given = None if classes is None else listed_names(classes, given=True)
+    if weights is not None and checkpoint is None:
+        raise ShiftplugError("weights chooses among the sets of weights in a checkpoint; give the checkpoint too")
+    file = None if checkpoint is None else Checkpoint(checkpoint, weights)
 
     with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
         if place == "robustbench":
             if means or stds:
                 raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
-            network, own = build_robustbench(name, checkpoint, root)
+            network, own = build_robustbench(name, file, root)
             names = data_set_names(name.partition("/")[0])
         else:
-            network, own, names = _build(place, name, checkpoint)
+            network, own, names = _build(place, name, file)
         preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
         source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
+        if file is not None and file.chosen is not None:
+            source["weights"] = file.chosen
         model = Classifier(network, preprocessing, source, given or names).eval()
         if given and (outputs := _count_outputs(Classifier(network, preprocessing))):
             model.check_classes(outputs)
@@ -98,14 +105,14 @@ def _count_outputs(model: Classifier) -> int | None:
     return None
 
 
-def _build(place: str, name: str, checkpoint: PathLike | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
-    weights = None if checkpoint is None else read_checkpoint(checkpoint)
+def _build(place: str, name: str, file: Checkpoint | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
+    weights = None if file is None else file.weights
     if place in ("timm", "torchvision"):
         network, own, names = (build_timm if place == "timm" else build_torchvision)(name, weights)
     else:
         network, own, names = build_user(place, name), Preprocessing(), ClassNames()
-    if weights is not None and checkpoint is not None:
-        load_weights(network, weights, checkpoint)
+    if file is not None:
+        file.load_into(network)
     return network, own, names
 
 

@@ -5,12 +5,10 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +16,8 @@ from torch import Tensor, nn
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.checkpoint import load_weights, read_checkpoint, read_file
+from shiftplug._models.checkpoints.fitting import Checkpoint
+from shiftplug._models.checkpoints.keys import is_for_training, shared_prefix
 
 _THREAT = "corruptions"
 _PREPROCESSINGS = {
@@ -53,7 +52,9 @@ def _resource_filename(module: str, resource: str) -> str:
     return str(Path(str(sys.modules[module].__file__)).parent / resource)
 
 
-def build_robustbench(name: str, checkpoint: PathLike | None, root: PathLike | None) -> tuple[nn.Module, Preprocessing]:
+def build_robustbench(
+    name: str, checkpoint: Checkpoint | None, root: PathLike | None
+) -> tuple[nn.Module, Preprocessing]:
     """With the weights of `checkpoint`, or those under `root`, which RobustBench downloads if they are not there."""
     package = import_robustbench()
     threat = package.model_zoo.enums.ThreatModel(_THREAT)
@@ -67,7 +68,7 @@ def build_robustbench(name: str, checkpoint: PathLike | None, root: PathLike | N
         )
     entry, models = zoo[dataset][model], cache_folder(root) / "models"
     usual = models / dataset / _THREAT / f"{model}.pt"
-    file = checkpoint or (usual if usual.exists() else None)
+    file = checkpoint or (Checkpoint(usual) if usual.exists() else None)
 
     if file is None:
         try:
@@ -80,12 +81,13 @@ def build_robustbench(name: str, checkpoint: PathLike | None, root: PathLike | N
     elif model == "Standard_R50":  # RobustBench reads no file for it: its factory downloads torchvision's weights
         own = package.model_zoo.imagenet
         network = own.normalize_model(own.pt_models.resnet50(), own.mu, own.sigma)
-        weights = {key: value for key, value in read_checkpoint(file).items() if not key.startswith("normalize.")}
-        load_weights(network.model, weights, file)
+        for key in [key for key in file.weights if key.startswith("normalize.")]:
+            del file.weights[key]
+        file.load_into(network.model)
     elif isinstance(entry["gdrive_id"], str):
         network = _from_file(package, dataset, model, file)
     else:
-        raise ShiftplugError(f"robustbench:{name} is not kept in one file, so it cannot be read from {file}")
+        raise ShiftplugError(f"robustbench:{name} is not kept in one file, so it cannot be read from {file.path}")
     return network, _PREPROCESSINGS[entry.get("preprocessing")]
 
 
@@ -94,33 +96,28 @@ def _load(package: ModuleType, dataset: str, model: str, models: Path) -> nn.Mod
         return package.load_model(model, model_dir=models, dataset=dataset, threat_model=_THREAT)
 
 
-def _from_file(package: ModuleType, dataset: str, model: str, file: PathLike) -> nn.Module:
+def _from_file(package: ModuleType, dataset: str, model: str, file: Checkpoint) -> nn.Module:
     """RobustBench is handed a copy of the tensors alone, since we cannot choose how it unpickles."""
-    content = read_file(file)
+    under_last = model.startswith("Kireev2021")  # its files have "best" and "last", and RobustBench reads "last"
+    if under_last:
+        file.prefer("last")
+    tensors = {k: each for k, each in file.weights.items() if isinstance(each, Tensor) and not is_for_training(k, each)}
+    prefix = shared_prefix(tensors)
+    weights = {key.removeprefix(prefix): value for key, value in tensors.items()}
     with tempfile.TemporaryDirectory(prefix="shiftplug-") as models:
         (folder := Path(models, dataset, _THREAT)).mkdir(parents=True)
-        torch.save(_tensors(content), folder / f"{model}.pt")
+        torch.save({"last": weights} if under_last else weights, folder / f"{model}.pt")
         try:
             network = _load(package, dataset, model, Path(models))
         except Exception as error:
-            raise ShiftplugError(f"checkpoint {file} does not fit the model: {one_line(error)}") from error
+            raise ShiftplugError(f"checkpoint {file.path} does not fit the model: {one_line(error)}") from error
     # It stops checking a file that lacks the normalisation, as the official ones do.
-    held = set(map(_bare, _keys(content)))
+    held = set(map(_bare, weights))
     learned = [key for key in network.state_dict() if key.endswith(("weight", "bias", "running_mean", "running_var"))]
     if missing := [key for key in learned if _bare(key) not in held]:
-        raise ShiftplugError(f"checkpoint {file} does not fit the model: it lacks {short_list(missing, 3)}")
+        raise ShiftplugError(f"checkpoint {file.path} does not fit the model: it lacks {short_list(missing, 3)}")
+    file.tell_choice()
     return network
-
-
-def _tensors(content: Any) -> Any:
-    if not isinstance(content, Mapping):
-        return content if isinstance(content, Tensor) else None
-    return {key: _tensors(value) for key, value in content.items()}
-
-
-def _keys(content: Any) -> Iterator[str]:
-    for key, value in content.items() if isinstance(content, Mapping) else ():
-        yield from [str(key)] if isinstance(value, Tensor) else _keys(value)
 
 
 def _bare(key: str) -> str:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
+from shiftplug._models.classifier import NO_HEAD
+
+_CLIP_WIDTHS = (512, 640, 768, 1024, 1280)
 
 
 def mend_hub_support() -> None:
@@ -32,6 +35,8 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
     mend_hub_support()
     if ":" not in name and not timm.is_model(name):  # "hf-hub:" and the like are timm's to judge
         raise ShiftplugError(f"timm has no model {name!r}; timm.list_models(pretrained=True) gives the names")
+    if weights is None and ":" not in name and _is_backbone(name):
+        raise ShiftplugError(f"timm:{name} {NO_HEAD}")
     try:
         if weights is None and ":" not in name:
             _reach_hub(getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None))
@@ -61,6 +66,18 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
         std=tuple(config["std"]),
     )
     return network, preprocessing, _names(network) if network.num_classes == pretrained_outputs else ClassNames()
+
+
+def _is_backbone(name: str) -> bool:
+    """Known before the download. The head of a CLIP model that was not fine-tuned gives an embedding."""
+    import timm
+
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # an unknown tag, which loading reports
+        return False
+    outputs = getattr(config, "num_classes", None)
+    return outputs == 0 or ("clip" in name and outputs in _CLIP_WIDTHS)
 
 
 def _names(network: Any) -> ClassNames:

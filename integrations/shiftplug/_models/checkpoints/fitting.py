@@ -1,0 +1,98 @@
+"""Loads a set of weights into a network: all of them, or none."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError, one_line, short_list
+from shiftplug._core.files import PathLike
+from shiftplug._models.checkpoints.files import read_file
+from shiftplug._models.checkpoints.keys import is_for_training, last_part, prefixes, without_wrappers
+from shiftplug._models.checkpoints.unpickling import Unread
+from shiftplug._models.checkpoints.weight_sets import choose_set, find_sets
+
+
+class Checkpoint:
+    """The set of weights that was chosen in a file. `chosen` names it, if there was a choice."""
+
+    def __init__(self, path: PathLike, wanted: str | None = None) -> None:
+        self.path = path
+        self._content = read_file(path)
+        self._take(wanted)
+
+    def _take(self, wanted: str | None) -> None:
+        self._wanted, self._choice = wanted, choose_set(self._content, self.path, wanted)
+        self.weights = self._choice.taken.entries
+        self.chosen = self._choice.taken.name if self._choice.others else None
+
+    def prefer(self, name: str) -> None:
+        """Take the set called `name`, if the file has one and the user did not choose."""
+        if self._wanted is None and any(each.name == name for each in find_sets(self._content, self.path)):
+            self._take(name)
+
+    def load_into(self, network: nn.Module) -> None:
+        whole = self._choice.taken.whole
+        if len(whole) > len(self.weights) and self._wanted is None and _holds_all(network, whole):
+            self.chosen = None  # the model itself has both copies
+            _load_weights(network, whole, self.path)
+        else:
+            _load_weights(network, self.weights, self.path)
+            self.tell_choice()
+
+    def tell_choice(self) -> None:
+        if self._wanted is None and (notice := self._choice.notice(self.path)):
+            warnings.warn(notice, stacklevel=1)
+
+
+def _holds_all(network: nn.Module, weights: Mapping[str, Any]) -> bool:
+    own, given = without_wrappers(network.state_dict()), without_wrappers(weights)
+    prefix = _best_prefix(given, own)
+    return all(key.removeprefix(prefix) in own or is_for_training(key, weights[given[key]]) for key in given)
+
+
+def _best_prefix(keys: Collection[str], own: Collection[str]) -> str:
+    """The one under which most of the network's own keys are found."""
+    found = Counter(prefix for key in keys for prefix in prefixes(key) if key[len(prefix) :] in own)
+    return max(found, key=lambda prefix: (found[prefix], -len(prefix)), default="")
+
+
+def _load_weights(network: nn.Module, weights: Mapping[str, Any], path: PathLike) -> None:
+    state = network.state_dict()
+    own, given = without_wrappers(state), without_wrappers(weights)
+    prefix = _best_prefix(given, own)
+    inside, outside = {}, {}
+    for plain, key in given.items():
+        name, value = plain.removeprefix(prefix), weights[key]
+        if plain.startswith(prefix) and name in own:
+            inside[own[name]] = value
+        elif is_for_training(plain, value):
+            continue
+        elif plain.startswith(prefix):
+            inside[name] = value  # a layer may know an old name for one of its weights
+        else:
+            outside[key] = value
+    if unread := [key for key, value in inside.items() if key in state and _has_unread(value)]:
+        raise ShiftplugError(f"checkpoint {path} holds pickled objects, and not tensors, as {short_list(unread, 3)}")
+    try:
+        result = network.load_state_dict(inside, strict=False)
+    except RuntimeError as error:  # shapes
+        raise ShiftplugError(f"checkpoint {path} does not fit the model: {one_line(error)}") from error
+    extra = [*result.unexpected_keys, *(key for key in outside if not _weighs_classes(key, outside[key], state))]
+    faults = {"it lacks": result.missing_keys, "the model has no": extra}
+    if found := [f"{fault} {short_list(keys, 3)}" for fault, keys in faults.items() if keys]:
+        raise ShiftplugError(f"checkpoint {path} does not fit the model: {'; '.join(found)}")
+
+
+def _has_unread(value: Any, depth: int = 4) -> bool:
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, Unread) or (depth > 0 and any(_has_unread(each, depth - 1) for each in inner))
+
+
+def _weighs_classes(key: str, value: Any, state: Mapping[str, Any]) -> bool:
+    """A loss of any name has a `weight` with one number for each output. A layer that followed would have more."""
+    layers = [each for each in state.values() if isinstance(each, Tensor) and each.ndim > 1]
+    is_weight = last_part(key) == "weight" and isinstance(value, Tensor)
+    return is_weight and bool(layers) and layers[-1].ndim == 2 and value.shape == layers[-1].shape[:1]
