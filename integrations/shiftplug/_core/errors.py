@@ -1,7 +1,15 @@
 """The one exception that means "your input is wrong", and helpers for its one-line messages."""
 
+import re
 from collections.abc import Iterable
 from numbers import Integral
+
+from shiftplug._core.text import printable
+
+# The CPU's allocator, MPS, and CUDA's libraries raise a plain RuntimeError.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED|Invalid buffer size"
+)
 
 
 class ShiftplugError(ValueError):
@@ -14,6 +22,22 @@ class ShiftplugError(ValueError):
         ...     print(error)
         source: unknown option 'speed'; valid options: none
     """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a user's names
+
+
+class WrongKindOfFile(ShiftplugError):
+    """Whoever catches it adds the kinds that are read."""
+
+
+def memory_failure(error: BaseException | None) -> BaseException | None:
+    """`error`, or the cause of it, that says that memory ran out; or None."""
+    if error is None or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return error
+    return (
+        error if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) else memory_failure(error.__cause__)
+    )
 
 
 def one_line(error: BaseException) -> str:

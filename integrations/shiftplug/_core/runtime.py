@@ -6,12 +6,28 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 ProgressBar = Callable[[str], AbstractContextManager[Progress]]  # shows the progress of the work that it is told of
 
 _UNKNOWN_DEVICE_MEMORY = 4 * 2**30
+
+
+class OutOfMemory(ShiftplugError, torch.OutOfMemoryError, MemoryError):
+    """It is caught by whatever would have caught the error that it explains."""
+
+
+@contextmanager
+def explain_out_of_memory(way_out: str | Callable[[], str]) -> Iterator[None]:
+    """If memory runs out in the block, say so in one line, with `way_out`, such as "lower batch_size"."""
+    try:
+        yield
+    except Exception as error:
+        if (failure := memory_failure(error)) is None or isinstance(failure, OutOfMemory):
+            raise
+        advice = way_out if isinstance(way_out, str) else way_out()
+        raise OutOfMemory(f"the device ran out of memory; {advice} ({one_line(failure)})") from error
 
 
 def no_progress(done: int, total: int) -> None:

@@ -1,6 +1,7 @@
 """Our safetensors files: tensors, a format's name and version, and fields of JSON."""
 
 import json
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from shiftplug._core.errors import ShiftplugError, check_version, describe_error
+from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version, describe_error
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._core.records import json_safe
 
@@ -31,16 +32,27 @@ def read_tensors(
 ) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
     """The tensors and the fields. Whatever the block then finds wrong with them is reported against the file."""
     try:
-        with safetensors.safe_open(Path(path).expanduser(), framework="pt") as file:
+        with _utf8_path(Path(path).expanduser()) as usable, safetensors.safe_open(usable, framework="pt") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != name:
-                raise ShiftplugError("it holds other tensors")
+                raise WrongKindOfFile("it holds other tensors")
             check_version(int(metadata["version"]), newest)
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - it is not a dict
         yield tensors, {key: json.loads(metadata[key]) for key in fields}
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         what = name.removeprefix("shiftplug.").replace("-", " ")
         raise ShiftplugError(f"cannot read {path} as a {what}: {describe_error(error)}") from error
+
+
+@contextmanager
+def _utf8_path(path: Path) -> Iterator[Path]:
+    """safetensors opens no other, so a path with stray bytes is reached through a link."""
+    if not any("\udc80" <= character <= "\udcff" for character in str(path)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="shiftplug-") as folder:
+        (link := Path(folder, "link")).symlink_to(path.absolute())
+        yield link
 
 
 def load_optimizer_state(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
