@@ -1,13 +1,16 @@
 """The data sets that have a name."""
 
-import contextlib
-import sys
+import gzip
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, one_line
-from shiftplug._core.files import PathLike, cache_folder
+from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.files import PathLike, cache_folder, write_atomically
+from shiftplug._core.locks import in_turn
 from shiftplug._data.arrays import ArraySet, from_arrays
+from shiftplug._data.readers.transfer import download
 
 # With torchvision's name for each, and the mean and std by which the condensation paper normalises it.
 NAMED_SETS = {
@@ -28,17 +31,52 @@ def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
     torchvision_name, mean, std = NAMED_SETS[name]
     kind, folder = getattr(datasets, torchvision_name), cache_folder(root)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            found = kind(folder, split if name == "svhn" else split == "train", download=True)
+        found = _read_or_fetch(kind, split, folder)
     except Exception as error:
         by_hand = _by_hand(kind, split, folder)
         raise ShiftplugError(
-            f"cannot read or download {name}; put {by_hand}, or give another root ({one_line(error)})"
+            f"cannot read or download {name}; put {by_hand}, or give another root ({describe_error(error)})"
         ) from error
     classes = None if name in ("mnist", "svhn") else found.classes  # torchvision's "7 - seven" matches no folder
     loaded = from_arrays(found.data, found.labels if name == "svhn" else found.targets, classes, source=name)
     loaded.origin["kind"], loaded.moments = "official", (mean, std)
     return loaded
+
+
+def _read_or_fetch(kind: Any, split: str, folder: Path) -> Any:
+    """torchvision finds its files missing or cut short, too, while another process is unpacking them."""
+    read = partial(kind, folder, split if hasattr(kind, "split_list") else split == "train")
+    with suppress(Exception):  # before any lock, since the folder may be read-only
+        return read()
+    with in_turn(folder / kind.__name__):
+        with suppress(Exception):
+            return read()
+        _fetch(kind, split, folder)
+        return read()
+
+
+def _fetch(kind: Any, split: str, folder: Path) -> None:
+    """Leave the files where torchvision's own download does."""
+    from torchvision.datasets.utils import extract_archive  # slow to import
+
+    if hasattr(kind, "split_list"):
+        url, name, md5 = kind.split_list[split]
+        download(url, folder / name, md5)
+    elif hasattr(kind, "mirrors"):
+        raw = folder / kind.__name__ / "raw"
+        for name, md5 in kind.resources:
+            _from_any_mirror([f"{mirror}{name}" for mirror in kind.mirrors], raw / name, md5)
+            write_atomically(raw / Path(name).stem, gzip.decompress((raw / name).read_bytes()))
+    else:
+        download(kind.url, folder / kind.filename, kind.tgz_md5)
+        extract_archive(folder / kind.filename, folder)
+
+
+def _from_any_mirror(urls: list[str], path: Path, md5: str) -> None:
+    for url in urls[:-1]:
+        with suppress(ShiftplugError):
+            return download(url, path, md5)
+    return download(urls[-1], path, md5)
 
 
 def _by_hand(kind: Any, split: str, folder: Path) -> str:
