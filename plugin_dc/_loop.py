@@ -1,19 +1,23 @@
 """The condensation loop: the paper's Algorithm 1, which every recipe runs on."""
 
+import warnings
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from shiftplug import Run, ShiftplugError
-from shiftplug.toolkit import global_generators, seeded
+from shiftplug import ClassImages, Run, ShiftplugError
+from shiftplug.toolkit import denormalize, global_generators, seeded
 
 _LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
+_RUNAWAY = 9.0  # how far outside [0, 1] a pixel may lie
+_RUNAWAY_STDS = 50  # and in the data's deviations, if that is less
 
 
 class Recipe(Protocol):
     """What is done at each place in the loop. Synthetic images are (classes, ipc, C, H, W), and normalised."""
 
+    data: ClassImages
     remedy: str  # for divergence
 
     def begin(self) -> tuple[nn.Module, dict[str, Any]]:
@@ -36,6 +40,7 @@ def learn(
     losses = torch.zeros(min(iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
     run_state: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses}
     done, total = run.restore(**run_state), iterations * outer
+    warned = False
 
     for iteration in range(done // outer, iterations):
         with seeded(run.seed, 1, iteration, device=run.device):
@@ -50,11 +55,26 @@ def learn(
                 if step < outer:
                     recipe.train(network, synthetic)
                 _check_finite([loss, synthetic, *network.parameters()], iteration + 1, step, recipe.remedy, run)
+                warned = warned or _warn_of_runaway(recipe, synthetic, iteration + 1)
                 losses[iteration * len(losses) // iterations] += torch.tensor([float(loss), len(synthetic)])
                 done += 1
                 run.keep(done, **run_state, **(network_state if step < outer else {}))
                 run.progress(done, total)
     return [round(float(summed / count), 3) for summed, count in losses]
+
+
+def _warn_of_runaway(recipe: Recipe, synthetic: Tensor, iteration: int) -> bool:
+    data = recipe.data
+    pixels = denormalize(synthetic.detach().flatten(0, 1), data.mean, data.std)
+    low, high = float(pixels.min()), float(pixels.max())
+    if max(-low, high - 1) < min(_RUNAWAY, _RUNAWAY_STDS * max(data.std)):
+        return False
+    warnings.warn(
+        f"the pixels have run away: at iteration {iteration} they span {low:.3g} to {high:.3g}, and real ones 0 to 1; "
+        f"lower image_lr from {recipe.rate(0):g}",
+        stacklevel=1,
+    )
+    return True
 
 
 def _check_finite(tensors: list[Tensor], iteration: int, step: int, remedy: str, run: Run) -> None:
