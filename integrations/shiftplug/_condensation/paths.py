@@ -3,8 +3,20 @@
 from pathlib import Path
 
 
+def base_name(file: Path) -> str:
+    """Its name without its ending. In `run0.5`, the ".5" is no ending."""
+    return file.stem if file.suffix[1:].isalpha() else file.name
+
+
 def contact_sheet_path(out: Path) -> Path:
-    return out.with_suffix(".png")
+    """Where the sheet goes, unless another file has that name."""
+    return out.with_name(f"{base_name(out)}.png")
+
+
+def labels_path(images: Path) -> Path | None:
+    """`images_zca_best.pt` holds the same set without its whitening, and shares `labels_best.pt`."""
+    name = images.name.replace("images_zca", "images", 1).replace("images", "labels", 1)
+    return None if name == images.name else images.with_name(name)
 
 
 def checkpoint_path(out: Path) -> Path:

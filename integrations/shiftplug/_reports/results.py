@@ -19,6 +19,8 @@ from shiftplug._reports.versus_source import compared, is_source, stream_key
 FORMAT = "shiftplug.results"
 VERSION = 1
 
+_KINDS = "give a .json file that evaluate or score wrote with --json"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report(ReportFields):
@@ -95,17 +97,25 @@ def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
     return json.dumps({"format": FORMAT, "version": VERSION, **json_safe(sections)}, indent=2) + "\n"
 
 
+def _results_in(file: Path) -> dict[str, Any]:
+    try:
+        results = None if file.is_dir() else json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        raise ShiftplugError(f"it is not JSON, or is cut short; {_KINDS}") from None
+    if not (isinstance(results, dict) and results.get("format") == FORMAT):
+        raise ShiftplugError(f"{'it is a folder' if file.is_dir() else 'it holds something else'}; {_KINDS}")
+    return results
+
+
 def read_results(path: Path) -> tuple[list[Report], list[Score]]:
     """What `evaluate` and `score` left in a results file."""
     try:
-        results = json.loads(path.expanduser().read_bytes())
-        if results["format"] != FORMAT:
-            raise ShiftplugError("it holds something else")
+        results = _results_in(path.expanduser())
         check_version(results["version"], VERSION)
         reports = TypeAdapter(list[Report]).validate_python(results.get("evaluate", []))
         scores = TypeAdapter(list[Score]).validate_python(results.get("score", []))
         if not (reports or scores):
-            raise ShiftplugError("it has none from evaluate or score")
+            raise ShiftplugError(f"it has none from evaluate or score; {_KINDS}")
         compare(reports)  # these two read the provenance
         score_grid(scores, None)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

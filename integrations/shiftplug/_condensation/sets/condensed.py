@@ -130,10 +130,11 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> Self:
-        """Read the set in `path`: a file that `save` or `export` wrote, or a results file of the DC authors' code.
+        """Read the set in `path`: a file that `save` or `export` wrote, or another tool's `.pt`.
 
-        The last holds a set for each repeat, and `index` chooses one. Its images are normalised: by `mean` and `std`,
-        or else as the authors normalise the data set that the file's name has.
+        A results file of the DC authors' code holds a set for each repeat, and `index` chooses one. Its images are
+        normalised: by `mean` and `std`, or else as the authors normalise the data set that the file's name has. An
+        `images_best.pt` needs `mean` and `std`, and its `labels_best.pt` beside it.
         """
         sets = read_sets(cls, path, mean, std)
         if index is None and len(sets) > 1:

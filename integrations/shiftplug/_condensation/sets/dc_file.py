@@ -19,7 +19,7 @@ from torch.serialization import safe_globals
 
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.sets.contents import SetContents, fields_of
-from shiftplug._core.errors import ShiftplugError, check_version
+from shiftplug._core.errors import WrongKindOfFile, check_version
 from shiftplug._core.files import write_atomically
 from shiftplug._core.limits import check_memory
 from shiftplug._core.provenance import SetRecord, TrainingHints
@@ -49,7 +49,7 @@ def usual_name(small: SetContents) -> str:
     source = str(small.provenance.get("data", {}).get("source", ""))
     path = Path(source).parent if Path(source).stem.lower() in ("train", "training") else Path(source)
     data = NAMED_SETS[source][0] if source in NAMED_SETS else re.sub(r"[\W_]+", "-", path.stem).strip("-")[:100]
-    return f"res_DC_{data or 'data'}_ConvNet_{len(small.labels) // len(small.labels.unique())}ipc.pt"
+    return f"res_DC_{data or 'data'}_ConvNet_{int(small.labels.bincount().max())}ipc.pt"
 
 
 def write_dc_file(small: SetContents, path: Path) -> None:
@@ -63,20 +63,24 @@ def write_dc_file(small: SetContents, path: Path) -> None:
     write_atomically(path, buffer.getvalue())
 
 
-def read_dc_file(path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:
-    """Each set's normalised images and its labels; and the fields of a `CondensedSet` that the file gives."""
+def load_tensors(path: Path) -> Any:
+    """What a PyTorch file holds, without running any code of it."""
     stand_ins: list[Any] = [(_Unread, name) for name in _NUMPY]
     try:
         # Given a path, PyTorch would go by its suffix.
         with path.open("rb") as file, safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:  # PyTorch's own message advises loading the file unsafely
-        raise ShiftplugError("it holds pickled objects, which could run code, or is damaged") from error
+        raise WrongKindOfFile("it holds pickled objects, which could run code, or is damaged") from error
     except Exception as error:
-        raise ShiftplugError("it is cut short, or is not a PyTorch file") from error
+        raise WrongKindOfFile("it is cut short, or is not a PyTorch file") from error
+
+
+def read_dc_file(content: Any, path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:
+    """Each set's normalised images and its labels; and the fields of a `CondensedSet` that the file gives."""
     sets = content.get("data") if isinstance(content, Mapping) else None
     if not (isinstance(sets, list | tuple) and sets and all(map(_is_set, sets))):
-        raise ShiftplugError('it is a PyTorch file without {"data": [[images, labels], ...]} of float NCHW images')
+        raise WrongKindOfFile('it is a PyTorch file without {"data": [[images, labels], ...]} of float NCHW images')
     # A tensor may be a view that is far larger than its file.
     check_memory([sum(each.numel() for pair in sets for each in pair)], "its sets", "use a smaller file")
     if "shiftplug" not in content:

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from shiftplug._condensation.paths import base_name
 from shiftplug._condensation.sets.contents import FIELDS, SetContents
-from shiftplug._condensation.sets.dc_file import read_dc_file, usual_name
-from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, usual_name
+from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
+from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
 from shiftplug._core.files import PathLike
 from shiftplug._core.tensor_files import read_tensors
 from shiftplug._data.readers.npz_archive import is_npz_export, open_npz, read_npz_export
@@ -20,6 +22,11 @@ Numbers = Sequence[float] | None
 FORMAT = "shiftplug.condensed-set"
 VERSION = 2  # has packed sets. Others are still written as version 1, which every release reads.
 
+_KINDS = (
+    "give a .safetensors that condense wrote, an .npz or .pt that export wrote, the DC authors' res_*.pt, "
+    "or an images_*.pt that has its labels_*.pt beside it"
+)
+
 
 def read_sets(
     build: Callable[..., T], path: PathLike, mean: Numbers, std: Numbers, usual: tuple[Numbers, Numbers] = (None, None)
@@ -27,16 +34,31 @@ def read_sets(
     """Every set in the file. `mean` and `std` are for a file that does not record them, and `usual` a last resort."""
     if (mean is None) != (std is None):
         raise ShiftplugError("give both mean and std, or neither")
+    try:
+        return _read_any(build, path, (mean, std), usual)
+    except ShiftplugError as error:
+        if isinstance(error.__cause__, WrongKindOfFile):
+            raise ShiftplugError(f"{error}; {_KINDS}") from error
+        raise
+
+
+def _read_any(
+    build: Callable[..., T], path: PathLike, given: tuple[Numbers, Numbers], usual: tuple[Numbers, Numbers]
+) -> list[T]:
     file = Path(path).expanduser()
     try:
+        if file.is_dir():
+            raise WrongKindOfFile("it is a folder")
         with file.open("rb") as opened:
             head = opened.read(9)
-        if head[8:] != b"{" and head.startswith((b"PK", b"\x80")):  # not safetensors' length and header
+        if head[7:] != b"\0{":  # the end of safetensors' length, and the start of its header
+            if not head.startswith((b"PK", b"\x80")):
+                raise WrongKindOfFile("it is another kind of file" if head else "it is empty")
             if not _is_npz(file):
-                return [build(**each) for each in _from_dc_file(file, (mean, std), usual)]
+                return [build(**each) for each in _from_pytorch_file(file, given, usual)]
             with open_npz(file) as archive:
                 if not is_npz_export(archive):
-                    raise ShiftplugError("it is an .npz that export did not write; load_data reads those")
+                    raise WrongKindOfFile("it is an .npz that export did not write; load_data reads those")
                 return [build(**read_npz_export(archive))]
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise ShiftplugError(f"cannot read {path} as a condensed set: {describe_error(error)}") from error
@@ -52,8 +74,14 @@ def _is_npz(file: Path) -> bool:
         return all(name.endswith(".npy") for name in archive.namelist())
 
 
-def _from_dc_file(file: Path, given: tuple[Numbers, Numbers], usual: tuple[Numbers, Numbers]) -> list[dict[str, Any]]:
-    sets, fields = read_dc_file(file)
+def _from_pytorch_file(
+    file: Path, given: tuple[Numbers, Numbers], usual: tuple[Numbers, Numbers]
+) -> list[dict[str, Any]]:
+    if isinstance(content := load_tensors(file), torch.Tensor):
+        sets, fields = read_tensor_pair(content, file)
+        usual = None, None  # the codes that write these do not all use the DC authors' values
+    else:
+        sets, fields = read_dc_file(content, file)
     found = fields.get("mean"), fields.get("std")
     choices = [found] if "classes" in fields else [given, found, usual]  # a record of our own is no guess
     mean, std = next((pair for pair in choices if pair[0] is not None), found)
@@ -70,7 +98,7 @@ def _from_dc_file(file: Path, given: tuple[Numbers, Numbers], usual: tuple[Numbe
 
 def export_path(small: SetContents, file: Path, format: str) -> Path:
     """Where the set of `file` is exported to, if the user names no place."""
-    name = {"dc": usual_name(small), "npz": f"{file.stem}.npz"}.get(format, f"{file.stem}-images")
-    if (out := file.with_name(name)).is_file():  # it may be the very data that the set was made from
+    name = {"dc": usual_name(small), "npz": f"{base_name(file)}.npz"}.get(format, f"{base_name(file)}-images")
+    if (out := file.with_name(name)).expanduser().is_file():  # it may be the very data that the set was made from
         raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
     return out

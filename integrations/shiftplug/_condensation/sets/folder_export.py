@@ -1,5 +1,6 @@
 """A condensed set as a folder of class folders of 8-bit images, as ImageFolder and timm read."""
 
+import os
 import re
 import unicodedata
 import warnings
@@ -13,7 +14,9 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import atomic_folder
 from shiftplug._data.readers.folders import CLUTTER
 
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff<>:"/\\|?*]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I)
+_UNSAFE = re.compile(
+    r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"/\\|?*]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I
+)
 _LONGEST = 200  # bytes of a name; file systems take 255
 
 
@@ -46,10 +49,11 @@ def write_folder_export(small: SetContents, path: Path) -> None:
     names = folder_names({label: small.classes[label] for label in present})
     with atomic_folder(path) as folder:
         for label, name in names.items():
-            (folder / name).mkdir()
+            own = folder / os.fsdecode(name.encode())  # an ASCII locale could not encode the name itself
+            own.mkdir()
             images = (small.images[small.labels == label] * 255).round().clamp(0, 255).byte()
             for index, image in enumerate(images.permute(0, 2, 3, 1).squeeze(3)):
-                Image.fromarray(image.numpy()).save(folder / name / f"{index:0{len(str(len(images)))}}.png")
+                Image.fromarray(image.numpy()).save(own / f"{index:0{len(str(len(images)))}}.png")
     if present != list(range(len(present))):
         warnings.warn(
             f"the set lacks some classes, so ImageFolder will number its {len(present)} folders anew", stacklevel=3

@@ -10,11 +10,14 @@ import numpy as np
 from shiftplug._condensation.sets.contents import SetContents, fields_of
 from shiftplug._core.files import write_atomically
 from shiftplug._core.records import json_safe
+from shiftplug._core.text import printable
 from shiftplug._data.readers.npz_archive import EXPORT_FORMAT, EXPORT_VERSION
 
 
 def write_npz_export(small: SetContents, path: Path) -> None:
     arrays: dict[str, Any] = fields_of(small) | {"provenance": json.dumps(json_safe(small.provenance))}
+    # NumPy would drop a NUL from the end of a name.
+    arrays["classes"] = [printable(name) if name.endswith("\0") else name for name in small.classes]
     buffer = io.BytesIO()
     np.savez(
         buffer,
