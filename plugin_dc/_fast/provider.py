@@ -20,6 +20,7 @@ def dc_fast(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     check_classes(data)
     if checked.pack and min(data.shape[1:]) < 2:
         raise ShiftplugError("pack needs images of 2 x 2 pixels or more")
+    run.if_out_of_memory("lower real_batch, or choose a smaller arch")
     data = data.to(run.device)
     fresh = network_factory(checked.arch, data.shape, len(data))
     recipe = FastRecipe(data, fresh, checked, run)

@@ -18,6 +18,7 @@ from shiftplug.toolkit import check_options, denormalize, network_factory, seede
 def dc(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> CondensedSet:
     """Learn `ipc` images a class whose gradients match the real images', on many fresh networks."""
     checked = check_options(Options, options)
+    run.if_out_of_memory("lower chunk or real_batch, or choose a smaller arch")
     data, fresh = data.to(run.device), network_factory(checked.arch, data.shape, len(data))
     network = fresh().to(run.device)
     settings = resolve_settings(checked, data, ipc, network, run)
@@ -58,6 +59,7 @@ def condense(
     device: str | torch.device | None = None,
     progress: Callable[[int, int], None] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    keep_small_classes: bool = False,
     arch: str | Callable[..., Any] = "convnet",
     iterations: int = 1000,
     outer: int | None = None,
@@ -86,6 +88,7 @@ def condense(
         device: Where to work. Left out, a CUDA GPU if there is one.
         progress: Called with the steps done and the steps in all.
         checkpoint: A file for unfinished work. The same call continues from it, and deletes it at the end.
+        keep_small_classes: A class with fewer than `ipc` images keeps all its real ones. Left out, it is refused.
         arch: One of the paper's networks, timm:NAME or FILE.py:FACTORY.
         iterations: Freshly initialised networks to match on.
         outer: Image steps on each network; left out, ipc chooses.
@@ -114,4 +117,14 @@ def condense(
     """
     given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
     values = vars(check_options(Options, given | options))
-    return provide(dc, data, ipc=ipc, seed=seed, device=device, progress=progress, checkpoint=checkpoint, **values)
+    return provide(
+        dc,
+        data,
+        ipc=ipc,
+        seed=seed,
+        device=device,
+        progress=progress,
+        checkpoint=checkpoint,
+        keep_small_classes=keep_small_classes,
+        **values,
+    )

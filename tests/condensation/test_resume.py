@@ -188,7 +188,7 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         processes = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    processes |= {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1"}
+    processes |= {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path]), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", ON_TWO_MACHINES, json.dumps(options)]
     both = [
         subprocess.Popen(command, env=os.environ | processes | {"RANK": r}, stdout=subprocess.PIPE, text=True)

@@ -1,9 +1,8 @@
 """A provider's unfinished work, and its file format."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,9 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from shiftplug._condensation.processes import ProcessGroup
+from shiftplug._condensation.processes import ProcessGroup, current_processes
 from shiftplug._core.errors import ShiftplugError, describe_error
-from shiftplug._core.files import check_writable
+from shiftplug._core.files import PathLike, check_writable
+from shiftplug._core.locks import claimed
 from shiftplug._core.random_state import RandomGenerator
 from shiftplug._core.records import json_safe
 from shiftplug._core.tensor_files import load_optimizer_state, read_tensors, write_tensors
@@ -56,6 +56,18 @@ def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
     if "options" in theirs and theirs.get("provider") == ours.get("provider"):
         found.append(differences(theirs["options"], ours["options"]))
     return ", ".join(filter(None, found))
+
+
+@contextmanager
+def claimed_checkpoint(path: PathLike | None) -> Iterator[None]:
+    """Refuse if another run is using the file."""
+    processes = current_processes()
+    with ExitStack() as stack:
+        with processes.refusing_together():
+            if path is not None and processes.rank == 0:
+                check_writable(path)
+                stack.enter_context(claimed(path))
+        yield
 
 
 class RunCheckpoint:
@@ -118,13 +130,8 @@ class RunCheckpoint:
     def _open(self) -> dict[str, Tensor]:
         if self._saved is None:
             self._in_use = self.path is not None and self.processes.rank == 0
-            saved, refusal = {}, ""
-            try:
+            with self.processes.refusing_together():
                 saved = self._read(self.path) if self.path is not None and self._in_use else {}
-            except ShiftplugError as error:
-                refusal = str(error)
-            if refusal := self.processes.broadcast(os.fsencode(refusal)).decode(errors="replace"):  # all stop together
-                raise ShiftplugError(refusal)
             self._saved = safetensors.torch.load(self.processes.broadcast(safetensors.torch.save(saved)))
         return self._saved
 

@@ -77,6 +77,15 @@ class ClassImages:
         """Images and their labels. `rows` count through all the images, one class after another."""
         return self._read(self._rows[rows.cpu()]), self._labels[rows.cpu()].to(self._device)
 
+    def _filled_to(self, least: int) -> Self:
+        """The same, with a smaller class's images repeated until it has `least`."""
+        filled = copy.copy(self)
+        filled.counts = [max(count, least) for count in self.counts]
+        filled._rows_of = tuple(rows[torch.arange(max(len(rows), least)) % len(rows)] for rows in self._rows_of)
+        filled._rows, filled._labels = torch.cat(filled._rows_of), torch.repeat_interleave(torch.tensor(filled.counts))
+        filled.identity = [*self.identity, least]
+        return filled
+
     def to(self, device: torch.device) -> Self:
         """The same images, given on `device`. A GPU keeps them all if they fit with room to spare."""
         moved = copy.copy(self)

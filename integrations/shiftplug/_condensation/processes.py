@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.locks import launched_rank
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,17 @@ class ProcessGroup:
             values.numpy().data[:] = content
         return self.total(values).numpy().tobytes()
 
+    @contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """If the block refuses in the first process, they all stop."""
+        refusal = ""
+        try:
+            yield
+        except ShiftplugError as error:
+            refusal = str(error)
+        if refusal := self.broadcast(refusal.encode()).decode() or refusal:
+            raise ShiftplugError(refusal)
+
     def device(self, asked: str | torch.device | None) -> str | torch.device | None:
         """Each process of a machine takes a GPU of its own, unless one is named."""
         if self.size > 1 and str(asked or "cuda") == "cuda" and torch.cuda.is_available():
@@ -76,8 +88,7 @@ def sharded() -> Iterator[int]:
         0
     """
     with ExitStack() as stack:
-        launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-        if dist.is_available() and (dist.is_initialized() or launched):
+        if dist.is_available() and (dist.is_initialized() or launched_rank() is not None):
             group = dist.new_group(backend="gloo") if dist.is_initialized() else dist.init_process_group("gloo")
             stack.callback(dist.destroy_process_group, group)
             stack.callback(

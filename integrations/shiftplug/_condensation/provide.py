@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shiftplug._condensation.checkpoints import RunCheckpoint, RunState
+from shiftplug._condensation.checkpoints import RunCheckpoint, RunState, claimed_checkpoint
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.processes import ProcessGroup, current_processes
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.small_classes import refuse_small_classes, with_small_classes_whole
 from shiftplug._condensation.stored_images import training_shape
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, check_writable
@@ -21,7 +23,14 @@ from shiftplug._core.limits import check_ipc, check_memory
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
-from shiftplug._core.runtime import Progress, choose_device, gradients_enabled, no_progress, without_autocast
+from shiftplug._core.runtime import (
+    Progress,
+    choose_device,
+    explain_out_of_memory,
+    gradients_enabled,
+    no_progress,
+    without_autocast,
+)
 from shiftplug._data.datasets import Data, as_image_set
 
 
@@ -53,6 +62,7 @@ class Run:
     _state: RunCheckpoint = field(
         default_factory=lambda: RunCheckpoint(None, {}, ProcessGroup()), repr=False, compare=False
     )
+    _memory_advice: list[str] = field(default_factory=list, repr=False, compare=False)
 
     def keep(self, step: int, /, **parts: RunState) -> None:
         """Note the state after `step` steps. `parts` are tensors, modules, optimizers and generators, by name.
@@ -73,6 +83,10 @@ class Run:
         """The sum of `values` over all the processes, each of which must make this call."""
         return self._state.processes.total(values)
 
+    def if_out_of_memory(self, advice: str) -> None:
+        """Give the `advice` that the user gets if memory runs out, such as "lower batch_size"."""
+        self._memory_advice[:] = [advice]
+
 
 def provide(
     provider: str | Callable[..., CondensedSet],
@@ -84,6 +98,7 @@ def provide(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
     checkpoint: PathLike | None = None,
+    keep_small_classes: bool = False,
     **options: Any,
 ) -> CondensedSet:
     """Turn a data set into a few images for each class.
@@ -96,6 +111,7 @@ def provide(
         device: Where to work. Left out, a CUDA GPU if there is one.
         progress: Called with the steps done and the steps in all.
         checkpoint: A file for unfinished work. The same call continues from it, and deletes it at the end.
+        keep_small_classes: A class with fewer than `ipc` images keeps all its real ones. Left out, it is refused.
         **options: The provider's own. An unknown one is refused, with the valid names.
 
     Returns:
@@ -105,7 +121,8 @@ def provide(
         >>> shiftplug.provide("random", train, ipc=2)
         CondensedSet(6 images of 3x8x8 in 3 classes)
     """
-    with providing(provider, data, options, ipc, seed, device, progress, checkpoint) as small:
+    call = providing(provider, data, options, ipc, seed, device, progress, checkpoint, keep_small_classes)
+    with claimed_checkpoint(checkpoint), call as small:
         return small
 
 
@@ -119,6 +136,7 @@ def providing(
     device: str | torch.device | None,
     progress: Progress | None,
     checkpoint: PathLike | None,
+    keep_small_classes: bool = False,
 ) -> Iterator[CondensedSet]:
     """`provide`, with the checkpoint kept until the block has saved the set."""
     if isinstance(provider, str):
@@ -130,12 +148,15 @@ def providing(
     ipc, seed, processes = check_ipc(ipc), whole_number("seed", seed, least=0), current_processes()
     on, path = choose_device(processes.device(device)), None if checkpoint is None else Path(checkpoint)
 
-    with gradients_enabled(), without_autocast(on), seeded(seed, 0):  # a user's Dataset may draw random numbers
+    advice: list[str] = []
+    explained = partial(explain_out_of_memory, lambda: "; or ".join([*advice, "lower ipc, or give a smaller size"]))
+
+    # A user's Dataset may draw random numbers.
+    with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 0):
         source = as_image_set(data)
         present, counts = source.labels.unique(return_counts=True)
-        if (fewest := int(counts.min())) < ipc:
-            smallest = source.classes[present[counts.argmin()]]
-            raise ShiftplugError(f"class {smallest!r} has only {fewest} images; lower ipc from {ipc} to {fewest}")
+        if not keep_small_classes:
+            refuse_small_classes([source.classes[label] for label in present], counts, ipc)
         shape = (len(present) * ipc, *training_shape(source))
         check_memory(shape, f"a set of {shape[0]:,} images", "lower ipc, or give a smaller size")
         if path is not None and processes.rank == 0:  # the set, and a checkpoint with two moments of each pixel
@@ -144,13 +165,17 @@ def providing(
     record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
     state = RunCheckpoint(path, record | {"data": by_class.identity}, processes)
     state.check_same_run()
-    run = Run(seed=seed, device=on, progress=progress or no_progress, checkpoint=path, _state=state)
+    run = Run(
+        seed=seed, device=on, progress=progress or no_progress, checkpoint=path, _state=state, _memory_advice=advice
+    )
+    filled = by_class if counts.min() >= ipc else by_class._filled_to(ipc)
 
     with state.saved_on_failure():
-        with gradients_enabled(), without_autocast(on), seeded(seed, 1, device=on):
-            made = factory(by_class, ipc=ipc, run=run, **options)
+        with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 1, device=on):
+            made = factory(filled, ipc=ipc, run=run, **options)
         if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
             raise ShiftplugError(f"{name} did not return a CondensedSet of the data's classes")
+        made = with_small_classes_whole(made, by_class, ipc)
         record |= owner | {
             "options": record["options"] | made.provenance.get("options", {}),
             "data": source.origin | {"images": len(source), "sha256": by_class.sha256},

@@ -20,11 +20,20 @@ from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_training_shape
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
-from shiftplug._core.runtime import Progress, choose_device, gradients_enabled, no_progress, without_autocast
+from shiftplug._core.runtime import (
+    Progress,
+    choose_device,
+    explain_out_of_memory,
+    gradients_enabled,
+    no_progress,
+    without_autocast,
+)
 from shiftplug._data.datasets import Data, as_image_set
 from shiftplug._reports.results import Score
 from shiftplug._reports.run_cache import code_fingerprint
 from shiftplug._reports.score_groups import accuracy_statistics, pooled
+
+_LESS_MEMORY = "choose a smaller arch or another device, or use images of a smaller size"
 
 
 def score(
@@ -122,7 +131,7 @@ class ScoringRun:
 
     def score(self, progress: Progress) -> Score:
         config = self.config
-        with gradients_enabled(), without_autocast(config.device):
+        with explain_out_of_memory(_LESS_MEMORY), gradients_enabled(), without_autocast(config.device):
             accuracies = [self._accuracy(index, progress) for index in range(self.networks)]
         return Score(
             arch=json_safe(config.arch),
@@ -160,7 +169,8 @@ def plan(
     on, runs = choose_device(device), []
     tests: dict[tuple[tuple[int, ...], bool], TestSet] = {}
 
-    with gradients_enabled(), without_autocast(on), seeded(seed, 0):  # a user's Dataset may draw random numbers
+    # A user's Dataset may draw random numbers.
+    with explain_out_of_memory(_LESS_MEMORY), gradients_enabled(), without_autocast(on), seeded(seed, 0):
         real = as_image_set(test)
         for small, epochs in sets:
             trainer = _trainer(small)

@@ -20,7 +20,7 @@ Kind = Literal["method", "provider"]
 # The keywords of `adapt`, `provide` and the factories: an option of such a name could never be set.
 _RESERVED: dict[Kind, set[str]] = {
     "method": {"model", "seed"},
-    "provider": {"data", "ipc", "run", "seed", "device", "progress", "checkpoint"},
+    "provider": {"data", "ipc", "run", "seed", "device", "progress", "checkpoint", "keep_small_classes"},
 }
 
 

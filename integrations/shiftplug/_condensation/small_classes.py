@@ -1,0 +1,31 @@
+"""Classes that have fewer images than `ipc`. The provider works on repeats of them, and the set gets the real ones."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from shiftplug._condensation.class_images import ClassImages
+from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.errors import ShiftplugError
+
+
+def refuse_small_classes(names: list[str], counts: Tensor, ipc: int) -> None:
+    if (fewest := int(counts.min())) < ipc:
+        raise ShiftplugError(
+            f"class {names[counts.argmin()]!r} has only {fewest} images; lower ipc from {ipc} to {fewest}, or keep "
+            f"small classes whole with --keep-small-classes (keep_small_classes=True in Python)"
+        )
+
+
+def with_small_classes_whole(made: CondensedSet, data: ClassImages, ipc: int) -> CondensedSet:
+    """`made`, with the real images of each small class in place of its own."""
+    small = [label for label, count in enumerate(data.counts) if count < ipc]
+    if not small:
+        return made
+    if made.packed:
+        warnings.warn("a slot cannot hold a whole image, so this set is kept unpacked", stacklevel=1)
+    parts = [data.images(label) if label in small else made.images[made.labels == label] for label in range(len(data))]
+    labels = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    record = made.provenance | {"whole_classes": [data.classes[label] for label in small]}
+    return CondensedSet(torch.cat(parts), labels, provenance=record)
