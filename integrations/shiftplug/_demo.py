@@ -15,10 +15,13 @@ from shiftplug._condensation.job import save_with_contact_sheet
 from shiftplug._condensation.networks.training import train_epoch
 from shiftplug._condensation.provide import provide
 from shiftplug._condensation.scoring.score import score
+from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.arrays import ArraySet, from_arrays
 from shiftplug._reports.error_plots import save_stream_picture
+from shiftplug._reports.own_files import free_path, shows
 from shiftplug._reports.results import Report, Score
 
 # These and the providers are chosen with their owner, so that another plugin's use of a name cannot stop the demo.
@@ -26,6 +29,7 @@ METHODS = ("source", "norm", "vdp", "vdp-plus")
 
 _TRAINING_IMAGES = 1197  # of 1,797
 _EPOCHS = 10
+_DIGITS = "scikit-learn digits"
 
 
 def digits(seed: int) -> tuple[ArraySet, ArraySet]:
@@ -34,8 +38,8 @@ def digits(seed: int) -> tuple[ArraySet, ArraySet]:
     with seeded(seed):
         train, test = torch.randperm(len(found.target)).tensor_split([_TRAINING_IMAGES])
     return (
-        from_arrays(found.images[train] / 16, found.target[train], source="scikit-learn digits, train"),
-        from_arrays(found.images[test] / 16, found.target[test], source="scikit-learn digits, test"),
+        from_arrays(found.images[train] / 16, found.target[train], source=f"{_DIGITS}, train"),
+        from_arrays(found.images[test] / 16, found.target[test], source=f"{_DIGITS}, test"),
     )
 
 
@@ -71,15 +75,15 @@ def drifting(test: ArraySet, seed: int) -> dict[str, ArraySet]:
         }
     domains = {}
     for name, images in drifts.items():
-        domains[name] = from_arrays(images.clamp(0, 1), test.labels, source=f"scikit-learn digits, {name}")
+        domains[name] = from_arrays(images.clamp(0, 1), test.labels, source=f"{_DIGITS}, {name}")
         domains[name].origin["kind"] = "regenerated"
     return domains
 
 
 def compare_methods(
-    train: ArraySet, test: ArraySet, picture: Path, seed: int, device: torch.device, bar: ProgressBar
-) -> list[Report]:
-    """Train a classifier, let its input drift, and draw each method's errors."""
+    train: ArraySet, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
+) -> tuple[list[Report], Path]:
+    """Train a classifier, let its input drift, and draw each method's errors in a picture."""
     with bar("Training") as progress:
         model = train_classifier(train, seed, progress)
     domains, reports = drifting(test, seed), []
@@ -87,8 +91,16 @@ def compare_methods(
         with bar(f"Playing to {name}") as progress:
             method = adapt(f"shiftplug:{name}", model, seed=seed)
             reports.append(evaluate(method, domains, batch_size=50, seed=seed, device=device, progress=progress))
-    save_stream_picture(reports, {name: domain.images[:3] for name, domain in domains.items()}, picture)
-    return reports
+    picture = free_path(folder / "drift.png", lambda path: shows(path, _DIGITS))
+    save_stream_picture(reports, {name: domain.images[:3] for name, domain in domains.items()}, picture, _DIGITS)
+    return reports, picture
+
+
+def _is_demo_set(path: Path) -> bool:
+    try:
+        return str(CondensedSet.load(path, index=0).provenance.get("data", {}).get("source")).startswith(_DIGITS)
+    except ShiftplugError:
+        return False
 
 
 def compare_providers(
@@ -105,7 +117,7 @@ def compare_providers(
     for name, options in providers.items():
         with bar(f"Making {name}'s set") as progress:
             small = provide(f"shiftplug:{name}", train, ipc=1, seed=seed, device=device, progress=progress, **options)
-        sets.append(save_with_contact_sheet(small, folder / f"{name}.safetensors"))
+        sets.append(save_with_contact_sheet(small, free_path(folder / f"{name}.safetensors", _is_demo_set)))
         with bar(f"Scoring {name}'s set") as progress:
             scores.append(score(small, test, seed=seed, device=device, progress=progress))
     return sets, scores

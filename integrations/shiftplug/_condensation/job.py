@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
-from shiftplug._condensation.paths import checkpoint_path, contact_sheet_path
+from shiftplug._condensation.checkpoints import claimed_checkpoint
+from shiftplug._condensation.contact_sheet import draw_sheet, sheet_path
+from shiftplug._condensation.paths import checkpoint_path
 from shiftplug._condensation.processes import sharded
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
@@ -14,7 +16,7 @@ from shiftplug._condensation.stored_images import training_shape
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
-from shiftplug._reports.score_plots import save_contact_sheet, save_loss_plot
+from shiftplug._reports.score_plots import save_loss_plot
 
 _LARGE = 128  # pixels a side
 
@@ -25,6 +27,7 @@ def condense_to_file(
     out: Path,
     *,
     ipc: int,
+    keep_small_classes: bool,
     options: Mapping[str, Any],
     seed: int,
     device: str | None,
@@ -37,10 +40,11 @@ def condense_to_file(
         warnings.warn(
             f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1
         )
-    with sharded() as rank, ExitStack() as until_saved:
+    checkpoint = checkpoint_path(out)
+    with sharded() as rank, claimed_checkpoint(checkpoint), ExitStack() as until_saved:
         with bar("Condensing") as progress:
             call = providing(
-                provider, train, options, ipc, seed, device, None if rank else progress, checkpoint_path(out)
+                provider, train, options, ipc, seed, device, None if rank else progress, checkpoint, keep_small_classes
             )
             small = until_saved.enter_context(call)
         if rank:
@@ -55,12 +59,12 @@ def condense_to_file(
 
 def save_with_contact_sheet(small: CondensedSet, out: Path) -> dict[str, Any]:
     """Write both files, and return their entry for a results file."""
+    sheet = sheet_path(out)
     small.save(out)
-    provider, slots = small.provenance.get("provider", "set"), len(small.slots) if small.packed else None
-    save_contact_sheet(small.images, small.labels, small.classes, provider, slots, contact_sheet_path(out))
+    draw_sheet(small, sheet, out.name)
     return {
         "file": str(out),
-        "sheet": str(contact_sheet_path(out)),
+        "sheet": str(sheet),
         "classes": len(small.labels.unique()),
         "images": len(small),
         "packed": small.packed,

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from shiftplug._core.files import PathLike
+from shiftplug._core.text import printable
 from shiftplug._reports.comparison import Comparison, Row
 from shiftplug._reports.pictures import draw_images, save_figure, wrap_caption
 from shiftplug._reports.records import ReportFields
@@ -48,14 +49,16 @@ def _draw_errors(axes: Axes, rows: Sequence[Row]) -> None:
             places, heights, linewidth=width, marker="." if total < 20 else "", markersize=4 + 2 * width
         )
         handles.append(line)
-        labels.append(row.label)
+        labels.append(printable(row.label))
         if shifts := row.reports[0].shifts:
             at = np.add(shifts, 0.5)
             handles += axes.plot(at, np.interp(at, places, heights), "v", color=line.get_color(), markersize=7)
             labels.append("a shift that it detected")
     named = [next(same) for _, same in groupby(starts, key=lambda start: start[0])]
     named = named[:: math.ceil(len(named) / _MOST_NAMES)]
-    axes.set_xticks([batch for _, batch in named], [name for name, _ in named], rotation=-30, parse_math=False)
+    axes.set_xticks(
+        [batch for _, batch in named], [printable(name) for name, _ in named], rotation=-30, parse_math=False
+    )
     for label in axes.get_xticklabels():
         label.set(horizontalalignment="left", fontsize=8)
     axes.grid(axis="x", color="0.85")
@@ -65,12 +68,14 @@ def _draw_errors(axes: Axes, rows: Sequence[Row]) -> None:
         text.set(parse_math=False, fontsize=8)
 
 
-def save_stream_picture(reports: Sequence[ReportFields], samples: Mapping[str, Tensor], path: PathLike) -> None:
+def save_stream_picture(
+    reports: Sequence[ReportFields], samples: Mapping[str, Tensor], path: PathLike, subject: str
+) -> None:
     """A few images of each domain, above each method's error on it."""
     figure = Figure(figsize=(2.2 * len(samples), 4.2), layout="constrained")
     grid = figure.add_gridspec(2, len(samples), height_ratios=(1, 4))
     for column, (name, images) in enumerate(samples.items()):
-        draw_images(figure.add_subplot(grid[0, column]), images, name, across=True)
+        draw_images(figure.add_subplot(grid[0, column]), images, printable(name), across=True)
     axes = figure.add_subplot(grid[1, :])
     width = 0.8 / len(reports)
     for index, report in enumerate(reports):
@@ -80,4 +85,4 @@ def save_stream_picture(reports: Sequence[ReportFields], samples: Mapping[str, T
     axes.set(ylabel="online error (%)", xticks=[], xlim=(-0.5, len(samples) - 0.5))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(title="mean error", loc="outside right center", frameon=False)
-    save_figure(figure, path)
+    save_figure(figure, path, subject)

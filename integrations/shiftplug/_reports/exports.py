@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from shiftplug._core.text import printable
 from shiftplug._reports.columns import columns_of
 from shiftplug._reports.comparison import Comparison
 from shiftplug._reports.records import ScoreFields
@@ -54,7 +55,8 @@ def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
 
 def _no_formula(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    cell = re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)  # CSV can hold those two as they are
+    return f"'{cell}" if text.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def _grid(comparison: Comparison, escape: Callable[[str], str], plus_minus: str) -> list[tuple[str, ...]]:
@@ -89,7 +91,7 @@ def as_markdown(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields]
 
 def _markdown(text: str) -> str:
     """An underscore inside a word has no meaning, and is left readable."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def as_latex(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
@@ -110,4 +112,4 @@ def as_latex(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = 
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(letter, letter) for letter in " ".join(text.split()))
+    return "".join(_LATEX.get(letter, letter) for letter in printable(" ".join(text.split())))

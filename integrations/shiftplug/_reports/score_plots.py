@@ -12,6 +12,7 @@ from torch import Tensor
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import FULL_DATA, SetRecord
+from shiftplug._core.text import printable
 from shiftplug._reports.pictures import draw_images, save_figure
 from shiftplug._reports.records import ScoreFields
 from shiftplug._reports.score_groups import ScoreRow, score_rows
@@ -26,7 +27,8 @@ def save_loss_plot(made: SetRecord, path: PathLike) -> None:
     ends = np.linspace(0, with_declarations(made)["loss_iterations"], len(losses) + 1)[1:]
     axes.plot(ends, losses, linewidth=1, marker="." if len(losses) < 50 else "")
     axes.set(xlabel="iteration", ylabel="matching loss, mean over classes")
-    axes.set_title(f"{made['provider']} on {made['data']['source']}, ipc {made['ipc']}", fontsize=9, parse_math=False)
+    title = f"{made['provider']} on {made['data']['source']}, ipc {made['ipc']}"
+    axes.set_title(printable(title), fontsize=9, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     save_figure(figure, path)
 
@@ -39,7 +41,7 @@ def save_accuracy_plot(scores: Sequence[ScoreFields], path: PathLike) -> None:
     figure = Figure(figsize=(9, 3.8 * len(panels)), layout="constrained")
     for place, (title, rows) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(len(panels), 1, place)
-        axes.set_title(title, fontsize=9, parse_math=False)
+        axes.set_title(printable(title), fontsize=9, parse_math=False)
         _draw_accuracies(axes, rows)
     save_figure(figure, path)
 
@@ -51,7 +53,7 @@ def _ipc(row: ScoreRow) -> float:
 def _draw_accuracies(axes: Axes, rows: Sequence[ScoreRow]) -> None:
     lines: dict[str, list[ScoreRow]] = {}
     for row in sorted(rows, key=_ipc):
-        lines.setdefault(f"{row.label} ({row.protocol})", []).append(row)
+        lines.setdefault(printable(f"{row.label} ({row.protocol})"), []).append(row)
     handles: list[Any] = []
     ticks: set[float] = set()
     for line in lines.values():
@@ -71,7 +73,13 @@ def _draw_accuracies(axes: Axes, rows: Sequence[ScoreRow]) -> None:
 
 
 def save_contact_sheet(
-    images: Tensor, labels: Tensor, classes: Sequence[str], provider: str, slots: int | None, path: PathLike
+    images: Tensor,
+    labels: Tensor,
+    classes: Sequence[str],
+    provider: str,
+    slots: int | None,
+    path: PathLike,
+    subject: str,
 ) -> None:
     """A column of images under each class's name. `slots` is their number in a packed set."""
     present, counts = labels.unique(return_counts=True)
@@ -81,10 +89,10 @@ def save_contact_sheet(
     figure = Figure(figsize=(max(columns, 4), rows * (0.9 * depth + 0.3) + 0.4), layout="constrained")
     drawn = 0
     for place, label in enumerate(shown):
-        own, name = images[labels == label][:depth], classes[label]
+        own, name = images[labels == label][:depth], printable(classes[label])
         draw_images(figure.add_subplot(rows, columns, place + 1), own, name if len(name) < 15 else f"{name[:12]}...")
         drawn += len(own)
     part = "" if drawn == len(images) else f"{drawn} of "
     packing = "" if slots is None else f", packed in {slots} slots"
-    figure.suptitle(f"{provider}: {part}{len(images)} images{packing}", parse_math=False)
-    save_figure(figure, path)
+    figure.suptitle(f"{printable(provider)}: {part}{len(images)} images{packing}", parse_math=False)
+    save_figure(figure, path, subject)

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from shiftplug._core.text import printable
 from shiftplug._reports.columns import Column, columns_of
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.records import ReportFields, ScoreFields
@@ -20,12 +21,13 @@ UNLIMITED = 10_000  # columns
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> Table:
     """A plain table. The columns after the first `left` hold numbers."""
+    title = printable(title)
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     made.title, made.title_justify, made.min_width = Text(title, "bold"), "left", cell_len(title)
     for index, name in enumerate(header):
-        made.add_column(Text(name), justify="left" if index < left else "right", overflow="fold")
+        made.add_column(Text(printable(name)), justify="left" if index < left else "right", overflow="fold")
     for row in rows:
-        made.add_row(*(_cell(str(cell)) for cell in row))
+        made.add_row(*(_cell(printable(str(cell))) for cell in row))
     return made
 
 
@@ -39,7 +41,10 @@ def _aligned(column: Column) -> list[str]:
     """The name and the cells. Spaces stand in for a shorter mark, so that the digits line up."""
     marks = column.marks or [""] * len(column.means)
     widest = max(map(len, marks))
-    return [column.name, *(cell + " " * (widest - len(mark)) for cell, mark in zip(column.cells(), marks, strict=True))]
+    return [
+        printable(column.name),
+        *(cell + " " * (widest - len(mark)) for cell, mark in zip(column.cells(), marks, strict=True)),
+    ]
 
 
 def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> list[Table]:
@@ -51,13 +56,13 @@ def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> lis
         blocks: list[list[list[str]]] = []
         for column in columns:
             if not blocks or sum(max(map(cell_len, cells)) + 2 for cells in [*blocks[-1], column]) > width:
-                blocks.append([["method", *(row.label for row in comparison.rows)]])
+                blocks.append([["method", *(printable(row.label) for row in comparison.rows)]])
             blocks[-1].append(column)
         title = "Online error (%)" + (", regenerated" if comparison.regenerated else "")
         for block in blocks:
             header, *rows = zip(*block, strict=True)
             tables.append(table(title if block is blocks[0] else "continued", header, rows))
-        if caption := "\n".join(filter(None, (comparison.legend, comparison.caption))):
+        if caption := "\n".join(filter(None, (comparison.legend, printable(comparison.caption)))):
             tables[-1].caption, tables[-1].caption_justify = Text(caption, "dim"), "left"
             tables[-1].min_width = min(width, max(cell_len(title), cell_len(comparison.legend), 60))
     return tables

@@ -1,5 +1,6 @@
 """The command's entry point. Commands import torch only when they run, so that `plugins` and `--help` are quick."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,8 +9,10 @@ from typing import Annotated
 
 import typer
 
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
+from shiftplug._core.text import printable
 from shiftplug.cli import _check, _condense, _demo, _evaluate, _export, _host, _plugins, _report, _score
+from shiftplug.cli._arguments import holding_outputs
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -36,18 +39,26 @@ def shiftplug(
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    print(f"{kind}: {printable(str(message).strip())}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Bad input is one line on standard error."""
-    with warnings.catch_warnings():
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a code page, or ASCII, lacks most letters
+            stream.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings(), holding_outputs():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             return app(arguments, prog_name="shiftplug", standalone_mode=False) or 0
         except typer.TyperException as error:
-            _say("error", error.format_message())
+            _say("error", " ".join(error.format_message().splitlines()))
             return error.exit_code
         except (ShiftplugError, OSError) as error:
             _say("error", error)
+            return 1
+        except (MemoryError, RuntimeError) as error:
+            if (failure := memory_failure(error)) is None:
+                raise
+            _say("error", f"ran out of memory; use fewer or smaller images, or another --device ({one_line(failure)})")
             return 1

@@ -1,6 +1,8 @@
 """The flags that commands share, and the parsing of their values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,8 +10,12 @@ import typer
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import check_writable
+from shiftplug._core.locks import claimed
+from shiftplug._reports.own_files import check_apart_from_images, check_replaceable
 
 STDOUT = Path("-")
+
+_claims: ContextVar[tuple[ExitStack, set[Path]]] = ContextVar("claims")
 
 Data = Annotated[
     str,
@@ -23,7 +29,7 @@ Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The same seed gives
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="cpu, cuda, cuda:1, ... [cuda if there is one].")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write JSON; - is standard output.")]
 SetMean = Annotated[
-    str | None, typer.Option(metavar="R,G,B", help="What normalised a DC authors' file, if its name does not tell.")
+    str | None, typer.Option(metavar="R,G,B", help="What normalised another tool's .pt, if its name does not tell.")
 ]
 SetStd = Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation that goes with --mean.")]
 Options = Annotated[
@@ -49,12 +55,48 @@ def numbers(flag: str, text: str | None, kind: type[int] | type[float]) -> Any:
         raise ShiftplugError(f"{flag} takes {what} separated by commas, not {text!r}") from None
 
 
-def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[str | Path | None] = ()) -> None:
-    """Refuse, before the work, an output that cannot be written or that would replace another of the files."""
-    taken = {Path(path).expanduser().resolve() for path in inputs if path is not None}
-    for path in outputs:
-        if path is not None and path != STDOUT:
+@contextmanager
+def holding_outputs() -> Iterator[None]:
+    """Within this block, which is one command, no other run may write an output that has been checked."""
+    with ExitStack() as stack:
+        stack.callback(_claims.reset, _claims.set((stack, set())))
+        yield
+
+
+def claim(path: Path) -> None:
+    if (claims := _claims.get(None)) is None:  # the command's function was called directly
+        return
+    stack, held = claims
+    if (target := _resolved(path)) not in held:
+        stack.enter_context(claimed(path))
+        held.add(target)
+
+
+def check_outputs(
+    outputs: Sequence[Path | None], inputs: Sequence[str | Path | None] = (), side_files: Sequence[Path] = ()
+) -> None:
+    """Refuse, before the work, an output that cannot be written, or that would replace something of the user's.
+
+    `side_files` are those that the user did not name. Whoever writes one sees to it that it replaces nothing.
+    """
+    named = [path for path in outputs if path is not None and path != STDOUT]
+    read = {_resolved(path) for path in inputs if path}
+    folders, taken = [path for path in read if path.is_dir()], read | set(map(_resolved, side_files))
+    for path in named:
+        check_writable(path)
+        if (target := _resolved(path)) in taken:
+            raise ShiftplugError(f"{path} is already an input or an output of this command; choose another name")
+        taken.add(target)
+        check_replaceable(path, folders)
+    for path in side_files:
+        if not _resolved(path).exists():
             check_writable(path)
-            if (target := path.expanduser().resolve()) in taken:
-                raise ShiftplugError(f"{path} is already an input or an output of this command; choose another name")
-            taken.add(target)
+    for path in (*named, *side_files):
+        if path.suffix.lower() == ".png":
+            check_apart_from_images(path, folders)
+    for path in named:
+        claim(path)
+
+
+def _resolved(path: str | Path) -> Path:
+    return Path(path).expanduser().resolve()

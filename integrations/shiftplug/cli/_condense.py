@@ -24,6 +24,9 @@ def condense(
     root: arguments.Root = None,
     size: arguments.Size = None,
     ipc: Annotated[int, typer.Option(min=1, metavar="N", help="Images for each class.")],
+    keep_small_classes: Annotated[
+        bool, typer.Option("--keep-small-classes", help="A class with fewer than --ipc images keeps them all.")
+    ] = False,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file; a .png goes beside it.")],
     option: arguments.Options = None,
     seed: arguments.Seed = 0,
@@ -38,13 +41,24 @@ def condense(
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
     check_picture(plot)
-    arguments.check_outputs([out, contact_sheet_path(out), checkpoint_path(out), json_file, plot], inputs=[data])
+    arguments.check_outputs(
+        [out, json_file, plot], inputs=[data], side_files=[contact_sheet_path(out), checkpoint_path(out)]
+    )
 
     from shiftplug._condensation.job import condense_to_file
 
     train = shiftplug.load_data(data, split="train", root=root, size=sides)
     saved = condense_to_file(
-        provider, train, out, ipc=ipc, options=options, seed=seed, device=device, plot=plot, bar=progress_bar
+        provider,
+        train,
+        out,
+        ipc=ipc,
+        keep_small_classes=keep_small_classes,
+        options=options,
+        seed=seed,
+        device=device,
+        plot=plot,
+        bar=progress_bar,
     )
     if saved is None:
         return

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shiftplug._core.text import printable
 from shiftplug._reports.tables import error_tables, score_table
 from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _arguments as arguments
@@ -22,8 +23,9 @@ def demo(
     json_file: arguments.Json = None,
 ) -> None:
     """Run both jobs on scikit-learn's digits, with nothing to download."""
-    pictures = [out / f"{name}.png" for name in ("drift", *PROVIDERS)]
-    arguments.check_outputs([*pictures, *(out / f"{name}.safetensors" for name in PROVIDERS), json_file])
+    files = [out / "drift.png", *(out / f"{name}.{ending}" for name in PROVIDERS for ending in ("png", "safetensors"))]
+    arguments.check_outputs([json_file], side_files=files)
+    arguments.claim(files[0])
 
     from shiftplug._core.runtime import choose_device
     from shiftplug._demo import compare_methods, compare_providers, digits
@@ -31,12 +33,13 @@ def demo(
     on, screen, (train, test) = choose_device(device), console(json_file), digits(seed)
 
     screen.print("1. Train a classifier on clean digits, then let its input drift.\n", style="bold")
-    reports = with_versus_source(compare_methods(train, test, pictures[0], seed, on, progress_bar))
+    reports, drift = compare_methods(train, test, out, seed, on, progress_bar)
+    reports = with_versus_source(reports)
     show(screen, *error_tables(reports, screen.width))
 
     screen.print(f"2. Reduce {len(train):,} digits to one a class, then train on those ten.\n", style="bold")
     sets, scores = compare_providers(PROVIDERS, train, test, out, seed, on, progress_bar)
     show(screen, score_table(scores))
 
-    screen.print(f"Pictures: {', '.join(map(str, pictures))}")
+    screen.print(printable(f"Pictures: {', '.join([str(drift), *(saved['sheet'] for saved in sets)])}"))
     write_results(json_file, evaluate=list(map(asdict, reports)), condense=sets, score=list(map(asdict, scores)))

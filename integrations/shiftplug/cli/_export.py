@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import shiftplug
+from shiftplug._condensation.paths import labels_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
@@ -32,8 +33,10 @@ def export(
     small = shiftplug.CondensedSet.load(file, index=index, **moments)
     if out is None:
         out = export_path(small, file, format)
-    if format != "imagefolder":
-        arguments.check_outputs([out], inputs=[file])
+    if format == "imagefolder":
+        arguments.claim(out)
+    else:
+        arguments.check_outputs([out], inputs=[file, labels_path(file)])
     small.export(out, format)
 
     clipped = clipped_share(small.images) if format == "imagefolder" else 0

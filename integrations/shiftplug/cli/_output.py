@@ -10,6 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from shiftplug._core.files import write_atomically
+from shiftplug._core.text import printable
 from shiftplug._reports.tables import UNLIMITED, as_text
 from shiftplug.cli._arguments import STDOUT
 
@@ -24,9 +25,17 @@ def console(json_file: Path | None = None) -> Console:
     return made
 
 
+def note(text: str) -> None:
+    """A line on standard error, which may quote a user's names."""
+    print(printable(text), file=sys.stderr)
+
+
 def show(out: Console, *tables: Any) -> None:
     for table in tables:
-        out.print(table if out.is_terminal else as_text(table))
+        if out.is_terminal:
+            out.print(table)
+        else:
+            out.print(as_text(table).replace("─", "-") if out.options.ascii_only else as_text(table))
         out.print()
 
 
@@ -45,7 +54,7 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
         speed_estimate_period=600,  # one step of a large condensation can outlast the default window
         redirect_stdout=False,
     )
-    task = bar.add_task(description)
+    task = bar.add_task(printable(description))
     logged = bar.get_time()
 
     def advance(done: int, total: int) -> None:

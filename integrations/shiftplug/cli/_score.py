@@ -6,16 +6,17 @@ from typing import Annotated
 import typer
 
 import shiftplug
+from shiftplug._condensation.paths import labels_path
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _reports
-from shiftplug.cli._output import progress_bar
+from shiftplug.cli._output import note, progress_bar
 
 
 def score(
     files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Saved or exported sets, or the DC authors' .pt.")
+        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Saved or exported sets, or other tools' .pt.")
     ] = None,
     *,
     data: arguments.Data,
@@ -52,7 +53,7 @@ def score(
     if not (files or whole):
         raise ShiftplugError("score takes one FILE or more, or --whole")
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
-    arguments.check_outputs(outputs.paths, inputs=[*files, data])
+    arguments.check_outputs(outputs.paths, inputs=[*files, *map(labels_path, files), data])
 
     from shiftplug._condensation.networks.architectures import check_arch
     from shiftplug._condensation.scoring.job import run_all, sets_in
@@ -73,7 +74,7 @@ def score(
     scores, finished = [], RunCache()
     for name, result, cached in run_all(runs, finished, progress_bar):
         if cached:
-            typer.echo(f"{name}: kept from a command that stopped", err=True)
+            note(f"{name}: kept from a command that stopped")
         scores.append(result)
         outputs.keep(scores=scores)
     outputs.write(scores=scores)
