@@ -14,6 +14,7 @@ from shiftplug import ShiftplugError
 Watch = Callable[[int, Tensor], None]  # a layer's index, and its features with the channels second
 
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**24  # input values in one pass
+_MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
 
 
 class _Moments(torch.autograd.Function):
@@ -101,7 +102,7 @@ class Backbone:
                 found[index] = moments(features.clone() if features.requires_grad and not self.norms else features)
 
         with self._watched(note):
-            return self._run(images), torch.cat(found, dim=1)
+            return _unmasked(self._run(images)), torch.cat(found, dim=1)
 
     def blend(
         self, images: Tensor, earlier: Tensor, weight: float, share: float, depth: float = 1
@@ -118,7 +119,7 @@ class Backbone:
                 _use(self.layers[index], stored[index].lerp(own[index], share))
 
         with self._watched(use_blend):
-            return self._run(images), torch.cat(own, dim=1)
+            return _unmasked(self._run(images)), torch.cat(own, dim=1)
 
     def depths(self) -> list[float]:
         """Of each watched layer, from 0 to 1."""
@@ -153,6 +154,13 @@ class Backbone:
         finally:
             for layer, own in zip(self.norms, kept, strict=True):
                 layer.running_mean, layer.running_var = own
+
+
+def _unmasked(logits: Tensor) -> Tensor:
+    """A masked class becomes just the least likely: the guard standardises logits, and a mask would swamp them."""
+    masked = logits < _MASKED
+    lowest = logits.detach().masked_fill(masked, -_MASKED).amin(1, keepdim=True)
+    return torch.where(masked, lowest - 1, logits)
 
 
 def _hook(layer: nn.Module, index: int, watch: Watch) -> Any:

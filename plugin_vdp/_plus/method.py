@@ -98,6 +98,7 @@ class VDPPlus(Method, seed_globals=False):
         return vars(self.options) | {"calibrate": str(self.options.calibrate) if named else None}
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
+        self.model.require_single_label("vdp-plus")
         options = self.options
         name = options.preset or choose_preset(shape)
         usual = PRESETS[name]

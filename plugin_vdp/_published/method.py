@@ -95,6 +95,7 @@ class VDP(Method, seed_globals=False):
             use_batch_statistics(self.model)
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
+        self.model.require_single_label("vdp")
         options = self.options
         preset = options.preset or choose_preset(shape)
         size = options.size or min(SIZES[preset], *shape[1:])

@@ -1,7 +1,8 @@
 """The base class of adaptation methods, and `adapt`, which builds one by name."""
 
-import copy
+import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -20,7 +21,10 @@ from shiftplug._core.provenance import ModelRecord
 from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._core.runtime import gradients_enabled, without_autocast_cache
 from shiftplug._core.tensor_files import read_tensors, write_tensors
+from shiftplug._models.batches import channels_last, doubt_about, naming_wrong_shape
 from shiftplug._models.classifier import Classifier, describe_model
+from shiftplug._models.compiled import uncompiled_copy
+from shiftplug._models.outputs import OutputForm
 
 FORMAT = "shiftplug.method-state"
 VERSION = 1
@@ -45,7 +49,9 @@ class Method(LearnedState, nn.Module):
 
     Attributes:
         model: The frozen copy, in eval mode. It also has `count_classes(shape)`, `features(images)` and
-            `features_and_logits(images)`; the features are those before the last layer.
+            `features_and_logits(images)`; the features are those before the last layer. From `prepare` on, it gives
+            one logit for each class, even if the model has a single output or ends in a softmax; the caller gets the
+            method's answer back in the model's own form.
         generator: With `seed_globals=False`, a CPU `torch.Generator` that is seeded for each batch.
         batches: How many batches it has adapted on.
         provenance: The method, its options, its seed and its model, for the record of a result.
@@ -69,6 +75,7 @@ class Method(LearnedState, nn.Module):
 
     generator: torch.Generator
 
+    _warned_of_batch = False
     _seeds_globals: ClassVar[bool] = False
     _has_generator: ClassVar[bool] = False
 
@@ -127,14 +134,14 @@ class Method(LearnedState, nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits (N, classes) of float `images` (N, C, H, W) on the [0, 1] scale, then adapt to them."""
         with self._working_on(images) as batch:
-            logits = self._in_asked_precision(self.step(batch).detach())
+            logits = self._as_the_model_answers(self.step(batch).detach())
             self.batches += 1
         return logits
 
     def predict(self, images: Tensor) -> Tensor:
         """Return the logits that calling the method on `images` would, without adapting."""
         with self._working_on(images) as batch, torch.no_grad():
-            return self._in_asked_precision(self.classify(batch))
+            return self._as_the_model_answers(self.classify(batch))
 
     def inspect(self, images: Tensor) -> dict[str, Any]:
         """Return what a plot of `images` needs, such as "prompted", the images under the prompt, without adapting."""
@@ -178,14 +185,14 @@ class Method(LearnedState, nn.Module):
             self._require_image_batch(images)
             first = not self._shape
             try:
-                if first:
-                    self._restart(tuple(images.shape[1:]))
-                # A copy: a tensor made in inference mode cannot join a graph.
-                batch = images.detach().to(self._anchor.device, self._working_precision(), copy=True)
-                if not torch.stack(batch.aminmax()).isfinite().all():  # one pass, and NaN carries through it
-                    raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
-                with self._random_state_for_keys(1, self.batches):
-                    yield batch
+                with naming_wrong_shape(images.shape, self.model) if first else nullcontext():
+                    if first:
+                        self._restart(tuple(images.shape[1:]))
+                    # A copy: a tensor made in inference mode cannot join a graph.
+                    batch = images.detach().to(self._anchor.device, self._working_precision(), copy=True)
+                    self._check_batch_values(batch)
+                    with self._random_state_for_keys(1, self.batches):
+                        yield batch
             finally:
                 if first and self.batches == 0:  # only a batch that was learned from fixes the shape
                     self._restart(())
@@ -195,14 +202,30 @@ class Method(LearnedState, nn.Module):
             got = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
             raise ShiftplugError(f"a batch must be a non-empty float NCHW tensor on the [0, 1] scale, not {got}")
         if self._shape and images.shape[1] != self._shape[0]:
-            raise ShiftplugError(f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}")
+            other = f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}"
+            raise ShiftplugError(channels_last(images.shape) or other)
 
-    def _in_asked_precision(self, logits: Tensor) -> Tensor:
+    def _check_batch_values(self, batch: Tensor) -> None:
+        low, high = torch.stack(batch.aminmax()).cpu().tolist()  # one pass, and NaN carries through it
+        if not (math.isfinite(low) and math.isfinite(high)):
+            raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
+        if not self._warned_of_batch and (doubt := doubt_about(batch.shape, low, high)):
+            warnings.warn(doubt, stacklevel=1)
+            vars(self)["_warned_of_batch"] = True
+
+    def _as_the_model_answers(self, logits: Tensor) -> Tensor:
+        logits = _output_form(self).from_logits(logits)
         return logits.to(self._anchor.dtype) if self._trains_in_half_precision() else logits
 
     def _prepare_with_seed(self, shape: tuple[int, int, int]) -> None:
         if self._model_is_random is None and not self._seeds_globals:
             vars(self)["_model_is_random"] = draws_random_numbers(self.model, self._anchor.new_zeros(2, *shape))
+        if isinstance(self.model, Classifier) and self.model.output_form is None:
+            with self._random_state_for_keys(2):
+                form = self.model.find_output_form(self.model.mean.new_zeros(2, *shape))
+            for held in self.children():  # with any copy that `__init__` made, such as a teacher
+                if isinstance(held, Classifier) and held.source == self.model.source:
+                    held.output_form = form
         with self._random_state_for_keys(0):
             self.prepare(shape)
 
@@ -225,15 +248,28 @@ def _frozen_copy(model: nn.Module) -> Classifier:
         # `weight_norm` and pruning leave a computed weight on the layer, which PyTorch refuses to copy.
         held = (value for layer in model.modules() for value in vars(layer).values())
         computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-        own = copy.deepcopy(model, computed)
+        own = uncompiled_copy(model, computed)
     except Exception as error:
         raise ShiftplugError(f"a method needs a copy of the model, and that failed: {one_line(error)}") from error
-    return (own if isinstance(own, Classifier) else Classifier(own)).eval().requires_grad_(False)
+    own = own if isinstance(own, Classifier) else Classifier(own)
+    own.checks_next_batch, own.output_form = False, None
+    return own.eval().requires_grad_(False)
+
+
+def _output_form(method: nn.Module) -> OutputForm:
+    return getattr(getattr(method, "model", None), "output_form", None) or OutputForm()
+
+
+def class_scores(method: nn.Module, answer: Tensor) -> Tensor:
+    """A method's `answer` with a column for each class, so that its argmax is the prediction of a binary model too."""
+    return OutputForm(_output_form(method).ending, binary=True).to_logits(answer) if answer.shape[1] == 1 else answer
 
 
 def _check_same_model(saved: ModelRecord, given: ModelRecord) -> None:
     if saved["sha256"] != given["sha256"]:
         raise ShiftplugError(f"it was learned on other weights, those of {saved.get('checkpoint') or saved['spec']}")
+    if saved["spec"] == "OptimizedModule":  # older records of a compiled model did not see its mean and std
+        return
     for name in ("mean", "std"):
         if (then := saved["preprocessing"][name]) != list(given["preprocessing"][name]):
             raise ShiftplugError(f"it was learned with the {name} {then}, and this model has another")

@@ -29,7 +29,7 @@ class _StopAtDraw(TorchFunctionMode):
 @torch.no_grad()
 def draws_random_numbers(model: nn.Module, images: Tensor) -> bool:
     """Whether `model(images)` would use PyTorch's global generator. The generator is not touched."""
-    if any(hasattr(layer, "_orig_mod") for layer in model.modules()):  # watching it would compile it once more
+    if any(hasattr(layer, "_orig_mod") for layer in model.modules()):  # a plugin compiled it; this would do so again
         return False
     try:
         with _StopAtDraw():

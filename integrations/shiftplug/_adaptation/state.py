@@ -184,6 +184,7 @@ class LearnedState(nn.Module):
     ) -> None:
         with gradients_enabled():
             self._remember_start()
+            self._rename_compiled_keys(state_dict, prefix)
             if f"{prefix}position" in state_dict:
                 seed, batches, *shape = state_dict.pop(f"{prefix}position").tolist()
                 self.seed, self.batches = seed, batches
@@ -195,6 +196,16 @@ class LearnedState(nn.Module):
         for name in self._constant_names:  # older states may lack them
             state_dict.setdefault(f"{prefix}{name}", self.get_buffer(name))
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+
+    def _rename_compiled_keys(self, state_dict: dict[str, Tensor], prefix: str) -> None:
+        """In older states, the copy of a compiled model still has its wrappers."""
+        keys = [key for key in state_dict if key.startswith(prefix) and "_orig_mod." in key[len(prefix) :]]
+        if keys and not any("_orig_mod" in module._modules for module in self.modules()):
+            wrapped_a_classifier = "network" not in self.model.network._modules
+            for key in keys:
+                name = key[len(prefix) :]
+                name = name.replace("network._orig_mod.network.", "network.") if wrapped_a_classifier else name
+                state_dict[prefix + name.replace("_orig_mod.", "")] = state_dict.pop(key)
 
     def _resize_buffers(self, state_dict: Mapping[str, Tensor], prefix: str) -> None:
         """A buffer outside the model takes the shape that was saved, since it may grow, or begin as None."""

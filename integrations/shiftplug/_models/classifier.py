@@ -1,7 +1,9 @@
 """Gives any network one interface: images on the [0, 1] scale in, plain logits out."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
@@ -18,8 +20,12 @@ from shiftplug._core.records import fingerprint
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import read_image
+from shiftplug._models.batches import doubt_about, input_channels, naming_wrong_shape
 from shiftplug._models.class_names import ClassNames
+from shiftplug._models.compiled import unwrapped
 from shiftplug._models.features import features_and_logits
+from shiftplug._models.outputs import OutputForm, says_multi_label
+from shiftplug._models.outputs import as_logits as as_logits
 
 NO_HEAD = "has no classifier head, so it gives features and not logits; choose a fine-tuned model, or add a head"
 
@@ -34,6 +40,8 @@ class Classifier(nn.Module):
     mean: Tensor
     std: Tensor
     autocast_to: torch.dtype | None = None  # to run float32 weights in half precision
+    output_form: OutputForm | None = None  # known only in a method's copy, which then gives one logit for each class
+    checks_next_batch: bool = False
 
     def __init__(
         self,
@@ -57,9 +65,46 @@ class Classifier(nn.Module):
             self.register_buffer(name, values if like is None else values.to(like), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self._run(images)
-        self.check_classes(logits.shape[1])
-        return logits
+        if self.checks_next_batch and not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+            self._check_batch(images)
+        try:
+            output = self._run(images)
+        except Exception:
+            with naming_wrong_shape(images.shape if isinstance(images, Tensor) else (), self.network):
+                raise
+        self.check_classes(output.shape[1])
+        return output if self.output_form is None else self.output_form.to_logits(output)
+
+    def _check_batch(self, images: Tensor) -> None:
+        """Only the first, since reading a value makes an accelerator wait."""
+        self.checks_next_batch, doubt = False, None
+        with suppress(RuntimeError, AttributeError):  # it is empty, has no values to read, or is no tensor
+            doubt = doubt_about(images.shape, *map(float, images.detach().aminmax()))
+        if doubt:
+            warnings.warn(doubt, stacklevel=1)
+
+    def find_output_form(self, images: Tensor) -> OutputForm | None:
+        """From a pass on `images`, which moves no running statistics. None if the model cannot take them."""
+        training = (layer for layer in self.network.modules() if layer.training)
+        before = [(buffer, buffer.clone()) for layer in training for buffer in layer.buffers(recurse=False)]
+        try:
+            for with_graph in (True, False):
+                with suppress(Exception), torch.set_grad_enabled(with_graph):  # the real call reports any fault
+                    return OutputForm.of(self._run(images.detach().requires_grad_(with_graph)))
+            return None
+        finally:
+            for buffer, value in before:
+                buffer.detach().copy_(value)
+
+    def require_single_label(self, method: str) -> None:
+        """In `prepare`, refuse a multi-label model for a `method` that takes the softmax of the logits."""
+        form = self.output_form or OutputForm()
+        if not form.binary and (form.ending == "sigmoid" or says_multi_label(self.network)):
+            why = "ends in a sigmoid" if form.ending == "sigmoid" else "says so"
+            raise ShiftplugError(
+                f"{method} assumes one class for each image, but the model is multi-label (it {why}); "
+                "choose a method that only changes statistics, such as norm"
+            )
 
     def check_classes(self, outputs: int) -> None:
         """Refuse the user's list of classes unless it fits this many `outputs`."""
@@ -72,9 +117,23 @@ class Classifier(nn.Module):
     def _run(self, images: Tensor) -> Tensor:
         images = (images - self.mean) / self.std
         if self.autocast_to is None:
-            return as_logits(self.network(images))
+            return self._rows(images)
         with torch.autocast(images.device.type, self.autocast_to):
-            return as_logits(self.network(images)).float()
+            return self._rows(images).float()
+
+    def _rows(self, images: Tensor) -> Tensor:
+        try:
+            return as_logits(self.network(images), images.shape[0])
+        except (IndexError, ValueError) as error:
+            if len(images) != 1 or isinstance(error, ShiftplugError):
+                raise
+            # A `.squeeze()` inside the network removes a batch of one, so the image goes in twice.
+            twice = as_logits(self.network(torch.cat([images, images])), 2)
+            if any(isinstance(layer, nn.BatchNorm1d) and not layer.track_running_stats for layer in self.modules()):
+                raise ShiftplugError(
+                    "the model fails on a batch of one image; if it calls .squeeze(), write .flatten(1) there"
+                ) from error
+            return twice[:1]
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """From one pass: what the last linear layer is given, (N, width), and the logits, (N, classes)."""
@@ -101,18 +160,6 @@ class Classifier(nn.Module):
         return as_float(read_image(image, self.preprocessing))
 
 
-def as_logits(output: Any) -> Tensor:
-    """The logits in what a network returned."""
-    if isinstance(output, dict):
-        output = output.get("logits", output)
-    output = getattr(output, "logits", output)
-    logits = output[0] if isinstance(output, tuple | list) else output
-    if not (isinstance(logits, Tensor) and logits.ndim == 2):
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
-    return logits
-
-
 def _is_headless_timm_model(network: Any) -> bool:
     """`num_classes` stays 0 when a user puts in a head by hand."""
     says_so = hasattr(network, "pretrained_cfg") and getattr(network, "num_classes", None) == 0
@@ -122,14 +169,15 @@ def _is_headless_timm_model(network: Any) -> bool:
 
 def _channels(network: nn.Module) -> int | None:
     """Whether image files are to be read as grey or as colour, if the first convolution tells."""
-    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
-    return first.in_channels if first is not None and first.in_channels in (1, 3) else None
+    channels = input_channels(network)
+    return channels if channels in (1, 3) else None
 
 
 def describe_model(model: nn.Module) -> ModelRecord:
     """The record of a model, with the hash of the weights that it has now."""
     if not isinstance(model, nn.Module):
         raise ShiftplugError(f"the model must be a torch.nn.Module, not {type(model).__name__}; see load_model")
+    model = unwrapped(model)
     classifier = model if isinstance(model, Classifier) else Classifier(model)
     weights = (value for value in model.state_dict().values() if isinstance(value, Tensor))
     return {**classifier.source, "sha256": fingerprint(weights), "preprocessing": asdict(classifier.preprocessing)}

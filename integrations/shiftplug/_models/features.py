@@ -18,5 +18,6 @@ def features_and_logits(network: nn.Module, images: Tensor) -> tuple[Tensor | No
             if isinstance(layer, nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(note))
         logits = network(images)
-    features = last.get(logits.shape[1])
+    form = getattr(network, "output_form", None)
+    features = last.get(1 if form is not None and form.binary else logits.shape[1])
     return None if features is None else features.reshape(len(images), -1), logits

@@ -91,6 +91,7 @@ def load_model(
         model = Classifier(network, preprocessing, source, given or names).eval()
         if given and (outputs := _count_outputs(Classifier(network, preprocessing))):
             model.check_classes(outputs)
+        model.checks_next_batch = True
         return model
 
 

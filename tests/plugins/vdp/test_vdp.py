@@ -208,6 +208,7 @@ def test_prompts_that_do_not_fit_are_refused_before_any_change(model):
     assert_same(snapshot(method), before)
 
 
+@pytest.mark.filterwarnings("ignore:the batch has values")
 def test_a_batch_that_overflows_the_model_teaches_nothing():
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 12 * 12, 3))
     nn.init.ones_(model[1].weight)

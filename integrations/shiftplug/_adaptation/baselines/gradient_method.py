@@ -18,7 +18,8 @@ OptionsT = TypeVar("OptionsT", bound=GradientOptions)
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """-sum_C softmax(target) log softmax(logits), for each image. The gradient reaches both."""
-    return -(target.softmax(dim=1) * logits.log_softmax(dim=1)).sum(dim=1)
+    logs = logits.log_softmax(dim=1)
+    return -(target.softmax(dim=1) * logs.masked_fill(logs == -torch.inf, 0)).sum(dim=1)  # a masked class adds nothing
 
 
 def symmetric_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
@@ -50,6 +51,7 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
         return {"optimizer": "adam", "lr": 1e-3} if preset == "cifar" else {"optimizer": "sgd", "lr": 2.5e-4}
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
+        self.model.require_single_label(type(self).__name__)
         self.classes = self.model.count_classes(shape)
         preset = self.given.preset or choose_preset(shape)
         left_out = {name: value for name, value in self.defaults(preset).items() if getattr(self.given, name) is None}

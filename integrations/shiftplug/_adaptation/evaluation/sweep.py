@@ -18,6 +18,7 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.records import environment, fingerprint, json_safe
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.image_set import ImageSet
+from shiftplug._models.outputs import OutputForm
 from shiftplug._reports.prompt_plot import PromptPreview
 from shiftplug._reports.results import Report
 from shiftplug._reports.run_cache import RunCache, code_fingerprint
@@ -145,7 +146,8 @@ def preview_prompt(method: Method, images: Tensor) -> PromptPreview:
     details = method.inspect(images)
     prompted = details["prompted"]
     with torch.no_grad():
-        logits = [method.model(images.to(prompted))[0], method.predict(images)[0]]
+        form = method.model.output_form or OutputForm()
+        logits = [method.model(images.to(prompted))[0], form.to_logits(method.predict(images))[0]]
     pair = torch.stack([images[0].float().cpu(), prompted[0].float().cpu()])
     probabilities = torch.stack(logits).float().softmax(dim=1).cpu()
     return PromptPreview(pair, probabilities, details.get("summary", ""), method.model.classes)

@@ -70,7 +70,7 @@ def _holds(what: str) -> ShiftplugError:
 
 def _makers() -> dict[str, Callable[..., Any]]:
     """New functions for each file, since a pickle can set attributes on whatever it is handed."""
-    utils = torch._utils
+    utils: Any = torch._utils
     return {
         "collections.OrderedDict": lambda *items: OrderedDict(*items),
         "torch._utils._rebuild_tensor": lambda *layout: utils._rebuild_tensor(*layout),
@@ -78,7 +78,7 @@ def _makers() -> dict[str, Callable[..., Any]]:
         "torch._utils._rebuild_tensor_v3": lambda *given: utils._rebuild_tensor_v3(*given[:4], False, {}, *given[6:]),
         "torch._utils._rebuild_parameter": lambda data, *_: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": lambda make, kind, arguments, state: make(*arguments),
+        "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, *__: make(*arguments),
     }
 
 
@@ -125,7 +125,7 @@ def _load(file: IO[bytes]) -> Any:
     file.seek(0)
     if head == ZIP:
         # Without `weights_only`, PyTorch would hand such a file to `torch.jit.load`.
-        if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():  # type: ignore[call-overload]
+        if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
             raise _holds("a TorchScript model")
         file.seek(0)
     elif head.startswith(PICKLE):

@@ -121,7 +121,8 @@ def _mappings(content: Any) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
         if id(mapping) not in seen or place == usual[: len(place)]:
             seen.add(id(mapping))
             yield place, (entries := {str(key): value for key, value in mapping.items()})
-            waiting += [((*place, key), value) for key, value in entries.items() if isinstance(value, Mapping)]
+            inner = (key for key in entries if isinstance(entries[key], Mapping) and last_part(key) != "_extra_state")
+            waiting += [((*place, key), entries[key]) for key in inner]
 
 
 def _network_tensors(entries: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -131,7 +132,7 @@ def _network_tensors(entries: Mapping[str, Any]) -> dict[str, Tensor]:
 def _has_layers(entries: Mapping[str, Any]) -> bool:
     """A lone `weight` of one dimension is a loss's."""
     tensors = _network_tensors(entries).items()
-    return any("." in key or (key == "weight" and value.ndim > 1) for key, value in tensors)
+    return any(("." in key and value.ndim > 0) or (key == "weight" and value.ndim > 1) for key, value in tensors)
 
 
 def _shapes(entries: Mapping[str, Any]) -> Counter[tuple[str, tuple[int, ...]]]:

@@ -1,0 +1,79 @@
+"""What a network returns, and how that becomes one logit for each class."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError
+
+Ending = Literal["logits", "softmax", "sigmoid"]
+
+_ENDINGS: dict[str, Ending] = {"SoftmaxBackward": "softmax", "SigmoidBackward": "sigmoid"}
+_KEEPS_VALUES = re.compile(
+    "View|UnsafeView|Reshape|Squeeze|Unsqueeze|Clone|ToCopy|Alias|Cat|Stack|Select|Slice|Index|Clamp"
+)
+_LEAST_PROBABILITY = 1e-30  # its logarithm's gradient is still finite
+
+
+def as_logits(output: Any, images: int | None = None) -> Tensor:
+    """The rows in what a network returned. Given the number of `images`, what `.squeeze()` removed is put back."""
+    if isinstance(output, dict):
+        output = output.get("logits", output)
+    output = getattr(output, "logits", output)
+    logits = output[0] if isinstance(output, tuple | list) else output
+    if isinstance(logits, Tensor) and logits.ndim < 2 and images in (1, logits.numel()):
+        return logits.reshape(images, -1)
+    if not (isinstance(logits, Tensor) and logits.ndim == 2):
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
+    return logits
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """A method works on one logit for each class, and answers in the model's own form."""
+
+    ending: Ending = "logits"
+    binary: bool = False  # it has one output, and its logit z stands for the two classes [0, z]
+
+    @classmethod
+    def of(cls, output: Tensor) -> "OutputForm":
+        """By the last operation in the graph of `output`. Logits too can lie between 0 and 1, so values cannot tell."""
+        step = output.grad_fn
+        while step is not None and _KEEPS_VALUES.match(step.name()):
+            step = step.next_functions[0][0]
+        name = "" if step is None else step.name().rstrip("0123456789")
+        ending, binary = _ENDINGS.get(name, "logits"), output.shape[1] == 1
+        is_part = ending == "softmax" and not binary and bool((output.detach().sum(1) - 1).abs().max() > 0.02)
+        return cls("logits" if is_part else ending, binary)  # another softmax would change a part of one
+
+    def to_logits(self, output: Tensor) -> Tensor:
+        if self.binary:
+            if self.ending != "logits":
+                output = _log(output) - _log(1 - output)
+            return torch.cat([torch.zeros_like(output), output], dim=1)
+        if self.ending == "softmax":
+            return (logits := _log(output)) - logits.mean(1, keepdim=True)  # some methods scale logits about 0
+        return output
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        if self.binary and logits.shape[1:] == (2,):
+            logit = logits[:, 1:] - logits[:, :1]
+            return logit if self.ending == "logits" else logit.sigmoid()
+        return logits.softmax(1) if self.ending == "softmax" and not self.binary else logits
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.float().clamp(min=_LEAST_PROBABILITY).log().to(probabilities.dtype)
+
+
+def says_multi_label(network: nn.Module) -> bool:
+    """As Hugging Face's models do, or by an attribute."""
+    return any(
+        getattr(getattr(module, "config", None), "problem_type", None) == "multi_label_classification"
+        or any(getattr(module, name, None) is True for name in ("multi_label", "multilabel"))
+        for module in network.modules()
+    )
