@@ -123,3 +123,9 @@ def example(_example_site, install, monkeypatch):
     """The example plugin as pip installs it, beside a plugin that is broken."""
     monkeypatch.syspath_prepend(_example_site)
     install("broken", "raise ImportError('no such thing')")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Work in a folder of the test's own."""
+    monkeypatch.chdir(tmp_path)

@@ -58,7 +58,8 @@ def test_a_command_that_runs_out_of_memory_names_an_option(command, where, optio
     shiftplug.provide("random", toy_data(2), ipc=1).save("set")
     monkeypatch.setattr(where, raising(FULL[0]))
     status, _, err = run(f"{command} --data toy.npz")
-    assert (status, err.count("\n"), "ran out of memory" in err, option in err) == (1, 1, True, True)
+    last = err.splitlines()[-1]  # after any summary of the data
+    assert (status, last.startswith("error:"), "ran out of memory" in last, option in last) == (1, True, True, True)
 
 
 @pytest.mark.parametrize("name", ["dc", "dsa", "dc-fast"])

@@ -61,9 +61,13 @@ def test_a_reader_is_one_new_file_and_one_line(tmp_path, monkeypatch):
         textwrap.dedent("""
         import numpy as np
         from shiftplug._data.arrays import from_arrays
+        from shiftplug._data.parts import Part
 
         def reads(path):
             return path.suffix == ".rows"
+
+        def parts(paths, options):
+            return [Part(read=lambda path=path: read(path), name=path.stem) for path in paths]
 
         def read(path):
             table = np.loadtxt(path, int)
@@ -71,7 +75,7 @@ def test_a_reader_is_one_new_file_and_one_line(tmp_path, monkeypatch):
         """)
     )
     monkeypatch.setattr(readers, "__path__", [*readers.__path__, str(tmp_path)])
-    monkeypatch.setattr("shiftplug._data.load.READERS", [*readers.READERS, "rows"])
+    monkeypatch.setattr("shiftplug._data.layouts.files.READERS", [*readers.READERS, "rows"])
     images, labels = toy_data(2, (1, 4, 4))
     (folder := tmp_path / "data").mkdir()
     np.savetxt(folder / "day1.rows", np.c_[labels, images.flatten(1)], "%d")

@@ -59,7 +59,7 @@ GOOD = {"images": np.zeros((2, 8, 8), np.uint8), "labels": np.array([0, 1])}
         (GOOD | {"labels": np.array([0, 0.5])}, "label 0.5"),
         (GOOD | {"labels": np.array([0, 10**12])}, "from 0 to 99999"),
         (GOOD | {"labels": np.eye(2)}, "one class number for each image"),
-        (GOOD | {"labels": np.array(["a", "b"])}, "must be numbers"),
+        (GOOD | {"labels": np.array(["a", ""])}, "no label for image 1"),
         (GOOD | {"classes": np.array(["a"])}, "only 1 class names"),
         (GOOD | {"classes": np.array([{}, {}], dtype=object)}, "plain arrays"),
     ],
@@ -161,10 +161,6 @@ def test_paths_that_hold_no_set_are_refused(tmp_path):
     Image.new("L", (8, 8)).save(tmp_path / "loose.png")
     with pytest.raises(ShiftplugError, match="no images inside class folders"):
         load_data(tmp_path)
-    write_folder(tmp_path / "train", *toy_data(1), CLASSES)
-    write_folder(tmp_path, *toy_data(1, classes=1), ["unlabelled"])
-    with pytest.raises(ShiftplugError, match="mixes class folders, such as 'unlabelled', with whole sets"):
-        load_data(tmp_path)
 
 
 def test_a_torchvision_dataset_needs_no_transform(tmp_path):
@@ -194,7 +190,7 @@ def mirror_url(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("name", "cls"), [("mnist", "MNIST"), ("fashion-mnist", "FashionMNIST")])
 def test_named_data_is_fetched_once_or_refused_with_the_way_out(name, cls, tmp_path, monkeypatch, mirror_url):
-    """torchvision's own download runs, against a mirror on loopback."""
+    """The real download runs, against a mirror on loopback."""
     mirror, dataset = tmp_path / "mirror", getattr(torchvision.datasets, cls)
     monkeypatch.setattr(dataset, "mirrors", [mirror_url])
     with pytest.raises(ShiftplugError, match=f"put its four unpacked .* in {tmp_path / cls / 'raw'}"):

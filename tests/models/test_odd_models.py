@@ -55,6 +55,15 @@ def test_one_logit_adapts_as_the_two_classes_and_stays_one_logit(name, trained):
         assert_same(class_scores(method, answers).argmax(1), two.argmax(1))
 
 
+@pytest.mark.parametrize("views", [1, 2])
+@pytest.mark.parametrize("end", [lambda z: z, torch.squeeze, torch.sigmoid])
+def test_a_binary_model_is_scored_by_the_sign_of_its_logit(end, views):
+    brightness = Ending(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), lambda x: end(x - 0.5))
+    images = torch.tensor([0.1, 0.9, 0.4, 0.6, 0.7]).view(5, 1, 1, 1).repeat(1, 1, 8, 8)
+    domains = {"day": (images, torch.tensor([0, 1, 0, 1, 0]))}
+    assert shiftplug.evaluate(adapt("source", brightness), domains, batch_size=2, views=views).mean_error == 20
+
+
 def test_a_loaded_binary_model_keeps_its_one_logit_and_takes_two_names(tmp_path):
     (tmp_path / "net.py").write_text("from support import Net\ndef net(): return Net(classes=1)")
     model, (images,) = load_model(f"{tmp_path / 'net.py'}:net", classes=["healthy", "ill"]), batches(1)

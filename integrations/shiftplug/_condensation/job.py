@@ -1,8 +1,9 @@
 """The files that `shiftplug condense` writes. A set is saved before its checkpoint is deleted."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.score_plots import save_loss_plot
 
 _LARGE = 128  # pixels a side
+_MANY_FILES = 1000
 
 
 def condense_to_file(
@@ -33,8 +35,12 @@ def condense_to_file(
     device: str | None,
     plot: Path | None,
     bar: ProgressBar,
+    announce: Callable[[], None],
 ) -> dict[str, Any] | None:
-    """The set's entry for a results file. Under `torchrun`, only the first process saves, and the others get None."""
+    """The set's entry for a results file. Under `torchrun`, only the first process saves, and the others get None.
+
+    `announce` is called once, before the first long work: decoding many files, or else the provider's steps.
+    """
     _, height, width = training_shape(train)
     if "size" not in train.origin and max(height, width) > _LARGE:
         warnings.warn(
@@ -42,13 +48,22 @@ def condense_to_file(
         )
     checkpoint = checkpoint_path(out)
     with sharded() as rank, claimed_checkpoint(checkpoint), ExitStack() as until_saved:
-        with bar("Condensing") as progress:
+        announce = cache((lambda: None) if rank else announce)
+        if train.fits_any_shape and len(train) > _MANY_FILES:
+            announce()
+        with bar("Condensing") as advance:
+
+            def progress(done: int, total: int) -> None:
+                announce()
+                advance(done, total)
+
             call = providing(
                 provider, train, options, ipc, seed, device, None if rank else progress, checkpoint, keep_small_classes
             )
             small = until_saved.enter_context(call)
         if rank:
             return None
+        announce()
         saved = save_with_contact_sheet(small, out)
     if plot is not None and small.provenance.get("loss"):
         save_loss_plot(cast(SetRecord, small.provenance), plot)

@@ -11,6 +11,8 @@ class DataOrigin(TypedDict, total=False):
     source: str
     kind: Literal["user", "official", "regenerated"]
     size: list[int]  # present if they were resized
+    holdout: float  # the share of the training images that was held out; these are that share, or the rest
+    pixel_range: list[float]
     corruption: str
     severity: int
     subset: str  # of ImageNet-C
@@ -47,6 +49,7 @@ class SetRecord(TypedDict, total=False):
     seed: int
     options: dict[str, Any]
     data: DataOrigin
+    whole_classes: list[str]  # those with fewer than `ipc` images, which are kept as they are
 
     # A provider may declare these.
     training: TrainingHints

@@ -1,6 +1,5 @@
 """Images and labels that come as arrays, in any usual layout."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,16 @@ from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.limits import check_images, check_memory
 from shiftplug._data.disk_array import DiskArray
 from shiftplug._data.image_set import ImageSet
+from shiftplug._data.labels import MAX_LABEL, Labels, class_name, from_names
 
-MAX_LABEL = 99_999  # a label is an index into the list of class names
-_OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
+OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
 
 
 class ArraySet(ImageSet):
     """Images held in memory, or in a temporary file. Bytes stay bytes."""
 
-    def __init__(self, images: Tensor | DiskArray, labels: Tensor, classes: Sequence[str], source: str) -> None:
-        super().__init__(labels, classes, source)
+    def __init__(self, images: Tensor | DiskArray, labels: Labels, source: str) -> None:
+        super().__init__(labels.values, labels.classes, source, labels.numbers)
         self.stored = images
 
     @property
@@ -43,10 +42,37 @@ def from_arrays(images: Any, labels: Any, classes: Any = None, *, source: str) -
 
 
 def with_labels(images: Tensor | DiskArray, labels: Any, classes: Any, *, source: str) -> ArraySet:
-    labels = as_labels(labels, source)
-    if len(images) != len(labels):
-        raise ShiftplugError(f"{source} has {len(images)} images but {len(labels)} labels")
-    return ArraySet(images, labels, class_names(classes, labels, source), source)
+    found = read_labels(labels, classes, source)
+    if len(images) != len(found.values):
+        raise ShiftplugError(f"{source} has {len(images)} images but {len(found.values)} labels")
+    return ArraySet(images, found, source)
+
+
+def read_labels(labels: Any, classes: Any, source: str) -> Labels:
+    """Numbers are labels. Names get their places in `classes`, or else are numbered as class folders are."""
+    if (names := as_names(labels)) is None:
+        values = as_labels(labels, source)
+        return Labels(values, class_names(classes, values, source))
+    if "" in names:
+        raise ShiftplugError(f"{source} has no label for image {names.index('')}; every image needs one")
+    if (listed := as_names(classes)) is None:
+        return from_names(names)
+    places = {name: place for place, name in enumerate(listed)}
+    if (unknown := next((name for name in names if name not in places), None)) is not None:
+        raise ShiftplugError(f"{source} has the label {unknown!r}, which is not among its classes")
+    return Labels(torch.tensor([places[name] for name in names]), listed)
+
+
+def as_names(values: Any) -> list[str] | None:
+    """One text for each entry, or None if they are not all text."""
+    if values is None or isinstance(values, Tensor | str) or not hasattr(values, "__len__"):
+        return None
+    if isinstance(values, np.ndarray) and (values.dtype.kind in "buif" or values.shape[1:] not in ((), (1,))):
+        return None
+    listed = values.reshape(-1).tolist() if isinstance(values, np.ndarray) else list(values)
+    if not (listed and all(isinstance(value, str | bytes) for value in listed)):
+        return None
+    return [class_name(value.decode(errors="replace") if isinstance(value, bytes) else str(value)) for value in listed]
 
 
 def _as_numpy(values: Any, what: str, source: str) -> np.ndarray[Any, Any]:
@@ -63,8 +89,11 @@ def _as_numpy(values: Any, what: str, source: str) -> np.ndarray[Any, Any]:
     return array
 
 
-def as_images(images: Any, source: str) -> Tensor:
-    """NHW, NHWC or NCHW as a contiguous NCHW tensor of bytes, or of floats on the [0, 1] scale."""
+def as_images(images: Any, source: str, pixel_range: tuple[float, float] | None = None) -> Tensor:
+    """NHW, NHWC or NCHW as a contiguous NCHW tensor of bytes, or of floats on the [0, 1] scale.
+
+    `pixel_range` has the values that are black and white, for an array that is not of bytes.
+    """
     array = _as_numpy(images, "images", source)
     shape = array.shape
     if array.ndim == 3:
@@ -81,17 +110,19 @@ def as_images(images: Any, source: str) -> Tensor:
         way_out = "save them as an .npz or as image files, which are read a piece at a time"
         check_memory(array.shape, f"a copy of the images of {source}", way_out, 1 if array.dtype.kind in "ui" else 4)
 
+    if pixel_range is not None and array.dtype != np.uint8:
+        array = ((array.astype(np.float32) - pixel_range[0]) / (pixel_range[1] - pixel_range[0])).clip(0, 1)
     low, high = float(array.min()), float(array.max())
     found = f"{source} has {array.dtype} pixels from {low:.3g} to {high:.3g}"
     if array.dtype.kind in "ui":
         if low < 0 or high > 255:
-            raise ShiftplugError(f"{found}; give bytes, or floats from 0 to 1")
+            raise ShiftplugError(f"{found}; give bytes, or floats from 0 to 1, or a file's --pixel-range")
         return torch.from_numpy(np.require(array, np.uint8, ["C", "W"]))
     if not np.isfinite([low, high]).all():
         raise ShiftplugError(f"{source} has pixels that are NaN or infinite")
-    if low < -_OVERSHOOT:
+    if low < -OVERSHOOT:
         raise ShiftplugError(f"{found}: they look normalised; give floats from 0 to 1, with no mean or std applied")
-    if high > 1 + _OVERSHOOT:
+    if high > 1 + OVERSHOOT:
         raise ShiftplugError(f"{found}; floats must run from 0 to 1: divide by 255, or store them as uint8")
     return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
 
@@ -102,9 +133,11 @@ def as_labels(labels: Any, source: str) -> Tensor:
         raise ShiftplugError(f"{source} has labels of shape {array.shape}; give one class number for each image")
     numbers = array.astype(np.float64).reshape(-1)
     wrong = ~((numbers >= 0) & (numbers <= MAX_LABEL) & (numbers == numbers.round()))
+    if (numbers == -1).all():
+        raise ShiftplugError(f"{source} has no labels: each is the label -1, which marks an unlabelled split")
     if wrong.any():
         raise ShiftplugError(
-            f"{source} has the label {numbers[wrong][0]:g}; labels are whole numbers from 0 to {MAX_LABEL}"
+            f"{source} has the label {numbers[wrong][0]:g}; labels are names, or whole numbers from 0 to {MAX_LABEL}"
         )
     return torch.from_numpy(numbers).long()
 

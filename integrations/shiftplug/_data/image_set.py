@@ -1,16 +1,19 @@
 """The one form that all labelled images take inside shiftplug."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from shiftplug._core.limits import check_images
 from shiftplug._core.provenance import DataOrigin
+from shiftplug._data.labels import classes_of
 from shiftplug._data.preprocessing import Preprocessing
 
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
@@ -21,16 +24,36 @@ def as_float(images: Tensor) -> Tensor:
     return images.float() / 255 if images.dtype == torch.uint8 else images.float()
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What was understood of the place that a set was read from, for its summary."""
+
+    layout: str = "arrays"
+    skipped: Counter[str] = field(default_factory=Counter)  # files, or rows of a table, by the reason
+    part: str = ""  # its name, if it is one of several
+    others: tuple[str, ...] = ()  # the other splits and domains there
+    notes: tuple[str, ...] = ()
+
+    def noting(self, note: str) -> Self:
+        return replace(self, notes=(*self.notes, note))
+
+
 class ImageSet(Dataset[tuple[Tensor, int]]):
     """A Dataset of float CHW images on the [0, 1] scale, whose labels are known without reading an image.
 
     A reader subclasses it and gives `read`. What a product does with the images is that product's own code.
     """
 
-    def __init__(self, labels: Tensor, classes: Sequence[str], source: str) -> None:
+    fits_any_shape = False  # pictures are decoded at the size and with the channels that are asked for
+
+    def __init__(
+        self, labels: Tensor, classes: Sequence[str], source: str, numbers: dict[str, int] | None = None
+    ) -> None:
         check_images(len(labels), (), source)
         self.labels = labels
         self.classes = list(classes)  # a label is an index into this
+        self.numbers = numbers  # each name's label, where the data has names and we numbered them
+        self.findings = Findings()
         self.origin = DataOrigin(source=source, kind="user")
         self.preprocessing = Preprocessing()
         self.moments: Moments | None = None  # each channel's mean and std, where they are published
@@ -42,9 +65,26 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def check(self, rows: Tensor) -> None:
         """Refuse now any of `rows` that could not be read later."""
 
-    def labelled_for(self, outputs: int) -> Self:
-        """The same set, labelled for a model of that many classes."""
-        return self
+    def stored_images(self, rows: Tensor) -> Iterator[np.ndarray[Any, Any]]:
+        """The values of `rows` as they are kept, each HWC."""
+        unresized = self.with_preprocessing(Preprocessing())
+        return (unresized.read(row)[0].permute(1, 2, 0).numpy() for row in rows.split(1))
+
+    def renumbered(self, numbers: dict[str, int]) -> Self:
+        """The same set, in which each class has the label that `numbers` gives to its name."""
+        changed = copy.copy(self)
+        changed.labels = torch.tensor([numbers.get(name, 0) for name in self.classes])[self.labels]
+        changed.classes, changed.numbers = classes_of(numbers), numbers
+        return changed
+
+    def with_names(self, names: Sequence[str]) -> Self:
+        """The same set, in which a class that is only called by its label gets that label's name."""
+        changed = copy.copy(self)
+        numbered = (label for label, name in enumerate(self.classes[: len(names)]) if name == str(label))
+        changed.classes = list(self.classes)
+        for label in numbered:
+            changed.classes[label] = names[label]
+        return changed
 
     def batch(self, rows: Tensor) -> Tensor:
         return as_float(self.read(rows))

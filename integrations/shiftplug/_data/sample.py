@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._data.arrays import from_arrays
 from shiftplug._data.datasets import as_image_set
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.load import load_data
+from shiftplug._data.layouts.class_folders import read_unlabelled
+from shiftplug._data.layouts.layout import read_layout
+from shiftplug._data.layouts.listing import Folder
+from shiftplug._data.parts import ReadOptions
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.folders import FolderSet, class_name, image_files
 
 
 def sample_images(data: Any, model: nn.Module, count: int, *, seed: int = 0) -> Tensor:
@@ -47,8 +50,8 @@ def _opened(data: Any) -> ImageSet:
         return from_arrays(data, np.zeros(data.shape[:1], dtype=int), source="the images")
     if not isinstance(data, str | os.PathLike):
         return as_image_set(data)
-    folder = Path(data).expanduser().resolve()
-    files = list(image_files(folder)) if data and folder.is_dir() else []
-    if not any(file.parent == folder for file in files):
-        return load_data(data)
-    return FolderSet(folder.parent, {class_name(folder): 0}, [f.relative_to(folder.parent).as_posix() for f in files])
+    if data and (path := Path(data).expanduser()).is_dir() and (folder := Folder(path)).entries.images:
+        return read_unlabelled(folder, None)
+    layout = read_layout(data, ReadOptions(), None)
+    layout = replace(layout, parts=[replace(part, unlabelled="") for part in layout.parts])  # none are needed
+    return layout.open_split("train")

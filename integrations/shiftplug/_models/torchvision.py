@@ -1,14 +1,15 @@
 """`torchvision:NAME[.WEIGHTS]`: a torchvision classifier, with the preprocessing of its weights."""
 
 import re
-import sys
-from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.readers.transfer import download
 from shiftplug._models.class_names import ClassNames, imagenet_names
 
 
@@ -28,12 +29,12 @@ def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tupl
 
     if weights is None:
         try:
-            with redirect_stdout(sys.stderr):
-                network = models.get_model(name, weights=chosen)
+            _fetch(chosen.url)
+            network = models.get_model(name, weights=chosen)
         except Exception as error:
             raise ShiftplugError(
                 f"cannot download torchvision:{full_name}; fetch {chosen.url} by hand and give the file as the "
-                f"checkpoint ({one_line(error)})"
+                f"checkpoint ({describe_error(error)})"
             ) from error
     else:
         network = _shaped_for(weights, name, transform.crop_size[0])
@@ -50,6 +51,13 @@ def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tupl
     if len(network.get_parameter(_head(network))) != len(categories):
         return network, preprocessing, ClassNames()
     return network, preprocessing, ClassNames(categories, imagenet_names(len(categories)).ids)
+
+
+def _fetch(url: str) -> None:
+    """Put the file where torchvision looks for it. Its own download would neither retry nor resume."""
+    if not (path := Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])).is_file():
+        checksum = torch.hub.HASH_REGEX.search(path.name)
+        download(url, path, sha256=checksum[1] if checksum else None)
 
 
 def _head(network: nn.Module) -> str:

@@ -52,9 +52,22 @@ def _origins(report: ReportFields) -> list[DataOrigin]:
 
 
 def _subject(report: ReportFields) -> Any:
-    model = {key: value for key, value in report.provenance.get("model", {}).items() if key != "checkpoint"}
+    model = {
+        key: value for key, value in report.provenance.get("model", {}).items() if key not in ("checkpoint", "weights")
+    }
     data = [{key: value for key, value in origin.items() if key not in _PER_RUN} for origin in _origins(report)]
-    return model, data, list(report.errors)
+    return model, data, list(report.errors), report.provenance.get("protocol", {}).get("score_on", "all")
+
+
+def _scored_on(report: ReportFields) -> str | None:
+    """For data that has only some of the model's classes."""
+    protocol = report.provenance.get("protocol", {})
+    if "outputs" not in protocol:
+        return None
+    present, count = protocol["outputs"]
+    if protocol["score_on"] == "present":
+        return f"scored on the {present} present classes of {count} outputs"
+    return f"scored on all {count} outputs, with {present} classes present"
 
 
 def _options(report: ReportFields) -> dict[str, Any]:
@@ -132,6 +145,7 @@ def _comparison(reports: Sequence[ReportFields]) -> Comparison:
     parts = [
         first.provenance.get("model", {}).get("spec"),
         _data(origins, regenerated),
+        _scored_on(first),
         " ".join(_as_settings(shared, (name for name in shared if name not in (*varying, "hardware")))),
         None if "hardware" in varying else shared.get("hardware"),
     ]
@@ -145,6 +159,8 @@ def _mean(reports: Sequence[ReportFields]) -> float:
 def _data(origins: Sequence[DataOrigin], regenerated: bool) -> str:
     sources = list(dict.fromkeys(str(origin["source"]) for origin in origins))
     named = sources[0] if len(sources) == 1 else f"{len(sources)} sets" if sources else ""
+    if origins and "holdout" in origins[0]:
+        named = f"the held-out {origins[0]['holdout']:.0%} of {named}"
     if regenerated:
         drawn = ", with drawn frost" if any("frost" in origin for origin in origins) else ""
         return f"shifts regenerated from {named}{drawn}, not an official benchmark"

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from shiftplug._core.files import PathLike
+from shiftplug._core.text import printable
 from shiftplug._reports.pictures import draw_images, save_figure, wrap_caption
 
 _MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
@@ -30,7 +31,7 @@ class PromptPreview:
     def _name(self, index: int) -> str:
         if self.classes is None or len(self.classes) != self.probabilities.shape[1]:
             return f"class {index}"
-        name = self.classes[index]
+        name = printable(self.classes[index])
         return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 
@@ -51,7 +52,7 @@ def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], captio
             most = float(change.abs().max())
             for row, (image, title) in enumerate(
                 [
-                    (preview.images[:1], f"{name}\nbefore: {answers[0]}"),
+                    (preview.images[:1], f"{printable(name)}\nbefore: {answers[0]}"),
                     (
                         preview.images[1:],
                         "\n".join([f"{method}: {answers[1]}", *filter(None, preview.summary.split("; "))]),

@@ -30,9 +30,12 @@ def is_source(report: ReportFields) -> bool:
 
 def stream_key(report: ReportFields) -> str:
     """Equal for runs of one model on the same images in the same order, which the data's hashes cover."""
-    model = {key: value for key, value in report.provenance.get("model", {}).items() if key != "checkpoint"}
-    views = report.provenance.get("protocol", {}).get("views", 1)
-    return json.dumps([model, report.provenance.get("data"), list(report.errors), views], sort_keys=True)
+    model = {
+        key: value for key, value in report.provenance.get("model", {}).items() if key not in ("checkpoint", "weights")
+    }
+    protocol = report.provenance.get("protocol", {})
+    scoring = protocol.get("views", 1), protocol.get("score_on", "all")
+    return json.dumps([model, report.provenance.get("data"), list(report.errors), scoring], sort_keys=True)
 
 
 def with_versus_source(reports: Iterable[AnyReport]) -> list[AnyReport]:

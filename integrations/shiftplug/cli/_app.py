@@ -11,13 +11,14 @@ import typer
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.text import printable
-from shiftplug.cli import _check, _condense, _demo, _evaluate, _export, _host, _plugins, _report, _score
+from shiftplug.cli import _check, _condense, _demo, _evaluate, _export, _host, _inspect, _plugins, _report, _score
 from shiftplug.cli._arguments import holding_outputs
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     _demo.demo,
     _plugins.plugins,
+    _inspect.inspect,
     _evaluate.evaluate,
     _report.report,
     _condense.condense,

@@ -13,6 +13,7 @@ from shiftplug._core.plugins.option_pairs import parse_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
+from shiftplug.cli import _data
 from shiftplug.cli._output import console, progress_bar, show, write_results
 from shiftplug.cli._reports import check_picture
 
@@ -22,6 +23,12 @@ def condense(
     provider: Annotated[str, typer.Option(metavar="NAME", help="How to make the set.")] = "dc-fast",
     data: arguments.Data,
     root: arguments.Root = None,
+    holdout: _data.Holdout = None,
+    layout: _data.Layout = None,
+    labels: _data.Labels = None,
+    file_column: _data.FileColumn = None,
+    label_column: _data.LabelColumn = None,
+    pixel_range: _data.PixelRange = None,
     size: arguments.Size = None,
     ipc: Annotated[int, typer.Option(min=1, metavar="N", help="Images for each class.")],
     keep_small_classes: Annotated[
@@ -38,16 +45,17 @@ def condense(
     options = parse_options(registry().select("provider", provider), option)
     check_ipc(ipc)
     sides = arguments.numbers("--size", size, int)
+    reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
     check_picture(plot)
     arguments.check_outputs(
-        [out, json_file, plot], inputs=[data], side_files=[contact_sheet_path(out), checkpoint_path(out)]
+        [out, json_file, plot], inputs=[data, labels], side_files=[contact_sheet_path(out), checkpoint_path(out)]
     )
 
     from shiftplug._condensation.job import condense_to_file
 
-    train = shiftplug.load_data(data, split="train", root=root, size=sides)
+    train = shiftplug.load_data(data, split="train", root=root, size=sides, **reading)
     saved = condense_to_file(
         provider,
         train,
@@ -59,6 +67,7 @@ def condense(
         device=device,
         plot=plot,
         bar=progress_bar,
+        announce=lambda: _data.show_sets(data, {"train": train}),
     )
     if saved is None:
         return

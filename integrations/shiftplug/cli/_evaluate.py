@@ -12,8 +12,8 @@ from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.comparison import compare
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli import _reports
-from shiftplug.cli._output import progress_bar
+from shiftplug.cli import _data, _reports
+from shiftplug.cli._output import note, progress_bar
 
 MAX_RUNS = 10_000
 
@@ -29,6 +29,8 @@ def evaluate(
         str, _text("SPEC", "robustbench:DATASET/NAME, timm:NAME, torchvision:NAME, FILE.py:FACTORY or MODULE:FACTORY.")
     ],
     checkpoint: Annotated[Path | None, _text("FILE", "The model's weights.")] = None,
+    weights: Annotated[str | None, _text("NAME", "Which of a checkpoint's sets of weights, such as ema.")] = None,
+    classes: Annotated[Path | None, _text("FILE", "The model's classes, one a line, in its outputs' order.")] = None,
     mean: Annotated[str | None, _text("R,G,B", "The mean that the model expects.")] = None,
     std: Annotated[str | None, _text("R,G,B", "The deviation that it expects.")] = None,
     size: arguments.Size = None,
@@ -36,6 +38,12 @@ def evaluate(
         str, _text("NAME_OR_PATH", "cifar10-c, cifar100-c, imagenet-c, a folder of domains, or one clean set.")
     ],
     root: arguments.Root = None,
+    holdout: _data.Holdout = None,
+    layout: _data.Layout = None,
+    labels: _data.Labels = None,
+    file_column: _data.FileColumn = None,
+    label_column: _data.LabelColumn = None,
+    pixel_range: _data.PixelRange = None,
     corrupt: Annotated[str | None, _text("NAMES|all", "Regenerate these corruptions from a clean set.")] = None,
     corruptions: Annotated[str | None, _text("NAMES", "The corruptions or domains to play, in order [all].")] = None,
     severity: Annotated[str | None, _text("N,...", "Of the corruptions, from 1 to 5 [5].")] = None,
@@ -44,6 +52,9 @@ def evaluate(
     ] = "continual",
     keep_classes: Annotated[
         str | None, _text("N|NAMES", "Play only N classes, drawn with the seed, or those with these names or labels.")
+    ] = None,
+    score_on: Annotated[
+        str | None, _text("all|present", "The outputs that may win, if the data has only some classes [all].")
     ] = None,
     rounds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of the protocol recurring [3].")] = None,
     batch_size: Annotated[str | None, _text("N,...", "[200; 64 for large images]")] = None,
@@ -74,11 +85,12 @@ def evaluate(
         "std": arguments.numbers("--std", std, float),
         "size": arguments.numbers("--size", size, int),
     }
+    reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     _reports.check_picture(prompt_plot)
     if save_state == arguments.STDOUT:
         raise ShiftplugError("--save-state takes the name of a file, not '-'")
-    written, read = [*outputs.paths, prompt_plot], [checkpoint, data, model.rpartition(":")[0]]
+    written, read = [*outputs.paths, prompt_plot], [checkpoint, classes, data, labels, model.rpartition(":")[0]]
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 
@@ -97,6 +109,7 @@ def evaluate(
         seeds=range(seed, seed + min(seeds, MAX_RUNS + 1)),
         limit=limit,
         keep_classes=check_keep_classes(keep_classes),
+        score_on=score_on,
     )
     configs = [MethodConfig(name, options) for name, sweep in zip(names, sweeps, strict=True) for options in sweep]
     runs = len(configs) * len(conditions)
@@ -106,24 +119,28 @@ def evaluate(
         raise ShiftplugError(f"--save-state keeps one method, and this command makes {runs} runs")
 
     on = choose_device(device)
-    classifier = shiftplug.load_model(model, checkpoint=checkpoint, root=root, **preprocessing)
+    classifier = shiftplug.load_model(
+        model, checkpoint=checkpoint, weights=weights, classes=classes, root=root, **preprocessing
+    )
     if load_state is not None:
         configs = continuing_from(load_state, configs, classifier)
 
-    sweep = Sweep(configs, classifier, domain_loader(data, root, corrupt, corruptions), conditions, on)
+    sweep = Sweep(configs, classifier, domain_loader(data, root, corrupt, corruptions, reading), conditions, on)
     if prompt_plot is not None and not sweep.prompting:
         raise ShiftplugError("--prompt-plot needs a method that has a prompt")
     if save_state is not None and not sweep.savable:
         raise ShiftplugError(f"{names[0]} does not derive from shiftplug.Method, so its state cannot be saved")
 
-    typer.echo(f"Domains, in order: {', '.join(domain.name for domain in sweep.streams[0].domains)}", err=True)
+    domains = {domain.name: domain.data for domain in sweep.streams[0].domains}
+    note(f"Domains, in order: {', '.join(domains)}")
+    _data.show_sets(data, domains)
     for own_seed, subset in {stream.seed: stream.subset for stream in sweep.streams if stream.subset}.items():
         if subset.drawn:
-            typer.echo(f"Classes drawn with seed {own_seed}: {short_list(subset.names, 15)}", err=True)
+            note(f"Classes drawn with seed {own_seed}: {short_list(subset.names, 15)}")
     reports, finished = [], RunCache()
     for report, kept in sweep.run(progress_bar, finished, previews=prompt_plot is not None, save_state=save_state):
         if kept:
-            typer.echo(f"{report.method}: kept from a command that stopped", err=True)
+            note(f"{report.method}: kept from a command that stopped")
         reports.append(report)
         outputs.keep(reports)
     outputs.write(reports)

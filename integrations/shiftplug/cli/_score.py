@@ -10,7 +10,7 @@ from shiftplug._condensation.paths import labels_path
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli import _reports
+from shiftplug.cli import _data, _reports
 from shiftplug.cli._output import note, progress_bar
 
 
@@ -21,6 +21,12 @@ def score(
     *,
     data: arguments.Data,
     root: arguments.Root = None,
+    holdout: _data.Holdout = None,
+    layout: _data.Layout = None,
+    labels: _data.Labels = None,
+    file_column: _data.FileColumn = None,
+    label_column: _data.LabelColumn = None,
+    pixel_range: _data.PixelRange = None,
     whole: Annotated[bool, typer.Option("--whole", help="Also train on the whole training split.")] = False,
     whole_epochs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{FULL_DATA_EPOCHS}].")
@@ -52,11 +58,12 @@ def score(
     files, whole = list(dict.fromkeys(files or [])), whole or whole_epochs is not None
     if not (files or whole):
         raise ShiftplugError("score takes one FILE or more, or --whole")
+    reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
-    arguments.check_outputs(outputs.paths, inputs=[*files, *map(labels_path, files), data])
+    arguments.check_outputs(outputs.paths, inputs=[*files, *map(labels_path, files), data, labels])
 
     from shiftplug._condensation.networks.architectures import check_arch
-    from shiftplug._condensation.scoring.job import run_all, sets_in
+    from shiftplug._condensation.scoring.job import holdout_of, run_all, sets_in
     from shiftplug._condensation.scoring.score import plan
     from shiftplug._reports.run_cache import RunCache
 
@@ -64,12 +71,17 @@ def score(
     for name in names:
         check_arch(name)
     moments = arguments.numbers("--mean", mean, float), arguments.numbers("--std", std, float)
-    sets: list[tuple[object, int | None]] = [(small, epochs) for small in sets_in(files, *moments, data)]
-    test = shiftplug.load_data(data, split="test", root=root, size=sides)
+    small = list(sets_in(files, *moments, data))
+    reading["holdout"] = holdout_of(small, data, reading) if holdout is None else holdout
+    real = {
+        split: shiftplug.load_data(data, split=split, root=root, size=sides, **reading)
+        for split in ("test", "train")[: 1 + whole]
+    }
+    sets: list[tuple[object, int | None]] = [(each, epochs) for each in small]
     if whole:
-        train = shiftplug.load_data(data, split="train", root=root, size=sides)
-        sets.append((train, whole_epochs or (None if files else epochs)))
-    runs = plan(sets, test, names, networks, augment, limit, seed, device)
+        sets.append((real["train"], whole_epochs or (None if files else epochs)))
+    runs = plan(sets, real["test"], names, networks, augment, limit, seed, device)
+    _data.show_sets(data, real)
 
     scores, finished = [], RunCache()
     for name, result, cached in run_all(runs, finished, progress_bar):

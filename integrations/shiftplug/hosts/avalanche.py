@@ -13,6 +13,7 @@ from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
 from shiftplug._data.arrays import ArraySet
+from shiftplug._data.labels import Labels
 from shiftplug.hosts._extras import extra
 
 with extra("avalanche"):
@@ -106,7 +107,7 @@ class CondensedBuffer(ExemplarsBuffer):
                 real.append(real[0].flatten(2)[..., torch.randperm(real[0][0, 0].numel())].view_as(real[0]))
         labels = torch.arange(len(real)).repeat_interleave(torch.tensor(list(map(len, real))))
         names = [str(memory.targets[label][0]) for label in large] + ["noise"] * (len(real) - len(large))
-        data = ArraySet(torch.cat(real), labels, names, "an experience")
+        data = ArraySet(torch.cat(real), Labels(labels, names), "an experience")
         small = shiftplug.provide(self.provider, data, ipc=ipc, seed=self.seed, device=self.device, **self.options)
         images, slots = list(memory.images), list(memory.slots)
         for number, label in enumerate(large):

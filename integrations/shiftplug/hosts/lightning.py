@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 import shiftplug
-from shiftplug._adaptation.method import is_method
+from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.scoring.test_set import TestSet
@@ -44,6 +44,7 @@ class CondensedDataModule(LightningDataModule):
         data: A Dataset, `(images, labels)`, or what `load_data` reads.
         provider: A registered provider's name.
         ipc: Images per class.
+        keep_small_classes: A class with fewer than `ipc` images keeps them all. Left out, it is refused.
         options: The provider's options.
         seed: The provider's seed.
         device: Where the provider works.
@@ -70,6 +71,7 @@ class CondensedDataModule(LightningDataModule):
         provider: str = "dc-fast",
         *,
         ipc: int,
+        keep_small_classes: bool = False,
         options: Mapping[str, Any] | None = None,
         seed: int = 0,
         device: str | torch.device | None = None,
@@ -89,7 +91,7 @@ class CondensedDataModule(LightningDataModule):
         own = data if isinstance(data, str | os.PathLike) and has_test_split(data) else None
         self._sources = {"train": data, "val": own if val is None else val, "test": own if test is None else test}
         self._device, self._root, self._size = device, root, size
-        self._normalized, self._transform = normalized, transform
+        self._normalized, self._transform, self._keep_small_classes = normalized, transform, keep_small_classes
         self.batch_size, self.num_workers = whole_number("batch_size", batch_size), num_workers
 
     def prepare_data(self) -> None:
@@ -99,7 +101,7 @@ class CondensedDataModule(LightningDataModule):
             for split in ("val", "test"):  # so that a wrong path is found before the long work
                 self._real(split)
             settings = self._options, self._ipc, self._seed, self._device, None, self.file.with_suffix(".checkpoint")
-            with providing(self._entry.full_name, self._train, *settings) as small:
+            with providing(self._entry.full_name, self._train, *settings, self._keep_small_classes) as small:
                 small.save(self.file)
 
     def setup(self, stage: str | None = None) -> None:
@@ -206,6 +208,6 @@ class AdaptingModule(LightningModule):
         if not (isinstance(batch, list | tuple) and len(batch) > 1):
             raise ShiftplugError("Trainer.test needs batches of (images, labels); without labels, use predict")
         logits, labels = self.predict_step(batch, batch_idx), batch[1].reshape(-1)
-        wrong = (logits.argmax(1) != labels).float()
+        wrong = (class_scores(self.method, logits).argmax(1) != labels).float()
         self.log("test_error", 100 * wrong.mean(), batch_size=len(labels), sync_dist=True)
         return logits

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import shiftplug
+from shiftplug._adaptation.method import class_scores
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.options import list_options
@@ -105,7 +106,7 @@ class _Hosted(nn.Module):
             self.updates += 1
             if (period := self.cfg.MODEL.RESET_AFTER_NUM_UPDATES) > 0 and self.updates % period == 0:
                 self.reset()
-        return logits
+        return class_scores(self.method, logits)
 
     def reset(self) -> None:
         try:

@@ -15,12 +15,19 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.arrays import as_labels, class_names
-from shiftplug._data.image_set import ImageSet
+from shiftplug._data.image_set import Findings, ImageSet
+from shiftplug._data.labels import from_names
+from shiftplug._data.layouts.class_folders import classes_in, list_classes
+from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.readers.download import RemoteArchive, fetch_archive
-from shiftplug._data.readers.folders import FolderSet, class_name, number_classes, subfolders
 from shiftplug._data.readers.npy import NpySet, memory_map
+from shiftplug._data.readers.pictures import ClassFolderSet
 
 BENCHMARK_FOLDERS = {"cifar10-c": "CIFAR-10-C", "cifar100-c": "CIFAR-100-C", "imagenet-c": "ImageNet-C"}
+
+# The benchmarks hold these four out, to tune on. They are played only when named.
+EXTRA_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+ALL_CORRUPTIONS = (*CORRUPTIONS, *EXTRA_CORRUPTIONS)
 
 _ZENODO = "https://zenodo.org/records"
 _IMAGENET = [
@@ -31,15 +38,19 @@ _IMAGENET = [
         CORRUPTIONS[7:11],
     ),
     (RemoteArchive(f"{_ZENODO}/2235448/files/digital.tar", "89157860d7b10d5797849337ca2e5c03", 7.8), CORRUPTIONS[11:]),
+    (RemoteArchive(f"{_ZENODO}/2235448/files/extra.tar", "d492dfba5fc162d8ec2c3cd8ee672984", 15.8), EXTRA_CORRUPTIONS),
 ]
 ARCHIVES = {
     "cifar10-c": [
-        (RemoteArchive(f"{_ZENODO}/2535967/files/CIFAR-10-C.tar", "56bf5dcef84df0e2308c6dcbcbbd8499", 2.9), CORRUPTIONS)
+        (
+            RemoteArchive(f"{_ZENODO}/2535967/files/CIFAR-10-C.tar", "56bf5dcef84df0e2308c6dcbcbbd8499", 2.9),
+            ALL_CORRUPTIONS,
+        )
     ],
     "cifar100-c": [
         (
             RemoteArchive(f"{_ZENODO}/3555552/files/CIFAR-100-C.tar", "11f0ed0f1191edbf9fa23466ae6021d3", 2.9),
-            CORRUPTIONS,
+            ALL_CORRUPTIONS,
         )
     ],
     "imagenet-c": _IMAGENET,
@@ -51,9 +62,9 @@ _IMAGENET_IMAGES = 50_000
 def corruptions_in(folder: Path) -> list[str]:
     """The corruptions that a folder holds in either official layout, in the usual order."""
     if (folder / "labels.npy").is_file():
-        return [name for name in CORRUPTIONS if (folder / f"{name}.npy").is_file()]
+        return [name for name in ALL_CORRUPTIONS if (folder / f"{name}.npy").is_file()]
     levels = [str(severity + 1) for severity in range(SEVERITIES)]
-    return [name for name in CORRUPTIONS if any(_holds_classes(folder / name / level) for level in levels)]
+    return [name for name in ALL_CORRUPTIONS if any(_holds_classes(folder / name / level) for level in levels)]
 
 
 def _holds_classes(folder: Path) -> bool:
@@ -67,10 +78,10 @@ def load_official(name: str, root: PathLike | None, corruptions: Sequence[str], 
     for archive, held in ARCHIVES[name]:
         if missing := [each for each in corruptions if each in held and each not in corruptions_in(folder)]:
             fetch_archive(archive, folder, lacking=missing[0])
-    return read_layout(folder, corruptions, severity, name)
+    return read_benchmark(folder, corruptions, severity, name)
 
 
-def read_layout(
+def read_benchmark(
     folder: Path, corruptions: Sequence[str], severity: int, name: str | None = None
 ) -> dict[str, ImageSet]:
     """A set is called official only if it was asked for by `name`, and has the official number of images."""
@@ -86,7 +97,10 @@ def read_layout(
         warnings.warn(f"{folder} is not the size of the official {name}, so it is reported as your own", stacklevel=1)
     for corruption, domain in domains.items():
         domain.origin |= DataOrigin(source=name, kind="official") if name and whole else DataOrigin(source=str(folder))
-        domain.origin["corruption"] = corruption
+        domain.origin["corruption"], domain.findings = (
+            corruption,
+            Findings(f"a corruption benchmark, at severity {severity}"),
+        )
     return domains
 
 
@@ -116,7 +130,7 @@ class _CifarC(NpySet, CorruptedSet):
         return changed
 
 
-class _ImageNetC(FolderSet, CorruptedSet):
+class _ImageNetC(ClassFolderSet, CorruptedSet):
     """`<corruption>/<severity>/<wnid>/`. Every corruption has the same files, so they are listed once."""
 
     def __init__(self, folder: Path) -> None:
@@ -124,8 +138,11 @@ class _ImageNetC(FolderSet, CorruptedSet):
             raise ShiftplugError(f"{folder} is missing; unpack that severity, or choose another")
         usual = _robustbench_list()
         self.listed = bool(usual) and all((folder / file).is_file() for file in usual)
-        numbers = number_classes(map(class_name, subfolders(folder)))
-        super().__init__(folder, numbers, usual if self.listed else None)
+        if self.listed:
+            files, labels = usual, from_names([file.partition("/")[0] for file in usual], classes_in(Folder(folder)))
+        else:
+            files, labels, _ = list_classes(Folder(folder))
+        super().__init__(folder, files, labels)
         self.origin["subset"] = "robustbench-5000" if self.listed else "all"
         if not self.listed:
             reason = "not all of them are there" if usual else "their list comes with the extra shiftplug[robustbench]"

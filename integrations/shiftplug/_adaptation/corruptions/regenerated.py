@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,9 +30,12 @@ class Regenerated(CorruptedSet):
     """Each image has its own generator, so it is the same in any batch, order or limit, cached or not."""
 
     def __init__(self, clean: ImageSet, seed: int) -> None:
-        super().__init__(clean.labels, clean.classes, clean.origin["source"])
+        super().__init__(clean.labels, clean.classes, clean.origin["source"], clean.numbers)
         self.clean, self.seed, self.corruption = clean, seed, CORRUPTIONS[0]
-        self.preprocessing = clean.preprocessing
+        self.preprocessing, self.findings = (
+            clean.preprocessing,
+            clean.findings.noting("the corruptions are regenerated"),
+        )
         self._digests: dict[tuple[Preprocessing, bytes], str] = {}  # of clean images; all copies share it
         self._cached: tuple[Path, Tensor] | None = None  # a file, and its rows in rising order
 
@@ -42,6 +45,8 @@ class Regenerated(CorruptedSet):
         made = DataOrigin(kind="regenerated", corruption=corruption, severity=severity, seed=self.seed, recipe=RECIPE)
         if corruption == "frost" and _frost_is_drawn():
             made["frost"] = "drawn"
+        if "holdout" in self.clean.origin:
+            made["holdout"] = self.clean.origin["holdout"]
         changed.origin = DataOrigin(source=self.origin["source"]) | made
         return changed
 
@@ -59,10 +64,8 @@ class Regenerated(CorruptedSet):
                 changed.clean = own
         return changed
 
-    def labelled_for(self, outputs: int) -> Self:
-        relabelled, clean = copy.copy(self), self.clean.labelled_for(outputs)
-        relabelled.labels, relabelled.classes = clean.labels, clean.classes
-        return relabelled
+    def stored_images(self, rows: Tensor) -> Iterator[np.ndarray[Any, Any]]:
+        return self.clean.stored_images(rows)
 
     def order(self) -> Tensor:
         return self.clean.order()

@@ -1,10 +1,19 @@
 """`load_domains`: a stream from a user's files, an official benchmark, or corruptions made anew."""
 
 import os
+import warnings
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS, corruptions_in, load_official, read_layout
+from shiftplug._adaptation.corruptions.official import (
+    ALL_CORRUPTIONS,
+    BENCHMARK_FOLDERS,
+    corruptions_in,
+    load_official,
+    read_benchmark,
+)
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
 from shiftplug._adaptation.corruptions.severities import CORRUPTIONS, SEVERITIES
 from shiftplug._core.errors import ShiftplugError, short_list, whole_number
@@ -13,7 +22,10 @@ from shiftplug._data.arrays import ArraySet
 from shiftplug._data.datasets import Data, as_image_set
 from shiftplug._data.disk_array import DiskArray
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.load import stream_parts
+from shiftplug._data.layouts.layout import read_layout
+from shiftplug._data.parts import ReadOptions
+from shiftplug._data.readers import hugging_face
+from shiftplug._data.readers.named import NAMED_SETS
 from shiftplug._data.readers.npy import TemporaryNpySet
 
 Names = str | Sequence[str]
@@ -27,6 +39,12 @@ def load_domains(
     corruptions: Names | None = None,
     severity: int | None = None,
     seed: int = 0,
+    holdout: float | None = None,
+    layout: str | None = None,
+    labels: PathLike | None = None,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    pixel_range: Sequence[float] | None = None,
 ) -> dict[str, ImageSet]:
     """Open a stream of domains. A domain is a set of images that were taken, or corrupted, in one way.
 
@@ -38,6 +56,12 @@ def load_domains(
         corruptions: The domains to keep, in playing order.
         severity: Of the corruptions, from 1 to 5. Left out, 5.
         seed: Of the regenerated corruptions.
+        holdout: Play this share of the training images, as `load_data` holds it out.
+        layout: What the subfolders are: "classes" or "domains"; or "table", if the labels are in one.
+        labels: The table of labels for a folder, if it lies elsewhere or is one of several.
+        file_column: The table's column of images.
+        label_column: Its column of labels.
+        pixel_range: The values that are black and white, for images that are not bytes.
 
     Returns:
         A dict from each domain's name to a Dataset of float (C, H, W) images on the [0, 1] scale, and labels.
@@ -50,43 +74,76 @@ def load_domains(
     level = SEVERITIES if severity is None else whole_number("severity", severity)
     if level > SEVERITIES:
         raise ShiftplugError(f"severity must be from 1 to {SEVERITIES}, not {severity}")
+    options = ReadOptions(
+        holdout=holdout,
+        layout=layout,
+        labels=labels,
+        file_column=file_column,
+        label_column=label_column,
+        pixel_range=pixel_range,
+    )
     is_path = isinstance(data, str | os.PathLike)
     named = isinstance(data, str) and data in BENCHMARK_FOLDERS
     found = corruptions_in(Path(data).expanduser()) if isinstance(data, str | os.PathLike) and not named else []
     if named or found:
         if corrupt is not None:
             raise ShiftplugError(f"{data} is already corrupted; choose among its domains with corruptions, not corrupt")
+        if options != ReadOptions():
+            raise ShiftplugError(f"{data} is read in its official layout, so it takes none of the data options")
+        known = ALL_CORRUPTIONS if named else found
+        names = _chosen(corruptions, known, [name for name in known if name in CORRUPTIONS])
         if named:
-            return load_official(str(data), root, _chosen(corruptions, CORRUPTIONS), level)
-        return read_layout(Path(str(data)).expanduser(), _chosen(corruptions, found), level)
+            return load_official(str(data), root, names, level)
+        return read_benchmark(Path(str(data)).expanduser(), names, level)
 
-    parts: dict[str, Callable[[], ImageSet]]
-    parts = (
-        stream_parts(data, root, BENCHMARK_FOLDERS)
-        if isinstance(data, str | os.PathLike)
-        else {"data": lambda: as_image_set(data)}
-    )
+    parts, usual = _parts(data, root, options)
     if corrupt is not None:
         names = _chosen(corruptions, _chosen(corrupt, CORRUPTIONS))
-        if len(parts) > 1:
-            raise ShiftplugError(f"corrupt takes one clean set, and {data} has several: {short_list(parts)}")
-        clean = Regenerated(next(iter(parts.values()))(), whole_number("seed", seed, least=0))
+        if len(usual) > 1:
+            raise ShiftplugError(f"corrupt takes one clean set, and {data} has several: {short_list(usual)}")
+        clean = Regenerated(parts[usual[0]](), whole_number("seed", seed, least=0))
         return {name: clean.with_corruption(name, level) for name in names}
 
     if severity is not None:
         what = data if is_path else "the data"
         raise ShiftplugError(f"{what} has no severities; corrupt regenerates them from clean images")
-    names = _chosen(corruptions, parts)
+    names = _chosen(corruptions, parts, usual)
     return {name: _out_of_memory(parts[name]()) if len(names) > 1 else parts[name]() for name in names}
+
+
+def _parts(
+    data: Any, root: PathLike | None, options: ReadOptions
+) -> tuple[dict[str, Callable[[], ImageSet]], list[str]]:
+    """How to read each labelled part, and which are played unless others are named: of splits, the test split."""
+    is_stored = hugging_face.has_stored_images(data) or (hugging_face.is_dataset(data) and isinstance(data, dict))
+    if not (isinstance(data, str | os.PathLike) or is_stored):
+        if options != ReadOptions():
+            raise ShiftplugError("the data options are for a path, or a Hugging Face Dataset")
+        return {"data": partial(as_image_set, data)}, ["data"]
+    layout = read_layout(data, options, root, BENCHMARK_FOLDERS)
+    layout.require_labels()
+    if options.holdout is not None or (isinstance(data, str) and data in NAMED_SETS):
+        name = data if options.holdout is None else "held out"
+        return {name: partial(layout.open_split, "test")}, [name]
+    played = layout.labelled
+    if any(part.split == "train" for part in layout.parts) and any(
+        part.split in ("test", "val") for part in layout.parts
+    ):
+        played = layout.of_split("test") or [layout.choose("test")]  # which says that it has no labels
+    elif unlabelled := [part.name for part in layout.parts if part.unlabelled]:
+        warnings.warn(f"these have no labels, and are not played: {short_list(unlabelled)}", stacklevel=1)
+    if layout.doubt:
+        warnings.warn(layout.doubt, stacklevel=1)
+    return {part.name: partial(layout.open, part) for part in layout.labelled}, [part.name for part in played]
 
 
 def _out_of_memory(data: ImageSet) -> ImageSet:
     return TemporaryNpySet(data) if isinstance(data, ArraySet) and not isinstance(data.stored, DiskArray) else data
 
 
-def _chosen(names: Names | None, known: Collection[str]) -> list[str]:
+def _chosen(names: Names | None, known: Collection[str], usual: Collection[str] = ()) -> list[str]:
     if names is None or names == "all":
-        return list(known)
+        return list(usual or known)
     listed = [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else list(names)
     if not listed or (unknown := next((name for name in listed if name not in known), None)) is not None:
         problem = f"there is no corruption or domain {unknown!r}" if listed else "no corruption is chosen"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -25,12 +26,14 @@ def continuing_from(state: Path, configs: Sequence[MethodConfig], model: nn.Modu
 
 
 def domain_loader(
-    data: str, root: Path | None, corrupt: str | None, corruptions: str | None
+    data: str, root: Path | None, corrupt: str | None, corruptions: str | None, options: Mapping[str, Any]
 ) -> Callable[[int | None, int], Mapping[str, ImageSet]]:
     """Gives the domains at a severity and a seed, reading each once. The seed matters only to regenerated ones."""
 
     @cache
     def load(severity: int | None, seed: int) -> Mapping[str, ImageSet]:
-        return load_domains(data, root=root, corrupt=corrupt, corruptions=corruptions, severity=severity, seed=seed)
+        return load_domains(
+            data, root=root, corrupt=corrupt, corruptions=corruptions, severity=severity, seed=seed, **options
+        )
 
     return lambda severity, seed: load(severity, seed if corrupt else 0)

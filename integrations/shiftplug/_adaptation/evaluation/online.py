@@ -12,11 +12,11 @@ from shiftplug._adaptation.evaluation.class_subset import KeepClasses
 from shiftplug._adaptation.evaluation.counters import ErrorCounter, ShiftTracker
 from shiftplug._adaptation.evaluation.peak_memory import PeakMemory
 from shiftplug._adaptation.evaluation.stream import Stream, device_of, open_stream
-from shiftplug._adaptation.method import Method
+from shiftplug._adaptation.method import Method, class_scores
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
-from shiftplug._core.runtime import Progress, choose_device, no_progress
+from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, no_progress
 from shiftplug._data.datasets import Data
 from shiftplug._reports.records import batch_times
 from shiftplug._reports.results import Report
@@ -33,6 +33,7 @@ def evaluate(
     batch_size: int | None = None,
     limit: int | None = None,
     keep_classes: KeepClasses | None = None,
+    score_on: str | None = None,
     views: int = 1,
     seed: int = 0,
     device: str | torch.device | None = None,
@@ -52,6 +53,8 @@ def evaluate(
         limit: The most images to play of each domain, counted after `keep_classes`.
         keep_classes: Play only some classes, under any protocol: a number of them to draw, or a list of their names or
             labels. Left out, "few-classes" draws a tenth of them, and at least two.
+        score_on: For data that has only some of the model's classes: "present" chooses each prediction among those,
+            as ImageNet-R is scored, and "all" among all outputs. Left out, "all", with a warning for named classes.
         views: 2 averages each image's logits with those of its mirror image.
         seed: Shuffles folders, and arrays that are sorted by class. It also draws the classes to keep.
         device: Where to move the method. Left out, it stays where it is.
@@ -71,7 +74,9 @@ def evaluate(
     if device is not None:
         method.to(choose_device(device))
     settings: dict[str, Any] = {"rounds": rounds, "batch_size": batch_size, "limit": limit, "views": views}
-    stream = open_stream(method, domains, protocol=protocol, seed=seed, keep_classes=keep_classes, **settings)
+    stream = open_stream(
+        method, domains, protocol=protocol, seed=seed, keep_classes=keep_classes, score_on=score_on, **settings
+    )
     stream.cache(no_progress)
     return play(method, stream, progress or no_progress)
 
@@ -82,7 +87,8 @@ def play(method: Method, stream: Stream, progress: Progress, watcher: Watcher | 
     protocol = stream.record() | {"earlier_batches": getattr(method, "batches", None)}
     counter, shifts = ErrorCounter(stream), ShiftTracker(method, stream)
     seconds: list[float] = []
-    with PeakMemory(device) as memory:
+    way_out = f"lower --batch-size from {stream.batch_size}, or give a smaller size"
+    with explain_out_of_memory(way_out), PeakMemory(device) as memory:
         for index, segment in enumerate(stream.segments):
             if segment.reset:
                 method.reset()
@@ -97,7 +103,7 @@ def play(method: Method, stream: Stream, progress: Progress, watcher: Watcher | 
                     seconds.append(round(taken, 6))
                     if scores.isnan().any():
                         raise ShiftplugError(f"the model's output is NaN in {segment.name!r}; check its weights")
-                    predictions.append(scores.argmax(dim=1))
+                    predictions.append(stream.outputs.predictions(scores) if stream.outputs else scores.argmax(dim=1))
                     shifts.look(len(counter.batch_errors) + number - 1)
                     progress(len(counter.batch_errors) + number, total)
             counter.mark(segment, torch.cat(predictions))
@@ -146,6 +152,6 @@ def _timed_scores(method: Method, images: Tensor, views: int, device: torch.devi
 def _scores(method: Method, images: Tensor, views: int) -> Tensor:
     """The logits. Both views are predicted by the same state, and only the plain one is learned from."""
     if views == 1:
-        return method(images).detach()
+        return class_scores(method, method(images).detach())
     mirrored = method.predict(images.flip(3)).detach()
-    return (mirrored + method(images).detach()) / 2
+    return class_scores(method, (mirrored + method(images).detach()) / 2)

@@ -11,15 +11,18 @@ from shiftplug._adaptation.corruptions.regenerated import Regenerated
 from shiftplug._adaptation.evaluation.class_subset import ClassSubset, KeepClasses, check_keep_classes, choose_classes
 from shiftplug._adaptation.evaluation.drift import transitions
 from shiftplug._adaptation.evaluation.protocols import arrange, check_protocol
+from shiftplug._adaptation.evaluation.scored_outputs import ScoredOutputs, check_score_on, scored_outputs
 from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
-from shiftplug._adaptation.method import Method
+from shiftplug._adaptation.method import Method, class_scores
 from shiftplug._adaptation.presets import choose_preset
-from shiftplug._core.errors import ShiftplugError, one_line, whole_number
+from shiftplug._core.errors import ShiftplugError, describe_error, whole_number
 from shiftplug._core.limits import check_memory
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress
 from shiftplug._data.datasets import Data, as_image_set
+from shiftplug._data.model_labels import ModelClasses, labelled_for
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.batches import BatchShapeError
 from shiftplug._models.classifier import Classifier
 
 _BATCH_SIZES = {"cifar": 200, "imagenet": 64}  # the field's
@@ -36,6 +39,7 @@ class Stream:
     views: int
     seed: int
     subset: ClassSubset | None
+    outputs: ScoredOutputs | None
 
     @property
     def batches(self) -> int:
@@ -50,7 +54,7 @@ class Stream:
         record: dict[str, Any] = {"name": self.protocol} | {name: getattr(self, name) for name in settings}
         if self.protocol == "drift":
             record["transitions"] = transitions(self.domains)
-        return record | (self.subset.record() if self.subset else {})
+        return record | (self.subset.record() if self.subset else {}) | (self.outputs.record() if self.outputs else {})
 
     def cache(self, progress: Progress) -> None:
         """Regenerate now what has to be, so that no method is timed beside that work."""
@@ -88,9 +92,11 @@ def open_stream(
     views: int,
     seed: int,
     keep_classes: KeepClasses | None = None,
+    score_on: str | None = None,
 ) -> Stream:
     """The stream for `method`, and for any other on the same model that `count_outputs` passes."""
     rounds, keep_classes = check_protocol(protocol, rounds), check_keep_classes(keep_classes)
+    check_score_on(score_on)
     batch_size = None if batch_size is None else whole_number("batch size", batch_size)
     limit = None if limit is None else whole_number("limit", limit)
     seed = whole_number("seed", seed, least=0)
@@ -98,8 +104,8 @@ def open_stream(
         raise ShiftplugError(f"views must be 1, or 2 to average with the mirrored image, not {views}")
     if not isinstance(domains, Mapping) or not domains:
         raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
-    classifiers = (module for module in method.modules() if isinstance(module, Classifier))
-    wanted = next((classifier.preprocessing for classifier in classifiers), Preprocessing())
+    model = next((module for module in method.modules() if isinstance(module, Classifier)), None)
+    wanted = Preprocessing() if model is None else model.preprocessing
 
     opened: list[StreamDomain] = []
     samples: dict[str, Tensor] = {}
@@ -111,10 +117,9 @@ def open_stream(
             sample = images.batch(rows[:1])
         if all(sample.shape != other.shape for other in samples.values()):
             samples[str(name)], outputs = sample, count_outputs(method, {str(name): sample})
-        images = images.labelled_for(outputs)
-        if (highest := int(images.labels.max())) >= outputs:
-            raise ShiftplugError(f"{name!r} has the label {highest}, but the model has only {outputs} classes")
         opened.append(StreamDomain(str(name), images, rows))
+    opened = _labelled_for(opened, model, outputs)
+    scored = scored_outputs([domain.data for domain in opened], outputs, score_on)
     if protocol in ("mixed", "drift") and len(samples) > 1:
         one, other = list(samples)[:2]
         raise ShiftplugError(f"{one!r} and {other!r} differ in image shape, so they cannot share a batch; give a size")
@@ -134,7 +139,19 @@ def open_stream(
     batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
     largest = min(batch_size, max(len(segment.rows) for segment in segments)), max(map(torch.numel, samples.values()))
     check_memory(largest, f"a batch of {largest[0]:,} images", "lower the batch size, or give a smaller size")
-    return Stream(opened, segments, samples, protocol, batch_size, limit, views, seed, subset)
+    return Stream(opened, segments, samples, protocol, batch_size, limit, views, seed, subset, scored)
+
+
+def _labelled_for(domains: Sequence[StreamDomain], model: Classifier | None, outputs: int) -> list[StreamDomain]:
+    known = () if model is None else (model.classes, model.class_ids, model.classes_given)
+    sets = labelled_for([domain.data for domain in domains], ModelClasses(outputs, *known))
+    for domain, data in zip(domains, sets, strict=True):
+        if (highest := int(data.labels.max())) >= outputs:
+            raise ShiftplugError(
+                f"{domain.name!r} has the label {highest}, but the model has only {outputs} classes, from 0; "
+                "if it numbers them otherwise, give its own list with --classes"
+            )
+    return [replace(domain, data=data) for domain, data in zip(domains, sets, strict=True)]
 
 
 def count_outputs(method: Method, samples: Mapping[str, Tensor]) -> int:
@@ -142,12 +159,12 @@ def count_outputs(method: Method, samples: Mapping[str, Tensor]) -> int:
     for domain, sample in samples.items():
         try:
             with torch.no_grad():
-                outputs: int = method.predict(sample.to(device_of(method))).shape[1]
-        except ShiftplugError:
-            raise
+                outputs: int = class_scores(method, method.predict(sample.to(device_of(method)))).shape[1]
         except Exception as error:
+            if isinstance(error, ShiftplugError) and not isinstance(error, BatchShapeError):
+                raise
             shape = " x ".join(map(str, sample.shape[1:]))
             raise ShiftplugError(
-                f"the model cannot take the {shape} images of {domain!r}: {one_line(error)}"
+                f"the model cannot take the {shape} images of {domain!r}: {describe_error(error)}"
             ) from error
     return outputs

@@ -50,6 +50,7 @@ class Conditions:
     seeds: Sequence[int]
     limit: int | None
     keep_classes: KeepClasses | None = None
+    score_on: str | None = None
 
     def __len__(self) -> int:
         return len(self.protocols) * len(self.severities) * len(self.batch_sizes) * len(self.views) * len(self.seeds)
@@ -75,7 +76,7 @@ class Sweep:
         for level, protocol, size, views, seed in product(c.severities, c.protocols, c.batch_sizes, c.views, c.seeds):
             rounds = c.rounds if protocol == "recurring" or "recurring" not in c.protocols else None
             settings: dict[str, Any] = {"rounds": rounds, "batch_size": size, "limit": c.limit, "views": views}
-            settings["keep_classes"] = c.keep_classes
+            settings |= {"keep_classes": c.keep_classes, "score_on": c.score_on}
             self.streams.append(open_stream(source, load(level, seed), protocol=protocol, seed=seed, **settings))
 
         self.prompting: set[str] = set()  # the names of the methods that show a prompted image

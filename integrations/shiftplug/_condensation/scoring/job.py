@@ -1,14 +1,17 @@
 """The job of `shiftplug score`: sets come from files, and a finished run is not repeated after a stop."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from shiftplug._condensation.scoring.score import ScoringRun
 from shiftplug._condensation.scoring.trainers import SetTrainer
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.files import Numbers, read_sets
 from shiftplug._core.runtime import ProgressBar
+from shiftplug._data.load import has_test_split
+from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.named import NAMED_SETS
 from shiftplug._reports.results import Score
 from shiftplug._reports.run_cache import RunCache
@@ -20,6 +23,16 @@ def sets_in(files: Sequence[Path], mean: Numbers, std: Numbers, data: str) -> It
         for small in read_sets(CondensedSet, file, mean, std, NAMED_SETS.get(data, (None, None, None))[1:]):
             small.provenance["file"] = str(file)
             yield small
+
+
+def holdout_of(sets: Sequence[CondensedSet], data: str, options: Mapping[str, Any]) -> float | None:
+    """The share that the sets left out of `data`, if it has no test split of its own."""
+    origins = [small.provenance.get("data", {}) for small in sets]
+    shares = {origin.get("holdout") for origin in origins}
+    place = Path(data).expanduser().resolve()
+    if len(shares) != 1 or None in shares or has_test_split(data, ReadOptions(**options)):
+        return None
+    return shares.pop() if all(Path(each["source"]).resolve().is_relative_to(place) for each in origins) else None
 
 
 def run_all(runs: Sequence[ScoringRun], finished: RunCache, bar: ProgressBar) -> Iterator[tuple[str, Score, bool]]:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from shiftplug._condensation.scoring.trainers import AUGMENTATIONS, FullDataTrai
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_training_shape
+from shiftplug._core.provenance import DataOrigin
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import (
@@ -183,6 +185,10 @@ def plan(
                 warnings.warn(
                     "the test images are those that the set was made from; accuracy will look high", stacklevel=3
                 )
+            elif _overlaps(made_from, real.origin):
+                warnings.warn(
+                    "the set was made from some of the test images; condense and score with one holdout", stacklevel=3
+                )
             given = None if epochs is None else whole_number("epochs", epochs)
             used, length = trainer.protocol(augment, given, real.origin["source"])
             for arch in archs:
@@ -190,6 +196,16 @@ def plan(
                 config = TrainingConfig(arch=arch, fresh=fresh, augment=used, epochs=length, seed=seed, device=on)
                 runs.append(ScoringRun(trainer, config, networks, images, outputs))
     return runs
+
+
+def _overlaps(made_from: DataOrigin, test: DataOrigin) -> bool:
+    """A smaller share is held out from within a larger one."""
+    if not ("holdout" in made_from or "holdout" in test) or "source" not in made_from:
+        return False
+    same = Path(made_from["source"]).resolve() == Path(test["source"]).resolve()
+    if "holdout" in test:
+        return same and made_from.get("holdout", 0) < test["holdout"]
+    return same and Path(test["source"]).is_dir()  # a file, or a name, may have a test split of its own
 
 
 def _trainer(small: object) -> SetTrainer | FullDataTrainer:

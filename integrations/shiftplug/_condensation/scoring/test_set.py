@@ -16,7 +16,6 @@ from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
 from shiftplug._data.disk_array import in_pieces, piece_rows
 from shiftplug._data.image_set import ImageSet, Moments, as_float
-from shiftplug._data.readers.folders import FolderSet
 
 
 class TestSet:
@@ -26,7 +25,7 @@ class TestSet:
     """
 
     def __init__(self, real: ImageSet, shape: Sequence[int], resized: bool, limit: int | None, seed: int) -> None:
-        if isinstance(real, FolderSet) or resized:
+        if real.fits_any_shape or resized:
             real = real.with_preprocessing(replace(real.preprocessing, size=(shape[1], shape[2]), channels=shape[0]))
         with seeded(seed, 0):
             rows = real.order()[:limit].sort().values

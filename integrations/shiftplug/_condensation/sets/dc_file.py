@@ -6,25 +6,23 @@ normalised, and only the file's name says by what. Ours add the key "shiftplug",
 
 import io
 import json
-import pickle
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.serialization import safe_globals
 
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.sets.contents import SetContents, fields_of
-from shiftplug._core.errors import WrongKindOfFile, check_version
+from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version
 from shiftplug._core.files import write_atomically
 from shiftplug._core.limits import check_memory
 from shiftplug._core.provenance import SetRecord, TrainingHints
 from shiftplug._core.records import json_safe
 from shiftplug._data.readers.named import NAMED_SETS
+from shiftplug._models.checkpoints.unpickling import load_torch_file
 
 FORMAT = "shiftplug.dc-export"
 VERSION = 1
@@ -32,16 +30,6 @@ VERSION = 1
 _DATA = {torchvision_name.lower(): (name, mean, std) for name, (torchvision_name, mean, std) in NAMED_SETS.items()} | {
     "tinyimagenet": ("tiny-imagenet", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 }
-_MAKERS = [f"{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")]
-_NUMPY = [f"numpy.{name}" for name in ("dtype", "ndarray", *_MAKERS)]
-
-
-class _Unread:
-    """Takes the place of NumPy's objects, which are the accuracies. So not even NumPy's code runs."""
-
-    def __init__(self, *arguments: object) -> None: ...
-
-    def __setstate__(self, state: object) -> None: ...
 
 
 def usual_name(small: SetContents) -> str:
@@ -65,15 +53,11 @@ def write_dc_file(small: SetContents, path: Path) -> None:
 
 def load_tensors(path: Path) -> Any:
     """What a PyTorch file holds, without running any code of it."""
-    stand_ins: list[Any] = [(_Unread, name) for name in _NUMPY]
-    try:
-        # Given a path, PyTorch would go by its suffix.
-        with path.open("rb") as file, safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:  # PyTorch's own message advises loading the file unsafely
-        raise WrongKindOfFile("it holds pickled objects, which could run code, or is damaged") from error
-    except Exception as error:
-        raise WrongKindOfFile("it is cut short, or is not a PyTorch file") from error
+    with path.open("rb") as file:
+        try:
+            return load_torch_file(file)
+        except ShiftplugError as error:
+            raise WrongKindOfFile(f"it {str(error).partition(';')[0]}") from error
 
 
 def read_dc_file(content: Any, path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from shiftplug._condensation.sets.contents import SetContents
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import atomic_folder
-from shiftplug._data.readers.folders import CLUTTER
+from shiftplug._data.layouts.listing import CLUTTER
 
 _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"/\\|?*]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I

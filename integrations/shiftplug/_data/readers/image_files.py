@@ -1,59 +1,93 @@
 """Decoding one image file, of any mode and orientation."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import functools
+import io
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.readers.deep_pixels import Range, Values, as_eight_bits, deep_values, usual_range
+from shiftplug._data.spellings import USUAL_IMAGES, ending
+
+_WAYS_TO_READ = dict.fromkeys(("heic", "heif", "hif"), 'pip install "shiftplug[heic]" reads them') | {
+    "avif": "Pillow 11.3 or later reads them"
+}
 
 
-def _is_grey(image: Image.Image) -> bool:
-    return image.mode in ("1", "L", "LA") or image.mode.startswith("I")
+@functools.cache
+def _register_plugins() -> None:
+    if find_spec("pillow_heif"):
+        import_module("pillow_heif").register_heif_opener()
 
 
-def _converted(image: Image.Image, channels: int | None) -> Image.Image:
-    mode = "L" if channels == 1 or (channels is None and _is_grey(image)) else "RGB"
-    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-
-
-def as_bytes(image: Image.Image, to: Preprocessing | None = None) -> Tensor:
-    """A PIL image of any mode as CHW bytes."""
-    to = to or Preprocessing()
-    return torch.from_numpy(np.atleast_3d(np.array(to.resize(_converted(image, to.channels))))).permute(2, 0, 1)
+def why_unreadable(name: str) -> str | None:
+    """For a file with one of `IMAGE_ENDINGS`: None if it can be read, or else the way to read it."""
+    if (kind := ending(name)) in USUAL_IMAGES:
+        return None
+    _register_plugins()
+    if kind in _WAYS_TO_READ and Image.registered_extensions().get(f".{kind}") in Image.OPEN:
+        return None
+    return f".{kind} images: {_WAYS_TO_READ.get(kind, 'convert them to PNG or TIFF')}"
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(file: Path | bytes, name: str | None = None) -> Iterator[Image.Image]:
+    _register_plugins()
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps a raw TIFF into memory, and garbles one that is rotated.
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as opened, Image.open(opened) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ShiftplugError(f"cannot read the image {path}: {one_line(error)}") from error
+    except ShiftplugError:
+        raise
+    except UnidentifiedImageError as error:
+        raise ShiftplugError(f"cannot read the image {name or file!s}: it is damaged, or of an unknown kind") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+        raise ShiftplugError(f"cannot read the image {name or file!s}: {one_line(error)}") from error
+
+
+def is_grey(image: Image.Image) -> bool:
+    return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The height and width, from the header."""
+    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image.size if turned and image.format != "TIFF" else (image.height, image.width)  # Pillow turns a TIFF's
+
+
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    """White, as in a viewer; but black under a drawing that is all white."""
+    layer = image.convert("RGBA")
+    shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
+    if np.asarray(shown).min() == 255 and layer.getchannel("A").getbbox():
+        return Image.alpha_composite(Image.new("RGBA", image.size, "black"), layer)
+    return shown
+
+
+def _own_range(values: Values) -> Range:
+    return usual_range([values], "the image", strict=False)
+
+
+def as_bytes(image: Image.Image, to: Preprocessing, range_of: Callable[[Values], Range] = _own_range) -> Tensor:
+    """A PIL image of any mode, turned upright, as CHW bytes. `range_of` gives black and white for deep pixels."""
+    mode = "L" if to.channels == 1 or (to.channels is None and is_grey(image)) else "RGB"
+    values = deep_values(image)
+    image = ImageOps.exif_transpose(image) if values is None else as_eight_bits(values, range_of(values))
+    image = (_on_a_ground(image) if image.has_transparency_data else image).convert(mode)
+    return torch.from_numpy(np.atleast_3d(np.array(to.resize(image)))).permute(2, 0, 1)
 
 
 def read_image(image: PathLike | Image.Image, to: Preprocessing) -> Tensor:
-    """A file or a PIL image, turned upright, as CHW bytes."""
+    """One file or PIL image, as CHW bytes."""
     with nullcontext(image) if isinstance(image, Image.Image) else open_image(Path(image).expanduser()) as opened:
-        return as_bytes(ImageOps.exif_transpose(opened), to)
-
-
-def usual_shape(files: Iterable[Path]) -> tuple[int, tuple[int, int]]:
-    """One channel if every image is grey, or else three; and the commonest height and width."""
-    sizes: Counter[tuple[int, int]] = Counter()
-    grey = True
-    for file in files:
-        with open_image(file) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes[image.size if turned else (image.height, image.width)] += 1
-            grey &= _is_grey(image)
-    return 1 if grey else 3, sizes.most_common(1)[0][0]
+        return as_bytes(opened, to)

@@ -51,4 +51,5 @@ class TemporaryNpySet(NpySet):
     def __init__(self, data: ArraySet) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="shiftplug-")
         super().__init__(Path(self._folder.name, "images.npy"), data.labels, data.classes, data.origin["source"])
+        self.numbers, self.findings, self.origin = data.numbers, data.findings, data.origin
         np.save(self.path, data.images.permute(0, 2, 3, 1).contiguous().numpy())

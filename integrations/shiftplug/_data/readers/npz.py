@@ -1,7 +1,10 @@
-"""`.npz` files of images and labels. Large ones are read a piece at a time."""
+"""`.npz` files of images and labels, with one split or several. Large ones are read a piece at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,44 +14,100 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._core.limits import check_images
 from shiftplug._data import disk_array as disk_array
-from shiftplug._data.arrays import ArraySet, as_images, with_labels
+from shiftplug._data.arrays import ArraySet, as_images, as_names, with_labels
+from shiftplug._data.image_set import Findings
+from shiftplug._data.parts import Part, ReadOptions, refused
+from shiftplug._data.readers.deep_pixels import Range
 from shiftplug._data.readers.npz_archive import NpzArchive, is_npz_export, open_npz, read_npz_export
+from shiftplug._data.spellings import split_in, words
+
+_IMAGES = ("images", "image", "imgs", "img", "x", "data")
+_LABELS = ("labels", "label", "y", "targets", "target")
 
 
 def reads(path: Path) -> bool:
     return path.suffix.lower() == ".npz" and path.is_file()
 
 
-def read(path: Path) -> ArraySet:
+def parts(paths: Sequence[Path], options: ReadOptions) -> list[Part]:
+    found = []
+    for path in paths:
+        try:
+            with _opened(path) as archive:
+                own = [_part(archive, path, name, *keys, options) for name, keys in _pairs(archive).items()]
+        except ShiftplugError as error:
+            own = [refused(str(error))]
+        found += [part if len(paths) == 1 < len(own) else part.inside(path.stem, None) for part in own]
+    return found
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[NpzArchive]:
     try:
         with open_npz(path) as archive:
-            if not {"images", "labels"} <= set(archive.files):
-                raise ShiftplugError(
-                    f"{path} must hold 'images' and 'labels'; it has {short_list(archive.files) or 'nothing'}"
-                )
-            if is_npz_export(archive):  # unclipped, so not held to the range of pixels
-                found = read_npz_export(archive)
-                return with_labels(found["images"], found["labels"], found["classes"], source=str(path))
-            labels, classes = archive["labels"], archive.get("classes")
-            return with_labels(_images(archive, str(path)), labels, classes, source=str(path))
+            yield archive
     except ShiftplugError:
         raise
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise ShiftplugError(f"cannot read {path} as an .npz of plain arrays: {one_line(error)}") from error
 
 
-def _images(archive: NpzArchive, source: str) -> Tensor | disk_array.DiskArray:
-    with archive.member("images") as (member, (shape, by_column, dtype)):
+def _pairs(archive: NpzArchive) -> dict[str, tuple[str, str | None]]:
+    """The keys of each split's images and labels: `images` and `labels`, `train_images`, `x_test` and so on."""
+
+    def by_split(spellings: Sequence[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for spelling in spellings:
+            for key in archive.files:
+                rest = [word for word in words(key) if word != spelling]
+                if len(rest) < len(words(key)) and (not rest or (len(rest) == 1 and split_in(rest[0]))):
+                    found.setdefault("".join(rest), key)
+        return found
+
+    images, labels = by_split(_IMAGES), by_split(_LABELS)
+    if not (images.keys() & labels.keys() or "images" in archive.files):
+        raise ShiftplugError(
+            f"{archive.source} must hold 'images' and 'labels'; it has {short_list(archive.files) or 'nothing'}"
+        )
+    return {name: (images[name], labels.get(name)) for name in ([""] if "" in images and "" in labels else images)}
+
+
+def _part(archive: NpzArchive, path: Path, name: str, images: str, labels: str | None, options: ReadOptions) -> Part:
+    given = None if labels is None else archive[labels]
+    if given is not None and given.size and given.dtype.kind in "if" and (given == -1).all():
+        labels = None
+    names = None if "classes" in archive else as_names(given)
+    read = partial(_read, path, images, labels, options.black_and_white)
+    part = Part(read=read, name=name, split=split_in(name), class_names=sorted(set(names or ())))
+    return part if labels else replace(part, unlabelled=f"no array in {path} labels its {images!r}")
+
+
+def _read(path: Path, images: str, labels: str | None, pixel_range: Range | None) -> ArraySet:
+    with _opened(path) as archive:
+        if is_npz_export(archive):  # unclipped, so not held to the range of pixels
+            saved = read_npz_export(archive)
+            found = with_labels(saved["images"], saved["labels"], saved["classes"], source=str(path))
+        else:
+            pixels = _images(archive, images, pixel_range)
+            given = np.zeros(len(pixels)) if labels is None else archive[labels]
+            found = with_labels(pixels, given, archive.get("classes"), source=str(path))
+    found.findings = Findings("arrays in an .npz")
+    return found
+
+
+def _images(archive: NpzArchive, key: str, pixel_range: Range | None) -> Tensor | disk_array.DiskArray:
+    convert = partial(as_images, source=archive.source, pixel_range=pixel_range)
+    with archive.member(key) as (member, (shape, by_column, dtype)):
         large = math.prod(shape) * dtype.itemsize > disk_array.MEMORY_BYTES
         if large and len(shape) in (3, 4) and not by_column:
-            check_images(shape[0], shape[1:], source)
-            room = math.prod(shape) * (1 if dtype.kind in "ui" else 4)
-            return disk_array.DiskArray(_pieces(member, shape, dtype, source), room)
-    return as_images(archive["images"], source)
+            check_images(shape[0], shape[1:], archive.source)
+            room = math.prod(shape) * (1 if dtype.kind in "ui" and pixel_range is None else 4)
+            return disk_array.DiskArray(map(convert, _pieces(member, shape, dtype)), room)
+    return convert(archive[key])
 
 
-def _pieces(member: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], source: str) -> Iterator[Tensor]:
+def _pieces(member: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray[Any, Any]]:
     step = disk_array.piece_rows(shape[1:])
     for start in range(0, shape[0], step):
         part = (min(step, shape[0] - start), *shape[1:])
-        yield as_images(np.frombuffer(member.read(math.prod(part) * dtype.itemsize), dtype).reshape(part), source)
+        yield np.frombuffer(member.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)

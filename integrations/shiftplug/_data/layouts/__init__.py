@@ -1,0 +1,1 @@
+"""Works out what a path holds: its images, their labels, and its splits and domains."""

@@ -1,0 +1,158 @@
+"""What a folder holds: classes, splits, domains, images that a table labels, or images with no labels."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.labels import is_label, is_wnid
+from shiftplug._data.layouts.class_folders import classes_in, read_class_folders, read_unlabelled
+from shiftplug._data.layouts.files import file_parts, holds_files_of_images
+from shiftplug._data.layouts.listing import Folder
+from shiftplug._data.layouts.table_search import has_its_own_table, search_tables
+from shiftplug._data.parts import Part, ReadOptions
+from shiftplug._data.spellings import splits_among
+
+_NO_CLASS = ("unknown", "all", "dummy")  # what people call the one folder that ImageFolder needs
+
+
+@dataclass
+class FolderReader:
+    options: ReadOptions
+    doubt: str = ""  # another reading that is as likely, with the flag that decides
+    skipped: Counter[str] = field(default_factory=Counter)  # what lies outside every part
+    class_folders: list[Folder] = field(default_factory=list)  # the folders that hold them
+    used_a_table: bool = False
+
+    def parts(self, folder: Folder, *, top: bool = True) -> list[Part]:
+        """By its subfolders, and then by its tables. Only at the `top` may the subfolders be domains."""
+        layout, known = self.options.layout, len(self.class_folders)
+        if layout == "classes" or not folder.has_images:
+            return self._by_folders(folder, top)
+        try:
+            found = self._by_folders(folder, top)
+        except ShiftplugError:  # a table may yet explain it
+            if found := self._by_tables(folder, [], []):
+                return found
+            raise
+        if top and layout == "domains":
+            return found
+        return self._by_tables(folder, found, [] if self.options.wants_table else self.class_folders[known:])
+
+    def _by_tables(self, folder: Folder, found: list[Part], in_classes: Sequence[Folder]) -> list[Part]:
+        """`found` is what the subfolders give, and `in_classes` are the folders of class folders among those."""
+        labelled = [] if self.options.wants_table else [part for part in found if not part.unlabelled]
+        try:
+            tables, faults = search_tables(folder, self.options, only_sure=bool(labelled))
+        except ShiftplugError as error:
+            if not found or labelled != found:
+                raise
+            tables, faults = None, [str(error)]
+        if tables is not None and in_classes and tables.defer_to(in_classes):
+            found = labelled = []
+        if tables is None or not tables.has_labels:
+            if faults and in_classes:
+                warnings.warn(f"the labels are taken from the folders, and not from a table: {faults[0]}", stacklevel=1)
+            return [replace(part, unlabelled=faults[0]) if part.unlabelled and faults else part for part in found]
+        self.used_a_table = True
+        if not labelled:
+            self.doubt, self.skipped = "", self.skipped if folder.above else Counter()
+        return tables.parts_beside([part for part in found if part.unlabelled or part in labelled])
+
+    def _by_folders(self, folder: Folder, top: bool) -> list[Part]:
+        subs = folder.subfolders
+        files = [] if subs and not top and not folder.splits else file_parts(folder, self.options)
+        if not subs:
+            return self._without_subfolders(folder, files, top)
+        if folder.splits:
+            return files + self._sets(folder, subs, folder.splits)
+        if len(subs) == 1 and not files and (found := self._inside_a_wrapper(folder, subs[0], top)):
+            return found
+        if not top or self.options.layout == "classes" or (not files and all(is_wnid(sub.name) for sub in subs)):
+            return [self._classes(folder)]
+
+        classes = self._plain_classes(subs)
+        # A class may keep some of its images in subfolders. One that keeps them all there looks like a domain.
+        sets = [sub for sub in subs if not (classes and (sub.is_flat or sub.entries.images))]
+        if classes and (files or sets):
+            raise ShiftplugError(
+                f"{folder.path} mixes class folders, such as {classes[0].name!r}, with whole sets, such as "
+                f"{(files[0].name if files else sets[0].name)!r}; give --layout classes or --layout domains"
+            )
+        if classes:
+            return [self._classes(folder)]
+        found = files + self._sets(folder, sets, splits_among(sub.name for sub in sets))
+        if self.options.layout is None and not files and (why := _may_be_classes(found)):
+            self._doubt(folder, f", since {why}")
+        return found
+
+    def _without_subfolders(self, folder: Folder, files: list[Part], top: bool) -> list[Part]:
+        """Without any that have image files. Some may have parquet or `.npz` files."""
+        if files:
+            return files if top or len(files) > 1 or files[0].split else [replace(files[0], name="")]
+        if folder.has_images:
+            return [self._unlabelled(folder)]
+        subs = [sub for sub in folder.entries.folders if holds_files_of_images(sub)]
+        splits = splits_among(sub.name for sub in subs)
+        return self.parts(subs[0]) if len(subs) == 1 and not splits else self._sets(folder, subs, splits)
+
+    def _plain_classes(self, subs: Sequence[Folder]) -> list[Folder]:
+        flat = [] if self.options.layout == "domains" else [sub for sub in subs if sub.is_flat]
+        if splits_among(sub.name for sub in flat) and all(sub.has_masks for sub in flat):
+            return []  # `train`, `day` and `dusk` are sets to segment
+        return [] if all(has_its_own_table(sub, self.options) for sub in flat) else flat
+
+    def _inside_a_wrapper(self, folder: Folder, sub: Folder, top: bool) -> list[Part]:
+        """What a folder's only subfolder holds; or nothing, if that is a class."""
+        if sub.is_flat and len(folder.entries.images) > sum(1 for _ in sub.images()):
+            return [self._unlabelled(folder)]
+        if folder.is_wrapped_in(sub) or sub.name.lower() in _NO_CLASS:
+            return self.parts(sub, top=top)
+        if not top or (sub.is_flat and not has_its_own_table(sub, self.options)):
+            return []
+        is_one_set = self.options.layout != "domains" and len(sub.subfolders) > 1
+        if is_one_set and not (self.options.layout or sub.splits or any(each.is_flat for each in sub.subfolders)):
+            self._doubt(sub, "")
+        return [part if part.name else part.inside(sub.name, None) for part in self.parts(sub, top=not is_one_set)]
+
+    def _sets(self, folder: Folder, subs: Sequence[Folder], splits: dict[str, str]) -> list[Part]:
+        """Each of `subs` is a split or a domain. A split holds domains if the training classes lie a folder deeper."""
+        self.skipped += folder.entries.skipped + Counter({"images outside every set": len(folder.entries.images)})
+        trained = {each.name for sub in subs if splits.get(sub.name) == "train" for each in sub.subfolders}
+
+        def holds_domains(sub: Folder) -> bool:
+            if not trained or trained & {each.name for each in sub.subfolders}:
+                return False
+            return any(below.name in trained for each in sub.subfolders for below in each.subfolders)
+
+        return [
+            part.inside(sub.name, splits.get(sub.name))
+            for sub in subs
+            for part in self.parts(sub, top=holds_domains(sub))
+        ]
+
+    def _doubt(self, folder: Folder, why: str) -> None:
+        self.doubt = (
+            f"the folders in {folder.path} may be domains, or classes{why}; give --layout domains or --layout classes"
+        )
+
+    def _classes(self, folder: Folder) -> Part:
+        self.class_folders.append(folder)
+        read = partial(read_class_folders, folder, self.options.black_and_white)
+        return Part(read=read, class_names=list(classes_in(folder)))
+
+    def _unlabelled(self, folder: Folder) -> Part:
+        why = f"{folder.path} has no images inside class folders, and no table names their labels"
+        return Part(read=partial(read_unlabelled, folder, self.options.black_and_white), unlabelled=why)
+
+
+def _may_be_classes(parts: Sequence[Part]) -> str:
+    """Why folders of folders may be classes that keep their images in subfolders, if they may."""
+    counts = Counter(name for part in parts for name in part.class_names)
+    if len(parts) < 2 or not counts or any(part.split for part in parts) or all(map(is_wnid, counts)):
+        return ""
+    if len(counts) == 1 and not all(map(is_label, counts)):
+        return f"each holds only a folder {next(iter(counts))!r}"
+    return "no two have a subfolder in common" if max(counts.values()) == 1 else ""

@@ -1,0 +1,184 @@
+"""`read_layout`: the parts of a name, a path or a Hugging Face Dataset, and the choice among them."""
+
+import os
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from natsort import natsorted
+
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._core.files import PathLike
+from shiftplug._data.image_set import Findings, ImageSet
+from shiftplug._data.labels import shared_numbers
+from shiftplug._data.layouts.files import reader_of
+from shiftplug._data.layouts.folders import FolderReader
+from shiftplug._data.layouts.holdout import Holdout
+from shiftplug._data.layouts.listing import HARMLESS, Folder
+from shiftplug._data.layouts.table_search import SPREADSHEETS, read_table
+from shiftplug._data.parts import Part, ReadOptions
+from shiftplug._data.readers import hugging_face, npz
+from shiftplug._data.readers.named import NAMED_SETS, load_named
+from shiftplug._data.spellings import SPLITS, ending, split_in, splits_among
+from shiftplug._data.tables.rows import TABLE_ENDINGS
+
+KINDS = "a folder of images, an .npz, a parquet file, or a table of labels (.csv, .tsv, .txt or .jsonl)"
+_TABLES = (*TABLE_ENDINGS, *SPREADSHEETS, "json")
+_BESIDE_THE_IMAGES = ("annotations", "labels", "lists", "meta", "metadata", "splits")  # a table's folder
+_ARCHIVES = ("zip", "tar", "gz", "tgz", "bz2", "xz", "7z", "rar")
+_SPELLINGS = [spelling for spellings in SPLITS.values() for spelling in spellings]
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: str
+    parts: list[Part]  # each has a name, in natural order
+    options: ReadOptions
+    doubt: str = ""
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        training_first = sorted(self.parts, key=lambda part: part.split != "train")
+        return shared_numbers(part.class_names for part in training_first)
+
+    @property
+    def labelled(self) -> list[Part]:
+        return [part for part in self.parts if not part.unlabelled]
+
+    @property
+    def is_one_set(self) -> bool:
+        return len(self.parts) == 1 and self.parts[0].split is None
+
+    def of_split(self, split: str) -> list[Part]:
+        """The labelled parts that a split's name means. "test" falls back on "val"."""
+        for kind in ("test", "val") if split == "test" else (split_in(split) if split.lower() in _SPELLINGS else None,):
+            found = [part for part in self.labelled if part.split == kind and kind]
+            spelt = [part for name in (split.lower(), *_SPELLINGS) for part in found if part.name.lower() == name]
+            if found:
+                return spelt[:1] or found
+        if split == "train" and len(self.labelled) == 1 and self.labelled[0].split is None:
+            return self.labelled
+        named = [part for part in self.labelled if part.name == split]
+        return named or [part for part in self.labelled if part.name.lower() == split.lower()][:1]
+
+    def choose(self, split: str) -> Part:
+        """The one labelled part of that split. Data with no splits is any split."""
+        found = self.labelled if self.is_one_set else self.of_split(split)
+        if len(found) == 1:
+            return found[0]
+        self.require_labels()
+        if self.doubt:
+            raise ShiftplugError(self.doubt)
+        if found:
+            several = short_list(part.name for part in found)
+            raise ShiftplugError(f"{self.source} has the split {split!r} more than once; give one alone: {several}")
+        names = short_list(part.name + " (no labels)" * bool(part.unlabelled) for part in self.parts)
+        way_out = "; --holdout 0.2 tests on a share of the training images" if split == "test" else ""
+        way_out = (
+            way_out if self.of_split("train") else "; give one of them alone, or --layout classes if they are classes"
+        )
+        labelled = "labelled " * (len(self.labelled) < len(self.parts))
+        raise ShiftplugError(f"{self.source} has no {labelled}split {split!r}; it has {names}{way_out}")
+
+    def require_labels(self) -> None:
+        if not self.labelled:
+            raise ShiftplugError(f"{self.source} has no labels: {self.parts[0].unlabelled}")
+
+    def open_split(self, split: str) -> ImageSet:
+        if self.options.holdout is None:
+            return self.open(self.choose(split))
+        if split_in(split) not in ("train", "test", "val"):
+            raise ShiftplugError(f"holdout makes the splits train and test, and not {split!r}")
+        return Holdout(self.open(self.choose("train")), self.options.holdout, test=split_in(split) != "train")
+
+    def open(self, part: Part) -> ImageSet:
+        found = part.read()
+        if part.class_names:
+            found = found.renumbered(self._numbers)
+        others = tuple(each.name + " (no labels)" * bool(each.unlabelled) for each in self.parts if each is not part)
+        skipped = found.findings.skipped + (self.skipped if part is (self.labelled or self.parts)[0] else Counter())
+        found.findings = replace(found.findings, part=part.name if others else "", others=others, skipped=skipped)
+        if (ends := self.options.black_and_white) is not None:
+            found.origin["pixel_range"] = list(ends)
+        if lost := [f"{count:,} {reason}" for reason, count in skipped.items() if reason not in HARMLESS]:
+            warnings.warn(f"skipped in {found.origin['source']}: {'; '.join(lost)}", stacklevel=1)
+        return found
+
+
+def read_layout(data: Any, options: ReadOptions, root: PathLike | None, other_names: Iterable[str] = ()) -> Layout:
+    """`other_names` are those that the caller reads itself, for the message about an unknown name."""
+    if isinstance(data, str) and data in NAMED_SETS:
+        if replace(options, holdout=None) != ReadOptions():
+            raise ShiftplugError(f"{data} is read in its official layout; of the data options, it takes only holdout")
+        parts = [Part(read=partial(_named, data, split, root), name=split, split=split) for split in ("train", "test")]
+        return Layout(data, parts, options)
+    if hugging_face.is_dataset(data):
+        return _finished("the Dataset", "data", hugging_face.parts(data, options), options)
+    if not isinstance(data, str | os.PathLike):
+        raise ShiftplugError(f"data must be a name or a path, or a Hugging Face Dataset, not {type(data).__name__}")
+    path = Path(data).expanduser()
+    if not data or not path.exists():
+        names = ", ".join([*NAMED_SETS, *other_names])
+        raise ShiftplugError(f"data {str(data)!r} is neither a path that exists nor one of {names}")
+    if not path.is_dir():
+        return _finished(str(data), path.stem, _file_parts(path, options), options)
+
+    reader, folder = FolderReader(options), Folder(path)
+    if options.labels is None:
+        parts = reader.parts(folder)
+    elif (table := Path(options.labels).expanduser()).is_file():
+        parts = read_table(table, folder, options).parts_alone(path)
+    else:
+        raise ShiftplugError(f"the table of labels {table} is not a file")
+    if options.wants_table and not reader.used_a_table and reader.class_folders:
+        raise ShiftplugError(f"{path} has class folders, and no table of labels was found; name one with --labels")
+    if not parts:
+        raise ShiftplugError(f"{path} has no images, and no .npz or parquet file; data is {KINDS}")
+    return replace(_finished(str(data), folder.real.name, parts, options), doubt=reader.doubt, skipped=reader.skipped)
+
+
+def _named(name: str, split: str, root: PathLike | None) -> ImageSet:
+    found = load_named(name, split, root)
+    found.findings = Findings("a named data set")
+    return found
+
+
+def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
+    if options.labels is not None:
+        raise ShiftplugError(f"labels goes with a folder of images, and {path} is a file")
+    kind = ending(path.name)
+    if reader := reader_of(path) or (npz if _is_an_npz(path) else None):  # an .npz may have any name
+        found: list[Part] = reader.parts([path], options)
+        return [replace(found[0], name="", split=None)] if len(found) == 1 else found
+    if kind in _TABLES:
+        folder = Folder(path.parent)
+        if not folder.has_images and folder.real.name.lower() in _BESIDE_THE_IMAGES:
+            folder = Folder(path.parent / "..")
+        return read_table(path, folder, options).parts_alone(path)
+    first = "unpack it first" if kind in _ARCHIVES else "it is of another kind"
+    raise ShiftplugError(f"cannot read {path} as data: {first}; data is {KINDS}")
+
+
+def _is_an_npz(path: Path) -> bool:
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def _finished(source: str, own_name: str, parts: list[Part], options: ReadOptions) -> Layout:
+    splits = splits_among(part.name for part in parts if "/" not in part.name)  # across files and folders
+    parts = [replace(part, name=part.name or own_name, split=part.split or splits.get(part.name)) for part in parts]
+    if twice := [name for name, count in Counter(part.name for part in parts).items() if count > 1]:
+        raise ShiftplugError(f"{source} has two sets called {twice[0]!r}")
+    return Layout(source, natsorted(parts, key=lambda part: part.name), options)
+
+
+def is_data_file(path: Path) -> bool:
+    return bool(reader_of(path)) or _is_an_npz(path) or ending(path.name) in _TABLES

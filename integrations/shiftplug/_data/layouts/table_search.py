@@ -1,0 +1,107 @@
+"""Which of the files in a folder are tables of its labels."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._data.layouts.labelled_files import Images, LabelledFiles
+from shiftplug._data.layouts.listing import Folder
+from shiftplug._data.parts import ReadOptions
+from shiftplug._data.spellings import ending, lies_beside_images, split_in, words
+from shiftplug._data.tables.columns import Head, read_head
+from shiftplug._data.tables.rows import TABLE_ENDINGS
+
+_MOST_TABLES = 30  # in a folder; more are one for each image, such as captions or boxes
+_OF_LABELS = {"label", "labels", "annotation", "annotations", "metadata", "truth", "gt", "solution"}
+_OF_CLASSES = {"classes", "names", "map", "mapping", "categories", "wnids", "words", "synsets"}
+_NEVER = {"submission", "predictions", "readme", "license", "licence"}  # a sample submission has made-up labels
+SPREADSHEETS = ("xlsx", "xls", "ods", "numbers")
+
+
+def _words(path: Path) -> set[str]:
+    return set(words(path.stem))
+
+
+def _has_a_telling_name(path: Path) -> bool:
+    return bool(_words(path) & _OF_LABELS or split_in(path.stem))
+
+
+def _candidates(folder: Folder) -> Iterator[Path]:
+    """Also those in a folder beside the images, such as `annotations`."""
+    for place in (
+        folder,
+        *(sub for sub in folder.entries.folders if not sub.has_images or lies_beside_images(sub.name)),
+    ):
+        found = [place.path / name for name in place.entries.others if ending(name) in (*TABLE_ENDINGS, *SPREADSHEETS)]
+        if len(found) > _MOST_TABLES:
+            found = [path for path in found if ending(path.name) != "txt" or _words(path) & _OF_LABELS][:_MOST_TABLES]
+        yield from (path for path in found if not _words(path) & _NEVER)
+
+
+def _head(path: Path, images: Images, options: ReadOptions) -> Head | None:
+    if ending(path.name) in SPREADSHEETS:
+        raise ShiftplugError(f'{path} is a spreadsheet; save it as "CSV UTF-8"')
+    return read_head(path, lambda cell: images.index.find(cell) is not None, options)
+
+
+def search_tables(folder: Folder, options: ReadOptions, *, only_sure: bool) -> tuple[LabelledFiles, list[str]]:
+    """What its tables say, and why any that may be meant could not be read.
+
+    A table is sure if its name or its header speaks of labels. Others are used only if nothing else gives any.
+    """
+    images, faults = Images(folder), []
+    sure: list[Head] = []
+    others: list[Head] = []
+    for path in _candidates(folder):
+        is_plain_text = ending(path.name) == "txt" and not _has_a_telling_name(path)
+        try:
+            head = None if only_sure and is_plain_text else _head(path, images, options)
+        except ShiftplugError as error:
+            faults += [] if is_plain_text else [str(error)]
+            continue
+        if head is not None and (head.has_endings or not _words(path) & _OF_CLASSES):
+            (sure if head.names_its_labels or _has_a_telling_name(path) else others).append(head)
+        elif head is None and _words(path) & _OF_LABELS and not only_sure:
+            faults.append(_names_no_image(path, images))
+
+    found, own = LabelledFiles(images, options, takes_lists=only_sure), split_in(folder.real.name)
+    for head in sorted(sure or ([] if only_sure else others), key=lambda head: not split_in(head.table.path.stem)):
+        split = split_in(head.table.path.stem)
+        found.add(head, "" if split is None or (split == own and len(sure) < 2) else split)
+        if not (found.has_labels or only_sure):
+            faults.append(_has_no_labels(head))
+    return found, faults
+
+
+def has_its_own_table(folder: Folder, options: ReadOptions) -> bool:
+    """One whose labels are all the same only repeats the name of its class."""
+    try:
+        return len(set(search_tables(folder, options, only_sure=True)[0].labels.values()) - {None}) > 1
+    except ShiftplugError:
+        return False
+
+
+def read_table(path: Path, folder: Folder, options: ReadOptions) -> LabelledFiles:
+    """One table that the user has named."""
+    found = LabelledFiles(Images(folder), options)
+    if (head := _head(path, found.images, options)) is None:
+        raise ShiftplugError(_names_no_image(path, found.images))
+    found.add(head, "", within=split_in(path.stem))
+    if not found.has_labels:
+        raise ShiftplugError(_has_no_labels(head))
+    return found
+
+
+def _names_no_image(path: Path, images: Images) -> str:
+    if ending(path.name) == "json":
+        return f"{path} is not JSON Lines with an object for each image; save it as that, or as CSV"
+    held = f"which has {short_list(images.index.files, 2)}" if images.index.files else "which has none"
+    return (
+        f"no column of {path} names an image in {images.folder.path}, {held}; if they are elsewhere, give their "
+        "folder as the data, and the table as --labels"
+    )
+
+
+def _has_no_labels(head: Head) -> str:
+    columns = f"; its columns are {short_list(head.header, 10)}" if head.has_header else ""
+    return f"{head.table.path} lists images but no labels{columns}; --label-column names the column that has them"

@@ -1,0 +1,119 @@
+"""Sets of encoded images, which may differ in size and mode: files, or the rows of a table."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from natsort import natsort_keygen
+from PIL import Image
+from torch import Tensor
+
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.labels import Labels
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.readers.deep_pixels import Range, Values, deep_values, usual_range
+from shiftplug._data.readers.image_files import as_bytes, is_grey, open_image, upright_size
+
+
+class PictureSet(ImageSet):
+    """A subclass gives `open`. No image is held in memory."""
+
+    fits_any_shape = True
+
+    def __init__(self, labels: Labels, source: str, pixel_range: Range | None) -> None:
+        super().__init__(labels.values, labels.classes, source, labels.numbers)
+        self.pixel_range = pixel_range
+        # These two are found when first needed, and all copies share them.
+        self._usual: list[tuple[int, tuple[int, int]]] = []
+        self._ranges: dict[str, Range] = {}
+
+    def open(self, row: int) -> AbstractContextManager[Image.Image]:
+        raise NotImplementedError
+
+    def read(self, rows: Tensor) -> Tensor:
+        to = self.preprocessing
+        if not (to.channels and to.size):
+            self._usual[:] = self._usual or [self._usual_shape()]
+            to = replace(to, channels=to.channels or self._usual[0][0], size=to.size or self._usual[0][1])
+        return torch.stack([self._decoded(row, to) for row in rows.tolist()])
+
+    def check(self, rows: Tensor) -> None:
+        for row in rows.tolist():
+            with self.open(row) as image:
+                image.draft(None, (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
+                if (values := deep_values(image)) is not None:
+                    self._range_of(values)
+                image.load()
+
+    def stored_images(self, rows: Tensor) -> Iterator[Values]:
+        for row in rows.tolist():
+            with self.open(row) as image:
+                values = deep_values(image)
+                values = as_bytes(image, Preprocessing()).permute(1, 2, 0).numpy() if values is None else values
+            yield np.atleast_3d(values)[..., :3]
+
+    def _decoded(self, row: int, to: Preprocessing) -> Tensor:
+        with self.open(row) as image:
+            return as_bytes(image, to, self._range_of)
+
+    def _range_of(self, values: Values) -> Range:
+        """One range for all the images of a type, so that a dark one stays darker than the rest."""
+        if self.pixel_range is not None:
+            return self.pixel_range
+        if (kind := values.dtype.name) not in self._ranges:
+            self._ranges[kind] = usual_range(self._deep_images(kind), self.origin["source"])
+        return self._ranges[kind]
+
+    def _deep_images(self, kind: str) -> Iterator[Values]:
+        for row in range(len(self)):
+            with self.open(row) as image:
+                values = deep_values(image)
+            if values is not None and values.dtype.name == kind:
+                yield values
+
+    def _usual_shape(self) -> tuple[int, tuple[int, int]]:
+        """One channel if every image is grey, or else three; and the commonest height and width."""
+        sizes: Counter[tuple[int, int]] = Counter()
+        grey = True
+        for row in range(len(self)):
+            with self.open(row) as image:
+                sizes[upright_size(image)] += 1
+                grey &= is_grey(image)
+        return 1 if grey else 3, sizes.most_common(1)[0][0]
+
+
+class FileSet(PictureSet):
+    """Image files. `files` are their paths from `folder`."""
+
+    def __init__(self, folder: Path, files: Sequence[str], labels: Labels, pixel_range: Range | None = None) -> None:
+        super().__init__(labels, str(folder), pixel_range)
+        self.folder, self.files = folder, files
+
+    def open(self, row: int) -> AbstractContextManager[Image.Image]:
+        return open_image(self.folder / self.files[row])
+
+    def order(self) -> Tensor:
+        return torch.randperm(len(self))
+
+    def frame_order(self) -> Tensor:
+        return torch.tensor(sorted(range(len(self)), key=self._frame_keys().__getitem__))
+
+    def _frame_keys(self) -> Sequence[tuple[object, ...]]:
+        return list(map(natsort_keygen(), self.files))
+
+
+class ClassFolderSet(FileSet):
+    """Each path of `files` starts with its class's folder."""
+
+    def _frame_keys(self) -> Sequence[tuple[object, ...]]:
+        """By name across the class folders; or, if a name comes twice, one folder after another as separate clips."""
+        natural = natsort_keygen()
+        paths = [file.rpartition(".")[0].split("/") for file in self.files]
+        if all(path[-1].startswith(path[0]) and not path[0].isdecimal() for path in paths):  # as in cat/cat_17.png
+            paths = [[*path[:-1], path[-1].removeprefix(path[0])] for path in paths]
+        keys = [tuple(map(natural, path)) for path in paths]
+        return [key[1:] for key in keys] if len({key[1:] for key in keys}) == len(keys) else keys
