@@ -23,8 +23,10 @@ from shiftplug._data.readers.image_files import read_image
 from shiftplug._models.batches import doubt_about, input_channels, naming_wrong_shape
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.compiled import unwrapped
+from shiftplug._models.deployed.network import DeployedNetwork
+from shiftplug._models.deployed.opaque import opaque_format
 from shiftplug._models.features import features_and_logits
-from shiftplug._models.outputs import OutputForm, says_multi_label
+from shiftplug._models.outputs import Ending, OutputForm, says_multi_label
 from shiftplug._models.outputs import as_logits as as_logits
 
 NO_HEAD = "has no classifier head, so it gives features and not logits; choose a fine-tuned model, or add a head"
@@ -64,6 +66,11 @@ class Classifier(nn.Module):
             values = torch.tensor(getattr(preprocessing, name)).view(-1, 1, 1)
             self.register_buffer(name, values if like is None else values.to(like), persistent=False)
 
+    @property
+    def opaque(self) -> bool:
+        """Whether only forward passes can be relied on: gradients do not reach the image, or hooks miss its layers."""
+        return opaque_format(self.network) is not None
+
     def forward(self, images: Tensor) -> Tensor:
         if self.checks_next_batch and not (torch.compiler.is_compiling() or torch._C._is_tracing()):
             self._check_batch(images)
@@ -90,11 +97,17 @@ class Classifier(nn.Module):
         try:
             for with_graph in (True, False):
                 with suppress(Exception), torch.set_grad_enabled(with_graph):  # the real call reports any fault
-                    return OutputForm.of(self._run(images.detach().requires_grad_(with_graph)))
+                    output = self._run(images.detach().requires_grad_(with_graph))
+                    return OutputForm.of(output, self._stated_ending())
             return None
         finally:
             for buffer, value in before:
                 buffer.detach().copy_(value)
+
+    def _stated_ending(self) -> Ending | None:
+        if isinstance(self.network, Classifier):
+            return self.network._stated_ending()
+        return self.network.ending if isinstance(self.network, DeployedNetwork) else None
 
     def require_single_label(self, method: str) -> None:
         """In `prepare`, refuse a multi-label model for a `method` that takes the softmax of the logits."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from shiftplug._data.preprocessing import Preprocessing, Size, as_size
 from shiftplug._models.checkpoints.fitting import Checkpoint
 from shiftplug._models.class_names import ClassNames, data_set_names, listed_names
 from shiftplug._models.classifier import Classifier
+from shiftplug._models.deployed.onnx_file import load_onnx
 from shiftplug._models.features import features_and_logits
 from shiftplug._models.robustbench import build_robustbench
 from shiftplug._models.timm import build_timm
@@ -64,7 +66,8 @@ def load_model(
         (torch.Size([12, 3]), (0.25,))
     """
     place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
-    if not (place and name):
+    is_file = spec.lower().endswith(".onnx")
+    if not (is_file or (place and name)):
         libraries = f"robustbench:DATASET/{name or 'NAME'}, timm:{name or 'NAME'}, torchvision:{name or 'NAME'}"
         examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"{libraries}, FILE.py:FACTORY"
         raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
@@ -77,7 +80,9 @@ def load_model(
     file = None if checkpoint is None else Checkpoint(checkpoint, weights)
 
     with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
-        if place == "robustbench":
+        if is_file:
+            network, own, names = load_onnx(Path(spec).expanduser())
+        elif place == "robustbench":
             if means or stds:
                 raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
             network, own = build_robustbench(name, file, root)

@@ -40,13 +40,16 @@ class OutputForm:
     binary: bool = False  # it has one output, and its logit z stands for the two classes [0, z]
 
     @classmethod
-    def of(cls, output: Tensor) -> "OutputForm":
-        """By the last operation in the graph of `output`. Logits too can lie between 0 and 1, so values cannot tell."""
+    def of(cls, output: Tensor, stated: Ending | None = None) -> "OutputForm":
+        """By the last operation in the graph of `output`. Logits too can lie between 0 and 1, so values cannot tell.
+
+        A model without an autograd graph has its ending `stated`.
+        """
         step = output.grad_fn
         while step is not None and _KEEPS_VALUES.match(step.name()):
             step = step.next_functions[0][0]
         name = "" if step is None else step.name().rstrip("0123456789")
-        ending, binary = _ENDINGS.get(name, "logits"), output.shape[1] == 1
+        ending, binary = stated or _ENDINGS.get(name, "logits"), output.shape[1] == 1
         is_part = ending == "softmax" and not binary and bool((output.detach().sum(1) - 1).abs().max() > 0.02)
         return cls("logits" if is_part else ending, binary)  # another softmax would change a part of one
 

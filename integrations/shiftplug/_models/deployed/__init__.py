@@ -1,0 +1,1 @@
+"""Models as they are deployed: ONNX, exported programs, TorchScript and quantised modules."""

@@ -1,0 +1,92 @@
+"""A network whose input was fixed when it was exported: its batch size, image size, layout and type."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.runtime import without_autocast
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.batches import channels_last
+from shiftplug._models.outputs import Ending, as_logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageInput:
+    """What a graph takes. None stands for a dimension that is free."""
+
+    dtype: torch.dtype
+    batch: tuple[int, int | None]  # the fewest and the most images
+    channels: int | None
+    sides: tuple[int | None, int | None]
+    nhwc: bool
+
+    @classmethod
+    def of(cls, shape: list[int | None], dtype: torch.dtype) -> "ImageInput":
+        if len(shape) != 4:
+            sizes = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ShiftplugError(f"its input has the shape ({sizes}); export it for a batch of images, NCHW or NHWC")
+        if not (dtype.is_floating_point or dtype == torch.uint8):
+            raise ShiftplugError(f"its input is {dtype}; export it with a float or uint8 input")
+        nhwc = shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
+        batch, channels, height, width = (shape[index] for index in ((0, 3, 1, 2) if nhwc else range(4)))
+        return cls(dtype=dtype, batch=(batch or 1, batch), channels=channels, sides=(height, width), nhwc=nhwc)
+
+    def preprocessing(self) -> Preprocessing:
+        height, width = self.sides
+        size = (height, width) if height and width else None
+        return Preprocessing(size=size, channels=self.channels if self.channels in (1, 3) else None)
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 4:
+            raise ShiftplugError(f"a batch must be NCHW, not of shape {shape}")
+        if self.channels not in (None, shape[1]):
+            other = f"the model takes images of {self.channels} channel(s), not {shape[1]}; convert them"
+            raise ShiftplugError(channels_last(shape) or other)
+        self.check_sides(shape[2:])
+
+    def check_sides(self, sides: tuple[int, ...]) -> None:
+        if any(fixed not in (None, side) for fixed, side in zip(self.sides, sides, strict=True)):
+            fixed = " x ".join(str(side or "any") for side in self.sides)
+            raise ShiftplugError(
+                f"the model was exported for images of {fixed}, not {sides[0]} x {sides[1]}; "
+                "use that size, or export it with a free one"
+            )
+
+
+class DeployedNetwork(nn.Module):
+    """Takes float NCHW batches of any length, and gives rows of the same type on the same device."""
+
+    format: ClassVar[str]  # follows "this model is"
+
+    def __init__(self, takes: ImageInput, ending: Ending | None) -> None:
+        super().__init__()
+        self.takes, self.ending = takes, ending
+
+    def run(self, batch: Tensor) -> Any:
+        """The graph's answer to a batch that is just as it `takes` one."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.takes.check(tuple(images.shape))
+        batch = images.permute(0, 2, 3, 1) if self.takes.nhwc else images
+        if self.takes.dtype == torch.uint8:
+            batch = (batch.float() * 255).round().clamp(0, 255)
+        with without_autocast(images.device):
+            parts = batch.to(self.takes.dtype).split(self.takes.batch[1] or len(batch))
+            return torch.cat([self._rows(part) for part in parts]).to(images)
+
+    def _rows(self, part: Tensor) -> Tensor:
+        missing = max(self.takes.batch[0] - len(part), 0)
+        batch = torch.cat([part, part[-1:].expand(missing, -1, -1, -1)]) if missing else part.contiguous()
+        output = self.run(batch)
+        if isinstance(output, Tensor) and output.ndim > 2 and output[0].numel() == max(output.shape[1:]):
+            output = output.flatten(1)  # (N, classes, 1, 1), from a head that is a convolution
+        return as_logits(output, len(batch))[: len(part)]
+
+    def train(self, mode: bool = True) -> Self:
+        """The graph keeps the mode that it was exported in."""
+        self.training = mode
+        return self
