@@ -13,6 +13,7 @@ from shiftplug._adaptation.optimizers import follow_parameters, load_optimizer_t
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.runtime import gradients_enabled
 from shiftplug._models.classifier import Classifier
+from shiftplug._models.deployed.sealed import sealed
 
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 _STATE = (Tensor, nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
@@ -30,6 +31,7 @@ class LearnedState(nn.Module):
 
     def __init__(self, model: Classifier, seed: int) -> None:
         super().__init__()
+        model.network = sealed(model.network)
         self.model = model
         self.seed = seed
         self.batches = 0  # adapted on so far

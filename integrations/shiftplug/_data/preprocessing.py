@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
@@ -13,6 +14,10 @@ from shiftplug._core.limits import check_images
 
 Picture = TypeVar("Picture", Image, Tensor)
 Size = int | Sequence[int]
+Numbers = float | Sequence[float]
+
+# As timm's "center" and "squash", but transformers rounds the sides and the crop's corner in another way.
+HF_CROP_MODES = ("hf-center", "hf-squash")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +26,7 @@ class Preprocessing:
 
     size: tuple[int, int] | None = None  # height and width; None takes images at their own size
     crop: float = 1.0  # the share of the resized side that the central crop keeps
-    crop_mode: str = "center"  # as in timm
+    crop_mode: str = "center"  # as in timm, or one of HF_CROP_MODES
     interpolation: str = "bilinear"
     channels: int | None = None
     mean: tuple[float, ...] = (0.0,)
@@ -38,6 +43,8 @@ class Preprocessing:
 
 @functools.cache
 def _transform(to: Preprocessing) -> Callable[[Any], Any]:
+    if to.crop_mode in HF_CROP_MODES:
+        return functools.partial(_resize_as_transformers, to)
     from timm.data import create_transform  # slow to import, and most runs resize nothing
 
     assert to.size is not None
@@ -46,6 +53,21 @@ def _transform(to: Preprocessing) -> Callable[[Any], Any]:
     )
     transform.transforms.pop()  # the conversion to a tensor
     return transform
+
+
+def _resize_as_transformers(to: Preprocessing, picture: Any) -> Any:
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
+    if isinstance(picture, Image):
+        return functional.to_pil_image(_resize_as_transformers(to, functional.pil_to_tensor(picture)))
+    assert to.size is not None
+    height, width = to.size
+    sides = [round(side / to.crop) for side in to.size]
+    if to.crop_mode == "hf-center":
+        short, shape = max(sides), picture.shape[-2:]
+        sides = [int(short * side / min(shape)) for side in shape]
+    resized = functional.resize(picture, sides, InterpolationMode(to.interpolation), antialias=True)
+    return functional.crop(resized, (sides[0] - height) // 2, (sides[1] - width) // 2, height, width)
 
 
 def as_size(size: Size | None) -> tuple[int, int] | None:
@@ -57,3 +79,15 @@ def as_size(size: Size | None) -> tuple[int, int] | None:
         raise ShiftplugError(f"size takes one side, or height and width, not {size!r}")
     check_images(1, sides, "size")
     return sides[0], sides[-1]
+
+
+def per_channel(name: str, numbers: Numbers) -> tuple[float, ...]:
+    """Check a "mean" or a "std"."""
+    values = np.asarray(numbers).reshape(-1)
+    if values.dtype.kind not in "uif" or len(values) not in (1, 3) or not np.isfinite(values).all():
+        raise ShiftplugError(f"{name} takes one finite number, or one for each of three channels, not {numbers!r}")
+    if values.max() > 10:  # far above any mean or std of [0, 1] pixels
+        raise ShiftplugError(f"{name} must be on the [0, 1] scale; divide {numbers!r} by 255")
+    if name == "std" and values.min() <= 0:
+        raise ShiftplugError(f"std must be above 0, not {values.min():g}")
+    return tuple(map(float, values))

@@ -16,17 +16,25 @@ from torch import Tensor, nn
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._core.provenance import ModelRecord, ModelSource
-from shiftplug._core.records import fingerprint
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import read_image
 from shiftplug._models.batches import doubt_about, input_channels, naming_wrong_shape
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.compiled import unwrapped
-from shiftplug._models.deployed.network import DeployedNetwork
-from shiftplug._models.deployed.opaque import opaque_format
+from shiftplug._models.deployed.digests import weights_hash
+from shiftplug._models.deployed.endings import output_and_ending
+from shiftplug._models.deployed.kinds import is_exported
+from shiftplug._models.deployed.opaque import (
+    FORWARD_ONLY,
+    opaque_format,
+    require_gradients,
+    require_layers,
+    warn_of_hidden_batch_norm,
+)
+from shiftplug._models.deployed.sealed import SealedNetwork
 from shiftplug._models.features import features_and_logits
-from shiftplug._models.outputs import Ending, OutputForm, says_multi_label
+from shiftplug._models.outputs import OutputForm, says_multi_label
 from shiftplug._models.outputs import as_logits as as_logits
 
 NO_HEAD = "has no classifier head, so it gives features and not logits; choose a fine-tuned model, or add a head"
@@ -55,10 +63,14 @@ class Classifier(nn.Module):
         super().__init__()
         if _is_headless_timm_model(network):
             raise ShiftplugError(f"this timm model {NO_HEAD}")
+        preprocessing, spec = preprocessing or Preprocessing(), type(network).__name__
+        if is_exported(network):
+            network = SealedNetwork(network)
+            fixed = network.takes.preprocessing()
+            preprocessing = replace(preprocessing, size=preprocessing.size or fixed.size, channels=fixed.channels)
         self.network = network
-        preprocessing = preprocessing or Preprocessing()
         self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
-        self.source = source or ModelSource(spec=type(network).__name__)
+        self.source = source or ModelSource(spec=spec)
         if names is not None:
             self.classes, self.class_ids, self.classes_given = names.names, names.ids, names.given
         like = next((t for t in chain(network.parameters(), network.buffers()) if t.is_floating_point()), None)
@@ -97,17 +109,28 @@ class Classifier(nn.Module):
         try:
             for with_graph in (True, False):
                 with suppress(Exception), torch.set_grad_enabled(with_graph):  # the real call reports any fault
-                    output = self._run(images.detach().requires_grad_(with_graph))
-                    return OutputForm.of(output, self._stated_ending())
+                    if self.opaque:
+                        return OutputForm.of(*output_and_ending(self._innermost(), lambda: self._run(images.detach())))
+                    return OutputForm.of(self._run(images.detach().requires_grad_(with_graph)))
             return None
         finally:
             for buffer, value in before:
                 buffer.detach().copy_(value)
 
-    def _stated_ending(self) -> Ending | None:
-        if isinstance(self.network, Classifier):
-            return self.network._stated_ending()
-        return self.network.ending if isinstance(self.network, DeployedNetwork) else None
+    def _innermost(self) -> nn.Module:
+        return self.network._innermost() if isinstance(self.network, Classifier) else self.network
+
+    def require_gradients(self, method: str, instead: str = FORWARD_ONLY) -> None:
+        """In `__init__`, refuse a model that gradients do not pass through. The message advises `instead`."""
+        require_gradients(self.network, method, instead)
+
+    def require_layers(self, method: str, instead: str = FORWARD_ONLY) -> None:
+        """In `__init__`, refuse an opaque model for a `method` that changes or watches its layers."""
+        require_layers(self.network, method, instead)
+
+    def warn_of_hidden_batch_norm(self) -> None:
+        """For a method that wants batch statistics, which it cannot switch on inside a graph."""
+        warn_of_hidden_batch_norm(self.network)
 
     def require_single_label(self, method: str) -> None:
         """In `prepare`, refuse a multi-label model for a `method` that takes the softmax of the logits."""
@@ -152,6 +175,7 @@ class Classifier(nn.Module):
         """From one pass: what the last linear layer is given, (N, width), and the logits, (N, classes)."""
         features, logits = features_and_logits(self, images)
         if features is None:
+            self.require_layers("this method")
             raise ShiftplugError("the model does not end in an nn.Linear layer, so it has no features before one")
         return features.to(logits.dtype), logits
 
@@ -186,11 +210,13 @@ def _channels(network: nn.Module) -> int | None:
     return channels if channels in (1, 3) else None
 
 
-def describe_model(model: nn.Module) -> ModelRecord:
-    """The record of a model, with the hash of the weights that it has now."""
+def describe_model(model: nn.Module, saved: ModelRecord | None = None) -> ModelRecord:
+    """The record of a model, with the hash of the weights that it has now, comparable with a `saved` one."""
+    if type(model).__name__ == "ExportedProgram":
+        raise ShiftplugError("the model must be a torch.nn.Module, not an ExportedProgram; give its .module()")
     if not isinstance(model, nn.Module):
         raise ShiftplugError(f"the model must be a torch.nn.Module, not {type(model).__name__}; see load_model")
     model = unwrapped(model)
     classifier = model if isinstance(model, Classifier) else Classifier(model)
-    weights = (value for value in model.state_dict().values() if isinstance(value, Tensor))
-    return {**classifier.source, "sha256": fingerprint(weights), "preprocessing": asdict(classifier.preprocessing)}
+    digest = weights_hash(model, saved["sha256"] if saved else None)
+    return {**classifier.source, "sha256": digest, "preprocessing": asdict(classifier.preprocessing)}

@@ -5,12 +5,13 @@ import inspect
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """What `torch.compile(model)` was given."""
-    while isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
+    while "_orig_mod" in model._modules and isinstance(inner := model._modules["_orig_mod"], nn.Module):
         model = inner
     return model
 
@@ -19,6 +20,10 @@ def uncompiled_copy(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
     """A deep copy that runs eagerly. `copies` are those that are already made, by `id`."""
     own = copy.deepcopy(unwrapped(model), copies)
     for layer in list(own.modules()):
+        if isinstance(layer, torch.jit.ScriptModule):
+            for weight in layer.parameters(recurse=False):
+                weight.detach_()  # its copy is no leaf, and so could be neither frozen nor trained
+            continue
         for name, child in layer._modules.items():
             layer._modules[name] = child if child is None else unwrapped(child)
         vars(layer).pop("_compiled_call_impl", None)  # left by `layer.compile()`

@@ -1,11 +1,12 @@
 """`load_model`: from a spec to a classifier."""
 
-from collections.abc import Sequence
+import os
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,25 +16,25 @@ from shiftplug._core.provenance import ModelSource
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import gradients_enabled
 from shiftplug._data.class_lists import ClassList
-from shiftplug._data.preprocessing import Preprocessing, Size, as_size
+from shiftplug._data.preprocessing import Numbers, Preprocessing, Size, as_size, per_channel
 from shiftplug._models.checkpoints.fitting import Checkpoint
 from shiftplug._models.class_names import ClassNames, data_set_names, listed_names
 from shiftplug._models.classifier import Classifier
-from shiftplug._models.deployed.onnx_file import load_onnx
+from shiftplug._models.deployed.files import load_file, names_a_file
+from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.features import features_and_logits
+from shiftplug._models.hugging_face.load import build_hugging_face
 from shiftplug._models.robustbench import build_robustbench
 from shiftplug._models.timm import build_timm
 from shiftplug._models.torchvision import build_torchvision
 from shiftplug._models.user import build_user
 
-Numbers = float | Sequence[float]
-
-_LIBRARIES = ("robustbench:", "timm:", "torchvision:")
+_LIBRARIES = ("hf:", "robustbench:", "timm:", "torchvision:")
 _USUAL_SIZES = ((32, 32), (28, 28), (224, 224))
 
 
 def load_model(
-    spec: str,
+    spec: PathLike,
     *,
     checkpoint: PathLike | None = None,
     mean: Numbers | None = None,
@@ -46,7 +47,9 @@ def load_model(
     """Load a classifier, with its preprocessing. A library's model brings its own `mean`, `std` and `size`.
 
     Args:
-        spec: "robustbench:DATASET/NAME", "timm:NAME", "torchvision:NAME", "file.py:factory" or "module:factory".
+        spec: "robustbench:DATASET/NAME", "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory",
+            "module:factory", or the path of an ONNX, `.pt2` or TorchScript file. The last two can run code as they
+            load, so give only files that you trust.
         checkpoint: A file of weights, in place of the library's. No code in it is run.
         mean: What the model subtracts from its input: one number, or one for each channel.
         std: What it then divides by.
@@ -59,29 +62,31 @@ def load_model(
         A module in eval mode, from float images (N, C, H, W) on the [0, 1] scale to logits (N, classes).
         Its `preprocessing` has the values in force, and `preprocess(frame)` reads one image by them.
         `classes` has the name of each output and `class_ids` its wnid; each is None where it is not known.
+        `opaque` is true if it offers only forward passes, as an ONNX file does.
 
     Example:
         >>> model = shiftplug.load_model("nets.py:build", checkpoint="best.pt", mean=0.5, std=0.25)
         >>> model(images).shape, model.preprocessing.std
         (torch.Size([12, 3]), (0.25,))
     """
+    spec = os.fspath(spec)
     place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
-    is_file = spec.lower().endswith(".onnx")
+    is_file = not spec.startswith(_LIBRARIES) and not place.endswith(".py") and names_a_file(spec)
     if not (is_file or (place and name)):
-        libraries = f"robustbench:DATASET/{name or 'NAME'}, timm:{name or 'NAME'}, torchvision:{name or 'NAME'}"
-        examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"{libraries}, FILE.py:FACTORY"
-        raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
-    means, stds, sides = _per_channel("mean", mean), _per_channel("std", std), as_size(size)
-    if stds is not None and min(stds) <= 0:
-        raise ShiftplugError(f"std must be above 0, not {min(stds):g}")
+        _refuse_part_of_spec(spec, name)
+    if is_file and checkpoint is not None:
+        raise ShiftplugError(f"a model given as a file, {spec}, holds its own weights; leave out the checkpoint")
+    means = None if mean is None else per_channel("mean", mean)
+    stds, sides = None if std is None else per_channel("std", std), as_size(size)
     given = None if classes is None else listed_names(classes, given=True)
     if weights is not None and checkpoint is None:
         raise ShiftplugError("weights chooses among the sets of weights in a checkpoint; give the checkpoint too")
     file = None if checkpoint is None else Checkpoint(checkpoint, weights)
 
     with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
+        network: nn.Module
         if is_file:
-            network, own, names = load_onnx(Path(spec).expanduser())
+            network, own, names = load_file(spec)
         elif place == "robustbench":
             if means or stds:
                 raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
@@ -90,14 +95,27 @@ def load_model(
         else:
             network, own, names = _build(place, name, file)
         preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
+        if isinstance(network, DeployedNetwork):
+            _check_against_file(network, preprocessing, normalises=bool(means or stds))
         source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
         if file is not None and file.chosen is not None:
             source["weights"] = file.chosen
         model = Classifier(network, preprocessing, source, given or names).eval()
+        if is_file and not given and model.classes:
+            _drop_names_unless_they_fit(model)
         if given and (outputs := _count_outputs(Classifier(network, preprocessing))):
             model.check_classes(outputs)
         model.checks_next_batch = True
         return model
+
+
+def _drop_names_unless_they_fit(model: Classifier) -> None:
+    assert model.classes is not None
+    outputs = _count_outputs(Classifier(model.network, model.preprocessing))
+    if outputs and max(outputs, 2) != len(model.classes):
+        counts = f"{len(model.classes)} names for {outputs} outputs"
+        warnings.warn(f"the model's metadata on classes is ignored: it has {counts}", stacklevel=1)
+        model.classes = model.class_ids = None
 
 
 @torch.no_grad()
@@ -115,6 +133,8 @@ def _build(place: str, name: str, file: Checkpoint | None) -> tuple[nn.Module, P
     weights = None if file is None else file.weights
     if place in ("timm", "torchvision"):
         network, own, names = (build_timm if place == "timm" else build_torchvision)(name, weights)
+    elif place == "hf":
+        network, own, names = build_hugging_face(name, pretrained=file is None)
     else:
         network, own, names = build_user(place, name), Preprocessing(), ClassNames()
     if file is not None:
@@ -122,12 +142,17 @@ def _build(place: str, name: str, file: Checkpoint | None) -> tuple[nn.Module, P
     return network, own, names
 
 
-def _per_channel(name: str, numbers: Numbers | None) -> tuple[float, ...] | None:
-    if numbers is None:
-        return None
-    values = np.asarray(numbers).reshape(-1)
-    if values.dtype.kind not in "uif" or len(values) not in (1, 3) or not np.isfinite(values).all():
-        raise ShiftplugError(f"{name} takes one finite number, or one for each of three channels, not {numbers!r}")
-    if values.max() > 10:  # far above any mean or std of [0, 1] pixels
-        raise ShiftplugError(f"{name} must be on the [0, 1] scale; divide {numbers!r} by 255")
-    return tuple(map(float, values))
+def _refuse_part_of_spec(spec: str, name: str) -> NoReturn:
+    if os.access(Path(spec, "config.json"), os.F_OK):
+        raise ShiftplugError(f"model {spec!r} is not a whole spec; for a Hugging Face folder, write hf:{spec}")
+    name = name or "NAME"
+    libraries = f"robustbench:DATASET/{name}, timm:{name}, torchvision:{name}, hf:{name}"
+    examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"{libraries}, FILE.onnx, FILE.py:FACTORY"
+    raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
+
+
+def _check_against_file(network: DeployedNetwork, preprocessing: Preprocessing, *, normalises: bool) -> None:
+    if preprocessing.size is not None:
+        network.takes.check_sides(preprocessing.size)
+    if normalises and network.takes.dtype == torch.uint8:
+        raise ShiftplugError("the model takes bytes, and normalises them itself; leave out mean and std")

@@ -50,7 +50,7 @@ class OutputForm:
             step = step.next_functions[0][0]
         name = "" if step is None else step.name().rstrip("0123456789")
         ending, binary = stated or _ENDINGS.get(name, "logits"), output.shape[1] == 1
-        is_part = ending == "softmax" and not binary and bool((output.detach().sum(1) - 1).abs().max() > 0.02)
+        is_part = ending == "softmax" and not binary and _sums_to_less(output.detach(), may_be_bytes=bool(stated))
         return cls("logits" if is_part else ending, binary)  # another softmax would change a part of one
 
     def to_logits(self, output: Tensor) -> Tensor:
@@ -67,6 +67,14 @@ class OutputForm:
             logit = logits[:, 1:] - logits[:, :1]
             return logit if self.ending == "logits" else logit.sigmoid()
         return logits.softmax(1) if self.ending == "softmax" and not self.binary else logits
+
+
+def _sums_to_less(probabilities: Tensor, *, may_be_bytes: bool) -> bool:
+    """A quantised softmax rounds small probabilities to 0, so its sum tells nothing."""
+    steps = (probabilities.float() * levels for levels in (255, 256))
+    if may_be_bytes and any((each - each.round()).abs().max() < 1e-3 for each in steps):
+        return False
+    return bool((probabilities.sum(1) - 1).abs().max() > 0.02)
 
 
 def _log(probabilities: Tensor) -> Tensor:

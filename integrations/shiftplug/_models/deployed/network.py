@@ -1,7 +1,7 @@
 """A network whose input was fixed when it was exported: its batch size, image size, layout and type."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,9 @@ class ImageInput:
         batch, channels, height, width = (shape[index] for index in ((0, 3, 1, 2) if nhwc else range(4)))
         return cls(dtype=dtype, batch=(batch or 1, batch), channels=channels, sides=(height, width), nhwc=nhwc)
 
+    def with_batch(self, fewest: int, most: int | None) -> Self:
+        return replace(self, batch=(fewest, most))
+
     def preprocessing(self) -> Preprocessing:
         height, width = self.sides
         size = (height, width) if height and width else None
@@ -59,11 +62,16 @@ class ImageInput:
 class DeployedNetwork(nn.Module):
     """Takes float NCHW batches of any length, and gives rows of the same type on the same device."""
 
-    format: ClassVar[str]  # follows "this model is"
+    format: str  # follows "this model is"
+    passes_gradients = False
+    like: Tensor  # empty; it shows where `.to()` has put the model
 
-    def __init__(self, takes: ImageInput, ending: Ending | None) -> None:
+    def __init__(self, takes: ImageInput, ending: Ending | None, digest: bytes) -> None:
+        """`ending` is None if a pass can show it. `digest` stands for the weights in the state."""
         super().__init__()
         self.takes, self.ending = takes, ending
+        self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))
+        self.register_buffer("like", torch.empty(0), persistent=False)
 
     def run(self, batch: Tensor) -> Any:
         """The graph's answer to a batch that is just as it `takes` one."""
@@ -74,9 +82,9 @@ class DeployedNetwork(nn.Module):
         batch = images.permute(0, 2, 3, 1) if self.takes.nhwc else images
         if self.takes.dtype == torch.uint8:
             batch = (batch.float() * 255).round().clamp(0, 255)
+        batch, most = batch.to(self.takes.dtype), self.takes.batch[1]
         with without_autocast(images.device):
-            parts = batch.to(self.takes.dtype).split(self.takes.batch[1] or len(batch))
-            return torch.cat([self._rows(part) for part in parts]).to(images)
+            return torch.cat([self._rows(part) for part in (batch.split(most) if most else [batch])]).to(images)
 
     def _rows(self, part: Tensor) -> Tensor:
         missing = max(self.takes.batch[0] - len(part), 0)
@@ -84,7 +92,11 @@ class DeployedNetwork(nn.Module):
         output = self.run(batch)
         if isinstance(output, Tensor) and output.ndim > 2 and output[0].numel() == max(output.shape[1:]):
             output = output.flatten(1)  # (N, classes, 1, 1), from a head that is a convolution
-        return as_logits(output, len(batch))[: len(part)]
+        if len(rows := as_logits(output, len(batch))) != len(batch):
+            raise ShiftplugError(
+                f"the model gave {len(rows)} row(s) for {len(batch)} images; export it with a free batch size"
+            )
+        return rows[: len(part)]
 
     def train(self, mode: bool = True) -> Self:
         """The graph keeps the mode that it was exported in."""

@@ -1,7 +1,10 @@
 """An ONNX file, run by ONNX Runtime on the CPU."""
 
 import hashlib
+import json
 import threading
+from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +15,11 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, short_list
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.class_names import ClassNames
+from shiftplug._models.deployed.digests import file_digest
+from shiftplug._models.deployed.metadata import read_metadata
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.deployed.onnx_graph import ending_of, image_input, scores_output
+from shiftplug._models.hugging_face.load import hugging_face_names, hugging_face_preprocessing
 
 _LARGEST_IN_MEMORY = 2**31 - 2**24  # a protocol buffer holds less than 2 GiB
 
@@ -52,15 +58,15 @@ class _Runtime:
 
 class OnnxNetwork(DeployedNetwork):
     format = "an ONNX file"
+    bgr = False
 
     def __init__(self, graph: Any, model: bytes | str, digest: bytes) -> None:
         (self.input, takes), self.output = image_input(graph), scores_output(graph)
-        super().__init__(takes, ending_of(graph, self.output))
+        super().__init__(takes, ending_of(graph, self.output), digest)
         self.runtime = _Runtime(model)
-        self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))  # stands for the weights
-        self.register_buffer("like", torch.empty(0), persistent=False)  # shows where `.to()` has put the model
 
     def run(self, batch: Tensor) -> Tensor:
+        batch = batch.flip(3 if self.takes.nhwc else 1) if self.bgr else batch
         values = batch.detach().cpu().numpy()
         try:
             return torch.from_numpy(self.runtime.session().run([self.output], {self.input: values})[0])
@@ -84,12 +90,32 @@ def load_onnx(path: Path) -> tuple[OnnxNetwork, Preprocessing, ClassNames]:
         raise ShiftplugError(
             f"it is cut short, or is not ONNX; fetch or export it again ({one_line(error)})"
         ) from error
+    if not model.graph.node:
+        raise ShiftplugError("it is empty, or is not ONNX; fetch or export it again")
     network = OnnxNetwork(model.graph, *_with_weights(model, path))
     try:
         network.runtime.session()
     except Exception as error:
         raise ShiftplugError(f"ONNX Runtime refuses it; upgrade that, or export again ({one_line(error)})") from error
-    return network, network.takes.preprocessing(), ClassNames()
+    texts = {entry.key: entry.value for entry in model.metadata_props}
+    own, names = read_metadata(texts, network.takes.preprocessing())
+    if network.input == "pixel_values" and own.std == Preprocessing().std:
+        own, names = _from_files_beside(path, network, own, names)
+    return network, own, names
+
+
+def _from_files_beside(
+    path: Path, network: OnnxNetwork, own: Preprocessing, names: ClassNames
+) -> tuple[Preprocessing, ClassNames]:
+    """An export of a Hugging Face model leaves its preprocessing and its classes in the model's folder."""
+    folders = [path.parent, *([path.parent.parent] if path.parent.name == "onnx" else [])]
+    folder = next((each for each in folders if (each / "preprocessor_config.json").is_file()), None)
+    if folder is None or network.takes.dtype == torch.uint8:
+        return own, names
+    found, network.bgr = hugging_face_preprocessing(str(folder), network.takes.channels or 3)
+    with suppress(OSError, ValueError, AttributeError):
+        names = hugging_face_names(json.loads((folder / "config.json").read_bytes()).get("id2label"))
+    return replace(found, size=own.size or found.size), names
 
 
 def _with_weights(model: Any, path: Path) -> tuple[bytes | str, bytes]:
@@ -101,11 +127,13 @@ def _with_weights(model: Any, path: Path) -> tuple[bytes | str, bytes]:
     if missing := [file.name for file in files if not file.is_file()]:
         raise ShiftplugError(f"its weights are in {short_list(missing, 3)}; put that beside it")
     if sum(file.stat().st_size for file in (path, *files)) < _LARGEST_IN_MEMORY:
-        load_external_data_for_model(model, str(path.parent))
+        try:
+            load_external_data_for_model(model, str(path.parent))
+        except Exception as error:
+            raise ShiftplugError(f"its file of weights cannot be read; copy it again ({one_line(error)})") from error
         content = model.SerializeToString()
         return content, hashlib.sha256(content).digest()
     digest = hashlib.sha256()
     for file in (path, *files):
-        with file.open("rb") as opened:
-            digest.update(hashlib.file_digest(opened, "sha256").digest())
+        digest.update(file_digest(file))
     return str(path.absolute()), digest.digest()

@@ -1,0 +1,1 @@
+"""Image classifiers of the transformers library."""

@@ -1,0 +1,107 @@
+"""`hf:NAME`: a model from the Hugging Face Hub or a folder. No code from either is ever run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, short_list
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
+from shiftplug._models.hugging_face.processor import measure_processor
+
+_SAME_NAMES = 0.9  # lists of ImageNet's classes differ in a few words
+
+
+def build_hugging_face(name: str, *, pretrained: bool) -> tuple[nn.Module, Preprocessing, ClassNames]:
+    place = _place(name)
+    with _reading(f"hf:{name}") as transformers:
+        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+        if "/" in str(getattr(config, "_attn_implementation", "")):
+            raise ShiftplugError(f"hf:{name} asks for an attention kernel from the Hub, and remote code is never run")
+        if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            raise ShiftplugError(f"hf:{name} is a {config.model_type} model; choose an image classifier")
+        auto = transformers.AutoModelForImageClassification
+        if pretrained:
+            network, found = auto.from_pretrained(
+                place, config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
+            )
+            if missing := sorted(key for key in found["missing_keys"] if not key.endswith("num_batches_tracked")):
+                raise ShiftplugError(
+                    f"hf:{name} has no weights for {short_list(missing, 2)}; choose a fine-tuned image classifier"
+                )
+        else:
+            network = auto.from_config(config, trust_remote_code=False)
+    preprocessing, bgr = hugging_face_preprocessing(name, getattr(config, "num_channels", 3))
+    if bgr:
+        network.register_forward_pre_hook(_to_bgr)
+    return network.float(), preprocessing, hugging_face_names(config.id2label)
+
+
+def hugging_face_preprocessing(name: str, channels: int) -> tuple[Preprocessing, bool]:
+    """That of its image processor, and whether it then puts the channels in the order BGR."""
+    place = _place(name)
+    with _reading(f"the image processor of hf:{name}") as transformers:
+        processor = transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+        return measure_processor(processor, channels)
+
+
+def hugging_face_names(id2label: dict[Any, str] | None) -> ClassNames:
+    """With wnids if they are ImageNet's. `LABEL_0` and the like are what transformers makes up."""
+    if not id2label or all(str(label).startswith("LABEL_") for label in id2label.values()):
+        return ClassNames()
+    try:
+        own = listed_names(id2label, given=False)
+    except ShiftplugError:  # gaps are allowed there, and the model is of use without names
+        return ClassNames()
+    names = own.names or []
+    background = names[:1] if len(names) == 1001 else []  # as in models that came from TensorFlow
+    imagenet = imagenet_names(len(names) - len(background))
+    if own.ids or not (imagenet.names and imagenet.ids):
+        return own
+    pairs = zip(names[len(background) :], imagenet.names, strict=True)
+    same = sum(name.partition(",")[0].replace("_", " ").lower() == other.lower() for name, other in pairs)
+    return ClassNames(names, background + imagenet.ids) if same >= _SAME_NAMES * len(names) else own
+
+
+def _to_bgr(network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs[0].flip(1), *inputs[1:]
+
+
+def _place(name: str) -> str:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return str(folder)
+    if folder.exists() or name.startswith((".", "/", "~")):
+        raise ShiftplugError(f"hf:{name} is not a folder; give the one that save_pretrained wrote, or a Hub name")
+    return name
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[Any]:
+    """Gives transformers, quietened: it would print a table of the keys that it did not load."""
+    if not find_spec("transformers"):
+        raise ShiftplugError(f'{what} needs transformers: pip install "shiftplug[hf]"')
+    import transformers
+
+    log = transformers.utils.logging
+    verbosity = log.get_verbosity()
+    log.set_verbosity_error()
+    try:
+        yield transformers
+    except Exception as error:
+        if isinstance(error, ShiftplugError) or memory_failure(error):
+            raise
+        if "trust_remote_code" in str(error):
+            raise ShiftplugError(
+                f"{what} needs code from its repository, which is never run; if you trust it, "
+                "load it in a function of your own, and give that as FILE.py:FACTORY"
+            ) from error
+        raise ShiftplugError(
+            f"cannot load {what}; check its name, its files and the network ({one_line(error)})"
+        ) from error
+    finally:
+        log.set_verbosity(verbosity)

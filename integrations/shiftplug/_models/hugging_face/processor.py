@@ -1,0 +1,74 @@
+"""Turns an image processor into a `Preprocessing`, by trying it: each kind reads its settings in its own way."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from shiftplug._data.preprocessing import HF_CROP_MODES, Preprocessing
+
+_LARGEST_DIFFERENCE = 1 / 255  # on average; Pillow and torchvision round differently
+
+
+def measure_processor(processor: Any, channels: int) -> tuple[Preprocessing, bool]:
+    """What gives the same pixels as `processor`, and whether that then reverses the channels."""
+    mode = "L" if channels == 1 else "RGB"
+
+    def process(image: Image.Image) -> Tensor:
+        return processor(images=image.convert(mode), return_tensors="pt")["pixel_values"][0].double()
+
+    def process_colour(colour: str) -> Tensor:
+        pixels = process(Image.new("RGB", (64, 64), colour))
+        return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
+
+    black = process_colour("black")
+    std = 1 / (process_colour("white") - black)
+    mean = -black * std
+    bgr = int((process_colour("red") * std + mean).argmax()) == 2
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(301, 418, 3), dtype=np.uint8)).convert(mode)
+    wanted = process(noise) * std.view(-1, 1, 1) + mean.view(-1, 1, 1)
+    if bgr:
+        wanted, mean, std = wanted.flip(0), mean.flip(0), std.flip(0)
+
+    def difference(candidate: Preprocessing) -> float:
+        pixels = torch.from_numpy(np.atleast_3d(np.array(candidate.resize(noise)))).permute(2, 0, 1)
+        return float((pixels / 255 - wanted).abs().mean())
+
+    plain = Preprocessing(channels=len(mean), mean=_rounded(mean), std=_rounded(std))
+    if wanted.shape[1:] == noise.size[::-1]:  # it resizes nothing
+        return plain, bgr
+    best = min(_candidates(processor, replace(plain, size=(wanted.shape[1], wanted.shape[2]))), key=difference)
+    if difference(best) > _LARGEST_DIFFERENCE:
+        warnings.warn(
+            f"{type(processor).__name__} resizes images in a way that is not known here, so the model gets slightly "
+            "other pixels; for the same ones, resize the images yourself",
+            stacklevel=1,
+        )
+    return best, bgr
+
+
+def _rounded(values: Tensor) -> tuple[float, ...]:
+    return tuple(float(f"{value + 0.0:.6g}") for value in values.tolist())
+
+
+def _candidates(processor: Any, base: Preprocessing) -> Iterator[Preprocessing]:
+    assert base.size is not None
+    if config := getattr(processor, "data_config", None):  # it wraps timm's
+        yield replace(
+            base, crop=config["crop_pct"], crop_mode=config["crop_mode"], interpolation=config["interpolation"]
+        )
+    size, height = dict(getattr(processor, "size", None) or {}), base.size[0]
+    side = size.get("shortest_edge") or size.get("height") or height
+    resample = getattr(processor, "resample", 2)
+    name = Image.Resampling(resample).name if isinstance(resample, int) else resample.name
+    # The side before the crop. ConvNeXt's and PoolFormer's have a `crop_pct`, and LeViT's a fixed one.
+    for resized in (side, int(side / (getattr(processor, "crop_pct", None) or 1)), int(side * 256 / 224), height):
+        for mode in HF_CROP_MODES:
+            for interpolation in dict.fromkeys((name.lower(), "bicubic")):
+                if interpolation in ("nearest", "bilinear", "bicubic") and resized >= height:
+                    yield replace(base, crop=height / resized, crop_mode=mode, interpolation=interpolation)
