@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from shiftplug import ShiftplugError
-
 Watch = Callable[[int, Tensor], None]  # a layer's index, and its features with the channels second
 
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**24  # input values in one pass
@@ -56,21 +54,21 @@ class Backbone:
 
     The watched layers are the BatchNorm layers. In a model that has none they are the convolutions and linear layers,
     whose outputs are what BatchNorm would be given.
+    With `logits_only`, or if it has none of those either, no layer is watched.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, logits_only: bool = False) -> None:
         self.model = model
         self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.running_mean is not None]
-        self.layers: list[Any] = [*self.norms] or [m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-        if not self.layers:
-            raise ShiftplugError("vdp-plus finds no BatchNorm, Conv2d or Linear layer to watch; is the model scripted?")
+        modules = [] if logits_only else list(model.modules())
+        self.norms = [m for m in modules if isinstance(m, _BatchNorm) and m.running_mean is not None]
+        self.layers: list[Any] = [*self.norms] or [m for m in modules if isinstance(m, nn.Conv2d | nn.Linear)]
         self.widths = [layer.num_features if self.norms else len(layer.weight) for layer in self.layers]
 
     def stored(self) -> Tensor:
         """BatchNorm's own statistics. Without it, those of standardised features."""
         if not self.norms:
-            return torch.tensor([[0.0], [1.0]]).repeat(1, sum(self.widths)).to(self.layers[0].weight.device)
+            return torch.tensor([[0.0], [1.0]]).repeat(1, sum(self.widths)).to(self._device)
         means, variances = [m.running_mean for m in self.layers], [m.running_var for m in self.layers]
         return torch.stack([torch.cat(means), torch.cat(variances)]).float()
 
@@ -94,6 +92,8 @@ class Backbone:
 
     def measure(self, images: Tensor, unmeasured: Tensor, from_depth: float = 0) -> tuple[Tensor, Tensor]:
         """The logits, and the statistics of the images. Layers before `from_depth` keep those of `unmeasured`."""
+        if not self.layers:
+            return _unmasked(self._run(images)), unmeasured
         found, depths = list(unmeasured.split(self.widths, dim=1)), self.depths()
 
         def note(index: int, features: Tensor) -> None:
@@ -125,6 +125,10 @@ class Backbone:
         """Of each watched layer, from 0 to 1."""
         return [(index + 0.5) / len(self.layers) for index in range(len(self.layers))]
 
+    @property
+    def _device(self) -> torch.device:
+        return self.model.get_buffer("mean").device
+
     def _run(self, images: Tensor) -> Tensor:
         with self._autocast():
             return self.model(images.to(self.model.get_buffer("mean")))
@@ -132,7 +136,7 @@ class Backbone:
     @contextmanager
     def autocast_model_only(self) -> Iterator[None]:
         """Keeps a host's autocast for the model alone: half precision would add noise for the prompt to amplify."""
-        kind = self.layers[0].running_mean.device.type if self.norms else self.layers[0].weight.device.type
+        kind = self._device.type
         outer = self._autocast
         self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         try:

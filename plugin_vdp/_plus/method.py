@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from plugin_vdp._plus.backbone import Backbone
-from plugin_vdp._plus.learning.alignment import Alignment
 from plugin_vdp._plus.learning.classes import are_varied
+from plugin_vdp._plus.learning.forward_only import ForwardLearner
 from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
 from plugin_vdp._plus.learning.stages import Domain, Settled
 from plugin_vdp._plus.memory import Memory
@@ -71,17 +71,20 @@ class VDPPlus(Method, seed_globals=False):
         given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
         checked = check_options(Options, given | options)
         super().__init__(model, seed=seed)
-        self.options, self.backbone = checked, Backbone(self.model)
+        self.options = checked
+        self.backbone = Backbone(self.model, logits_only=self.model.opaque or checked.without == "gradients")
         self.provenance |= {"method": "vdp-plus", "options": self._recorded()}
         self.register_constant("reference", self._source_statistics)
 
     @torch.no_grad()
     def _source_statistics(self) -> Tensor:
+        if not self.backbone.layers:  # the logits need no reference
+            return self.backbone.stored()
         if self.options.calibrate is None:
             if not self.backbone.norms:
                 raise ShiftplugError(
                     "vdp-plus needs the statistics of the source data, and this model has no BatchNorm to hold them; "
-                    "give the option calibrate a few dozen clean images"
+                    "give the option calibrate a few dozen clean images, or give without=gradients"
                 )
             return self.backbone.stored()
         try:
@@ -142,8 +145,8 @@ class VDPPlus(Method, seed_globals=False):
         return logits, memory.with_predictions(logits[batch.distinct])
 
     def _learner(self, memory: Memory) -> Learner:
-        alignment = Alignment.of(self.backbone, self.reference.float())
-        return Learner(self.backbone, alignment, self.options, self.preset, memory.agnostic, self.generator)
+        kind = Learner if self.backbone.layers else ForwardLearner
+        return kind(self.backbone, self.reference.float(), self.options, self.preset, memory.agnostic, self.generator)
 
     def _answer(self, memory: Memory, numbers: Tensor, images: Tensor) -> Tensor:
         """One pass for each image. Those under the model's own statistics go through it together."""

@@ -22,6 +22,7 @@ Part = Literal[
     "statistics",
     "blend",
     "guard",
+    "gradients",
 ]
 
 
@@ -54,10 +55,11 @@ class Preset:
     window: int
     search: int  # that a repair is tried on
     step: int  # in a gradient step
+    probes: int  # in a step by finite differences
     compare: int  # that the guard judges on, and that statistics are measured on
 
 
 PRESETS = {
-    "cifar": Preset(lr=0.2, window=32, search=16, step=14, compare=64),
-    "imagenet": Preset(lr=0.07, window=16, search=12, step=4, compare=32),
+    "cifar": Preset(lr=0.2, window=32, search=16, step=14, probes=48, compare=64),
+    "imagenet": Preset(lr=0.07, window=16, search=12, step=4, probes=8, compare=32),
 }

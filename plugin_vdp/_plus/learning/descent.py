@@ -67,7 +67,11 @@ class Descent:
         squares, directions = (each.to(gradients.device) for each in torch.linalg.eigh(second_moments))
         sizes = squares.clamp(min=0).sqrt() + _DAMPING * squares.mean().sqrt() + 1e-12
         gradient = clipped.mean(0) + 2 * _WEIGHT_DECAY * (self.theta - self.start.theta)
-        rate = _STEP_SCALE * lr * (1 - _DECAY * self.steps / steps)
-        theta = self.theta - rate * free * (directions @ (gradient @ directions / sizes))
+        step = -_STEP_SCALE * lr * free * (directions @ (gradient @ directions / sizes))
+        return replace(self.moved(step, steps), gradients=gradients)
+
+    def moved(self, step: Tensor, steps: int) -> "Descent":
+        """After the next of `steps` steps, which grow shorter."""
+        theta = self.theta + (1 - _DECAY * self.steps / steps) * step
         average = self.average.lerp(theta, 1 / max(self.steps + 1 - steps // 2, 1))
-        return Descent(self.start, self.steps + 1, theta, average, self.statistics, gradients, theta.new_empty(0))
+        return replace(self, steps=self.steps + 1, theta=theta, average=average, pending=theta.new_empty(0))

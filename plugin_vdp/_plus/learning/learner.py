@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -61,11 +62,15 @@ def sample_size(domain: Domain, preset: Preset) -> int:
 @dataclass(frozen=True)
 class Learner:
     backbone: Backbone
-    alignment: Alignment
+    reference: Tensor  # the statistics of the source data
     options: Options
     preset: Preset
     agnostic: Tensor  # the domain-agnostic prompt
     generator: torch.Generator
+
+    @cached_property
+    def alignment(self) -> Alignment:
+        return Alignment.of(self.backbone, self.reference)
 
     def share_out(self, domains: list[Domain], budget: int) -> list[Domain]:
         """The domains after at most `budget` passes of one image through the model.
@@ -104,7 +109,7 @@ class Learner:
         if len(last.logits) < len(stage.images):
             last, cost = self._continued(last, stage.images, budget)
             finished = len(last.logits) == len(stage.images)
-            if finished and kept and guard.gain(last, kept[-1], self.alignment) < _least_gain(last, kept[-1]):
+            if finished and kept and self._gain(last, kept[-1]) < _least_gain(last, kept[-1]):
                 return replace(domain, stage=replace(stage, trials=tuple(kept))), cost
             return replace(domain, stage=replace(stage, trials=(*kept, last))), cost
 
@@ -137,11 +142,15 @@ class Learner:
         images = sample[torch.randperm(len(sample), generator=self.generator)[:count]]
         descent = descent.with_gradients(images, size, self.backbone, self.alignment)
         if len(descent.pending) >= size:
-            free = torch.ones_like(descent.theta)
-            for name in FAMILIES.get(self.options.without or "", ()):
-                split(free)[name].zero_()
-            descent = descent.stepped(self.preset.lr, self.options.steps, free)
+            descent = descent.stepped(self.preset.lr, self.options.steps, self._free(descent.theta))
         return replace(domain, stage=self._learning_or_next(descent, sample)), _GRADIENT_COST * len(images)
+
+    def _free(self, theta: Tensor) -> Tensor:
+        """1 for each number that may be learned."""
+        free = torch.ones_like(theta)
+        for name in FAMILIES.get(self.options.without or "", ()):
+            split(free)[name].zero_()
+        return free
 
     def _learning_or_next(self, descent: Descent, sample: Tensor) -> Learning | Comparing:
         if descent.steps < self.options.steps:
@@ -159,7 +168,7 @@ class Learner:
 
         if len(trials) > 1 and self.options.steps and self.options.without != "guard":
             *others, learned = trials
-            trials = trials if guard.predicts_better(learned.logits, self._winner(others).logits) else others
+            trials = trials if self._has_learned(learned, self._winner(others)) else others
         winner = self._winner(trials)
         domain = self._answering_with(domain, winner)
         varied = classes.may_cover_the_classes(winner.logits)
@@ -197,7 +206,7 @@ class Learner:
     def _continued(self, trial: Trial, images: Tensor, budget: int) -> tuple[Trial, int]:
         """`trial` after the next few of `images`, and their number."""
         images = _next_images(trial, images, budget)
-        logits, statistics = self.backbone.measure(trial.prompt(images), self.alignment.reference, MIN_DEPTH)
+        logits, statistics = self.backbone.measure(trial.prompt(images), self.reference, MIN_DEPTH)
         if len(trial.logits):
             statistics = pooled(trial.statistics, statistics, len(images) / (len(trial.logits) + len(images)))
         return Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()])), len(images)
@@ -207,8 +216,17 @@ class Learner:
         plain, *others = trials
         if self.options.without == "guard":
             return trials[-1]
-        allowed = [trial for trial in others if guard.is_clearly_better(trial, plain, self.alignment)]
-        return max(allowed, key=lambda trial: guard.gain(trial, plain, self.alignment), default=plain)
+        allowed = [trial for trial in others if self._is_clearly_better(trial, plain)]
+        return max(allowed, key=lambda trial: self._gain(trial, plain), default=plain)
+
+    def _gain(self, trial: Trial, over: Trial) -> float:
+        return guard.gain(trial, over, self.alignment)
+
+    def _is_clearly_better(self, trial: Trial, plain: Trial) -> bool:
+        return guard.is_clearly_better(trial, plain, self.alignment)
+
+    def _has_learned(self, learned: Trial, searched: Trial) -> bool:
+        return guard.predicts_better(learned.logits, searched.logits)
 
     @staticmethod
     def _answering_with(domain: Domain, trial: Trial) -> Domain:

@@ -1,0 +1,108 @@
+"""Learning from the logits alone, for a model that has no gradients and whose layers cannot be seen.
+
+The stages are the same. Prompts are judged by `differences`, and a step follows finite differences of those.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus.backbone import chunk_size
+from plugin_vdp._plus.learning import guard
+from plugin_vdp._plus.learning.classes import centred_logits
+from plugin_vdp._plus.learning.descent import Descent
+from plugin_vdp._plus.learning.guard import Trial
+from plugin_vdp._plus.learning.learner import Learner, Progress
+from plugin_vdp._plus.learning.stages import Domain
+from plugin_vdp._plus.prompt.transform import Adjustment, split
+
+_CERTAINTY_WEIGHT, _SPREAD_WEIGHT, _SIZE_WEIGHT = 8.0, 2.0, 2.0
+_MARGIN = 0.2  # of the gain that leaves the plain input, beyond two standard errors
+_MAX_CERTAINTY_LOSS = 0.005  # a prompt that scatters one class spreads the logits too, but leaves the model less sure
+_USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
+_PROBE = 0.7  # the length of a finite difference, in the units of `directions`. Shorter ones drown in int8's rounding
+_STEP_SCALE = 3.0  # a step's length for each unit of `lr`
+_RECENT_LOGITS = 64  # rows, which give the mean that a few new ones are spread about
+
+_FINE = torch.tensor([0.0, 1, 1, 1])
+# The noise of finite differences grows with the number of directions, so only these ten are searched.
+_DIRECTIONS = (
+    ("contrast", [0.7]),
+    ("bands", [0, 0, 0.5, 1, 0.5, 0]),
+    ("bands", [0, 0, 0, 0, 1, 0.5]),
+    ("bands", [0, 0, 0, 0, 0, 2]),
+    ("saturation", [1]),
+    ("colour bands", [0, 0, 0, 0.7, 1.4, 2]),
+    ("grid", (_FINE - _FINE[:, None]).flatten().tolist()),  # across against down, as for motion blur
+    ("grid", (_FINE * _FINE[:, None]).flatten().tolist()),  # diagonal
+    ("offset", [1]),
+    ("frame", [0.5]),
+)
+
+
+def directions(theta: Tensor) -> Tensor:
+    """A row like `theta` for each direction. Each changes an image by about as much."""
+    rows = theta.new_zeros(len(_DIRECTIONS), len(theta))
+    for row, (name, values) in zip(rows, _DIRECTIONS, strict=True):
+        split(row)[name].copy_(theta.new_tensor(values))
+    return rows
+
+
+def differences(logits: Tensor, over: Tensor, means: tuple[Tensor, Tensor]) -> Tensor:
+    """For each image, how much better its `logits` are than those `over`. No term asks that the classes be even.
+
+    Better logits are surer, larger, and further from the mean of their kind, which `means` has for each of the two.
+    A shifted image excites a model's features less, and all such images alike.
+    """
+    pair = torch.stack([centred_logits(logits), centred_logits(over)])
+    spread, size = (pair - torch.stack(means)[:, None]).square().mean(2), pair.square().mean(2)
+    unsure = guard.uncertainty(torch.cat([logits, over])).view(2, -1)
+    scores = (
+        _SPREAD_WEIGHT * spread / (spread.mean() + 1e-12)
+        + _SIZE_WEIGHT * size / (size.mean() + 1e-12)
+        - _CERTAINTY_WEIGHT * unsure
+    )
+    return scores[0] - scores[1]
+
+
+def least_gain(logits: Tensor, over: Tensor, errors: float) -> float:
+    """The mean of `differences`, less that many standard errors."""
+    gains = differences(logits, over, (centred_logits(logits).mean(0), centred_logits(over).mean(0)))
+    squares = float((gains - gains.mean()).square().sum()) + _USUAL_WEIGHT * _USUAL_DEVIATION**2
+    return float(gains.mean()) - errors * math.sqrt(squares / (len(gains) - 1 + _USUAL_WEIGHT) / len(gains))
+
+
+@dataclass(frozen=True)
+class ForwardLearner(Learner):
+    """Of its `Descent`, `pending` has a row of slopes for each image, and `statistics` has the latest logits."""
+
+    def _gain(self, trial: Trial, over: Trial) -> float:
+        return least_gain(trial.logits, over.logits, errors=0.5)
+
+    def _is_clearly_better(self, trial: Trial, plain: Trial) -> bool:
+        as_sure = guard.certainty_gain(trial.logits, plain.logits) > -_MAX_CERTAINTY_LOSS
+        return as_sure and least_gain(trial.logits, plain.logits, errors=2) > _MARGIN
+
+    def _has_learned(self, learned: Trial, searched: Trial) -> bool:
+        return least_gain(learned.logits, searched.logits, errors=1) > 0
+
+    def _learn(self, domain: Domain, descent: Descent, budget: int) -> Progress:
+        """Each image is shown under the prompt moved both ways along a random direction of its own."""
+        sample, size = domain.members.images, self.preset.probes
+        count = min(size - len(descent.pending), budget // 2, chunk_size(sample))
+        repaired = descent.start.repair(sample[torch.randperm(len(sample), generator=self.generator)[:count]])
+        axes = directions(descent.theta) * self._free(descent.theta)
+        signs = (2.0 * torch.randint(2, (len(repaired), len(axes)), generator=self.generator) - 1).to(axes)
+        moves = _PROBE / math.sqrt(len(axes)) * signs @ axes
+        both = torch.cat([repaired, repaired])
+        prompted = Adjustment.of(both, descent.theta + torch.cat([moves, -moves]), descent.start.mean)(both)
+        logits = self.backbone.measure(prompted, self.reference)[0].float()
+        recent = torch.cat([descent.statistics, centred_logits(logits)])[-max(_RECENT_LOGITS, len(logits)) :]
+        slopes = differences(logits[: len(signs)], logits[len(signs) :], (recent.mean(0),) * 2)[:, None] * signs
+        descent = replace(descent, statistics=recent, pending=torch.cat([descent.pending, slopes]))
+        if len(descent.pending) >= size:
+            direction = descent.pending.mean(0) / (descent.pending.square().mean().sqrt() + 1e-12)
+            descent = descent.moved(_STEP_SCALE * self.preset.lr * direction @ axes, self.options.steps)
+        return replace(domain, stage=self._learning_or_next(descent, sample)), len(both)
