@@ -91,7 +91,9 @@ class VDP(Method, seed_globals=False):
         super().__init__(model, seed=seed)
         self.options = checked
         self.provenance |= {"method": "vdp", "options": asdict(checked)}
+        self.model.require_gradients("vdp", instead="vdp-plus or source")
         if checked.statistics == "batch":
+            self.model.warn_of_hidden_batch_norm()
             use_batch_statistics(self.model)
 
     def prepare(self, shape: tuple[int, int, int]) -> None:

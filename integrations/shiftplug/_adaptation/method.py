@@ -164,7 +164,7 @@ class Method(LearnedState, nn.Module):
         """
         with read_tensors(path, FORMAT, VERSION, ["provenance"]) as (learned, fields), ExitStack() as stack:
             saved = fields["provenance"]
-            _check_same_model(saved["model"], describe_model(model))
+            _check_same_model(saved["model"], describe_model(model, saved["model"]))
             owner = saved.get("owner", "").partition(" ")[0]
             build = partial(adapt, f"{owner}:{saved['method']}".lstrip(":")) if cls is Method else cls
             stack.callback(_being_loaded.reset, _being_loaded.set(learned))

@@ -26,7 +26,12 @@ def evaluate(
     *,
     method: Annotated[str, _text("NAMES", "Methods to compare, such as source,norm,vdp.")],
     model: Annotated[
-        str, _text("SPEC", "robustbench:DATASET/NAME, timm:NAME, torchvision:NAME, FILE.py:FACTORY or MODULE:FACTORY.")
+        str,
+        _text(
+            "SPEC",
+            "An ONNX, .pt2 or TorchScript file, hf:NAME, robustbench:DATASET/NAME, timm:NAME, torchvision:NAME, "
+            "FILE.py:FACTORY or MODULE:FACTORY.",
+        ),
     ],
     checkpoint: Annotated[Path | None, _text("FILE", "The model's weights.")] = None,
     weights: Annotated[str | None, _text("NAME", "Which of a checkpoint's sets of weights, such as ema.")] = None,
@@ -90,7 +95,7 @@ def evaluate(
     _reports.check_picture(prompt_plot)
     if save_state == arguments.STDOUT:
         raise ShiftplugError("--save-state takes the name of a file, not '-'")
-    written, read = [*outputs.paths, prompt_plot], [checkpoint, classes, data, labels, model.rpartition(":")[0]]
+    written, read = [*outputs.paths, prompt_plot], [checkpoint, classes, data, labels, model, model.rpartition(":")[0]]
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 

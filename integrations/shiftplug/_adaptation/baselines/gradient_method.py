@@ -36,10 +36,13 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
         self.given = self.options_type(**options)
         use_batch_statistics(self.model)
         if not self.trainable(self.model):
+            self.model.require_layers(type(self).__name__)
             raise ShiftplugError(
                 f"{type(self).__name__} has nothing to train: it needs BatchNorm, LayerNorm or GroupNorm layers "
                 "with affine weights, and this model has none; choose a method that leaves the weights alone"
             )
+        self.model.require_gradients(type(self).__name__)
+        self.model.warn_of_hidden_batch_norm()
         for parameter in self.trainable(self.model):
             parameter.requires_grad_()
 

@@ -13,4 +13,5 @@ class Norm(Method, seed_globals=False):
     def __init__(self, model: nn.Module, *, seed: int = 0) -> None:
         super().__init__(model, seed=seed)
         if not use_batch_statistics(self.model):
+            self.model.require_layers("norm")
             raise ShiftplugError("norm needs BatchNorm layers, and this model has none; choose another method")
