@@ -21,6 +21,7 @@ from plugin_vdp._plus.prompt.transform import Adjustment, split
 _CERTAINTY_WEIGHT, _SPREAD_WEIGHT, _SIZE_WEIGHT = 8.0, 2.0, 2.0
 _MARGIN = 0.2  # of the gain that leaves the plain input, beyond two standard errors
 _MAX_CERTAINTY_LOSS = 0.005  # a prompt that scatters one class spreads the logits too, but leaves the model less sure
+_MIN_CERTAINTY_GAIN, _LARGE_GAIN = 0.015, 1.0  # a learned prompt needs one of the two
 _USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
 _PROBE = 0.7  # the length of a finite difference, in the units of `directions`. Shorter ones drown in int8's rounding
 _STEP_SCALE = 3.0  # a step's length for each unit of `lr`
@@ -86,7 +87,9 @@ class ForwardLearner(Learner):
         return as_sure and least_gain(trial.logits, plain.logits, errors=2) > _MARGIN
 
     def _has_learned(self, learned: Trial, searched: Trial) -> bool:
-        return least_gain(learned.logits, searched.logits, errors=1) > 0
+        """More contrast makes logits larger whether or not it helps, so a small gain must also be one in certainty."""
+        surer = guard.certainty_gain(learned.logits, searched.logits) > _MIN_CERTAINTY_GAIN
+        return least_gain(learned.logits, searched.logits, errors=1) > (0 if surer else _LARGE_GAIN)
 
     def _learn(self, domain: Domain, descent: Descent, budget: int) -> Progress:
         """Each image is shown under the prompt moved both ways along a random direction of its own."""
