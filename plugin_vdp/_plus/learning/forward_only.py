@@ -19,7 +19,7 @@ from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.prompt.transform import Adjustment, split
 
 _CERTAINTY_WEIGHT, _SPREAD_WEIGHT, _SIZE_WEIGHT = 8.0, 2.0, 2.0
-_MARGIN = 0.2  # of the gain that leaves the plain input, beyond two standard errors
+_MARGIN, _MARGIN_ERRORS = 0.1, 1.5  # the gain that leaves the plain input, beyond that many standard errors
 _MAX_CERTAINTY_LOSS = 0.005  # a prompt that scatters one class spreads the logits too, but leaves the model less sure
 _MIN_CERTAINTY_GAIN, _LARGE_GAIN = 0.015, 1.0  # a learned prompt needs one of the two
 _USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
@@ -84,7 +84,7 @@ class ForwardLearner(Learner):
 
     def _is_clearly_better(self, trial: Trial, plain: Trial) -> bool:
         as_sure = guard.certainty_gain(trial.logits, plain.logits) > -_MAX_CERTAINTY_LOSS
-        return as_sure and least_gain(trial.logits, plain.logits, errors=2) > _MARGIN
+        return as_sure and least_gain(trial.logits, plain.logits, _MARGIN_ERRORS) > _MARGIN
 
     def _has_learned(self, learned: Trial, searched: Trial) -> bool:
         """More contrast makes logits larger whether or not it helps, so a small gain must also be one in certainty."""
