@@ -1,0 +1,1 @@
+"""Frames without labels, one at a time: from folders, videos and any iterable."""

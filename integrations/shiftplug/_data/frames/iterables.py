@@ -1,0 +1,134 @@
+"""The frames in whatever a caller passes: a path, or an iterable of images, batches, pairs or dicts."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError, one_line, short_list
+from shiftplug._data.arrays import as_images
+from shiftplug._data.frames.frame import Frame, Place, UnreadableFrame, unreadable
+from shiftplug._data.frames.paths import ImageFiles, Playlist
+from shiftplug._data.image_set import as_float
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.readers.deep_pixels import Range, as_eight_bits
+from shiftplug._data.readers.image_files import as_bytes
+from shiftplug._data.spellings import FILE_COLUMNS, IMAGE_ENDINGS, best_columns, ending
+
+_IMAGE_KEYS = ({"pixelvalues"}, FILE_COLUMNS[1], {"frame", "frames"}, FILE_COLUMNS[0])
+_ARRAYS = (Tensor, np.ndarray)
+
+
+def frames_in(given: Any, to: Preprocessing, pixel_range: Range | None = None) -> Iterator[Frame]:
+    """A path is checked now. Nothing is taken from an iterable before it is needed."""
+    if isinstance(given, str | os.PathLike):
+        given = Playlist([given], pixel_range)
+    if isinstance(given, Playlist):
+        return given.frames(to)
+    if isinstance(given, tuple) and len(given) == 2 and _is_batch(given[0]) and not _is_image(given[1]):
+        given = given[0]  # (images, labels)
+    if isinstance(given, Image.Image) or (isinstance(given, _ARRAYS) and _is_image(given) and not _is_batch(given)):
+        given = [given]
+    if isinstance(given, Mapping) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise ShiftplugError(f"frames must be a path or an iterable of images, not a {type(given).__name__}")
+    return _frames(given, to, pixel_range)
+
+
+def _frames(items: Any, to: Preprocessing, pixel_range: Range | None) -> Iterator[Frame]:
+    if not isinstance(items, Iterable) and hasattr(items, "__len__"):  # a Dataset need not raise IndexError
+        items = map(items.__getitem__, range(len(items)))
+    number = 0
+    for item in items:
+        images, batched = _images_in(item)
+        for place, image in enumerate(images, start=1):
+            for frame in _frames_of(image, number, to, pixel_range):
+                yield replace(frame, ends_batch=place == len(images)) if batched else frame
+            number += 1
+
+
+def _frames_of(image: Any, number: int, to: Preprocessing, pixel_range: Range | None) -> Iterable[Frame]:
+    if image is None:  # as a camera's driver gives for a frame that it lost
+        return [unreadable(None, number, f"cannot read frame {number}: it is None")]
+    if not isinstance(image, str | os.PathLike):
+        return [Frame(Place(None, number), partial(_pixels, image, f"frame {number}", to, pixel_range))]
+    if ending((path := Path(image)).name) in IMAGE_ENDINGS and "://" not in str(image):
+        return ImageFiles(path.parent, [path.name], pixel_range, number).frames(to)
+    return Playlist([image], pixel_range).frames(to)
+
+
+def _is_batch(item: Any) -> bool:
+    if not isinstance(item, _ARRAYS):
+        return False
+    return item.ndim == 4 or (item.ndim == 3 and item.shape[0] not in (1, 3) and item.shape[2] not in (1, 3, 4))
+
+
+def _is_image(item: Any) -> bool:
+    """Or a batch of them. Text counts only if it names an image file, since a label may be text too."""
+    if isinstance(item, str):
+        return ending(item) in IMAGE_ENDINGS
+    return isinstance(item, Image.Image | os.PathLike) or (isinstance(item, _ARRAYS) and item.ndim >= 2)
+
+
+def _images_in(item: Any) -> tuple[Any, bool]:
+    """The images of one item, and whether they are a batch. Labels are dropped here."""
+    if isinstance(item, Mapping):
+        keys = [str(key) for key, value in item.items() if not isinstance(value, Number)]
+        if len(found := best_columns(keys, _IMAGE_KEYS)) != 1:
+            raise ShiftplugError(f"a frame has the keys {short_list(map(str, item))}; call its image 'image'")
+        return _images_in(item[found[0]])
+    if isinstance(item, tuple | list) and item:
+        if all(_is_image(each) and not _is_batch(each) for each in item) and len(set(map(_axes, item))) == 1:
+            return item, len(item) > 1
+        return _images_in(item[0])
+    if _is_batch(item):
+        return item, True
+    if item is None or isinstance(item, str) or _is_image(item):
+        return [item], False
+    got = f"has the shape {tuple(item.shape)}" if isinstance(item, _ARRAYS) else f"is a {type(item).__name__}"
+    raise ShiftplugError(f"a frame {got}; give a path, a PIL image, an RGB array, a CHW tensor, or a batch of them")
+
+
+def _axes(image: Any) -> int | None:
+    return getattr(image, "ndim", None)
+
+
+def _pixels(image: Any, name: str, to: Preprocessing, pixel_range: Range | None) -> Tensor:
+    if isinstance(image, _ARRAYS):
+        values = _channels_last(image)
+        if pixel_range is not None and values.dtype != np.uint8:
+            image = as_eight_bits(values, pixel_range)
+        elif values.dtype == np.uint8 and values.shape[2:] in ((), (3,), (4,)):
+            image = Image.fromarray(values)
+        else:
+            return _from_numbers(values, name, to)
+    try:
+        return as_float(as_bytes(image, to) if pixel_range is None else as_bytes(image, to, lambda _: pixel_range))
+    except OSError as error:  # Pillow decodes a file only now
+        raise UnreadableFrame(f"cannot read {name}: {one_line(error)}") from error
+
+
+def _channels_last(image: Any) -> np.ndarray[Any, Any]:
+    """HWC, or HW for one channel."""
+    first = image.ndim == 3 and image.shape[0] in (1, 3) and (isinstance(image, Tensor) or image.shape[2] > 4)
+    if isinstance(image, Tensor):
+        image = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
+    values = image.transpose(1, 2, 0) if first else image
+    return values[..., 0] if values.shape[2:] == (1,) else values
+
+
+def _from_numbers(values: np.ndarray[Any, Any], name: str, to: Preprocessing) -> Tensor:
+    """Floats are not rounded to bytes."""
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise UnreadableFrame(f"cannot read {name}: it has pixels that are NaN or infinite")
+    images = to.resize(as_float(as_images(values[None], name)))
+    if to.channels == 1 and images.shape[1] == 3:
+        return torch.tensordot(torch.tensor([0.299, 0.587, 0.114]), images[0], 1)[None]  # as Pillow does
+    return images[0].expand(to.channels or -1, -1, -1).clone()  # the caller may fill its buffer again

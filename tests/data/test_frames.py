@@ -1,0 +1,209 @@
+"""Frames without labels: videos, folders and iterables as people have them."""
+
+import sys
+import wave
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
+
+from shiftplug import ShiftplugError
+from shiftplug._data.frames.batches import batches_of
+from shiftplug._data.frames.iterables import frames_in
+from shiftplug._data.frames.paths import Playlist
+from shiftplug._data.preprocessing import Preprocessing
+from support import assert_same
+from videos import as_arrays, camera, write_video
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def read(given, size=None, pixel_range=None, **to):
+    """The batches, the places, and what was skipped."""
+    skipped = []
+    batches = list(batches_of(frames_in(given, Preprocessing(**to), pixel_range), size, skipped.append))
+    return [batch.images for batch in batches], [p for batch in batches for p in batch.places], list(map(str, skipped))
+
+
+def assert_near(batches, images):
+    assert torch.cat(batches).shape == images.shape
+    assert (torch.cat(batches) - images).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels"),
+    [
+        ("a.mp4", "libx264", "yuv420p"),
+        ("10:30 bits.mkv", "libx264", "yuv420p10le"),
+        ("a.avi", "mjpeg", "yuvj420p"),
+        ("a.ts", "libx264", "yuv420p"),
+        ("a.h264", "libx264", "yuv420p"),
+    ],
+)
+def test_a_video_gives_its_frames_and_their_times(name, codec, pixels):
+    batches, places, skipped = read(write_video(Path(name).absolute(), camera(6), codec, pixels).name)
+    assert_near(batches, camera(6))
+    assert ([(p.file, p.number) for p in places], skipped) == ([(name, n) for n in range(6)], [])
+    if name != "a.h264":  # it stores no times
+        assert [p.seconds for p in places] == pytest.approx([n / 10 for n in range(6)])
+
+
+def test_a_grey_video_suits_either_kind_of_model():
+    grey = camera(3)[:, :1]
+    write_video("a.mkv", grey.expand(-1, 3, -1, -1), "ffv1", "gray")
+    assert_near(read("a.mkv", channels=1)[0], grey)
+    assert_near(read("a.mkv", channels=3)[0], grey.expand(-1, 3, -1, -1))
+
+
+@pytest.mark.parametrize("degrees", [90, -90, 180])
+def test_a_phones_video_is_turned_upright(degrees):
+    images = camera(2)[:, :, :16]
+    assert_near(read(write_video("a.mp4", images, rotation=degrees))[0], images.rot90(degrees // 90, (2, 3)))
+
+
+def test_wide_pixels_are_made_square():
+    assert read(write_video("a.mp4", camera(2), aspect=Fraction(2)))[0][0].shape == (2, 3, 32, 64)
+
+
+def test_a_variable_frame_rate_keeps_its_times():
+    _, places, skipped = read(write_video("a.mp4", camera(4), times=[0, 40, 2000, 5500]))
+    assert ([p.seconds for p in places], skipped) == (pytest.approx([0, 0.04, 2, 5.5]), [])
+
+
+def test_a_change_of_size_ends_the_batch_or_is_resized_away():
+    parts = [Path(write_video(f"{side}.h264", camera(3, side))).read_bytes() for side in (32, 48)]
+    Path("both.h264").write_bytes(b"".join(parts))
+    assert [tuple(batch.shape) for batch in read("both.h264")[0]] == [(3, 3, 32, 32), (3, 3, 48, 48)]
+    assert [len(batch) for batch in batches_at("both.h264", (16, 16))] == [6]
+
+
+def batches_at(given, size):
+    return [batch.images for batch in batches_of(frames_in(given, Preprocessing(size=size)), None, print)]
+
+
+def test_a_damaged_packet_is_skipped_and_later_frames_keep_their_numbers():
+    content = bytearray(Path(write_video("a.mp4", camera(20))).read_bytes())
+    with av.open("a.mp4") as container:
+        start, size = [(packet.pos, packet.size) for packet in container.demux()][9]
+    content[start : start + size] = b"\xff" * size
+    Path("a.mp4").write_bytes(content)
+    _, places, (why,) = read("a.mp4")
+    assert why.startswith("cannot read frame 9 of a.mp4: it is damaged")
+    assert [(p.number, round(10 * p.seconds)) for p in places] == [(n, n) for n in range(20) if n != 9]
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {})])
+def test_a_cut_file_gives_what_it_has_and_says_so(name, options):
+    content = Path(write_video(name, camera(60), **options)).read_bytes()
+    Path(name).write_bytes(content[: len(content) // 2])
+    _, places, skipped = read(name)
+    assert 15 < len(places) < 35
+    assert "of the 6.0 s that it states; it may be cut" in skipped[-1]
+
+
+def test_what_is_no_video_is_refused_at_once(monkeypatch):
+    Path("cut.mp4").write_bytes(Path(write_video("a.mp4", camera(20))).read_bytes()[:2000])
+    with wave.open("sound.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(800))
+    Path("notes.txt").write_text("a line of text\n" * 200)
+    Path("set.npz").touch()
+    Path("empty").mkdir()
+    for name, why in {
+        "cut.mp4": "has no index",
+        "sound.wav": "has no video stream",
+        "notes.txt": "give a video, an image or a folder",
+        "set.npz": "holds arrays",
+        "empty": "has no images or videos",
+        "absent.mp4": "does not exist",
+        "rtsp://localhost/camera": "a URL is not a file",
+    }.items():
+        with pytest.raises(ShiftplugError, match=why):
+            Playlist([name])
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ShiftplugError, match=r'pip install "shiftplug\[video\]"'):
+        Playlist(["a.mp4"])
+
+
+def test_folders_and_videos_play_in_natural_order():
+    for folder in ("stills", "clips"):
+        Path(folder).mkdir()
+    for number in (10, 2, 1):
+        Image.new("RGB", (32, 32)).save(f"stills/{number}.png")
+        write_video(f"clips/part{number}.mp4", camera(1))
+    Path("stills/3.png").write_text("not an image")
+    Path("stills/.hidden.png").touch()
+    _, places, (why,) = read(Playlist(["stills", "clips"]))
+    stills = [("stills/1.png", 0), ("stills/2.png", 1), ("stills/10.png", 3)]
+    assert [(p.file, p.number) for p in places] == stills + [(f"clips/part{n}.mp4", 0) for n in (1, 2, 10)]
+    assert "stills/3.png" in why
+
+
+def test_deep_images_share_one_range_or_are_refused():
+    Path("deep").mkdir()
+    for number, value in enumerate((800, 4000)):
+        Image.fromarray(np.full((4, 4), value, np.uint16)).save(f"deep/{number}.png")
+    with pytest.raises(ShiftplugError, match="--pixel-range 0,4095"):
+        read("deep")
+    assert read("deep", pixel_range=(0, 4000))[0][0][:, 0, 0, 0].tolist() == pytest.approx([0.2, 1])
+    assert read([np.full((4, 4), 800, np.uint16)], pixel_range=(0, 4000))[0][0].max() == pytest.approx(0.2)
+
+
+IMAGES = (255 * camera(6, 8)).round() / 255
+LABELS = torch.arange(6)
+
+
+def saved():
+    for number, array in enumerate(as_arrays(IMAGES)):
+        Image.fromarray(array).save(f"{number}.png")
+        yield f"{number}.png"
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (saved, [6]),
+        (lambda: [(path, "a cat") for path in saved()], [6]),
+        (lambda: map(Image.fromarray, as_arrays(IMAGES)), [6]),
+        (lambda: as_arrays(IMAGES), [6]),
+        (lambda: np.stack(as_arrays(IMAGES)), [6]),
+        (lambda: IMAGES, [6]),
+        (lambda: (255 * IMAGES).round().byte(), [6]),
+        (lambda: (IMAGES, LABELS), [6]),
+        (lambda: IMAGES.split(4), [4, 2]),
+        (lambda: [as_arrays(part) for part in IMAGES.split(2)], [2, 2, 2]),
+        (lambda: TensorDataset(IMAGES, LABELS), [6]),
+        (lambda: DataLoader(TensorDataset(IMAGES, LABELS), 4), [4, 2]),
+        (lambda: DataLoader([{"image": image, "label": 1, "frame": 3} for image in IMAGES], 5), [5, 1]),
+        (lambda: DataLoader([(path, 1) for path in saved()], 3), [3, 3]),
+    ],
+)
+def test_any_iterable_gives_the_same_frames(make, sizes):
+    batches, places, _ = read(make())
+    assert_same(torch.cat(batches), IMAGES)
+    assert (list(map(len, batches)), [p.number for p in places]) == (sizes, list(range(6)))
+    assert list(map(len, read(make(), 5)[0])) == [5, 1]
+
+
+def test_a_camera_may_lose_a_frame_and_fill_one_buffer_again():
+    def capture():
+        buffer = torch.empty(3, 8, 8)
+        for value in (0.25, None, torch.nan, 0.5):
+            yield value and buffer.fill_(value)
+
+    (batch,), places, skipped = read(capture())
+    assert (batch.mean((1, 2, 3)).tolist(), [p.number for p in places], len(skipped)) == ([0.25, 0.5], [0, 3], 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "why"),
+    [(3, "not a int"), ([3], "a frame is a int"), ([{"x": IMAGES}], "call its image"), (IMAGES - 2, "normalised")],
+)
+def test_what_is_no_frame_is_refused(given, why):
+    with pytest.raises(ShiftplugError, match=why):
+        read(given)
