@@ -1,0 +1,1 @@
+"""The drift report: how the input changed, and what the method did about it."""

@@ -1,0 +1,76 @@
+"""Evidence without labels that adapting helps: whether two views of a frame get the same answer.
+
+`benchmarks/label_free_evidence.py` chose it among others, set `MARGIN`, and measured `RELIABILITY`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+Verdict = Literal["helps", "harms", "unclear", "unchanged", "too little"]
+
+MARGIN = 0.03
+RELIABILITY = ""
+
+_MIN_FRAMES, _MIN_SHOTS = 64, 8  # a little under the least that was measured
+_FEW_CHANGED = 0.01
+
+
+def second_view(images: Tensor) -> Tensor:
+    """Mirrored, and a little enlarged. Interpolating would also smooth noise, which is the method's job."""
+    height, width = images.shape[2:]
+    top, left = height // 16, width // 16
+    cropped = images[:, :, top : height - top, left : width - left].flip(3)
+    return F.interpolate(cropped, (height, width), mode="nearest-exact")
+
+
+@dataclass(frozen=True)
+class Answers:
+    """To one frame, and to its second view."""
+
+    label: int
+    source_label: int
+    view_label: int
+    source_view_label: int
+
+
+@dataclass
+class Agreement:
+    agreed: int = 0
+    first: dict[int, int] = field(default_factory=dict)  # how often each class was the answer
+    second: dict[int, int] = field(default_factory=dict)
+
+    def add(self, first: int, second: int) -> None:
+        self.agreed += first == second
+        self.first[first], self.second[second] = self.first.get(first, 0) + 1, self.second.get(second, 0) + 1
+
+    @property
+    def kappa(self) -> float:
+        """Cohen's: 1 if the two always agree, and 0 if no more often than by chance, as a constant answer does."""
+        frames = sum(self.first.values())
+        chance = sum(count * self.second.get(label, 0) for label, count in self.first.items()) / frames**2
+        return (self.agreed / frames - chance) / (1 - chance) if chance < 1 else 0.0
+
+
+@dataclass
+class Evidence:
+    frames: int = 0
+    changed: int = 0  # answers that differ from the untouched model's
+    method: Agreement = field(default_factory=Agreement)
+    source: Agreement = field(default_factory=Agreement)
+
+    def add(self, answers: Answers) -> None:
+        self.frames, self.changed = self.frames + 1, self.changed + (answers.label != answers.source_label)
+        self.method.add(answers.label, answers.view_label)
+        self.source.add(answers.source_label, answers.source_view_label)
+
+    def verdict(self, shots: float) -> Verdict:
+        """`shots` is how many different things the frames show."""
+        if self.changed <= _FEW_CHANGED * self.frames:
+            return "unchanged"
+        if self.frames < _MIN_FRAMES or shots < _MIN_SHOTS:
+            return "too little"
+        gain = self.method.kappa - self.source.kappa
+        return "helps" if gain >= MARGIN else "harms" if gain <= -MARGIN else "unclear"

@@ -1,0 +1,123 @@
+"""Finds the frame at which the input changed, from the frames' measures alone. No method is asked."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shiftplug._reports.drift.measures import LEAST_CHANGES, MEASURES, USUAL_DEVIATIONS
+
+MIN_FRAMES = 16  # that a change must last
+
+_SAME_SHOT = 0.8  # the least correlation between the thumbnails of one frame and the next
+_FLAT = 1e-3  # a thumbnail with less contrast than this is like any other such one
+_STANDARD_ERRORS, _OF_ONE_SHOT = 4.0, 3.0  # a change needs the first; and the second more, since odd scenes are common
+
+Rows = NDArray[np.float64]
+
+
+def find_cuts(images: Tensor, last: Sequence[float]) -> tuple[list[bool], list[float]]:
+    """Whether each image shows something else than the one before, and the thumbnail to give as `last` next time."""
+    small = F.adaptive_avg_pool2d(images.float().mean(1), 8).flatten(1)
+    thumbnails = F.normalize(F.pad(small - small.mean(1, keepdim=True), (0, 1), value=_FLAT))
+    earlier = thumbnails.roll(1, 0)
+    earlier[0] = thumbnails.new_tensor(last or 0)
+    return ((thumbnails * earlier).sum(1) < _SAME_SHOT).tolist(), thumbnails[-1].tolist()
+
+
+def _zeros() -> list[float]:
+    return [0.0] * len(MEASURES)
+
+
+@dataclass
+class Totals:
+    """Of the measures of some frames. A shot is the frames between two cuts, and is one image's worth of evidence."""
+
+    frames: int = 0
+    sums: list[float] = field(default_factory=_zeros)
+    squares: list[float] = field(default_factory=_zeros)
+    squared_lengths: int = 0  # of the shots
+    shot_frames: int = 0  # of the last shot
+    shot_sums: list[float] = field(default_factory=_zeros)
+
+    def plus(self, rows: Rows, cuts: NDArray[np.bool_]) -> "Totals":
+        if not len(rows):
+            return copy.copy(self)
+        lengths = np.bincount(cuts.cumsum())
+        last = rows[-lengths[-1] :].sum(0) + (0 if cuts.any() else np.array(self.shot_sums))
+        lengths[0] += self.shot_frames
+        return Totals(
+            self.frames + len(rows),
+            (self.sums + rows.sum(0)).tolist(),
+            (self.squares + np.square(rows).sum(0)).tolist(),
+            self.squared_lengths - self.shot_frames**2 + int(np.square(lengths).sum()),
+            int(lengths[-1]),
+            last.tolist(),
+        )
+
+    @property
+    def mean(self) -> Rows:
+        return np.array(self.sums) / self.frames
+
+    @property
+    def shots(self) -> float:
+        """As many shots of equal length would tell the mean as well."""
+        return self.frames**2 / self.squared_lengths
+
+    def standard_errors_to(self, other: "Totals") -> Rows:
+        deviation = np.sqrt(
+            np.maximum(np.array(self.squares) / self.frames - self.mean**2, np.square(USUAL_DEVIATIONS))
+        )
+        return np.abs(other.mean - self.mean) / (deviation * math.sqrt(1 / self.shots + 1 / other.shots))
+
+
+@dataclass(frozen=True)
+class Shift:
+    row: int  # the first after the change
+    before: list[float]
+    after: list[float]
+    within_shot: bool  # so the scene is the same, and the change is exactly that from `before` to `after`
+
+
+def find_shift(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
+    """Among `rows`, which follow the frames of `earlier`."""
+    return _within_shot(earlier, rows, cuts) or _across_shots(earlier, rows, cuts)
+
+
+def _within_shot(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
+    """While the camera shows one thing, any change that is worth a word is a shift."""
+    start = int(np.flatnonzero(cuts)[-1]) if cuts.any() else 0
+    frames, sums = (0, _zeros()) if cuts.any() else (earlier.shot_frames, earlier.shot_sums)
+    found = _best_split(frames, sums, rows[start:])
+    return found and Shift(start + found.row, found.before, found.after, within_shot=True)
+
+
+def _across_shots(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
+    """Otherwise it must be more than a change of subject could explain."""
+    if (found := _best_split(earlier.frames, earlier.sums, rows)) is None:
+        return None
+    before, after = (
+        earlier.plus(rows[: found.row], cuts[: found.row]),
+        Totals().plus(rows[found.row :], cuts[found.row :]),
+    )
+    needed = _STANDARD_ERRORS + _OF_ONE_SHOT / min(before.shots, after.shots)
+    large = np.abs(after.mean - before.mean) >= LEAST_CHANGES
+    return found if (large & (before.standard_errors_to(after) > needed)).any() else None
+
+
+def _best_split(frames: int, sums: Sequence[float], rows: Rows) -> Shift | None:
+    """The split that leaves the least squared error, if its change is large and has lasted. `frames` come first."""
+    if len(rows) < MIN_FRAMES:
+        return None
+    ahead = rows[::-1].cumsum(0)[::-1]
+    after_count, before_count = np.arange(len(rows), 0, -1), frames + np.arange(len(rows))
+    before, after = (np.array(sums) + ahead[0] - ahead) / before_count.clip(1)[:, None], ahead / after_count[:, None]
+    row = int((np.square((after - before) / USUAL_DEVIATIONS).sum(1) * before_count * after_count).argmax())
+    if min(before_count[row], after_count[row]) < MIN_FRAMES or (np.abs(after - before)[row] < LEAST_CHANGES).all():
+        return None
+    return Shift(row, before[row].tolist(), after[row].tolist(), within_shot=False)

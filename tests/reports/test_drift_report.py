@@ -1,0 +1,190 @@
+"""The drift report: its words, its shifts, its evidence, and the page in a browser."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn.metrics import cohen_kappa_score
+from torchvision.transforms.v2.functional import gaussian_blur
+
+import shiftplug
+from shiftplug._data.frames.frame import Place
+from shiftplug._reports.drift import log as logs
+from shiftplug._reports.drift.evidence import Agreement, Answers, Evidence
+from shiftplug._reports.drift.measures import describe_change, measure
+from shiftplug._reports.drift.page import Subject, shifts_in_words, write_page
+from shiftplug._reports.drift.timeline import FrameTimes
+from support import scenes
+from videos import camera
+
+pytestmark = pytest.mark.usefixtures("here")
+
+CHANGES = {
+    "": lambda x: 0.9 * x.flip(3),
+    "three times darker": lambda x: x / 3,
+    "half as bright": lambda x: x / 2,
+    "three times darker, and noisy": lambda x: x / 3 + 0.03 * torch.randn_like(x),
+    "noisy": lambda x: torch.where(torch.rand_like(x) < 0.05, torch.rand_like(x).round(), x),
+    "blurred": lambda x: gaussian_blur(x, 9, 2.0),
+    "lower in contrast": lambda x: x.lerp(x.mean((1, 2, 3), keepdim=True), 0.7),
+    "bluer": lambda x: x * torch.tensor([0.8, 1, 1.2]).view(3, 1, 1),
+    "without colour": lambda x: x.mean(1, keepdim=True),
+}
+
+
+def words(before, after):
+    return describe_change(*(measure(images.clamp(0, 1)).mean(0).tolist() for images in (before, after)))
+
+
+@pytest.fixture(scope="module")
+def photographs(reference):
+    return shiftplug.load_data(reference("cifar10"), split="test").batch(torch.arange(1200))
+
+
+@pytest.mark.parametrize("expected", CHANGES)
+def test_a_known_change_is_said_in_words(photographs, expected):
+    assert words(photographs[:100], CHANGES[expected](photographs[:100])) == expected
+
+
+def test_the_way_back_is_said_too(photographs):
+    back = [words(CHANGES[name](photographs[:100]), photographs[:100]) for name in list(CHANGES)[3:]]
+    assert back == [
+        "three times brighter, and less noisy",
+        "less noisy",
+        "sharper",
+        "higher in contrast",
+        "redder",
+        "in colour",
+    ]
+
+
+def logged(images, name="cam.mp4", batch_size=7, log=None):
+    """Ten frames a second."""
+    log = log or logs.DriftLog()
+    for batch in images.split(batch_size):
+        places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
+        answers = [Answers(p.number % 2, 0, p.number % 2, 1) for p in places]
+        log.add(
+            places, batch, answers, {"method": 0.01}, prompted=(2 * batch).clamp(0, 1), summary=name, method_shifts=0
+        )
+    return log
+
+
+def lit(images, *levels):
+    return images * torch.tensor([level for level, count in levels for _ in range(count)]).view(-1, 1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ([(1, 100)], []),
+        ([(1, 45), (1 / 3, 55)], ["shift 1 at 0:04.5: three times darker"]),
+        ([(1, 45), (0.3, 3), (1, 52)], []),
+        ([(1, 30), (0.5, 35), (1, 35)], ["shift 1 at 0:03.0: half as bright", "shift 2 at 0:06.5: twice as bright"]),
+    ],
+)
+def test_a_shift_is_placed_at_its_frame_and_a_flicker_is_none(levels, expected):
+    assert shifts_in_words(logged(lit(camera(100), *levels))) == expected
+
+
+def test_a_fade_is_one_shift():
+    fade = [(1, 40), *((4 ** (-n / 30), 1) for n in range(30)), (0.25, 50)]
+    (part,) = logged(lit(camera(120), *fade)).finished().parts[1:]
+    assert (40 <= part.start <= 60, part.change) == (True, "four times darker")
+
+
+@pytest.mark.parametrize("length", [1, 24])
+def test_a_change_of_subject_is_no_shift_but_a_change_of_light_is(photographs, length):
+    frames = (
+        photographs.repeat_interleave(length, 0)[:1200]
+        if length == 1
+        else photographs[:50].repeat_interleave(length, 0)
+    )
+    assert shifts_in_words(logged(frames, batch_size=50)) == []
+    dark = logged(lit(frames, (1, 600), (1 / 3, 600)), batch_size=50)
+    assert shifts_in_words(dark) == ["shift 1 at 1:00.0: three times darker"]
+
+
+def test_the_log_and_the_page_do_not_grow(monkeypatch):
+    monkeypatch.setattr(logs, "MAX_PARTS", 4)
+    period, log, sizes = lit(camera(240, 8), (1, 120), (0.3, 120)), None, []
+    for _ in range(2):
+        log = logged(period.repeat(8, 1, 1, 1), batch_size=120, log=log)
+        sizes.append(len(json.dumps(asdict(log))))
+    write_page(log, Subject("", "mine", "net", [], True, 0), "a.html")
+    page = Path("a.html").read_text()
+    assert sizes[1] < 1.05 * sizes[0]
+    assert (page.count('class="shift"'), page.count("<section"), "<h1>31 shifts" in page) == (31, 4, True)
+
+
+def test_percentiles_come_from_a_histogram():
+    times = FrameTimes()
+    for milliseconds in range(1, 201):
+        times.add(4 * milliseconds / 1000, 4)
+    found = times.mean, times.percentile(50), times.percentile(99), times.worst
+    assert found == pytest.approx((0.1005, 0.1, 0.198, 0.2), rel=0.015)
+
+
+def test_kappa_is_cohens():
+    first, agreement = torch.randint(4, (200,)), Agreement()
+    second = torch.where(torch.rand(200) < 0.6, first, torch.randint(5, (200,)))
+    for pair in zip(first.tolist(), second.tolist(), strict=True):
+        agreement.add(*pair)
+    assert agreement.kappa == pytest.approx(cohen_kappa_score(first, second))
+
+
+def test_a_verdict_needs_changed_answers_and_several_scenes():
+    def verdict(answers, shots=100):
+        evidence = Evidence()
+        for n in range(100):
+            evidence.add(Answers(*answers(n % 4)))
+        return evidence.verdict(shots)
+
+    assert verdict(lambda n: (n, 0, n, 0)) == "helps"  # a constant answer agrees with itself only by chance
+    assert verdict(lambda n: (0, n, 0, n)) == "harms"
+    assert verdict(lambda n: (n, 3 - n, n, 3 - n)) == "unclear"
+    assert verdict(lambda n: (n, n, n, 0)) == "unchanged"
+    assert verdict(lambda n: (n, 0, n, 0), shots=1) == "too little"
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (20, 1, 2, 5), (20, 3, 8, 300)])
+def test_black_frames_of_any_shape_get_a_page(shape):
+    write_page(logged(torch.zeros(shape)), Subject("", "mine", "net", [], False, 0), "a.html")
+    page = Path("a.html").read_text()
+    assert ("<h1>No shift" in page, "nan" in page, "Adapting" in page) == (True, False, False)
+
+
+@pytest.fixture
+def browser():
+    if (program := shutil.which("chromium")) is None:
+        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--no-first-run", *offline])
+
+
+def test_the_page_in_a_browser(browser):
+    name = '<script>document.title = "ran"</script>&amp;{{ 1 + 1 }}"' + "x" * 200 + "\udce9"
+    log = logged(lit(torch.cat([scenes(80, side=32)[0], camera(120)]), (1, 150), (1 / 3, 50)), name)
+    write_page(log, Subject(name, "mine", name, [name, name], True, 2), "a.html")
+    page, events, address = browser.new_page(), [], Path("a.html").absolute().as_uri()
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto(address)
+    assert (events, page.locator("script").count()) == ([address], 0)
+    assert page.title() == f"Drift report: {name[:-1]}\\xe9"
+    assert page.inner_text("h1") == "One shift, at 0:15.0: three times darker"
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 4
+    for width in (1200, 360):
+        page.set_viewport_size({"width": width, "height": 600})
+        chart, mark = (page.locator(selector).bounding_box() for selector in (".chart", ".shift"))
+        assert (mark["x"] - chart["x"]) / chart["width"] == pytest.approx(0.75, abs=0.01)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.click("a.number")
+    assert "At 0:15.0: three times darker" in page.inner_text(":target h3")
