@@ -19,6 +19,7 @@ __all__ = [
     "load_data",
     "load_domains",
     "load_model",
+    "predict",
     "provide",
     "score",
     "sharded",

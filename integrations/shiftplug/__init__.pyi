@@ -3,6 +3,7 @@ from ._adaptation.evaluation.domains import load_domains as load_domains
 from ._adaptation.evaluation.online import evaluate as evaluate
 from ._adaptation.method import Method as Method
 from ._adaptation.method import adapt as adapt
+from ._adaptation.prediction.online import predict as predict
 from ._condensation.class_images import ClassImages as ClassImages
 from ._condensation.processes import sharded as sharded
 from ._condensation.provide import Run as Run

@@ -11,7 +11,19 @@ import typer
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.text import printable
-from shiftplug.cli import _check, _condense, _demo, _evaluate, _export, _host, _inspect, _plugins, _report, _score
+from shiftplug.cli import (
+    _check,
+    _condense,
+    _demo,
+    _evaluate,
+    _export,
+    _host,
+    _inspect,
+    _plugins,
+    _predict,
+    _report,
+    _score,
+)
 from shiftplug.cli._arguments import holding_outputs
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +32,7 @@ for command in (
     _plugins.plugins,
     _inspect.inspect,
     _evaluate.evaluate,
+    _predict.predict,
     _report.report,
     _condense.condense,
     _score.score,

@@ -12,7 +12,7 @@ from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.comparison import compare
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli import _data, _reports
+from shiftplug.cli import _data, _model, _reports
 from shiftplug.cli._output import note, progress_bar
 
 MAX_RUNS = 10_000
@@ -25,14 +25,12 @@ def _text(metavar: str, help: str) -> Any:
 def evaluate(
     *,
     method: Annotated[str, _text("NAMES", "Methods to compare, such as source,norm,vdp.")],
-    model: Annotated[
-        str, _text("SPEC", "robustbench:DATASET/NAME, timm:NAME, torchvision:NAME, FILE.py:FACTORY or MODULE:FACTORY.")
-    ],
-    checkpoint: Annotated[Path | None, _text("FILE", "The model's weights.")] = None,
-    weights: Annotated[str | None, _text("NAME", "Which of a checkpoint's sets of weights, such as ema.")] = None,
-    classes: Annotated[Path | None, _text("FILE", "The model's classes, one a line, in its outputs' order.")] = None,
-    mean: Annotated[str | None, _text("R,G,B", "The mean that the model expects.")] = None,
-    std: Annotated[str | None, _text("R,G,B", "The deviation that it expects.")] = None,
+    model: _model.Model,
+    checkpoint: _model.Checkpoint = None,
+    weights: _model.Weights = None,
+    classes: _model.Classes = None,
+    mean: _model.Mean = None,
+    std: _model.Std = None,
     size: arguments.Size = None,
     data: Annotated[
         str, _text("NAME_OR_PATH", "cifar10-c, cifar100-c, imagenet-c, a folder of domains, or one clean set.")
@@ -64,8 +62,8 @@ def evaluate(
     seed: arguments.Seed = 0,
     seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Run N seeds, counting up from --seed.")] = 1,
     device: arguments.Device = None,
-    load_state: Annotated[Path | None, _text("FILE", "Continue the method that --save-state saved.")] = None,
-    save_state: Annotated[Path | None, _text("FILE", "Save the adapted method.")] = None,
+    load_state: _model.LoadState = None,
+    save_state: _model.SaveState = None,
     json_file: arguments.Json = None,
     csv: _reports.Csv = None,
     markdown: _reports.Markdown = None,
@@ -80,17 +78,13 @@ def evaluate(
     names = arguments.names("--method", method)
     entries = [registry().select("method", name) for name in names]
     sweeps = sweep_options(entries, option, most=MAX_RUNS)
-    preprocessing = {
-        "mean": arguments.numbers("--mean", mean, float),
-        "std": arguments.numbers("--std", std, float),
-        "size": arguments.numbers("--size", size, int),
-    }
+    preprocessing = _model.preprocessing(mean, std, size)
     reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     _reports.check_picture(prompt_plot)
     if save_state == arguments.STDOUT:
         raise ShiftplugError("--save-state takes the name of a file, not '-'")
-    written, read = [*outputs.paths, prompt_plot], [checkpoint, classes, data, labels, model.rpartition(":")[0]]
+    written, read = [*outputs.paths, prompt_plot], [*_model.files(model, checkpoint, classes), data, labels]
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
 

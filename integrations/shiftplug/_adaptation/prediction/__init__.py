@@ -1,0 +1,1 @@
+"""Predicting on frames that have no labels."""

@@ -1,0 +1,75 @@
+"""`predict`: a row for each frame of a stream that has no labels."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from shiftplug._adaptation.method import Method, is_method
+from shiftplug._adaptation.prediction.predictor import Predictor, Row
+from shiftplug._core.errors import whole_number
+from shiftplug._core.files import PathLike, check_writable
+from shiftplug._core.runtime import choose_device
+from shiftplug._data.frames.iterables import frames_in
+from shiftplug._data.parts import ReadOptions
+from shiftplug._reports.drift.log import DriftLog
+from shiftplug._reports.drift.page import write_page
+
+
+def predict(
+    method: Method,
+    frames: PathLike | Iterable[Any],
+    *,
+    batch_size: int | None = None,
+    limit: int | None = None,
+    report: PathLike | None = None,
+    model: nn.Module | None = None,
+    pixel_range: Sequence[float] | None = None,
+    device: str | torch.device | None = None,
+) -> Iterator[Row]:
+    """Answer each frame of a stream that has no labels, and adapt to it. Frames are read as you loop over the result.
+
+    The method goes on from its present state, and is left adapted. An unreadable frame is skipped, with a warning.
+
+    Args:
+        method: What `adapt` returned.
+        frames: The path of a video, an image or a folder; or any iterable, such as a DataLoader or an endless
+            generator. Its items are paths, PIL images, RGB arrays, CHW tensors, batches of those, or pairs or dicts
+            that hold them. Labels are ignored. Frames are resized as `model.preprocessing` asks.
+        batch_size: Frames that are answered together. Left out, 16; but frames that come in batches stay in them.
+        limit: The most frames to take.
+        report: Where to write the drift report, an HTML page, when the loop ends.
+        model: The untouched model, for `source_label`. Left out, it is rebuilt from the method's copy.
+        pixel_range: The values of black and white, for images that are not bytes, such as (0, 4095).
+        device: Where to move the method. Left out, it stays where it is.
+
+    Returns:
+        An iterator of dicts, each with "file", "frame", "label", "class", "confidence", "source_label" and "domain".
+
+    Example:
+        >>> rows = list(shiftplug.predict(shiftplug.adapt("norm", model), "photos/test/bee"))
+        >>> len(rows), rows[1]["file"], rows[1]["frame"]
+        (4, 'photos/test/bee/004.png', 1)
+    """
+    batch_size = None if batch_size is None else whole_number("batch size", batch_size)
+    limit = None if limit is None else whole_number("limit", limit)
+    if report is not None:
+        check_writable(report)
+    if device is not None and is_method(method):
+        method.to(choose_device(device))
+    predictor = Predictor(method, model, None if report is None else DriftLog())
+    stream = frames_in(frames, predictor.preprocessing, ReadOptions(pixel_range=pixel_range).black_and_white)
+
+    def rows() -> Iterator[Row]:
+        try:
+            for batch in predictor.batches(islice(stream, limit), batch_size):
+                yield from predictor.answer(batch)
+        finally:
+            if report is not None and predictor.log is not None and predictor.log.frames:
+                name = str(frames) if isinstance(frames, str | os.PathLike) else ""
+                write_page(predictor.log, predictor.subject(name), report)
+
+    return rows()

@@ -1,0 +1,40 @@
+"""The flags that name a model and say how it is fed. Every command that loads one shares them."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shiftplug.cli._arguments import numbers
+
+Model = Annotated[
+    str,
+    typer.Option(
+        metavar="SPEC", help="robustbench:DATASET/NAME, timm:NAME, torchvision:NAME, FILE.py:FACTORY or MODULE:FACTORY."
+    ),
+]
+Checkpoint = Annotated[Path | None, typer.Option(metavar="FILE", help="The model's weights.")]
+Weights = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which of a checkpoint's sets of weights, such as ema.")
+]
+Classes = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The model's classes, one a line, in its outputs' order.")
+]
+Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="The mean that the model expects.")]
+Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation that it expects.")]
+LoadState = Annotated[Path | None, typer.Option(metavar="FILE", help="Continue the method that --save-state saved.")]
+SaveState = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the adapted method.")]
+
+
+def preprocessing(mean: str | None, std: str | None, size: str | None) -> dict[str, Any]:
+    """Those keywords of `load_model`."""
+    return {
+        "mean": numbers("--mean", mean, float),
+        "std": numbers("--std", std, float),
+        "size": numbers("--size", size, int),
+    }
+
+
+def files(model: str, checkpoint: Path | None, classes: Path | None) -> list[str | Path | None]:
+    """What a model may be read from, and so no output may replace."""
+    return [model, model.rpartition(":")[0], checkpoint, classes]

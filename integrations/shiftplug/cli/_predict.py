@@ -1,0 +1,121 @@
+"""`shiftplug predict`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import shiftplug
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._core.plugins.option_pairs import parse_options
+from shiftplug._core.plugins.registry import registry
+from shiftplug.cli import _arguments as arguments
+from shiftplug.cli import _data, _model
+from shiftplug.cli._output import note, progress_bar
+
+_LISTED_SHIFTS = 10
+
+
+def predict(
+    *,
+    method: Annotated[str, typer.Option(metavar="NAME", help="One method, such as vdp-plus; source does not adapt.")],
+    model: _model.Model,
+    checkpoint: _model.Checkpoint = None,
+    weights: _model.Weights = None,
+    classes: _model.Classes = None,
+    mean: _model.Mean = None,
+    std: _model.Std = None,
+    size: arguments.Size = None,
+    data: Annotated[list[str], typer.Option(metavar="PATH", help="A video or a folder of frames. Repeat it for more.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or a .jsonl; - is CSV on standard output.")],
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the drift report, an .html.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --out, and start from the first frame.")
+    ] = False,
+    root: arguments.Root = None,
+    pixel_range: _data.PixelRange = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="Frames answered together [16].")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="The most frames to play, in all.")] = None,
+    option: arguments.Options = None,
+    seed: arguments.Seed = 0,
+    device: arguments.Device = None,
+    load_state: _model.LoadState = None,
+    save_state: _model.SaveState = None,
+) -> None:
+    """Answer each frame of a video or a folder, and adapt without labels.
+
+    Rows are written as they come. If the run is stopped, the same command goes on where it was.
+    """
+    if "," in method:
+        raise ShiftplugError("predict takes one method; evaluate compares several")
+    entry = registry().select("method", method)
+    options, preprocessing = parse_options(entry, option), _model.preprocessing(mean, std, size)
+    ends = arguments.numbers("--pixel-range", pixel_range, float)
+    if arguments.STDOUT in (save_state, report):
+        raise ShiftplugError("--save-state and --report take the name of a file, not '-'")
+    if report is not None and report.suffix.lower() not in (".html", ".htm"):
+        raise ShiftplugError(f"the report is a web page; end {report} in .html")
+
+    from shiftplug._adaptation.evaluation.job import continuing_from
+    from shiftplug._adaptation.evaluation.sweep import MethodConfig
+    from shiftplug._adaptation.prediction.checkpoint import checkpoint_of
+    from shiftplug._adaptation.prediction.job import PredictionJob, check_out
+    from shiftplug._core.runtime import choose_device
+    from shiftplug._data.frames.paths import Playlist
+    from shiftplug._data.parts import ReadOptions
+
+    read = [*_model.files(model, checkpoint, classes), *data]
+    check_out(out, overwrite=True)
+    side_files = [] if out == arguments.STDOUT else [checkpoint_of(out)]
+    arguments.check_outputs([out, report, save_state], inputs=read, side_files=side_files)
+    arguments.check_outputs([out, report], inputs=[load_state])  # a state may be continued in place
+    check_out(out, overwrite=overwrite)
+    playlist = Playlist(data, ReadOptions(pixel_range=ends).black_and_white)
+
+    on = choose_device(device)
+    classifier = shiftplug.load_model(
+        model, checkpoint=checkpoint, weights=weights, classes=classes, root=root, **preprocessing
+    )
+    config = MethodConfig(method, options)
+    if load_state is not None:
+        (config,) = continuing_from(load_state, [config], classifier)
+    adapting = config.build(classifier, seed, on)
+    identity = {
+        "method": entry.name,
+        "options": options,
+        "seed": seed,
+        "pixel range": ends,
+        "data": playlist.fingerprint(),
+    }
+    identity |= {"model": [adapting.provenance["model"][key] for key in ("sha256", "preprocessing")]}
+    job = PredictionJob(
+        adapting,
+        playlist,
+        out,
+        model=classifier,
+        report=report,
+        save_state=save_state,
+        name=short_list(data),
+        batch_size=batch_size,
+        limit=limit,
+        overwrite=overwrite,
+        identity=identity,
+    )
+
+    sides = classifier.preprocessing.size
+    read_at = f"{sides[0]} x {sides[1]}" if sides else "each frame's own size; --size gives the model's"
+    _data.show_summary(f"Data: {short_list(data)}", [*playlist.summary(), ("read at", read_at)])
+    if job.resumes:
+        note(f"Going on with {out}: its rows are kept, and the method is as it was after {job.position.rows:,} frames")
+    with progress_bar(entry.name) as advance:
+        outcome = job.run(lambda done, total: advance(done, total or None))  # type: ignore[arg-type]
+
+    skipped = f"; skipped {outcome.unreadable:,} that could not be read" * bool(outcome.unreadable)
+    note(f"Answered {outcome.rows:,} frames{f' in {out}' * bool(side_files)}{skipped}")
+    if outcome.shifts is not None:
+        note(f"Drift report: {report}")
+        for shift in outcome.shifts[-_LISTED_SHIFTS:] or ["no shift"]:
+            note(f"  {shift}")
+    if outcome.signal is not None:
+        note("Stopped" + "; the same command goes on from here" * bool(side_files))
+        raise typer.Exit(128 + outcome.signal)
