@@ -67,7 +67,7 @@ def logged(images, name="cam.mp4", batch_size=7, log=None):
     log = log or logs.DriftLog()
     for batch in images.split(batch_size):
         places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
-        answers = [Answers(p.number % 2, 0, p.number % 2, 1) for p in places]
+        answers = [Answers(p.number % 2, 0, p.number % 2, 1, 0.9, 0.5) for p in places]
         log.add(
             places, batch, answers, {"method": 0.01}, prompted=(2 * batch).clamp(0, 1), summary=name, method_shifts=0
         )
@@ -109,6 +109,15 @@ def test_a_change_of_subject_is_no_shift_but_a_change_of_light_is(photographs, l
     assert shifts_in_words(dark) == ["shift 1 at 1:00.0: three times darker"]
 
 
+def test_one_odd_scene_is_no_shift_but_a_lens_cap_is(photographs):
+    frames = photographs[:20].repeat_interleave(24, 0)
+    frames[240:264] *= torch.tensor([1, 0.3, 0.02]).view(3, 1, 1)
+    assert shifts_in_words(logged(frames, batch_size=48)) == []
+    frames[384:] = 0
+    (said,) = shifts_in_words(logged(frames, batch_size=48))
+    assert said.startswith("shift 1 at 0:38.4: over ten times darker")
+
+
 def test_the_log_and_the_page_do_not_grow(monkeypatch):
     monkeypatch.setattr(logs, "MAX_PARTS", 4)
     period, log, sizes = lit(camera(240, 8), (1, 120), (0.3, 120)), None, []
@@ -137,15 +146,17 @@ def test_kappa_is_cohens():
     assert agreement.kappa == pytest.approx(cohen_kappa_score(first, second))
 
 
-def test_a_verdict_needs_changed_answers_and_several_scenes():
-    def verdict(answers, shots=100):
+def test_a_verdict_needs_both_figures_and_several_scenes():
+    def verdict(answers, shots=100, confidence=0.9):
         evidence = Evidence()
         for n in range(100):
-            evidence.add(Answers(*answers(n % 4)))
+            evidence.add(Answers(*answers(n % 4), confidence, 0.5))
         return evidence.verdict(shots)
 
     assert verdict(lambda n: (n, 0, n, 0)) == "helps"  # a constant answer agrees with itself only by chance
-    assert verdict(lambda n: (0, n, 0, n)) == "harms"
+    assert verdict(lambda n: (0, n, 0, n), confidence=0.4) == "harms"
+    assert verdict(lambda n: (0, n, 0, n)) == "unclear"  # a method that has collapsed to one class is sure of it
+    assert verdict(lambda n: (n, 0, n, 0), confidence=0.4) == "unclear"
     assert verdict(lambda n: (n, 3 - n, n, 3 - n)) == "unclear"
     assert verdict(lambda n: (n, n, n, 0)) == "unchanged"
     assert verdict(lambda n: (n, 0, n, 0), shots=1) == "too little"

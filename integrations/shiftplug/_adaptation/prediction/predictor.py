@@ -88,10 +88,12 @@ class Predictor:
         if scores.isnan().any():
             raise ShiftplugError(f"the model's output is NaN at frame {batch.places[0].number}; check its weights")
         labels, source_labels = scores.argmax(1).tolist(), source_scores.argmax(1).tolist()
+        confidences = self._confidences(scores)
         if self.log is not None and views is not None:
-            self._record(self.log, batch, list(map(Answers, labels, source_labels, *views)), seconds, details)
+            answers = list(map(Answers, labels, source_labels, *views, confidences, self._confidences(source_scores)))
+            self._record(self.log, batch, answers, seconds, details)
         domains = details.get("image_domains")
-        columns = batch.places, labels, self._confidences(scores), source_labels
+        columns = batch.places, labels, confidences, source_labels
         return [
             {
                 "file": place.file,

@@ -1,6 +1,6 @@
-"""Evidence without labels that adapting helps: whether two views of a frame get the same answer.
+"""Evidence without labels that adapting helps: the answers are both surer, and more alike on two views of a frame.
 
-`benchmarks/label_free_evidence.py` chose it among others, set `MARGIN`, and measured `RELIABILITY`.
+`benchmarks/label_free_evidence.py` compares it with others, sets `MARGIN`, and measures `RELIABILITY`.
 """
 
 from dataclasses import dataclass, field
@@ -11,10 +11,13 @@ from torch import Tensor
 
 Verdict = Literal["helps", "harms", "unclear", "unchanged", "too little"]
 
-MARGIN = 0.03
-RELIABILITY = ""
+MARGIN = 0.02
+RELIABILITY = (
+    "In 58 trials on labelled streams, “probably helps” was right in 12 of 12, and “probably does harm” in 16 of 18. "
+    "The other 28 got no clear sign: adapting helped in 16 of those, and did harm in 12, once by 45 points of error."
+)
 
-_MIN_FRAMES, _MIN_SHOTS = 64, 8  # a little under the least that was measured
+_MIN_FRAMES, _MIN_SHOTS = 64, 8  # fewer were not measured: the least were 96 frames, and 16 scenes
 _FEW_CHANGED = 0.01
 
 
@@ -26,6 +29,11 @@ def second_view(images: Tensor) -> Tensor:
     return F.interpolate(cropped, (height, width), mode="nearest-exact")
 
 
+def joint_rise(confidence: float, kappa: float) -> float:
+    """The lesser of two changes, or 0 if they point different ways. Each alone misleads where the other does not."""
+    return min(confidence, kappa, key=abs) if confidence * kappa > 0 else 0.0
+
+
 @dataclass(frozen=True)
 class Answers:
     """To one frame, and to its second view."""
@@ -34,6 +42,8 @@ class Answers:
     source_label: int
     view_label: int
     source_view_label: int
+    confidence: float
+    source_confidence: float
 
 
 @dataclass
@@ -60,9 +70,13 @@ class Evidence:
     changed: int = 0  # answers that differ from the untouched model's
     method: Agreement = field(default_factory=Agreement)
     source: Agreement = field(default_factory=Agreement)
+    confidence: float = 0.0  # the mean
+    source_confidence: float = 0.0
 
     def add(self, answers: Answers) -> None:
         self.frames, self.changed = self.frames + 1, self.changed + (answers.label != answers.source_label)
+        self.confidence += (answers.confidence - self.confidence) / self.frames
+        self.source_confidence += (answers.source_confidence - self.source_confidence) / self.frames
         self.method.add(answers.label, answers.view_label)
         self.source.add(answers.source_label, answers.source_view_label)
 
@@ -72,5 +86,5 @@ class Evidence:
             return "unchanged"
         if self.frames < _MIN_FRAMES or shots < _MIN_SHOTS:
             return "too little"
-        gain = self.method.kappa - self.source.kappa
+        gain = joint_rise(self.confidence - self.source_confidence, self.method.kappa - self.source.kappa)
         return "helps" if gain >= MARGIN else "harms" if gain <= -MARGIN else "unclear"

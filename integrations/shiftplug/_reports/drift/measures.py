@@ -15,6 +15,7 @@ LEAST_CHANGES = tuple(map(math.log, (1.4, 1.5, 1.6, 1.4, 1.3, 1.2, 2.2)))  # tha
 _BLACK = 1 / 255
 _NOISY = 0.15  # noise, as a share of the frame's deviation; fine texture alone seldom reaches it
 _NOISE_FLOOR, _COLOUR_FLOOR = 0.03, 0.01
+_NOISE_EXPLAINS = 1.5  # a change of contrast, if it moved the same way and this many times as far
 _GREY = 2 * _COLOUR_FLOOR
 _NUMBERS = ("three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
@@ -44,13 +45,12 @@ def describe_change(before: Sequence[float], after: Sequence[float]) -> str:
 
 
 def _light(change: dict[str, float]) -> list[str]:
-    """Contrast is relative to brightness, so light that is added lowers it; noise on a dark frame raises it."""
     phrases = []
     if step := change.get("brightness"):
         times = _times(math.exp(abs(step)))
         words = ("twice as bright", "half as bright") if times == "twice" else (f"{times} brighter", f"{times} darker")
         phrases.append(words[step < 0])
-    if (step := change.get("contrast", 0)) and step * change.get("noise", 0) <= 0:
+    if (step := change.get("contrast", 0)) and change.get("noise", 0) / step < _NOISE_EXPLAINS:
         phrases.append("higher in contrast" if step > 0 else "lower in contrast")
     return phrases
 

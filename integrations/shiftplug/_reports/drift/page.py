@@ -93,7 +93,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{1000 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 2}f} ms"
+    return f"{1000 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 2}f}"
 
 
 def _clock(seconds: float) -> str:
@@ -137,4 +137,4 @@ def _lanes(log: DriftLog, adapts: bool) -> list[_Lane]:
     tops = {"brightness": 0.75, "contrast": 0.75, "noise": 0.5, "sharpness": 0.75}
     lanes = [lane(name.capitalize(), ratios[name], top, "{:.2f}".format) for name, top in tops.items()]
     lanes += [lane("Answers that adapting changed", changed, 1, "{:.0%}".format)] * adapts
-    return [*lanes, lane("The method's time for a frame", seconds, 1e-6, _milliseconds)]
+    return [*lanes, lane("The method's time for a frame", seconds, 1e-6, lambda top: f"{_milliseconds(top)} ms")]

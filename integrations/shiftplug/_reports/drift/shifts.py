@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch.nn.functional as F
@@ -14,16 +14,21 @@ from shiftplug._reports.drift.measures import LEAST_CHANGES, MEASURES, USUAL_DEV
 
 MIN_FRAMES = 16  # that a change must last
 
-_SAME_SHOT = 0.8  # the least correlation between the thumbnails of one frame and the next
+_SAME_SHOT = 0.7  # the least correlation between the thumbnails of one frame and the next
+_ROW_MEANS = 0.7  # how much of them is removed: a bright sky makes any two photographs alike
 _FLAT = 1e-3  # a thumbnail with less contrast than this is like any other such one
 _STANDARD_ERRORS, _OF_ONE_SHOT = 4.0, 3.0  # a change needs the first; and the second more, since odd scenes are common
+_REACH = 3.5  # usual deviations that one scene counts for at most: photographs have heavy tails
+_LASTING = 250  # frames
+_BLANK = math.log(25)  # in brightness, as under a lens cap
 
 Rows = NDArray[np.float64]
 
 
 def find_cuts(images: Tensor, last: Sequence[float]) -> tuple[list[bool], list[float]]:
     """Whether each image shows something else than the one before, and the thumbnail to give as `last` next time."""
-    small = F.adaptive_avg_pool2d(images.float().mean(1), 8).flatten(1)
+    small = F.adaptive_avg_pool2d(images.float().mean(1), 8)
+    small = (small - _ROW_MEANS * small.mean(2, keepdim=True)).flatten(1)
     thumbnails = F.normalize(F.pad(small - small.mean(1, keepdim=True), (0, 1), value=_FLAT))
     earlier = thumbnails.roll(1, 0)
     earlier[0] = thumbnails.new_tensor(last or 0)
@@ -98,16 +103,29 @@ def _within_shot(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift 
 
 
 def _across_shots(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
-    """Otherwise it must be more than a change of subject could explain."""
+    """Otherwise it must be more than a change of subject could explain. One odd scene must last, or be blank."""
+    centre = earlier.mean if earlier.frames > len(rows) // 2 else np.median(rows[: len(rows) // 2 + 1], axis=0)
+    reach = _REACH * np.array(USUAL_DEVIATIONS)
+    if found := _significant_split(earlier, rows.clip(centre - reach, centre + reach), cuts):
+        before = earlier.plus(rows[: found.row], cuts[: found.row]).mean
+        return Shift(found.row, before.tolist(), rows[found.row :].mean(0).tolist(), within_shot=False)
+    found = _significant_split(earlier, rows, cuts)
+    if found and (len(rows) - found.row >= _LASTING or abs(found.after[0] - found.before[0]) > _BLANK):
+        return found
+    return None
+
+
+def _significant_split(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
     if (found := _best_split(earlier.frames, earlier.sums, rows)) is None:
         return None
-    before, after = (
-        earlier.plus(rows[: found.row], cuts[: found.row]),
-        Totals().plus(rows[found.row :], cuts[found.row :]),
-    )
+    before = earlier.plus(rows[: found.row], cuts[: found.row])
+    after = Totals().plus(rows[found.row :], cuts[found.row :])
     needed = _STANDARD_ERRORS + _OF_ONE_SHOT / min(before.shots, after.shots)
-    large = np.abs(after.mean - before.mean) >= LEAST_CHANGES
-    return found if (large & (before.standard_errors_to(after) > needed)).any() else None
+    moved = (np.abs(after.mean - before.mean) >= LEAST_CHANGES) & (before.standard_errors_to(after) > needed)
+    if not moved.any():
+        return None
+    placed = _best_split(earlier.frames, (earlier.sums * moved).tolist(), rows * moved)  # the others would only blur it
+    return placed and replace(found, row=placed.row)
 
 
 def _best_split(frames: int, sums: Sequence[float], rows: Rows) -> Shift | None:

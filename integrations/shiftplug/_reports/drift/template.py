@@ -132,11 +132,17 @@ Contrast is relative to brightness; noise and sharpness are relative to contrast
   "unclear": "No clear sign that adapting helps or harms.", "unchanged": "Adapting makes no difference here.",
   "too little": "Too few different scenes to tell whether adapting helps."}[verdict] }}</b>
 It changed {{ "{:.0%}".format(part.evidence.changed / part.frames) }} of the answers.
-{% if verdict in ("helps", "harms", "unclear") %}
-<a href="#evidence">Agreement between two views</a> is {{ "{:z.2f}".format(part.evidence.method.kappa) }} with it, and
-{{ "{:z.2f}".format(part.evidence.source.kappa) }} without.
-{% endif %}
 </p>
+{% if verdict in ("helps", "harms", "unclear") %}
+{% set found = part.evidence %}
+<table>
+<tr><th><a href="#evidence">Evidence</a></th><th>Model alone</th><th>Adapted</th></tr>
+{% for name, alone, adapted in [("Confidence", found.source_confidence, found.confidence),
+  ("Two views agree", found.source.kappa, found.method.kappa)] %}
+<tr><td>{{ name }}</td><td>{{ "{:z.2f}".format(alone) }}</td><td>{{ "{:z.2f}".format(adapted) }}</td></tr>
+{% endfor %}
+</table>
+{% endif %}
 {% endif %}
 {% if part.example and part.example.summary %}
 <p class="soft">In {{ subject.method }}'s words: {{ part.example.summary }}</p>
@@ -146,8 +152,8 @@ It changed {{ "{:.0%}".format(part.evidence.changed / part.frames) }} of the ans
 {% set example = part.example %}
 <div class="pictures">
 <figure><img src="{{ example.plain | safe }}" alt="A frame as it came">
-<figcaption>As it came, at {{ example.place | place }}
-<br>The model alone: <b>{{ example.answers.source_label | class }}</b>
+<figcaption>Input, at {{ example.place | place }}
+<br>Model alone: <b>{{ example.answers.source_label | class }}</b>
 {% if subject.adapts and not example.prompted %}
 <br>Adapted: <b>{{ example.answers.label | class }}</b>
 {% if log.has_prompt %}<br>No prompt changed it.{% endif %}
@@ -162,10 +168,10 @@ It changed {{ "{:.0%}".format(part.evidence.changed / part.frames) }} of the ans
 </section>
 {% endfor %}
 
-<h2>Time for a frame</h2>
+<h2>Milliseconds for a frame</h2>
 <table>
-<tr><th></th><th>Mean</th><th>Median</th><th>99th percentile</th><th>Worst</th></tr>
-{% for key, name in [("method", subject.method), ("source", "The model alone"), ("reading", "Reading")] %}
+<tr><th></th><th>Mean</th><th>Median</th><th><abbr title="99th percentile">p99</abbr></th><th>Worst</th></tr>
+{% for key, name in [("method", subject.method), ("source", "Model alone"), ("reading", "Reading")] %}
 {% if key in log.times %}
 {% set times = log.times[key] %}
 <tr><td>{{ name }}</td><td>{{ times.mean | ms }}</td><td>{{ times.percentile(50) | ms }}</td>
@@ -178,13 +184,15 @@ The work for this page is not counted.</p>
 
 {% if subject.adapts %}
 <h2 id="evidence">How far to trust the evidence</h2>
-<p>There are no labels here, so no error was measured. Each frame was answered a second time, mirrored and a little
-enlarged. <b>Agreement between two views</b> is Cohen's kappa between the two sets of answers: 1 if they are always the
-same, and 0 if no more often than by chance. A verdict needs a difference of {{ evidence.MARGIN }}.</p>
-<p>{{ evidence.RELIABILITY | safe }}</p>
-<p>It is a hint, and no proof. It cannot see a model that is steadily wrong, it needs several different scenes, and it
-misleads if a mirror changes the class, as with text or arrows. The share of changed answers says how much is at stake,
-and not who is right. Before you rely on a verdict, label a hundred frames and run <code>shiftplug evaluate</code>.</p>
+<p>There are no labels here, so no error was measured. <b>Confidence</b> is the mean probability of the answers.
+Each frame was also answered a second time, mirrored and a little enlarged. <b>Two views agree</b> is Cohen's kappa
+between the two sets of answers: 1 if they are always the same, and 0 if no more often than by chance. A verdict needs
+both figures to rise, or both to fall, by {{ evidence.MARGIN }}.</p>
+<p>{{ evidence.RELIABILITY }}</p>
+<p>It is a hint, and no proof. <b>No clear sign does not mean no harm.</b> It was measured on short streams, mostly of
+one small model. It cannot see a model that is steadily wrong, and it misleads if a mirror changes the class, as with
+text or arrows. The share of changed answers says how much is at stake, and not who is right. Before you rely on a
+verdict, label a few hundred frames and run <code>shiftplug evaluate</code>.</p>
 {% endif %}
 </body>
 </html>
