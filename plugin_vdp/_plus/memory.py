@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plugin_vdp._plus.learning.stages import Collecting, Domain
 from plugin_vdp._plus.routing.repeats import Scenes
+from plugin_vdp._plus.routing.shot import Shot
 
 LATEST = 64  # distinct images, whose predicted classes are kept
 _MAX_HELD_VALUES = 2**26  # in the images that all domains hold together: 256 MB
@@ -26,11 +27,14 @@ class Memory:
     predictions: Tensor  # the classes of the latest distinct images
     theta_sums: Tensor  # over the learned prompts that the guard allowed: the sum of theta, and of its square
     learned_count: int
+    shot: Shot
 
     @classmethod
     def empty(cls, theta: Tensor) -> "Memory":
         none = theta.new_empty(0)
-        return cls((), 0, 0, 0, 0, Scenes(none, none), none.long(), theta.new_zeros(2, len(theta)), 0)
+        return cls(
+            (), 0, 0, 0, 0, Scenes(none, none), none.long(), theta.new_zeros(2, len(theta)), 0, Shot(none, none, 0, 0)
+        )
 
     @property
     def agnostic(self) -> Tensor:
@@ -57,7 +61,8 @@ class Memory:
     def bounded(self, pool: int, sample_size: Callable[[Domain], int]) -> "Memory":
         """With at most `pool` domains, and few enough images. Those that were away longest give way."""
         young = {d.number for d in self.domains[1:] if len(d.members) < MIN_ESTABLISHED}
-        worth_keeping = (d for d in self.domains if d.number not in young or d.share >= _RARE_SHARE)
+        # One with no share at all has not faded: it lost the stream to a change of light, and may get it back.
+        worth_keeping = (d for d in self.domains if d.number not in young or not 0 < d.share < _RARE_SHARE)
         by_claim = sorted(worth_keeping, key=lambda domain: domain.number in young)
         numbers, kept, held = {domain.number for domain in by_claim[:pool]}, [], 0
         for domain in (each for each in self.domains if each.number in numbers):

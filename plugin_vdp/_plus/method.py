@@ -16,8 +16,9 @@ from plugin_vdp._plus.learning.stages import Domain, Settled
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.options import PRESETS, Images, Options, Part
 from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, has_changed, known_domains, route
+from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, has_changed, known_domains, relit, route
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN
+from plugin_vdp._plus.routing.signature import signatures_of
 from plugin_vdp._plus.state import MemoryModule
 from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import check_options, choose_preset, sample_images
@@ -126,22 +127,34 @@ class VDPPlus(Method, seed_globals=False):
     @torch.no_grad()
     def _adapted(self, images: Tensor) -> tuple[Tensor, Memory]:
         """The logits, and the memory after this batch."""
-        images, earlier, threshold = images.float(), self.memory.value, self.options.threshold
-        budget, logits = self.options.work * len(images), None
+        images, memory, logits, start = images.float(), self.memory.value, [], 0
         with self.backbone.autocast_model_only():
-            batch = Batch.of(images, earlier)
-            memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
+            signatures = signatures_of(images)
+            shot, changes = memory.shot.followed(images, signatures)
+            for end, before in (*changes, (len(images), None)):
+                if start < end:
+                    answers, memory = self._adapted_to(memory, images[start:end], signatures[start:end])
+                    logits.append(answers)
+                if before is not None:
+                    memory, start = relit(memory, images[end : end + 1], signatures[end : end + 1], before), end
+        return torch.cat(logits), replace(memory, shot=shot)
 
-            # A change that a new class could make is a shift only if the classes are varied, so the model is asked.
-            if len(batch.newcomers) and has_changed(memory, len(batch.newcomers), threshold):
-                budget, logits = budget - len(images), self._answer(memory, numbers, images)
-                if are_varied(memory.with_predictions(logits[batch.distinct]).predictions, logits.shape[1]):
-                    (memory, numbers), logits = route(earlier, batch, threshold), None
+    def _adapted_to(self, earlier: Memory, images: Tensor, signatures: Tensor) -> tuple[Tensor, Memory]:
+        """The same, for frames between which no shot changes its look."""
+        threshold, budget, logits = self.options.threshold, self.options.work * len(images), None
+        batch = Batch.of(images, signatures, earlier)
+        memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
 
-            if waiting := [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain)]:
-                memory = reduce(Memory.with_progress, self._learner(memory).share_out(waiting, budget), memory)
-            if logits is None or waiting:
-                logits = self._answer(memory, numbers, images)
+        # A change that a new class could make is a shift only if the classes are varied, so the model is asked.
+        if len(batch.newcomers) and has_changed(memory, len(batch.newcomers), threshold):
+            budget, logits = budget - len(images), self._answer(memory, numbers, images)
+            if are_varied(memory.with_predictions(logits[batch.distinct]).predictions, logits.shape[1]):
+                (memory, numbers), logits = route(earlier, batch, threshold), None
+
+        if waiting := [domain for domain, _ in _domains_of(memory, numbers) if has_work(domain)]:
+            memory = reduce(Memory.with_progress, self._learner(memory).share_out(waiting, budget), memory)
+        if logits is None or waiting:
+            logits = self._answer(memory, numbers, images)
         return logits, memory.with_predictions(logits[batch.distinct])
 
     def _learner(self, memory: Memory) -> Learner:

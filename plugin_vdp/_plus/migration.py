@@ -13,6 +13,7 @@ from plugin_vdp._plus.options import Options
 from plugin_vdp._plus.prompt.transform import Prompt
 from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, route
 from plugin_vdp._plus.routing.group import Group
+from plugin_vdp._plus.routing.signature import signatures_of
 
 _STAND_INS = 256  # the most signatures that are drawn for a domain
 _BLOCKINESS = (0.2, 0.25)  # a mean and a variance that cover any domain, for the feature that these versions lack
@@ -38,7 +39,9 @@ def migrated(saved: Mapping[str, Tensor], version: int) -> Memory:
     )
     for images in (saved["sample"], saved["waiting"]):
         if len(images):
-            memory, _ = route(memory, Batch.of(images, memory), CLASS_TOLERANCE * Options.threshold)
+            memory, _ = route(
+                memory, Batch.of(images, signatures_of(images), memory), CLASS_TOLERANCE * Options.threshold
+            )
     return memory
 
 

@@ -31,8 +31,8 @@ class Batch:
     newcomers: Group  # those images
 
     @classmethod
-    def of(cls, images: Tensor, memory: Memory) -> "Batch":
-        scenes, signatures, distinct = memory.scenes.matched(images, signatures_of(images))
+    def of(cls, images: Tensor, own_signatures: Tensor, memory: Memory) -> "Batch":
+        scenes, signatures, distinct = memory.scenes.matched(images, own_signatures)
         arrivals = memory.arrivals + torch.arange(int(distinct.sum()), device=images.device)
         newcomers = Group(arrivals, signatures[distinct], images[distinct])
         return cls(scenes, signatures, torch.where(distinct, 1, _REPEAT_WEIGHT), distinct, newcomers)
@@ -56,7 +56,42 @@ def route(memory: Memory, batch: Batch, tolerance: float) -> tuple[Memory, Tenso
 
 def known_domains(memory: Memory, images: Tensor) -> Tensor:
     """The number of each image's domain among those that are known already, or NO_DOMAIN."""
-    return _numbers(memory, Batch.of(images, memory))
+    return _numbers(memory, Batch.of(images, signatures_of(images), memory))
+
+
+def relit(memory: Memory, frame: Tensor, signature: Tensor, before: Tensor) -> Memory:
+    """The memory once a shot has changed its look. The domain that fits `frame`, or a new one, takes the stream over.
+
+    The shot had the signature `before`. Scenes are forgotten, so that a return to that look is noticed too.
+    """
+    if (origin := _likeliest(memory, frame, before)) is None:
+        return memory
+    members = origin.members  # the first frame of the new look may have joined them
+    nearer = (members.signatures - signature).norm(dim=1) < (members.signatures - before).norm(dim=1)
+    stray = nearer & (members.arrivals == members.arrivals.max())
+    memory = memory.with_domain(replace(origin, share=0, members=members if stray.all() else members[~stray]))
+
+    taker = _likeliest(memory, frame, signature)
+    if taker is None or taker.number == origin.number:
+        group = Group(torch.tensor([memory.arrivals], device=frame.device), signature, frame)
+        memory = replace(memory, arrivals=memory.arrivals + 1, count=memory.count + 1)
+        taker = Domain.new(memory.count, group, 0, origin.prompt)
+    others = [domain for domain in memory.domains if domain.number != taker.number]
+    return replace(
+        memory,
+        domains=(replace(taker, share=1 - sum(domain.share for domain in others)), *others),
+        current=taker.number,
+        shifts=memory.shifts + (memory.current != taker.number),
+        scenes=Scenes(signature.new_empty(0), signature.new_empty(0)).matched(frame, signature)[0],
+    )
+
+
+def _likeliest(memory: Memory, like: Tensor, signature: Tensor) -> Domain | None:
+    """For one signature of an image `like` these, however common each domain is."""
+    domains = [domain for domain in memory.domains if domain.fits(like)]
+    shares, weight = signature.new_ones(len(domains)), signature.new_ones(1)
+    place = int(assign([domain.members for domain in domains], shares, signature.view(1, -1), weight))
+    return None if place == NO_DOMAIN else domains[place]
 
 
 def has_changed(memory: Memory, new: int, tolerance: float) -> bool:

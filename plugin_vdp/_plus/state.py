@@ -25,9 +25,10 @@ from plugin_vdp._plus.migration import migrated
 from plugin_vdp._plus.prompt.transform import Prompt
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.repeats import Scenes
+from plugin_vdp._plus.routing.shot import Shot
 from shiftplug import ShiftplugError
 
-VERSION = 3
+VERSION = 4
 
 # The order is part of the format, so it is not taken from `Stage`.
 _STAGES = (Collecting, Searching, Learning, Comparing, Measuring, Provisional, Settled)
@@ -45,7 +46,9 @@ _SCHEMA: dict[type, dict[str, Any]] = {
         "predictions": Tensor,
         "theta_sums": Tensor,
         "learned_count": int,
+        "shot": Shot,
     },
+    Shot: {"thumbnail": Tensor, "signature": Tensor, "frames": int, "changed": int},
     Scenes: {"thumbnails": Tensor, "signatures": Tensor},
     Domain: {
         "number": int,
@@ -116,7 +119,9 @@ class MemoryModule(nn.Module):
         if (version := int(own.get("version", 1))) > VERSION:
             raise ShiftplugError(f"its vdp-plus state has version {version}, and this reads up to {VERSION}; upgrade")
         try:
-            self._take(own if version == VERSION else dict(_flatten(migrated(own, version), Memory, "")))
+            if version == 3:  # it followed no shot
+                own |= _flatten(Shot(torch.empty(0), torch.empty(0), 0, 0), Shot, "shot.")
+            self._take(own if version >= 3 else dict(_flatten(migrated(own, version), Memory, "")))
         except KeyError as error:  # a part of a memory is of no use, so the present one stays
             missing.append(f"{prefix}{error.args[0]}")
 

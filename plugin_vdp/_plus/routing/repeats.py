@@ -26,7 +26,9 @@ class Scenes:
     def matched(self, images: Tensor, signatures: Tensor) -> tuple["Scenes", Tensor, Tensor]:
         """The scenes after `images`; the signature of each image's scene; and whether the image began that scene."""
         scenes, found, began = self, [], []
-        for thumbnails, own in zip(_thumbnails(images).split(_CHUNK), signatures.split(_CHUNK), strict=True):
+        for thumbnails, own in zip(
+            thumbnails_of(images, _THUMBNAIL_SIDE).split(_CHUNK), signatures.split(_CHUNK), strict=True
+        ):
             known = len(scenes.thumbnails)
             frames = Scenes(torch.cat([scenes.thumbnails, thumbnails]), torch.cat([scenes.signatures, own]))
             recent, firsts = list(range(known)), []
@@ -46,7 +48,7 @@ class Scenes:
         return near & (self.thumbnails @ self.thumbnails.T > _MIN_CORRELATION)
 
 
-def _thumbnails(images: Tensor) -> Tensor:
+def thumbnails_of(images: Tensor, side: int) -> Tensor:
     """Unit vectors, whose products are correlations."""
-    small = F.adaptive_avg_pool2d(images, _THUMBNAIL_SIDE).flatten(2)
+    small = F.adaptive_avg_pool2d(images, side).flatten(2)
     return F.normalize(F.pad((small - small.mean(2, keepdim=True)).flatten(1), (0, 1), value=_FLAT))

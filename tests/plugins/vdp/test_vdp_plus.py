@@ -334,9 +334,11 @@ def test_an_earlier_version_of_the_saved_state_keeps_its_domains_and_prompts(ver
     assert method(scenes(40)[0]).isfinite().all()
 
 
-def test_the_present_version_of_the_saved_state_opens_whole():
-    fixture = FIXTURES / "vdp-plus-state-v3.safetensors"
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_later_version_of_the_saved_state_opens_whole(version):
+    fixture = FIXTURES / f"vdp-plus-state-v{version}.safetensors"
     method, saved = Method.load(fixture, fixed_net()), safetensors.torch.load_file(fixture)
+    assert saved.pop("memory.version") == version
     assert len({type(found.stage) for found in method.memory.value.domains}) == 7
     assert_same({key: method.state_dict()[key] for key in saved}, saved)
     assert method(scenes(40)[0]).isfinite().all()
@@ -383,5 +385,5 @@ def test_the_schema_covers_every_field_and_refuses_a_later_version(network):
         assert len(entries) == len(fields(kind))
     method = adapt("vdp-plus", network)
     method(scenes(2)[0])
-    with pytest.raises(ShiftplugError, match=r"version 4.*upgrade"):
-        method.load_state_dict(method.state_dict() | {"memory.version": torch.tensor(4)})
+    with pytest.raises(ShiftplugError, match=r"version 5.*upgrade"):
+        method.load_state_dict(method.state_dict() | {"memory.version": torch.tensor(5)})

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
+import shiftplug
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.router import Batch, known_domains, route
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN
 from plugin_vdp._plus.routing.repeats import Scenes
 from plugin_vdp._plus.routing.signature import signatures_of, usual_deviations
-from support import assert_same, scenes
+from support import Net, assert_same, scenes
 
 NONE = torch.empty(0)
 
@@ -33,7 +34,7 @@ def draws(count, seed=0):
 def played(batches, memory=None):
     memory, numbers = memory or Memory.empty(torch.zeros(40)), []
     for images in batches:
-        memory, found = route(memory, Batch.of(images, memory), 1.5)
+        memory, found = route(memory, Batch.of(images, signatures_of(images), memory), 1.5)
         memory = memory.bounded(32, lambda domain: 16)
         numbers.append(found)
     return memory, torch.cat(numbers)
@@ -127,3 +128,28 @@ def test_the_images_that_domains_hold_are_bounded_in_all(monkeypatch):
     monkeypatch.setattr("plugin_vdp._plus.memory._MAX_HELD_VALUES", 100)
     memory, _ = played([scenes(32)[0], 0.1 * scenes(32)[0]])
     assert [len(domain.members.images) for domain in memory.domains] == [16, 0]
+
+
+def shot_of(gains):
+    """One scene before a still camera, with the sensor's noise."""
+    scene = scenes(1, side=32, seed=3)[0]
+    return (torch.tensor(gains).view(-1, 1, 1, 1) * scene + 0.002 * torch.randn(len(gains), 3, 32, 32)).clamp(0, 1)
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize(
+    ("gains", "shifts_by"),
+    [
+        ([1] * 20 + [0.3] * 20 + [1] * 20, [22, 42]),
+        ([1] * 20 + torch.linspace(1, 0.3, 20).tolist() + [0.3] * 20, [42]),
+        ([1] * 20 + [0.3] + [1] * 20 + [0.85] * 19, []),
+    ],
+    ids=["night and day", "dusk", "a flicker, and a cloud"],
+)
+def test_a_change_of_light_within_a_shot_is_one_shift(gains, shifts_by, size):
+    method, found = shiftplug.adapt("vdp-plus", Net()), []
+    for start, frames in zip(range(0, 60, size), shot_of(gains).split(size), strict=True):
+        method(frames)
+        found += [start] * (method.inspect(frames)["shifts"] - len(found))
+    assert (len(found), method.inspect(frames)["domains"]) == (len(shifts_by), 1 + bool(shifts_by))
+    assert all(20 - size < at <= latest for at, latest in zip(found, shifts_by, strict=True))
