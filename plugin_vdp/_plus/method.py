@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from plugin_vdp._plus.backbone import Backbone
+from plugin_vdp._plus.frozen.module import frozen
 from plugin_vdp._plus.learning.alignment import Alignment
 from plugin_vdp._plus.learning.classes import are_varied
 from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
@@ -156,6 +157,10 @@ class VDPPlus(Method, seed_globals=False):
         passes += [(own, images.new_empty(0))] * bool(own.any())
         logits = torch.cat([self.backbone.logits(prompted[rows], statistics) for rows, statistics in passes])
         return logits[torch.cat([rows.nonzero()[:, 0] for rows, _ in passes]).argsort()]
+
+    def build_frozen(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:
+        """Each image under its own domain's prompt, or all under that of `domain`; with `prompt_only`, no model."""
+        return frozen(self.model, self.memory.value.domains, domain, prompt_only)
 
     def describe(self, images: Tensor) -> dict[str, Any]:
         images, memory = images.float(), self.memory.value

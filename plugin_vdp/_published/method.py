@@ -1,6 +1,7 @@
 """The method: a student's prompts learn from a teacher's, in front of one frozen backbone."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Literal
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from plugin_vdp._published.homeostasis import Homeostasis
 from plugin_vdp._published.options import SIZES, Options, Placement
-from plugin_vdp._published.prompts import Prompts
+from plugin_vdp._published.prompts import FixedPrompts, Prompts
 from plugin_vdp._published.shift import ShiftDetector
 from shiftplug import Method, ShiftplugError
-from shiftplug.toolkit import check_options, choose_preset, cotta_augment, use_batch_statistics
+from shiftplug.toolkit import batch_norms, check_options, choose_preset, cotta_augment, use_batch_statistics
 
 
 def _add_noise(images: Tensor, generator: torch.Generator) -> Tensor:
@@ -101,6 +102,7 @@ class VDP(Method, seed_globals=False):
         size = options.size or min(SIZES[preset], *shape[1:])
         self.provenance["options"] |= {"preset": preset, "size": size}
 
+        self.shape = shape
         self.student = Prompts(shape[0], size, options.distance, specific=options.specific, agnostic=options.agnostic)
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         self.detector = ShiftDetector(options.threshold)
@@ -120,8 +122,24 @@ class VDP(Method, seed_globals=False):
     def describe(self, images: Tensor) -> dict[str, Any]:
         return {"prompted": self._prompted(images), "shifts": int(self.detector.shifts)}
 
+    def build_frozen(self, *, prompt_only: bool = False) -> nn.Module:
+        """The prompts, where the next batch would have them; with `prompt_only`, no model."""
+        prompts, placement = self._predictor(), self.options.placement
+        corner = prompts.place(torch.empty(0, *self.shape), placement, self.generator)
+        fixed = FixedPrompts(prompts, corner if placement == "random" else placement)
+        if prompt_only and self.options.statistics == "batch" and batch_norms(self.model):
+            warnings.warn(
+                "the filter leaves out the BatchNorm statistics that vdp learned its prompts with; freeze the model "
+                "too to keep them, or adapt with the option statistics=stored",
+                stacklevel=1,
+            )
+        return fixed if prompt_only else nn.Sequential(fixed, self.model)
+
+    def _predictor(self) -> Prompts:
+        return self.teacher if self.options.predictor == "teacher" else self.student
+
     def _prompted(self, images: Tensor) -> Tensor:
-        prompts = self.teacher if self.options.predictor == "teacher" else self.student
+        prompts = self._predictor()
         return prompts(images, prompts.place(images, self.options.placement, self.generator))
 
     def step(self, images: Tensor) -> Tensor:
@@ -132,10 +150,11 @@ class VDP(Method, seed_globals=False):
         # Equation 5: L = -sum_C f_teacher(h(x_p)) log f_student(x_p)
         corner = self.student.place(images, options.placement, self.generator)
         prompted = self.teacher(images, corner)
-        target = self.model(AUGMENTATIONS[options.augment](prompted, self.generator)).softmax(dim=1)
+        # The pass that answers is first, since `freeze` keeps the statistics of that one.
+        teacher = self.model(prompted) if options.predictor == "teacher" else None
         student = self.model(self.student(images, corner))
-        loss = F.cross_entropy(student, target)
-        logits = self.model(prompted) if options.predictor == "teacher" else student
+        target = self.model(AUGMENTATIONS[options.augment](prompted, self.generator)).softmax(dim=1)
+        loss, logits = F.cross_entropy(student, target), student if teacher is None else teacher
 
         self.optimizer.zero_grad()
         if loss.requires_grad:  # it does not if the model detaches its input

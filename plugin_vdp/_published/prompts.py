@@ -65,3 +65,17 @@ class Prompts(nn.Module):
         """CoTTA's stochastic restoration. Nothing else bounds the prompts on a long stream."""
         for patch in self.parameters():
             patch.masked_fill_((torch.rand(patch.shape, generator=generator) < chance).to(patch.device), 0)
+
+
+class FixedPrompts(nn.Module):
+    """The prompts at one place. A corner moves inwards for an image that is too small for it."""
+
+    def __init__(self, prompts: Prompts, place: Corner | Placement) -> None:
+        super().__init__()
+        self.prompts, self.place = prompts, place
+
+    def forward(self, images: Tensor) -> Tensor:
+        if isinstance(self.place, str):
+            return self.prompts(images, self.prompts.place(images, self.place))
+        top, left = map(min, self.place, self.prompts.place(images, "bottom-right"))
+        return self.prompts(images, (top, left))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from shiftplug._adaptation.freezing.latest_statistics import LatestStatistics
+from shiftplug._adaptation.freezing.module import Frozen, check_hook, plain_copy
 from shiftplug._adaptation.random_models import draws_random_numbers
 from shiftplug._adaptation.state import LearnedState
 from shiftplug._core.errors import ShiftplugError, one_line, whole_number
@@ -19,7 +21,7 @@ from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.provenance import ModelRecord
 from shiftplug._core.random_state import new_generator, seeded
-from shiftplug._core.runtime import gradients_enabled, without_autocast_cache
+from shiftplug._core.runtime import gradients_enabled, without_autocast, without_autocast_cache
 from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._models.batches import channels_last, doubt_about, naming_wrong_shape
 from shiftplug._models.classifier import Classifier, describe_model
@@ -29,6 +31,7 @@ from shiftplug._models.outputs import OutputForm
 FORMAT = "shiftplug.method-state"
 VERSION = 1
 
+_LATEST_STATISTICS = "latest_statistics"  # a name in saved states
 _GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded them
 _being_loaded: ContextVar[Mapping[str, Tensor] | None] = ContextVar("being_loaded", default=None)
 
@@ -36,9 +39,9 @@ _being_loaded: ContextVar[Mapping[str, Tensor] | None] = ContextVar("being_loade
 class Method(LearnedState, nn.Module):
     """A classifier that adapts as it predicts. This class keeps the contract; a subclass is its algorithm.
 
-    A subclass overrides any of `prepare`, `classify`, `step` and `describe`. It declares what it learns as any module
-    does: parameters, buffers, submodules, and optimizers or schedulers held as attributes. Those are moved, saved
-    and reset. A buffer may grow, or begin as None. Plain attributes are not saved.
+    A subclass overrides any of `prepare`, `classify`, `step`, `describe` and `build_frozen`. It declares what it learns
+    as any module does: parameters, buffers, submodules, and optimizers or schedulers held as attributes. Those are
+    moved, saved and reset. A buffer may grow, or begin as None. Plain attributes are not saved.
 
     With the class keyword `seed_globals=False`, the subclass draws from `self.generator` alone, and no other thread
     can see that it ran. Without it, the global generators are seeded for each call and restored afterwards.
@@ -118,6 +121,14 @@ class Method(LearnedState, nn.Module):
         """Return what `inspect` gives for `images`, and change no state."""
         return {}
 
+    def build_frozen(self) -> nn.Module:
+        """Return a module that does what `classify` does, for each image on its own, and change no state.
+
+        It may hold the method's own parts: `freeze` copies it, and fixes its BatchNorm layers. An override that has
+        the keyword `domain` or `prompt_only` is given that of `freeze`.
+        """
+        return self.model
+
     def register_constant(self, name: str, compute: Callable[[], Tensor]) -> None:
         """In `__init__`, declare the buffer `name` for something that is measured once, such as a calibration.
 
@@ -134,7 +145,9 @@ class Method(LearnedState, nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits (N, classes) of float `images` (N, C, H, W) on the [0, 1] scale, then adapt to them."""
         with self._working_on(images) as batch:
-            logits = self._as_the_model_answers(self.step(batch).detach())
+            latest = self._latest_statistics()
+            with nullcontext() if latest is None else latest.measuring(len(batch)):
+                logits = self._as_the_model_answers(self.step(batch).detach())
             self.batches += 1
         return logits
 
@@ -147,6 +160,40 @@ class Method(LearnedState, nn.Module):
         """Return what a plot of `images` needs, such as "prompted", the images under the prompt, without adapting."""
         with self._working_on(images) as batch, torch.no_grad():
             return self.describe(batch)
+
+    def freeze(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:
+        """Copy what has been learned so far into a plain module, which learns no more and can be exported.
+
+        BatchNorm layers that used the batch's statistics are fixed at those of the latest images, so an image's answer
+        does not depend on its batch. Before the first batch, the module is the model as it is.
+
+        Args:
+            domain: For a method that has domains: treat every image as of the one with this number.
+            prompt_only: For a method that has a prompt: leave out the model, and give the prompted images.
+
+        Returns:
+            A module from float images (N, C, H, W) on the [0, 1] scale to what the model itself would return.
+
+        Example:
+            >>> method = shiftplug.adapt("norm", model)
+            >>> logits = method(images)
+            >>> method.freeze()(images[:1]).allclose(logits[:1], atol=1e-4)
+            True
+        """
+        given = {"domain": domain} if domain is not None else {}
+        given |= {"prompt_only": True} if prompt_only else {}
+        check_hook(type(self), Method, self.provenance["method"], given)
+        with self._call_lock, gradients_enabled(), torch.no_grad(), without_autocast(self._anchor.device):
+            if self._shape or type(self).prepare is Method.prepare:
+                with self._random_state_for_keys(1, self.batches):
+                    module = self.build_frozen(**given)
+            elif domain is not None:
+                raise ShiftplugError(f"it has met no images, and so has no domain {domain!r}; adapt it first")
+            else:
+                module = nn.Identity() if prompt_only else self.model
+            module = plain_copy(module, self._latest_statistics(), adapted=self.batches > 0)
+            frozen = Frozen(module, OutputForm() if prompt_only else _output_form(self))
+            return frozen.to(self._anchor.dtype) if self._trains_in_half_precision() else frozen
 
     def reset(self) -> None:
         """Forget every batch."""
@@ -228,6 +275,11 @@ class Method(LearnedState, nn.Module):
                     held.output_form = form
         with self._random_state_for_keys(0):
             self.prepare(shape)
+        if (latest := LatestStatistics.of(self)) is not None:
+            self.add_module(_LATEST_STATISTICS, latest)
+
+    def _latest_statistics(self) -> LatestStatistics | None:
+        return cast(LatestStatistics | None, self._modules.get(_LATEST_STATISTICS))
 
     @contextmanager
     def _random_state_for_keys(self, *keys: int) -> Iterator[None]:

@@ -1,9 +1,22 @@
 """Norm layers: BatchNorm on the statistics of the test batch, and the affine weights that baselines train."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # the first is BatchNorm and InstanceNorm
+
+
+@dataclass
+class Measurement:
+    """Where a layer leaves the statistics of its next batch."""
+
+    mean: Tensor
+    variance: Tensor  # unbiased
+    values: int = 0  # in a channel; 0 until the layer has run
+    displaced: tuple[dict[str, Any], dict[str, Any]] | None = None  # the layer's own settings and buffers meanwhile
 
 
 def norm_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -45,6 +58,8 @@ def use_batch_statistics(model: nn.Module) -> int:
     The stored statistics are kept, and never updated. A layer falls back on them when it is given a single
     value a channel, which has no variance: that is how a batch of one passes through `BatchNorm1d`.
 
+    A `Method` notes the statistics of each such layer's first pass in `step`, and `freeze` fixes the layer at them.
+
     Args:
         model: It is changed in place, so give a method's own copy, `self.model`.
 
@@ -59,8 +74,47 @@ def use_batch_statistics(model: nn.Module) -> int:
     for layer in layers:
         layer.track_running_stats = False
         layer.register_forward_pre_hook(_choose_statistics)
+        layer.register_forward_hook(end_measurement)
     return len(layers)
 
 
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return _choose_statistics in layer._forward_pre_hooks.values()
+
+
+def use_fixed_statistics(layer: _BatchNorm, statistics: Tensor | None) -> None:
+    """Undo `use_batch_statistics`. `statistics`, a row of means and one of variances, replace the stored ones."""
+    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in (_choose_statistics, end_measurement)]:
+            del hooks[key]
+    layer.training, layer.track_running_stats = False, True
+    if statistics is not None:
+        like = next((each for each in (layer.running_mean, layer.weight) if each is not None), statistics)
+        layer.running_mean, layer.running_var = (row.to(like, copy=True) for row in statistics)
+
+
+def measure_next_batch(layer: nn.Module, measurement: Measurement) -> None:
+    measurement.values, vars(layer)["_measurement"] = 0, measurement
+
+
 def _choose_statistics(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    layer.training = inputs[0].numel() > inputs[0].shape[1]
+    """BatchNorm's kernel has the statistics anyway, and at a momentum of 1 it writes them into its running ones.
+
+    The tables are written directly, since `nn.Module.__setattr__` is slow.
+    """
+    settings, values = vars(layer), inputs[0].numel() // inputs[0].shape[1]
+    settings["training"] = values > 1
+    if values > 1 and (measurement := settings.get("_measurement")) is not None:
+        own = {"momentum": settings["momentum"], "track_running_stats": settings["track_running_stats"]}
+        measurement.values, measurement.displaced = values, (own, dict(layer._buffers))
+        settings.update(momentum=1.0, track_running_stats=True)
+        layer._buffers.update(running_mean=measurement.mean, running_var=measurement.variance, num_batches_tracked=None)
+
+
+def end_measurement(layer: nn.Module, *_: Any) -> None:
+    """Give the layer its own statistics back, and measure no more."""
+    measurement = vars(layer).pop("_measurement", None)
+    if measurement is not None and measurement.displaced is not None:
+        vars(layer).update(measurement.displaced[0])
+        layer._buffers.update(measurement.displaced[1])
+        measurement.displaced = None

@@ -10,7 +10,8 @@ from plugin_vdp._plus.prompt.spectrum import dct_matrix, mix_channels
 
 PATCH = 4
 THRESHOLD = 2.7  # in deviations of the noise: a coefficient of this size is halved
-_HALVE_FROM = 64  # a side this long is also denoised at half its size, where noise outlasts the patches
+HALVE_FROM = 64  # a side this long is also denoised at half its size, where noise outlasts the patches
+MEDIAN_DEVIATIONS = 0.6745  # the median size of Gaussian noise
 _CHUNK = 2**17  # values at once, so that their 16 coefficients each stay in a CPU's cache
 
 
@@ -27,12 +28,12 @@ def noise_level(images: Tensor) -> Tensor:
 
 
 def _deviation(finest: Tensor) -> Tensor:
-    return finest.abs().flatten(2).median(2).values[..., None, None] / 0.6745
+    return finest.abs().flatten(2).median(2).values[..., None, None] / MEDIAN_DEVIATIONS
 
 
 def _at_all_scales(images: Tensor) -> Tensor:
     fine = _shrink(images)
-    if min(images.shape[2:]) < _HALVE_FROM:
+    if min(images.shape[2:]) < HALVE_FROM:
         return fine
     coarse = _at_all_scales(F.avg_pool2d(images, 2))
     return fine + F.interpolate(coarse - F.avg_pool2d(fine, 2), images.shape[2:], mode="bilinear")
@@ -51,7 +52,7 @@ def _shrink(images: Tensor) -> Tensor:
     patches = F.conv2d(padded, filters.to(memory_format=torch.channels_last))  # the faster layout, by far
     finest, brightness = (patches[:, wave].unflatten(0, images.shape[:2]).contiguous() for wave in (-1, 0))
     inside = finest[..., PATCH - 1 : 1 - PATCH, PATCH - 1 : 1 - PATCH]
-    threshold = THRESHOLD * _deviation(inside) * _by_brightness(brightness[:, :1], finest.abs())
+    threshold = thresholds(_deviation(inside), brightness[:, :1], finest.abs())
     size = patches.square().square_()
     kept = size.div_(size + (threshold.square().square().flatten(0, 1)[:, None] + 1e-20))
     kept[:, 0] = 1
@@ -59,9 +60,14 @@ def _shrink(images: Tensor) -> Tensor:
     return mix_channels(colour.T, averaged.reshape(images.shape))
 
 
+def thresholds(deviation: Tensor, brightness: Tensor, noise: Tensor) -> Tensor:
+    """For each patch, from the `deviation` of its channel's noise."""
+    return THRESHOLD * deviation * _by_brightness(brightness, noise)
+
+
 def _by_brightness(brightness: Tensor, noise: Tensor) -> Tensor:
     """Each patch's noise over its image's, as a line in its brightness: shot noise and speckle grow with it."""
     centred = brightness - brightness.mean((2, 3), keepdim=True)
     spread = centred.square().mean((2, 3), keepdim=True) * noise.mean((2, 3), keepdim=True)
     slope = (centred * noise).mean((2, 3), keepdim=True) / (spread + 1e-12)
-    return (1 + slope * centred).clamp(0.2, 3)
+    return (1 + slope * centred).clamp(0.2, 3.0)

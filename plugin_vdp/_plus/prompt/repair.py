@@ -21,28 +21,28 @@ def find_lost(images: Tensor) -> Tensor:
     top, left = (max(side - _LOST_SIDE, 0) // 2 for side in images.shape[2:])
     images = images[..., top : top + _LOST_SIDE, left : left + _LOST_SIDE]
     images = images[: max(2**16 // images[0].numel(), 2)]
-    levels, lost = _levels(images), torch.zeros_like(images)
+    levels, lost = levels_of(images), torch.zeros_like(images)
     members = F.one_hot(levels.flatten(), LEVELS).float()
     shares = images.new_full((LEVELS,), 0.2)
     for _ in range(8):
         guess = _from_neighbours(images, lost)
         miss = ((images - guess).abs() * (1 - lost)).sum() / (1 - lost).sum().clamp(min=1) + 1e-3
-        lost = _chance_lost(images, guess, shares[levels], miss)
+        lost = chance_lost(images, guess, shares[levels], miss)
         shares = lost.flatten() @ members / (members.sum(0) + 1)
     return torch.cat([shares * (shares > _LOST), miss[None]])
 
 
 def fill_lost(images: Tensor, found: Tensor) -> Tensor:
-    prior = found[_levels(images)]
-    lost = _chance_lost(images, _from_neighbours(images, prior), prior, found[-1])
+    prior = found[levels_of(images)]
+    lost = chance_lost(images, _from_neighbours(images, prior), prior, found[-1])
     return images.lerp(_from_neighbours(images, lost), lost)
 
 
-def _levels(images: Tensor) -> Tensor:
+def levels_of(images: Tensor) -> Tensor:
     return ((255 * images - 0.5) * ((LEVELS - 2) / 254) + 1).long().clamp(0, LEVELS - 1)
 
 
-def _chance_lost(images: Tensor, guess: Tensor, prior: Tensor, miss: Tensor) -> Tensor:
+def chance_lost(images: Tensor, guess: Tensor, prior: Tensor, miss: Tensor) -> Tensor:
     """A sound pixel's miss is Student's with two degrees, whose tails hold the edges. A lost one's is flat."""
     sound = (1 - prior) / miss * (2 + ((images - guess) / miss).square()).rsqrt() ** 3
     return prior / (prior + sound + 1e-9)
@@ -70,7 +70,7 @@ def find_pattern(images: Tensor) -> Tensor:
 
 def remove_pattern(images: Tensor, pattern: Tensor) -> Tensor:
     """Takes away as much of it as each image has, so that one without it is left alone."""
-    amount = (images * pattern).sum((1, 2, 3), keepdim=True) / (pattern.square().sum() + 1e-12)
+    amount = (images * pattern).sum((1, 2, 3), keepdim=True) / (pattern.square().sum((1, 2, 3), keepdim=True) + 1e-12)
     return images - amount.clamp(0, 1) * pattern
 
 

@@ -22,21 +22,38 @@ def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Ten
     """The index of each image's group, or NO_DOMAIN. `weights` are how much each image counts."""
     if not groups:
         return torch.full((len(signatures),), NO_DOMAIN, device=signatures.device)
-    mean, variance = torch.stack([group.gaussian for group in groups]).unbind(1)
-    sizes = mean.new_tensor([len(group) for group in groups])
-    variance = variance * (1 + 1 / sizes)[:, None]
-    squares = (signatures[:, None] - mean).square() / variance
+    mean, variance, sizes = gaussians(groups)
     allowance = _ALLOWANCE * (shares * (sizes >= _PROBATION[0])) ** 2 * (weights.sum() >= _MIN_ALLOWANCE_BATCH)
-    limits = squares.new_tensor(_OUTLIER) * (1 + allowance[:, None])
-    outside = (squares.topk(2).values > limits.square()).any(2)
-    surprise = (_DEGREES + 1) * (squares / _DEGREES).log1p().sum(2) + variance.log().sum(1)
-    surprise += 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]))
+    surprise, outside = fit(signatures, mean, variance, outlier_limits(allowance))
+    surprise += probation_penalty(sizes, shares)
     likelihood = (surprise / (-2 * _TEMPERATURE)).masked_fill(outside, -1e9)
     strays, present = outside.all(1), shares
     for _ in range(_ROUNDS if len(groups) > 1 else 0):
         members = (likelihood + (present + _ABSENT_SHARE).log()).softmax(1)
         present = updated_shares(shares, (weights * ~strays) @ members, weights.sum())
     return (likelihood + (present + _ABSENT_SHARE).log()).argmax(1).masked_fill(strays, NO_DOMAIN)
+
+
+def gaussians(groups: list[Group]) -> tuple[Tensor, Tensor, Tensor]:
+    """A row for each group: its mean, the variance of a new member about that, and its number of images."""
+    mean, variance = torch.stack([group.gaussian for group in groups]).unbind(1)
+    sizes = mean.new_tensor([len(group) for group in groups])
+    return mean, variance * (1 + 1 / sizes)[:, None], sizes
+
+
+def outlier_limits(allowance: Tensor) -> Tensor:
+    return allowance.new_tensor(_OUTLIER) * (1 + allowance[:, None])
+
+
+def probation_penalty(sizes: Tensor, shares: Tensor) -> Tensor:
+    return 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]))
+
+
+def fit(signatures: Tensor, mean: Tensor, variance: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+    """For each image and group: how unlikely the image is there, and whether it is too far out to be a member."""
+    squares = (signatures[:, None] - mean).square() / variance
+    outside = (squares.topk(2).values > limits.square()).any(2)
+    return (_DEGREES + 1) * (squares / _DEGREES).log1p().sum(2) + variance.log().sum(1), outside
 
 
 def updated_shares(shares: Tensor, counts: Tensor, total: Tensor) -> Tensor:

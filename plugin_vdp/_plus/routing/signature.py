@@ -14,7 +14,13 @@ _BLOCK = 8  # pixels
 def signatures_of(images: Tensor) -> Tensor:
     """A row of features for each image: 26 for colour, and 16 for grey."""
     chunks = images.split(max(_CHUNK // images[0].numel(), 1))
-    return torch.cat([torch.cat([_tones(each), _spectrum(each), _blockiness(each)], dim=1) for each in chunks])
+    weights = wave_weights(images.shape[2:], images.device)
+    return torch.cat([signatures_from(each, band_means(dct(each).square(), weights)) for each in chunks])
+
+
+def signatures_from(images: Tensor, power: Tensor) -> Tensor:
+    """The same, given the mean `power` of each image's waves under `wave_weights`."""
+    return torch.cat([_tones(images), _spectrum(power), _blockiness(images)], dim=1)
 
 
 @lru_cache(maxsize=4)
@@ -36,15 +42,15 @@ def _tones(images: Tensor) -> Tensor:
     return torch.cat([means, means.diff(dim=1), 2 * black.sqrt(), 2 * white.sqrt(), uneven], dim=1)
 
 
-def _spectrum(images: Tensor) -> Tensor:
+def _spectrum(power: Tensor) -> Tensor:
     """Ratios between bands vary much less from image to image than the bands do, so they show smaller shifts."""
-    levels = (band_means(dct(images).square(), _wave_weights(images.shape[2:], images.device)) + 1e-6).log() / 2
+    levels = (power + 1e-6).log() / 2
     brightness, colour = levels[:, 0], levels[:, 1:, 2::3] - levels[:, :1, 2::3]
     return torch.cat([brightness[:, 2::3], brightness.diff(dim=1), colour.flatten(1)], dim=1)
 
 
 @lru_cache(maxsize=2)
-def _wave_weights(size: torch.Size, device: torch.device) -> Tensor:
+def wave_weights(size: torch.Size, device: torch.device) -> Tensor:
     """The bands, then the fine waves that run down, across and diagonally."""
     like = torch.empty(0, 0, *size, device=device)
     down, across, radius = frequencies(like)

@@ -52,6 +52,10 @@ class CoTTA(GradientMethod[Options], seed_globals=False):
         copies = range(self.options.augmentations)
         return torch.stack([self.teacher(cotta_augment(images, self.generator)) for _ in copies]).mean(dim=0)
 
+    def build_frozen(self) -> nn.Module:
+        """The teacher, with no augmentation: that is chosen for a whole batch, and is random."""
+        return self.teacher
+
     def step(self, images: Tensor) -> Tensor:
         target = self.classify(images)
         loss = symmetric_cross_entropy if self.options.symmetric else cross_entropy

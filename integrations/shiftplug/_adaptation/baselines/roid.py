@@ -51,6 +51,10 @@ class ROID(GradientMethod[Options], seed_globals=False):
     def classify(self, images: Tensor) -> Tensor:
         return self._corrected(self.model(images))
 
+    def build_frozen(self) -> nn.Module:
+        """With no correction, which needs the other images of a batch."""
+        return self.model
+
     def _corrected(self, logits: Tensor) -> Tensor:
         """By the batch's smoothed class prior. The authors' code scales the logits, not the probabilities."""
         if not self.options.prior_correction:

@@ -1,0 +1,115 @@
+"""The statistics of the latest images at each BatchNorm layer that normalises by the batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from shiftplug._models.norm_layers import (
+    Measurement,
+    batch_norms,
+    end_measurement,
+    measure_next_batch,
+    uses_batch_statistics,
+)
+
+WINDOW = 128  # images: enough for steady statistics, and few enough to follow a shift within a few batches
+
+
+class LatestStatistics(nn.Module):
+    """`moments` has the channels of all layers side by side, and three rows: mean, deviation, and images counted.
+
+    It is empty until the first batch. It holds deviations, since variances can overflow in half precision.
+    """
+
+    moments: Tensor
+
+    def __init__(self, layers: list[_BatchNorm]) -> None:
+        super().__init__()
+        self.layers = layers  # a plain list, so they are no submodules
+        self.register_buffer("moments", torch.empty(0))
+        self._workspace: _Workspace | None = None
+
+    @classmethod
+    def of(cls, method: nn.Module) -> Self | None:
+        layers = list(filter(uses_batch_statistics, batch_norms(method)))
+        return cls(layers) if layers else None
+
+    @contextmanager
+    def measuring(self, images: int) -> Iterator[None]:
+        """Each layer's first pass in the block is on this many `images`. If the block fails, nothing is kept."""
+        workspace = self._workspace or _Workspace(self.layers, self.moments)
+        vars(self)["_workspace"] = workspace
+        torch._foreach_zero_(workspace.aliases)  # or a NaN would stay for ever
+        for layer, measurement in zip(self.layers, workspace.measurements, strict=True):
+            measure_next_batch(layer, measurement)
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                end_measurement(layer)
+        self._buffers["moments"] = self._pooled(*workspace.read(), images).to(self.moments.dtype)
+
+    def _pooled(self, mean: Tensor, variance: Tensor, ran: Tensor, images: int) -> Tensor:
+        earlier = self.moments.to(mean.dtype) if len(self.moments) else mean.new_zeros(3, len(mean))
+        old_mean, old_deviation, count = earlier.unbind()
+        count = count.add(ran, alpha=images).clamp_(max=max(WINDOW, images))
+        weight, change = ran * images / count.clamp(min=1), mean - old_mean
+        variance = old_deviation.square().addcmul_(weight * change, change).lerp_(variance, weight)
+        pooled = torch.stack([old_mean.addcmul(weight, change), variance.sqrt_(), count])
+        return pooled.where(pooled.isfinite(), earlier)
+
+    def by_layer(self) -> dict[nn.Module, Tensor]:
+        """A row of means and one of variances, for each layer that has been measured."""
+        if not len(self.moments):
+            return {}
+        parts = self.moments.to(_exact(self.moments.dtype)).split([each.num_features for each in self.layers], dim=1)
+        return {
+            layer: torch.stack([mean, deviation.square()])
+            for layer, (mean, deviation, count) in zip(self.layers, parts, strict=True)
+            if count.any()
+        }
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
+        self._workspace = None
+        return super()._apply(*arguments, **keywords)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_workspace": None}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        state_dict.setdefault(f"{prefix}moments", self.moments)  # older states lack it
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class _Workspace:
+    """What the layers write into. It is kept between batches, since making it takes as long as a small layer."""
+
+    def __init__(self, layers: list[_BatchNorm], like: Tensor) -> None:
+        self.measurements = [Measurement(_zeros(layer, like), _zeros(layer, like)) for layer in layers]
+        # Writing through `.data` does not spoil a graph that a method keeps from one batch to the next.
+        self.aliases = [m.mean.data for m in self.measurements] + [m.variance.data for m in self.measurements]
+        self._values: list[int] = []
+        self._biases = self._ran = like
+
+    def read(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each channel: its mean, the variance that normalised it, and 1 if it was measured."""
+        both = torch.cat(self.aliases)
+        mean, variance = both.to(_exact(both.dtype)).chunk(2)
+        if (values := [each.values for each in self.measurements]) != self._values:
+            counts = torch.cat([mean.new_full(each.mean.shape, each.values) for each in self.measurements])
+            self._values, self._biases, self._ran = values, 1 - 1 / counts.clamp(min=1), counts.clamp(max=1)
+        return mean, variance * self._biases, self._ran
+
+
+def _zeros(layer: _BatchNorm, like: Tensor) -> Tensor:
+    return next(each for each in (layer.running_mean, layer.weight, like) if each is not None).new_zeros(
+        layer.num_features
+    )
+
+
+def _exact(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,42 @@
+"""A module as a program of `torch.export`, with a free batch size."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+
+import torch
+from torch import Tensor, nn
+
+INPUT = "images"
+METADATA_FILE = "shiftplug.json"
+
+
+def exported(module: nn.Module, images: Tensor) -> torch.export.ExportedProgram:
+    """`images` are two or more: the exporter takes a batch size of one to be fixed."""
+    batch = {0: torch.export.Dim.DYNAMIC}
+    return torch.export.export(module, (images,), dynamic_shapes=(batch,), strict=False)
+
+
+def as_pt2(module: nn.Module, images: Tensor, metadata: dict[str, object]) -> bytes:
+    program, file = exported(module, images), io.BytesIO()
+    program.example_inputs = None  # they may be the user's images
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of this machine
+    torch.export.save(program, file, extra_files={METADATA_FILE: json.dumps(metadata)})
+    return file.getvalue()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters print, log and warn of their own insides. This is for a command: it affects every thread."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

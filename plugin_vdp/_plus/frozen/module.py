@@ -1,0 +1,95 @@
+"""The module that `freeze` gives: the filter for the images' shape, and then the model."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from plugin_vdp._plus.frozen.image_filter import ImageFilter
+from plugin_vdp._plus.frozen.statistics import DomainStatistics, use_statistics
+from plugin_vdp._plus.learning.stages import Domain
+from shiftplug import ShiftplugError
+
+
+class PromptedModel(nn.Module):
+    """Without a `model`, it gives the images. Each of `groups` is the domains of one image shape."""
+
+    def __init__(self, model: nn.Module | None, groups: Sequence[Sequence[Domain]], *, routed: bool) -> None:
+        super().__init__()
+        self.model, self.routed = model, routed
+        self.filters = nn.ModuleList(ImageFilter(domains, routed=routed) for domains in groups)
+        self.shapes = [_shape(domains[0]) for domains in groups]
+        self.statistics = nn.ModuleDict()
+        for index, domains in enumerate(groups):
+            if model is not None and routed and any(len(domain.statistics) for domain in domains):
+                own = [*(domain.statistics for domain in domains), torch.empty(0)]
+                self.statistics[str(index)] = DomainStatistics(model, own)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if (index := self._filter_for(tuple(images.shape[1:]))) is not None:
+            autocasts = torch.is_autocast_enabled(images.device.type)
+            with torch.autocast(images.device.type, enabled=False) if autocasts else nullcontext():
+                prompted, places = self.filters[index](images.float())
+            images = prompted.to(images.dtype)
+            if str(index) in self.statistics:
+                return self.statistics[str(index)](self.model, images, places)
+        return images if self.model is None else self.model(images)
+
+    def _filter_for(self, shape: tuple[int, ...]) -> int | None:
+        """An image of another shape fits no domain. But a file for that shape, or a chosen domain, is a mistake."""
+        if shape in self.shapes:
+            return self.shapes.index(shape)
+        if self.shapes and (not self.routed or torch.compiler.is_compiling()):
+            learned = " or ".join(map(_in_words, self.shapes))
+            raise ShiftplugError(f"the prompt was learned on images of {learned}, not {_in_words(shape)}; use that size")
+        return None
+
+
+def frozen(model: nn.Module, domains: Sequence[Domain], number: int | None, prompt_only: bool) -> nn.Module:
+    """With every domain, or with just the one that has this `number`."""
+    if number is not None:
+        domains = [_numbered(domains, number)]
+    by_shape: dict[tuple[int, ...], list[Domain]] = {}
+    for domain in domains:
+        by_shape.setdefault(_shape(domain), []).append(domain)
+
+    if with_statistics := sorted(domain.number for domain in domains if len(domain.statistics)):
+        if prompt_only:
+            warnings.warn(
+                f"the filter leaves out the BatchNorm statistics of domain {', '.join(map(str, with_statistics))}, "
+                "which gave a part of the gain there; freeze the model too to keep them",
+                stacklevel=1,
+            )
+        elif number is not None:
+            use_statistics(model := _with_own_buffers(model), domains[0].statistics)
+
+    def matters(domain: Domain) -> bool:
+        return domain.prompt.changes_images or (len(domain.statistics) > 0 and not prompt_only)
+
+    groups = [group for group in by_shape.values() if any(map(matters, group))]
+    return PromptedModel(None if prompt_only else model, groups, routed=number is None)
+
+
+def _numbered(domains: Sequence[Domain], number: object) -> Domain:
+    by_number = {domain.number: domain for domain in domains}
+    if isinstance(number, bool) or not isinstance(number, Integral) or int(number) not in by_number:
+        held = f"choose one of {', '.join(map(str, sorted(by_number)))}" if domains else "it has met no images yet"
+        raise ShiftplugError(f"vdp-plus has no domain {number!r}; {held}")
+    return by_number[int(number)]
+
+
+def _with_own_buffers(model: nn.Module) -> nn.Module:
+    held = (value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    return copy.deepcopy(model, {id(shared): shared for shared in (*model.parameters(), *held)})
+
+
+def _shape(domain: Domain) -> tuple[int, ...]:
+    return tuple(domain.members.images.shape[1:])
+
+
+def _in_words(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
