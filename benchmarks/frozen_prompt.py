@@ -2,8 +2,8 @@
 
 python benchmarks/frozen_prompt.py --photos $SHIFTPLUG_TEST_DATA/photos
 
-Each file routes between three domains, and every image belongs to one with the prompt in question. The files take turns
-with the plain model, and the clock is the process's CPU time.
+Each prompt is that of one domain among several in a file, so routing is included. The file takes turns with the plain
+model, and the clock is the process's CPU time.
 """
 
 import argparse
@@ -26,13 +26,17 @@ from shiftplug._adaptation.freezing.programs import quietly
 from shiftplug.toolkit import batch_norms, sample_images
 
 PARTS = ("lost", "pattern", "peaks", "denoise", "exposure", "levels", "numbers")
-CASES = {
+WITHOUT_STATISTICS = {
+    "none": set(),
     **{part: {part} for part in PARTS},
-    "statistics": {"statistics"},
+    "lost+numbers": {"lost", "numbers"},
     "denoise+numbers": {"denoise", "numbers"},
+    "every part": set(PARTS),
+}
+WITH_STATISTICS = {  # every image in such a file pays for them
+    "statistics": {"statistics"},
+    "numbers+statistics": {"numbers", "statistics"},
     "denoise+numbers+statistics": {"denoise", "numbers", "statistics"},
-    "every-part": set(PARTS),
-    "every-part+statistics": {*PARTS, "statistics"},
 }
 
 
@@ -84,27 +88,37 @@ def seconds(session: onnxruntime.InferenceSession, images: Tensor) -> float:
     return time.process_time() - started
 
 
+def added(plain: onnxruntime.InferenceSession, frozen: onnxruntime.InferenceSession, images: Tensor, runs: int) -> str:
+    times = [(seconds(plain, images), seconds(frozen, images)) for _ in range(max(runs, 1) + 1)][1:]  # one warms up
+    share = statistics.median(prompted / alone - 1 for alone, prompted in times)
+    return f"{share:+.0%}, {1000 * statistics.median(alone for alone, _ in times) / len(images):.0f} ms"
+
+
+def shifted(photos: Tensor, index: int) -> Tensor:
+    """Each index has a noise and a brightness of its own."""
+    noise = torch.randn(photos.shape, generator=torch.Generator().manual_seed(index))
+    return 0.5 ** (index // 3) * (photos + 0.03 * 3 ** (index % 3) * noise).clamp(0, 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", required=True)
-    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 8])
-    parser.add_argument("--images", type=int, default=48, help="that are timed at each batch size")
+    parser.add_argument("--images", type=int, default=24, help="that are timed at each batch size")
     args = parser.parse_args()
 
     model = shiftplug.load_model("timm:resnet18.a1_in1k")
-    photos = sample_images(args.photos, model, 32)
-    noisy = (photos + 0.1 * torch.randn(photos.shape, generator=torch.Generator().manual_seed(0))).clamp(0, 1)
+    photos = sample_images(args.photos, model, 16)
     plain = session_of(shiftplug.adapt("source", model).freeze(), photos)
     print(f"{'prompt':28}" + "".join(f"{f'batch {size}: added, model':>28}" for size in args.batch_sizes))
-    for case in args.cases:
-        method = method_with(model, [(photos, ()), (noisy, CASES[case]), (0.2 * photos, CASES[case])])
-        session, cells = session_of(method.freeze(), photos), []
-        for size in args.batch_sizes:
-            times = [[seconds(each, noisy[:size]) for each in (plain, session)] for _ in range(args.images // size + 1)]
-            added = statistics.median(frozen / alone - 1 for alone, frozen in times[1:])  # the first warms up
-            cells.append(f"{added:+.0%}, {1000 * statistics.median(alone for alone, _ in times[1:]) / size:.1f} ms")
-        print(f"{case:28}" + "".join(f"{cell:>28}" for cell in cells), flush=True)
+    for cases in (WITHOUT_STATISTICS, WITH_STATISTICS):
+        domains = [(shifted(photos, index), parts) for index, parts in enumerate(cases.values())]
+        frozen = method_with(model, domains).freeze()
+        session = session_of(frozen, photos)
+        for place, (case, (images, _)) in enumerate(zip(cases, domains, strict=True)):
+            own = images[frozen.module.filters[0].router(images) == place]
+            cells = [added(plain, session, own[torch.arange(n) % len(own)], args.images // n) for n in args.batch_sizes]
+            print(f"{case:28}" + "".join(f"{cell:>28}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.contract_stream import BATCH_SIZE, CLASSES, classifier, drifting_stream, scenes
+from shiftplug._adaptation.freezing.module import CannotFreeze
 from shiftplug._adaptation.method import Method, seeds_globals
 from shiftplug._adaptation.optimizers import plain_attributes
 from shiftplug._core.plugins.contract import (
@@ -284,6 +285,26 @@ def predict(subject: MethodUnderTest) -> None:
         require_same(method(images), expected, "predict() or inspect() changed its later logits")
 
 
+def freeze(subject: MethodUnderTest) -> None:
+    """freeze() gives a copy that answers each image on its own, unless its class has no build_frozen()"""
+    method, (*earlier, images) = subject.fresh(), subject.stream()
+    if not isinstance(method, Method):
+        return
+    _play(method, earlier)
+    before = snapshot(method)
+    try:
+        frozen = Method.freeze(method)  # a class may use that name for something else
+    except CannotFreeze:
+        return
+    answer, tolerance = frozen(images), 1e-3 if subject.device.type == "cpu" else 5e-2
+    require(answer.shape == (BATCH_SIZE, CLASSES), f"the frozen module returned the shape {tuple(answer.shape)}")
+    alone = torch.cat([frozen(image) for image in images[:4].split(1)])
+    require(alone.allclose(answer[:4], atol=tolerance, rtol=0), "a frozen answer depends on the rest of its batch")
+    require_same(snapshot(method), before, "freezing changed its state")
+    method(images)
+    require_same(frozen.train()(images), answer, "the frozen module's answers change")
+
+
 LINES = (
     logits,
     labels,
@@ -300,4 +321,5 @@ LINES = (
     state,
     not_finite,
     predict,
+    freeze,
 )

@@ -10,6 +10,7 @@ from plugin_vdp._plus.prompt.denoise import HALVE_FROM, MEDIAN_DEVIATIONS, PATCH
 from plugin_vdp._plus.prompt.spectrum import dct_matrix, mix_channels
 
 _MARGIN = PATCH - 1
+_MAX_TURN = 2**16  # values
 
 
 class Denoiser(Tables):
@@ -45,10 +46,16 @@ class Denoiser(Tables):
         width = across + 2 * _MARGIN
         padded = F.pad(F.pad(planes, (_MARGIN,) * 4, mode="reflect").flatten(2), (0, width + _MARGIN))
         bands = _sliding(self.waves, padded, width)  # (N, C, wave down, places)
-        limits = torch.stack([self._limits(bands, width)] * PATCH, dim=2)
-        averaging = self.averaging_across.expand(bands.shape[0], channels, -1, -1, -1)
-        (removed,) = in_turn(self._removed_across, *(each.flatten(0, 2) for each in (bands, limits, averaging)))
-        noise = _overlapped(self.averaging, removed.unflatten(0, (-1, channels, PATCH)), width)
+        together = PATCH if PATCH * bands.shape[3] <= _MAX_TURN else 1  # bands in a turn
+        limits = torch.stack([self._limits(bands, width)] * (PATCH // together), dim=2)
+        averaging = self.averaging_across.repeat(bands.shape[0] * channels, 1, 1)
+        (removed,) = in_turn(
+            self._removed_across,
+            bands.view(-1, together, bands.shape[3]),
+            limits.view(-1, 1, 1, limits.shape[3]),
+            averaging.view(-1, together, PATCH, PATCH),
+        )
+        noise = _overlapped(self.averaging, removed.reshape(-1, channels, PATCH, removed.shape[2]), width)
         return noise[..., : down * width].unflatten(2, (down, width))[..., :across]
 
     def _limits(self, bands: Tensor, width: int) -> Tensor:
@@ -61,7 +68,7 @@ class Denoiser(Tables):
         return F.pad(limits, (0, _MARGIN, 0, 1)).flatten(2) + 1e-20
 
     def _removed_across(self, bands: Tensor, limits: Tensor, averaging: Tensor) -> tuple[Tensor]:
-        patches, limits = _sliding(self.waves, bands, 1), limits[:, None]
+        patches = _sliding(self.waves, bands, 1)
         return (_overlapped(averaging, patches * (limits / (_fourth_power(patches) + limits)), 1),)
 
 

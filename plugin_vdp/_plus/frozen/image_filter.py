@@ -13,8 +13,6 @@ from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.routing.mixture import fit, gaussians, outlier_limits, probation_penalty
 from plugin_vdp._plus.routing.signature import signatures_from, wave_weights
 
-ALLOWANCE = 0.0
-
 
 class Router(Tables):
     """Gives the place of each image's domain in the list, or the place after the last if it fits none.
@@ -35,7 +33,7 @@ class Router(Tables):
             weights=weights / weights.sum(0).clamp(min=1e-6),
             mean=mean,
             variance=variance,
-            limits=outlier_limits(torch.zeros_like(sizes) + ALLOWANCE),
+            limits=outlier_limits(torch.zeros_like(sizes)),
             penalty=probation_penalty(sizes, sizes.new_tensor([domain.share for domain in domains])),
         )
         self.waves = waves

@@ -45,7 +45,9 @@ class PromptedModel(nn.Module):
             return self.shapes.index(shape)
         if self.shapes and (not self.routed or torch.compiler.is_compiling()):
             learned = " or ".join(map(_in_words, self.shapes))
-            raise ShiftplugError(f"the prompt was learned on images of {learned}, not {_in_words(shape)}; use that size")
+            raise ShiftplugError(
+                f"the prompt was learned on images of {learned}, not {_in_words(shape)}; use that size"
+            )
         return None
 
 

@@ -42,13 +42,6 @@ def inverse_dct(waves: Tensor) -> Tensor:
     return mix_channels(dct_matrix(colour, waves.device).T, planes)
 
 
-def side_matrices(down: int, across: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The matrices that do to each side what `dct` does. Long ones come from the FFT, whose angles round less."""
-    if max(down, across) <= _MAX_MATRIX_SIDE:
-        return dct_matrix(down, device), dct_matrix(across, device)
-    return _dct_of_rows(torch.eye(down, device=device)).T, _dct_of_rows(torch.eye(across, device=device)).T
-
-
 def _dct_of_rows(rows: Tensor) -> Tensor:
     size = rows.shape[-1]
     return (torch.fft.rfft(rows, 2 * size)[..., :size] * _half_pixel_shift(size, rows.device)).real

@@ -60,7 +60,7 @@ def wave_weights(size: torch.Size, device: torch.device) -> Tensor:
 
 def _blockiness(images: Tensor) -> Tensor:
     """How much stronger edges are between JPEG's blocks than a pixel to either side."""
-    grey, jumps = images.mean(1), []
+    grey, jumps = images.sum(1) / images.shape[1], []  # ONNX Runtime's mean across channels is slow
     for profile in (grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)):
         strength = (profile + 1e-3).log()
         jumps.append((2 * strength[:, 1:-1] - strength[:, :-2] - strength[:, 2:])[:, _BLOCK - 2 :: _BLOCK])

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.freezing.programs import INPUT, exported
-from shiftplug._adaptation.freezing.onnx_join import joined, opset_of, stand_in
+from shiftplug._adaptation.freezing.onnx_join import joined, users_model
+from shiftplug._adaptation.freezing.stand_ins import standing_in
 from shiftplug._core.errors import ShiftplugError
 
 OPSET = 18  # the oldest that PyTorch's exporter writes without converting
@@ -18,9 +19,11 @@ def as_onnx(module: nn.Module, images: Tensor, output: str, metadata: dict[str, 
     import onnx
 
     if sum(weight.nbytes for weight in (*module.parameters(), *module.buffers())) > _LARGEST:
-        raise ShiftplugError("the model is over 2 GB, which one ONNX file cannot hold; write a .pt2, or use --prompt-only")
-    with stand_in(module, images) as inner:
-        opset = OPSET if inner is None else max(OPSET, opset_of(inner.model))
+        raise ShiftplugError(
+            "the model is over 2 GB, which one ONNX file cannot hold; write a .pt2, or use --prompt-only"
+        )
+    with standing_in(module, images) as stand_in:
+        inner, opset = (None, OPSET) if stand_in is None else users_model(stand_in, OPSET)
         program: Any = torch.onnx.export(
             exported(module, images),
             input_names=[INPUT],
@@ -32,8 +35,8 @@ def as_onnx(module: nn.Module, images: Tensor, output: str, metadata: dict[str, 
     model = program.model_proto
     _forget_source(model.graph)
     _name_batch(model.graph)
-    if inner is not None:
-        model = joined(model, inner)
+    if stand_in is not None:
+        model = joined(model, inner, stand_in)
     onnx.helper.set_model_props(model, metadata)
     return model.SerializeToString()
 

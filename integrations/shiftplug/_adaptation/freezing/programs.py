@@ -10,6 +10,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 import torch
 from torch import Tensor, nn
 
+from shiftplug._adaptation.freezing.stand_ins import standing_in
+
 INPUT = "images"
 METADATA_FILE = "shiftplug.json"
 
@@ -21,7 +23,8 @@ def exported(module: nn.Module, images: Tensor) -> torch.export.ExportedProgram:
 
 
 def as_pt2(module: nn.Module, images: Tensor, metadata: dict[str, object]) -> bytes:
-    program, file = exported(module, images), io.BytesIO()
+    with standing_in(module, images):
+        program, file = exported(module, images), io.BytesIO()
     program.example_inputs = None  # they may be the user's images
     for graph in program.graph_module.modules():
         for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():

@@ -1,0 +1,65 @@
+"""What takes the place of a deployed model while the module around it is exported."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._models.classifier import Classifier
+from shiftplug._models.deployed.network import DeployedNetwork
+from shiftplug._models.deployed.onnx_file import OnnxNetwork
+from shiftplug._models.deployed.opaque import opaque_format
+from shiftplug._models.outputs import as_logits
+
+MARK = "shiftplug", "Model"  # the domain and the name of the node that an ONNX file's graph replaces
+FILTER_ALONE = "use --prompt-only, and run that filter in front of the model"
+
+
+class StandIn(nn.Module):
+    """Gives the `network` its own layout and type, in one batch of any length."""
+
+    def __init__(self, network: DeployedNetwork, path: Path, outputs: int) -> None:
+        super().__init__()
+        self.network, self.path, self.outputs = network, path, outputs
+
+    def forward(self, images: Tensor) -> Tensor:
+        takes, count = self.network.takes, images.shape[0]
+        batch = images.permute(0, 2, 3, 1) if takes.nhwc else images
+        batch = ((batch * 255).round().clamp(0, 255) if takes.dtype == torch.uint8 else batch).to(takes.dtype)
+        if isinstance(self.network, OnnxNetwork):
+            shape = (count, self.outputs)
+            return torch.onnx.ops.symbolic("::".join(MARK), [batch], dtype=torch.float32, shape=shape, version=1)
+        output = self.network.run(batch)
+        return as_logits(output.reshape(count, -1) if isinstance(output, Tensor) else output).float()
+
+
+def check_exportable(module: nn.Module, suffix: str) -> None:
+    """Refuse a model that cannot go into a file of this kind."""
+    for layer in module.modules():
+        if isinstance(layer, OnnxNetwork) and suffix != ".onnx":
+            raise ShiftplugError(f"an ONNX model cannot go into a {suffix} file; write an .onnx, or {FILTER_ALONE}")
+        if isinstance(layer, DeployedNetwork):
+            if (most := layer.takes.batch[1]) == layer.takes.batch[0] and (most, suffix) != (1, ".onnx"):
+                raise ShiftplugError(
+                    f"the model takes batches of exactly {most}; export it with a free batch size, or {FILTER_ALONE}"
+                )
+        elif not any(isinstance(inner, DeployedNetwork) for inner in layer.modules()) and opaque_format(layer):
+            raise ShiftplugError(
+                f"this model is {opaque_format(layer)}, which PyTorch cannot export; give it as ONNX, or {FILTER_ALONE}"
+            )
+
+
+@contextmanager
+def standing_in(module: nn.Module, images: Tensor) -> Iterator[StandIn | None]:
+    """Gives the stand-in of the module's ONNX file, if it has one."""
+    with ExitStack() as stack:
+        of_onnx = None
+        for model in [each for each in module.modules() if isinstance(each, Classifier)]:
+            if isinstance(network := model.network, DeployedNetwork):
+                stack.callback(setattr, model, "network", network)
+                model.network = StandIn(network, Path(model.source["spec"]).expanduser(), network(images).shape[1])
+                of_onnx = model.network if isinstance(network, OnnxNetwork) else of_onnx
+        yield of_onnx

@@ -1,0 +1,69 @@
+"""`shiftplug freeze`"""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import shiftplug
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._reports.tables import table
+from shiftplug.cli import _arguments as arguments
+from shiftplug.cli._output import console, note, show
+
+
+def _text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def freeze(
+    state: Annotated[Path, typer.Argument(metavar="STATE", help="What --save-state or method.save wrote.")],
+    *,
+    model: Annotated[str, _text("SPEC", "The model that the method began with, as for `evaluate`.")],
+    checkpoint: Annotated[Path | None, _text("FILE", "The model's weights.")] = None,
+    weights: Annotated[str | None, _text("NAME", "Which of a checkpoint's sets of weights, such as ema.")] = None,
+    classes: Annotated[Path | None, _text("FILE", "The model's classes, one a line, in its outputs' order.")] = None,
+    mean: Annotated[str | None, _text("R,G,B", "The mean that the model expects.")] = None,
+    std: Annotated[str | None, _text("R,G,B", "The deviation that it expects.")] = None,
+    size: Annotated[str | None, _text("N|H,W", "The size of the file's images [that of the state's].")] = None,
+    root: arguments.Root = None,
+    out: Annotated[Path, _text("FILE", "The .onnx or .pt2 file to write.")],
+    domain: Annotated[int | None, _text("N", "Treat every image as of this domain [each image's own].")] = None,
+    prompt_only: Annotated[bool, typer.Option("--prompt-only", help="Write just the image filter.")] = False,
+    data: Annotated[str | None, _text("NAME_OR_PATH", "Also check the file on a few of these images.")] = None,
+) -> None:
+    """Write an adapted method as one ONNX or .pt2 file. The file learns no more, and runs without shiftplug."""
+    if out.suffix.lower() not in (".onnx", ".pt2"):
+        raise ShiftplugError(f"--out takes a name that ends in .onnx or .pt2, not {str(out)!r}")
+    if out.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise ShiftplugError('writing ONNX needs an extra: pip install "shiftplug[onnx]"')
+    preprocessing = {
+        "mean": arguments.numbers("--mean", mean, float),
+        "std": arguments.numbers("--std", std, float),
+        "size": arguments.numbers("--size", size, int),
+    }
+    arguments.check_outputs([out], inputs=[state, checkpoint, classes, data, model, model.rpartition(":")[0]])
+
+    from shiftplug._adaptation.freezing.job import write_frozen
+
+    classifier = shiftplug.load_model(
+        model, checkpoint=checkpoint, weights=weights, classes=classes, root=root, **preprocessing
+    )
+    method = shiftplug.Method.load(state, classifier)
+    sides = None if size is None else classifier.preprocessing.size
+    written = write_frozen(method, out, size=sides, data=data, domain=domain, prompt_only=prompt_only, note=note)
+
+    row = [
+        out,
+        method.provenance["method"] + ("" if domain is None else f", domain {domain}"),
+        f"images {_batch_of(written.shape)}",
+        f"{written.output} {_batch_of(written.output_shape)}",
+        f"{written.size / 1e6:.1f}",
+        f"{written.difference:.0e}",
+    ]
+    show(console(), table("Frozen model", ["file", "method", "input", "output", "MB", "checked to"], [row], left=4))
+
+
+def _batch_of(shape: tuple[int, ...]) -> str:
+    return f"({', '.join(map(str, ('N', *shape)))})"

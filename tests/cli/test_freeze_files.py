@@ -1,0 +1,217 @@
+"""`shiftplug freeze`, and its files in a process that has no shiftplug."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from frozen_prompt import PARTS, method_with
+from onnxruntime import quantization
+from torch import nn
+
+import shiftplug
+from shiftplug._adaptation.contract_stream import classifier, scenes
+from support import ROOT, Net, batches
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+SERVER = """
+import sys, numpy as np
+sys.modules.update(shiftplug=None, plugin_vdp=None)
+images = np.load("images.npy")
+for file in sys.argv[1:]:
+    if file.endswith(".onnx"):
+        import onnxruntime
+        session = onnxruntime.InferenceSession(file)
+        run = lambda batch: session.run(None, {"images": batch})[0]
+    else:
+        import torch
+        program = torch.export.load(file).module()
+        run = lambda batch: program(torch.from_numpy(batch)).detach().numpy()
+    np.save(file, np.stack([run(images), np.concatenate([run(image[None]) for image in images])]))
+"""
+
+
+def assert_served(expected, images, atol=1e-3):
+    """`expected` has each file's answers. They are asked for in one batch, and one by one."""
+    np.save("images.npy", images.numpy())
+    subprocess.run([sys.executable, "-c", SERVER, *expected], check=True)
+    for file, answers in expected.items():
+        torch.testing.assert_close(
+            torch.tensor(np.load(f"{file}.npy")), answers.expand(2, *answers.shape), rtol=0, atol=atol
+        )
+
+
+def succeeds(run, command):
+    status, out, errors = run(f"freeze {command}")
+    assert status == 0, errors
+    return out, errors
+
+
+def model_file(channels=3):
+    Path("nets.py").write_text(
+        f"from shiftplug._adaptation.contract_stream import classifier\nbuild = lambda: classifier({channels})"
+    )
+    return shiftplug.load_model("nets.py:build")
+
+
+def conditions(shape, count=16):
+    """Day, night and noise; and a batch with two of each, and two that are like none."""
+    generator = torch.Generator().manual_seed(0)
+    day, night, noisy, other = scenes(4 * count, shape, generator)[0].clamp(0, 1).chunk(4)
+    night, noisy = 0.1 * night, (noisy + 0.2 * torch.randn(noisy.shape, generator=generator)).clamp(0, 1)
+    return day, night, noisy, torch.cat([day[:2], night[:2], noisy[:2], (other[:2] > 0.5).float()])
+
+
+def test_norm_and_tent_are_served_with_their_metadata(run):
+    Path("classes.txt").write_text("ant\nbee\ncat")
+    model, (*stream, images), expected = shiftplug.load_model("support:Net", mean=0.4, std=0.3), batches(3), {}
+    for name, file in [("norm", "norm.onnx"), ("tent", "tent.onnx"), ("tent", "tent.pt2")]:
+        method = shiftplug.adapt(name, model)
+        for batch in stream:
+            method(batch)
+        method.save("state")
+        out, errors = succeeds(run, f"state --model support:Net --mean .4 --std .3 --classes classes.txt --out {file}")
+        assert (len(errors.splitlines()), "images (N, 3, 12, 12)" in out, "logits (N, 3)" in out) == (1, True, True)
+        assert str(ROOT).encode() not in Path(file).read_bytes()
+        expected[file] = method.freeze()(images)
+    assert sorted(path.name for path in Path().glob("*tent*") if "lock" not in path.name) == ["tent.onnx", "tent.pt2"]
+    assert_served(expected, images)
+
+    session, extra = onnxruntime.InferenceSession("tent.onnx"), {"shiftplug.json": ""}
+    ends = [(each.name, each.shape) for each in (*session.get_inputs(), *session.get_outputs())]
+    assert ends == [("images", ["batch", 3, 12, 12]), ("logits", ["batch", 3])]
+    torch.export.load("tent.pt2", extra_files=extra)
+    texts, fields = session.get_modelmeta().custom_metadata_map, json.loads(extra["shiftplug.json"])
+    assert (texts["format"], texts["version"], texts["method"]) == ("shiftplug.frozen", "1", "tent")
+    assert json.loads(texts["classes"]) == fields["classes"] == ["ant", "bee", "cat"]
+    assert json.loads(texts["preprocessing"])["size"] == fields["preprocessing"]["size"] == [12, 12]
+
+
+def serves_routed(run, shape, night_parts, noise_parts, files):
+    day, night, noisy, images = conditions(shape)
+    model = model_file(shape[0])
+    method = method_with(model, [(day, ()), (night, night_parts), (noisy, noise_parts)])
+    method.save("state")
+    for file in files:
+        succeeds(run, f"state --model nets.py:build --out {file}")
+    expected = method.freeze()(images)
+    assert ((expected - model(images)).abs().amax(1) > 0.01).tolist() == [False] * 2 + [True] * 4 + [False] * 2
+    assert_served(dict.fromkeys(files, expected), images)
+
+
+def test_a_routed_vdp_plus_is_served(run):
+    serves_routed(run, (3, 9, 14), {"exposure", "statistics"}, {"pattern"}, ["plus.onnx"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 12, 12), (1, 7, 9), (3, 65, 67), (1, 150, 520), (3, 131, 97)], ids=str)
+def test_every_part_is_served_routed_at_any_size(shape, run):
+    night = {"pattern", "exposure", "numbers", "statistics"}
+    serves_routed(run, shape, night, {*PARTS} - {"exposure"}, ["plus.onnx", "plus.pt2"])
+
+
+def test_the_filter_of_one_domain_with_every_part_is_served(run):
+    *_, noisy, images = conditions((1, 11, 16))
+    method = method_with(model_file(1), [(noisy, PARTS)])
+    method.save("state")
+    out, _ = succeeds(run, "state --model nets.py:build --domain 1 --prompt-only --out filter.onnx")
+    assert "prompted (N, 1, 11, 16)" in out
+    assert_served({"filter.onnx": method.memory.value.domains[0].prompt(images)}, images)
+
+
+class Bytes(nn.Module):
+    """As a phone's model is: NHWC bytes in, and probabilities out."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = classifier(3)
+
+    def forward(self, pixels):
+        return self.network(pixels.permute(0, 3, 1, 2).float() / 255).softmax(1)
+
+
+def export(model, example, file, *, free=True, opset=13):
+    axes = {"x": {0: "n"}} if free else None
+    torch.onnx.export(
+        model.eval(), (example,), file, input_names=["x"], dynamic_axes=axes, opset_version=opset, dynamo=False
+    )
+
+
+@pytest.mark.parametrize("kind", ["int8", "bytes, one at a time", pytest.param("new", marks=pytest.mark.slow)])
+def test_the_prompt_is_joined_to_an_onnx_model(kind, run):
+    day, night, _, images = conditions((3, 12, 12))
+    flags, scale = "--mean .1 --std .9", {"mean": 0.1, "std": 0.9}
+    if kind == "int8":
+        export(classifier(3), day, "float.onnx")
+        samples = iter([{"x": day.numpy()}])
+        reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
+        quantization.quantize_static("float.onnx", "model.onnx", reader)
+    elif kind == "new":
+        export(classifier(3), day, "model.onnx", opset=20)
+    else:
+        flags, scale = "", {}
+        export(Bytes(), torch.zeros(1, 12, 12, 3, dtype=torch.uint8), "model.onnx", free=False, opset=11)
+    model = shiftplug.load_model("model.onnx", **scale)
+    method = Brightened(model)
+    method(night)
+    method.save("state")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shiftplug._adaptation.method.adapt", lambda _, model, seed: Brightened(model))
+        out, _ = succeeds(run, f"state --model model.onnx {flags} --out joined.onnx")
+        assert "write an .onnx, or use --prompt-only" in run(f"freeze state --model model.onnx {flags} --out x.pt2")[2]
+    assert ("probabilities" in out) == kind.startswith("bytes")
+    onnx.checker.check_model("joined.onnx")
+    assert_served({"joined.onnx": model(images.clamp(min=0.3))}, images, atol=1e-3)
+
+
+class Brightened(shiftplug.Method):
+    def build_frozen(self):
+        return nn.Sequential(nn.Hardtanh(0.3, 1), self.model)
+
+
+class Noisy(Net):
+    def forward(self, images):
+        return super().forward(images) + torch.rand_like(images[:, :, 0, 0])
+
+
+class Choosy(Net):
+    def forward(self, images):
+        return super().forward(images if images.mean() > 0.5 else 1 - images)
+
+
+@pytest.mark.parametrize(("model", "cause"), [("Noisy", "answers differ"), ("Choosy", "cannot be exported as .pt2")])
+def test_a_file_that_fails_replaces_nothing(model, cause, run):
+    shiftplug.adapt("source", shiftplug.load_model(f"{__name__}:{model}")).save("state")
+    Path("old.pt2").write_text("kept")
+    status, out, errors = run(f"freeze state --model {__name__}:{model} --size 8 --out old.pt2")
+    assert (status, out, len(errors.splitlines()), Path("old.pt2").read_text()) == (1, "", 2, "kept")
+    assert cause in errors
+
+
+def test_bad_input_is_refused_in_one_line_before_the_export(run):
+    day, night, *_ = conditions((3, 12, 12))
+    method_with(model := model_file(), [(night, {"exposure"})]).save("plus")
+    shiftplug.adapt("norm", model).save("fresh")
+    export(classifier(3), day[:4], "four.onnx", free=False)
+    shiftplug.adapt("source", shiftplug.load_model("four.onnx")).save("of-four")
+    for command, cause in [
+        ("plus --out x.pt", "ends in .onnx or .pt2"),
+        ("absent --out x.onnx", "cannot read absent"),
+        ("plus --out x.onnx --mean 0.5", "learned with the mean"),
+        ("plus --out x.onnx --domain 2", "choose one of 1"),
+        ("plus --out x.onnx --data toy.npz", "are 3 x 8 x 8"),
+        ("fresh --out x.onnx", "give --size"),
+        ("fresh --out x.onnx --prompt-only", "norm has no prompt"),
+        ("of-four --model four.onnx --out x.onnx", "batches of exactly 4"),
+        ("of-four --model four.onnx --out four.onnx", "already an input"),
+    ]:
+        status, _, errors = run(f"freeze --model nets.py:build {command}")
+        assert (status, len(errors.splitlines()), cause in errors) == (1, 1, True), errors
+    assert "learned on images of 3 x 12 x 12" in run("freeze plus --model nets.py:build --out x.onnx --size 16")[2]
+    assert not Path("x.onnx").exists()
