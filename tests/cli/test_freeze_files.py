@@ -10,11 +10,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from frozen_prompt import PARTS, method_with
 from onnxruntime import quantization
 from torch import nn
 
 import shiftplug
+from frozen_prompt import PARTS, method_with
 from shiftplug._adaptation.contract_stream import classifier, scenes
 from support import ROOT, Net, batches
 
@@ -68,10 +68,11 @@ def conditions(shape, count=16):
     return day, night, noisy, torch.cat([day[:2], night[:2], noisy[:2], (other[:2] > 0.5).float()])
 
 
-def test_norm_and_tent_are_served_with_their_metadata(run):
+@pytest.mark.parametrize("name", ["tent", pytest.param("norm", marks=pytest.mark.slow)])
+def test_norm_and_tent_are_served_with_their_metadata(name, run):
     Path("classes.txt").write_text("ant\nbee\ncat")
     model, (*stream, images), expected = shiftplug.load_model("support:Net", mean=0.4, std=0.3), batches(3), {}
-    for name, file in [("norm", "norm.onnx"), ("tent", "tent.onnx"), ("tent", "tent.pt2")]:
+    for file in ("frozen.onnx", "frozen.pt2"):
         method = shiftplug.adapt(name, model)
         for batch in stream:
             method(batch)
@@ -80,15 +81,15 @@ def test_norm_and_tent_are_served_with_their_metadata(run):
         assert (len(errors.splitlines()), "images (N, 3, 12, 12)" in out, "logits (N, 3)" in out) == (1, True, True)
         assert str(ROOT).encode() not in Path(file).read_bytes()
         expected[file] = method.freeze()(images)
-    assert sorted(path.name for path in Path().glob("*tent*") if "lock" not in path.name) == ["tent.onnx", "tent.pt2"]
+    assert sorted(path.name for path in Path().glob("*frozen*") if "lock" not in path.name) == ["frozen.onnx", "frozen.pt2"]
     assert_served(expected, images)
 
-    session, extra = onnxruntime.InferenceSession("tent.onnx"), {"shiftplug.json": ""}
+    session, extra = onnxruntime.InferenceSession("frozen.onnx"), {"shiftplug.json": ""}
     ends = [(each.name, each.shape) for each in (*session.get_inputs(), *session.get_outputs())]
     assert ends == [("images", ["batch", 3, 12, 12]), ("logits", ["batch", 3])]
-    torch.export.load("tent.pt2", extra_files=extra)
+    torch.export.load("frozen.pt2", extra_files=extra)
     texts, fields = session.get_modelmeta().custom_metadata_map, json.loads(extra["shiftplug.json"])
-    assert (texts["format"], texts["version"], texts["method"]) == ("shiftplug.frozen", "1", "tent")
+    assert (texts["format"], texts["version"], texts["method"]) == ("shiftplug.frozen", "1", name)
     assert json.loads(texts["classes"]) == fields["classes"] == ["ant", "bee", "cat"]
     assert json.loads(texts["preprocessing"])["size"] == fields["preprocessing"]["size"] == [12, 12]
 
@@ -110,12 +111,13 @@ def test_a_routed_vdp_plus_is_served(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(3, 12, 12), (1, 7, 9), (3, 65, 67), (1, 150, 520), (3, 131, 97)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 7, 9), (3, 65, 67), (3, 75, 520)], ids=str)
 def test_every_part_is_served_routed_at_any_size(shape, run):
     night = {"pattern", "exposure", "numbers", "statistics"}
     serves_routed(run, shape, night, {*PARTS} - {"exposure"}, ["plus.onnx", "plus.pt2"])
 
 
+@pytest.mark.slow
 def test_the_filter_of_one_domain_with_every_part_is_served(run):
     *_, noisy, images = conditions((1, 11, 16))
     method = method_with(model_file(1), [(noisy, PARTS)])

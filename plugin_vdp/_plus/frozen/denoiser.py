@@ -1,4 +1,4 @@
-"""`denoise`, one side of the patches at a time. ONNX Runtime is slow at convolutions with so few channels."""
+"""`denoise`, one side of the patches at a time. ONNX Runtime is slow at 2-D convolutions with so few channels."""
 
 import torch
 import torch.nn.functional as F
@@ -15,16 +15,17 @@ _MAX_TURN = 2**16  # values
 
 class Denoiser(Tables):
     colour: Tensor
-    waves: Tensor
-    averaging: Tensor
-    averaging_across: Tensor  # for each wave down
+    waves: Tensor  # (wave, 1, pixel)
+    averaging: Tensor  # (1, wave, pixel): the inverse, as the mean of the patches that hold a pixel
+    averaging_across: Tensor  # the same, for each wave down
 
     def __init__(self, channels: int, device: torch.device) -> None:
         waves = dct_matrix(PATCH, device)
-        averaging = waves.T.flip(0) / PATCH
+        averaging = waves.flip(1)[None] / PATCH
         across = averaging.repeat(PATCH, 1, 1)
-        across[0, :, 0] = 0  # nothing is removed from a patch's mean
-        super().__init__(colour=dct_matrix(channels, device), waves=waves, averaging=averaging, averaging_across=across)
+        across[0, 0] = 0  # nothing is removed from a patch's mean
+        colour = dct_matrix(channels, device)
+        super().__init__(colour=colour, waves=waves[:, None], averaging=averaging, averaging_across=across)
 
     def forward(self, images: Tensor, places: Tensor) -> Tensor:
         return mix_channels(self.colour.T, self._at_all_scales(mix_channels(self.colour, images)))
@@ -45,53 +46,30 @@ class Denoiser(Tables):
         channels, down, across = planes.shape[1:]
         width = across + 2 * _MARGIN
         padded = F.pad(F.pad(planes, (_MARGIN,) * 4, mode="reflect").flatten(2), (0, width + _MARGIN))
-        bands = _sliding(self.waves, padded, width)  # (N, C, wave down, places)
-        together = PATCH if PATCH * bands.shape[3] <= _MAX_TURN else 1  # bands in a turn
-        limits = torch.stack([self._limits(bands, width)] * (PATCH // together), dim=2)
-        averaging = self.averaging_across.repeat(bands.shape[0] * channels, 1, 1)
-        (removed,) = in_turn(
-            self._removed_across,
-            bands.view(-1, together, bands.shape[3]),
-            limits.view(-1, 1, 1, limits.shape[3]),
-            averaging.view(-1, together, PATCH, PATCH),
-        )
-        noise = _overlapped(self.averaging, removed.reshape(-1, channels, PATCH, removed.shape[2]), width)
-        return noise[..., : down * width].unflatten(2, (down, width))[..., :across]
+        bands = F.conv1d(padded.view(-1, 1, padded.shape[2]), self.waves, dilation=width)  # (plane, wave down, place)
+        limits, averaging = self._limits(bands, channels, width), self.averaging_across.repeat(bands.shape[0], 1, 1, 1)
+        if torch.compiler.is_compiling() and bands.shape[1:].numel() > _MAX_TURN:  # a turn for each band
+            limits = torch.stack([limits] * PATCH, dim=1)
+            bands, limits, averaging = (each.flatten(0, 1)[:, None] for each in (bands, limits, averaging))
+        (removed,) = in_turn(self._removed_across, bands, limits, averaging)
+        noise = F.conv1d(removed.reshape(-1, PATCH, removed.shape[2]), self.averaging, dilation=width)
+        return noise[..., : down * width].reshape(-1, channels, down, width)[..., :across]
 
-    def _limits(self, bands: Tensor, width: int) -> Tensor:
-        """The fourth power of each patch's threshold."""
-        finest = _one_wave(self.waves[-1], bands.select(2, _MARGIN)).abs()
-        brightness = _one_wave(self.waves[0], bands.select(2, 0)[:, :1])
-        finest, brightness = (each.unflatten(2, (-1, width))[:, :, :-1, :-_MARGIN] for each in (finest, brightness))
+    def _limits(self, bands: Tensor, channels: int, width: int) -> Tensor:
+        """For each plane, the fourth power of each patch's threshold."""
+        rows = bands.shape[2] // width
+        finest = F.conv1d(bands[:, _MARGIN:], self.waves[_MARGIN:]).abs().view(-1, channels, rows, width)
+        brightness = F.conv1d(bands.view(-1, channels * PATCH, bands.shape[2])[:, :1], self.waves[:1])
+        finest, brightness = (each[:, :, :-1, :-_MARGIN] for each in (finest, brightness.view(-1, 1, rows, width)))
         deviation = median(finest[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN].flatten(2))[..., None] / MEDIAN_DEVIATIONS
         limits = _fourth_power(thresholds(deviation, brightness, finest))
-        return F.pad(limits, (0, _MARGIN, 0, 1)).flatten(2) + 1e-20
+        return F.pad(limits, (0, _MARGIN, 0, 1)).view(-1, rows * width) + 1e-20
 
     def _removed_across(self, bands: Tensor, limits: Tensor, averaging: Tensor) -> tuple[Tensor]:
-        patches = _sliding(self.waves, bands, 1)
-        return (_overlapped(averaging, patches * (limits / (_fourth_power(patches) + limits)), 1),)
-
-
-def _shifts(rows: Tensor, step: int) -> list[Tensor]:
-    length = rows.shape[-1] - _MARGIN * step
-    return [rows.narrow(-1, shift * step, length) for shift in range(PATCH)]
-
-
-def _sliding(waves: Tensor, rows: Tensor, step: int) -> Tensor:
-    """In a new dimension before the last, each wave's coefficient at each place."""
-    return waves @ torch.cat(_shifts(rows.unsqueeze(-2), step), dim=-2)
-
-
-def _overlapped(averaging: Tensor, coefficients: Tensor, step: int) -> Tensor:
-    """The inverse of `_sliding`: the mean of the patches that hold each pixel."""
-    pixels, places = (averaging @ coefficients).flatten(-2), coefficients.shape[-1]
-    first, *others = (pixels.narrow(-1, shift * (places + step), places - _MARGIN * step) for shift in range(PATCH))
-    return sum(others, first)
-
-
-def _one_wave(wave: Tensor, rows: Tensor) -> Tensor:
-    first, *others = (wave[shift] * each for shift, each in enumerate(_shifts(rows, 1)))
-    return sum(others, first)
+        count, places = bands.shape[1], limits.shape[-1]
+        patches = F.conv1d(bands.view(-1, 1, bands.shape[2]), self.waves).view(-1, count * PATCH, places)
+        limits = limits.view(-1, 1, places)
+        return (F.conv1d(patches * (limits / (_fourth_power(patches) + limits)), averaging[0], groups=count),)
 
 
 def _fourth_power(values: Tensor) -> Tensor:

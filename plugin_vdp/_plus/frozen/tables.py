@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan
 
-MIN_TURN = 2**14  # values. For fewer, a runtime takes longer to start each operation than to do it
+_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24  # values at once, outside a graph
+_MIN_TURN = 2**14  # values. For fewer, a runtime takes longer to start each operation than to do it
 
 
 class Tables(nn.Module):
@@ -24,7 +25,12 @@ class Tables(nn.Module):
 
 def in_turn(function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> tuple[Tensor, ...]:
     """`function(*batches)`. A graph takes large items one at a time, so that each stays in a CPU's cache."""
-    if not torch.compiler.is_compiling() or batches[0].shape[1:].numel() < MIN_TURN:
+    values = batches[0].shape[1:].numel()
+    if not torch.compiler.is_compiling():
+        size = max((_CPU_CHUNK if batches[0].is_cpu else _GPU_CHUNK) // values, 1)
+        answers = map(function, *(batch.split(size) for batch in batches))
+        return tuple(map(torch.cat, zip(*answers, strict=True)))
+    if values < _MIN_TURN:
         return function(*batches)
 
     def turn(unused: Tensor, items: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:

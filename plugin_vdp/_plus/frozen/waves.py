@@ -16,7 +16,7 @@ class _Side(Tables):
     """The DCT down the columns, in two small steps as in Cooley and Tukey's FFT: between blocks, then within them.
 
     cos(a + b) = cos a cos b - sin a sin b, where a is a wave's angle at the start of a block and b that within it.
-    With B blocks, the waves whose number is j or -j modulo 2B are a class: they share cos a, and sin a but for its sign.
+    With B blocks, the waves numbered j or -j modulo 2B are a class: they share cos a, and sin a but for its sign.
     """
 
     between: (

@@ -1,6 +1,6 @@
 """How an image looks, whatever it shows: its colour, its contrast, and the shape of its spectrum."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def wave_weights(size: torch.Size, device: torch.device) -> Tensor:
 
 def _blockiness(images: Tensor) -> Tensor:
     """How much stronger edges are between JPEG's blocks than a pixel to either side."""
-    grey, jumps = images.sum(1) / images.shape[1], []  # ONNX Runtime's mean across channels is slow
+    grey, jumps = reduce(torch.add, images.unbind(1)) / images.shape[1], []  # ONNX Runtime's mean is slower
     for profile in (grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)):
         strength = (profile + 1e-3).log()
         jumps.append((2 * strength[:, 1:-1] - strength[:, :-2] - strength[:, 2:])[:, _BLOCK - 2 :: _BLOCK])

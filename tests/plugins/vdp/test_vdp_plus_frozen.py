@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from frozen_prompt import PARTS, method_with, prompt_with
 
 import shiftplug
+from frozen_prompt import PARTS, method_with, prompt_with
 from plugin_vdp._plus.frozen.median import median
 from plugin_vdp._plus.frozen.waves import Waves
 from plugin_vdp._plus.prompt.spectrum import dct

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,26 @@ from shiftplug._adaptation.freezing.check import IMAGES, generated_images, large
 from shiftplug._adaptation.freezing.onnx_export import as_onnx
 from shiftplug._adaptation.freezing.programs import as_pt2, quietly
 from shiftplug._adaptation.freezing.stand_ins import check_exportable
-from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.files import write_atomically
 from shiftplug._core.records import json_safe
 from shiftplug._data.sample import sample_images
+from shiftplug._models.classifier import Classifier
 from shiftplug._models.outputs import OutputForm
 
 FORMAT = "shiftplug.frozen"
 VERSION = 1
+
+
+class Method(Protocol):
+    """What is needed of `shiftplug.Method`, which imports this folder."""
+
+    model: Classifier
+    provenance: dict[str, Any]
+    batches: int
+    _shape: tuple[int, ...]
+
+    def freeze(self, *, domain: int | None, prompt_only: bool) -> nn.Module: ...
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shiftplug._adaptation.freezing.onnx_join import joined, keep_only, users_model
 from shiftplug._adaptation.freezing.programs import INPUT, exported
-from shiftplug._adaptation.freezing.onnx_join import joined, users_model
 from shiftplug._adaptation.freezing.stand_ins import standing_in
 from shiftplug._core.errors import ShiftplugError
 
@@ -35,6 +35,7 @@ def as_onnx(module: nn.Module, images: Tensor, output: str, metadata: dict[str, 
     model = program.model_proto
     _forget_source(model.graph)
     _name_batch(model.graph)
+    _drop_unused(model.graph)
     if stand_in is not None:
         model = joined(model, inner, stand_in)
     onnx.helper.set_model_props(model, metadata)
@@ -51,6 +52,14 @@ def _forget_source(graph: Any) -> None:
     for each in _graphs(graph):
         for part in (each, *each.node, *each.input, *each.output, *each.value_info, *each.initializer):
             part.ClearField("metadata_props")
+
+
+def _drop_unused(graph: Any) -> None:
+    """ONNX Runtime warns of each constant that nothing reads."""
+    used = {name for each in _graphs(graph) for node in each.node for name in node.input}
+    used |= {value.name for each in _graphs(graph) for value in each.output}
+    for each in _graphs(graph):
+        keep_only(each.initializer, lambda tensor: tensor.name in used)
 
 
 def _name_batch(graph: Any) -> None:

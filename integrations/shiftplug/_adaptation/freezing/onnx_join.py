@@ -15,7 +15,7 @@ def users_model(stand_in: StandIn, least_opset: int) -> tuple[Any, int]:
     model = onnx.load(stand_in.path, format="protobuf")
     opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), least_opset)
     weights = {tensor.name for tensor in model.graph.initializer}
-    _keep(model.graph.input, lambda value: value.name not in weights)  # as inputs, they would not be folded
+    keep_only(model.graph.input, lambda value: value.name not in weights)  # as inputs, they would not be folded
     model.ir_version = max(model.ir_version, 4)  # the first in which they need not be inputs
     if opset >= least_opset:
         return model, opset
@@ -45,7 +45,7 @@ def joined(outer: Any, inner: Any, stand_in: StandIn) -> Any:
     del outer.graph.node[:]
     outer.graph.node.extend(nodes)
 
-    _keep(outer.opset_import, lambda opset: opset.domain != MARK[0])
+    keep_only(outer.opset_import, lambda opset: opset.domain != MARK[0])
     known = {*_STANDARD, *(opset.domain for opset in outer.opset_import)}
     outer.opset_import.extend(opset for opset in inner.opset_import if opset.domain not in known)
     outer.functions.extend(inner.functions)
@@ -78,7 +78,7 @@ def _replacement(mark: Any, graph: Any, prefix: str, stand_in: StandIn, outer: A
     return [*nodes, helper.make_node("Reshape", [scores, constant("rows", -1, stand_in.outputs)], mark.output)]
 
 
-def _keep(repeated: Any, wanted: Any) -> None:
+def keep_only(repeated: Any, wanted: Any) -> None:
     for index in reversed(range(len(repeated))):
         if not wanted(repeated[index]):
             del repeated[index]
