@@ -9,13 +9,12 @@ import timm
 import torch
 from torch import nn
 
-import release_cases
 import shiftplug
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._adaptation.freezing.latest_statistics import WINDOW
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import batch_norms, use_batch_statistics
-from support import FIXTURES, Net, assert_same, batches, briefly, snapshot
+from support import Net, assert_same, batches, briefly, snapshot
 
 NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 
@@ -85,6 +84,15 @@ def test_small_batches_are_pooled_and_a_layer_that_cannot_measure_keeps_its_own(
     assert_same(last.running_var, model[7].running_var)
 
 
+def test_a_long_stream_of_single_frames_is_measured_now_and_then(model):
+    method, (frame,) = played("norm", model, batches(WINDOW, 1)), batches(1, 1)
+    means = set()
+    for _ in range(14):
+        means.add(float(method.latest_statistics.moments[0].sum()))
+        method(0.1 * frame)
+    assert len(means) == 3
+
+
 def test_measuring_changes_no_logit_and_no_stored_statistic():
     model, images = timm.create_model("test_efficientnet").eval(), batches(1, 4, (3, 32, 32))[0]  # BatchNormAct2d
     method = adapt("norm", model)
@@ -115,10 +123,9 @@ def test_a_step_that_fails_keeps_nothing_and_a_graph_may_outlast_its_batch(model
     assert_same(snapshot(method), before)
 
 
-def test_the_statistics_are_saved_and_a_released_state_is_told_how_to_get_them(tmp_path):
-    release, images = FIXTURES / "release-33397c6", release_cases.stream()[0]
-    model = release_cases.classifier(release / "classifier.safetensors")
-    method = Method.load(release / "tent.state", model)
+def test_the_statistics_are_saved_and_a_released_state_is_told_how_to_get_them(model, tmp_path):
+    earlier, images = batches(2)
+    method = played("tent", model, [earlier])
     method.load_state_dict({key: value for key, value in snapshot(method).items() if "latest" not in key})
     with pytest.raises(ShiftplugError, match="adapt it on a few more images"):
         method.freeze()

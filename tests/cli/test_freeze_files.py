@@ -81,7 +81,10 @@ def test_norm_and_tent_are_served_with_their_metadata(name, run):
         assert (len(errors.splitlines()), "images (N, 3, 12, 12)" in out, "logits (N, 3)" in out) == (1, True, True)
         assert str(ROOT).encode() not in Path(file).read_bytes()
         expected[file] = method.freeze()(images)
-    assert sorted(path.name for path in Path().glob("*frozen*") if "lock" not in path.name) == ["frozen.onnx", "frozen.pt2"]
+    assert sorted(path.name for path in Path().glob("*frozen*") if "lock" not in path.name) == [
+        "frozen.onnx",
+        "frozen.pt2",
+    ]
     assert_served(expected, images)
 
     session, extra = onnxruntime.InferenceSession("frozen.onnx"), {"shiftplug.json": ""}
@@ -172,6 +175,21 @@ def test_the_prompt_is_joined_to_an_onnx_model(kind, run):
     assert_served({"joined.onnx": model(images.clamp(min=0.3))}, images, atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*can run code")
+@pytest.mark.parametrize("file", ["frozen.pt2", pytest.param("frozen.onnx", marks=pytest.mark.slow)])
+def test_an_exported_program_is_frozen_and_torchscript_is_refused(file, run):
+    *_, images = conditions((3, 12, 12))
+    free = ({0: torch.export.Dim("n")},)
+    torch.export.save(torch.export.export(classifier(3), (images,), dynamic_shapes=free), "model.pt2")
+    torch.jit.trace(classifier(3), images).save("model.pt")
+    for name in ("model.pt2", "model.pt"):
+        shiftplug.adapt("source", shiftplug.load_model(name)).save(f"{name}.state")
+    succeeds(run, f"model.pt2.state --model model.pt2 --out {file}")
+    with torch.no_grad():
+        torch.testing.assert_close(shiftplug.load_model(file)(images), classifier(3)(images), rtol=0, atol=1e-3)
+    assert "give it as ONNX, or use --prompt-only" in run(f"freeze model.pt.state --model model.pt --out {file}")[2]
+
+
 class Brightened(shiftplug.Method):
     def build_frozen(self):
         return nn.Sequential(nn.Hardtanh(0.3, 1), self.model)
@@ -192,7 +210,7 @@ def test_a_file_that_fails_replaces_nothing(model, cause, run):
     shiftplug.adapt("source", shiftplug.load_model(f"{__name__}:{model}")).save("state")
     Path("old.pt2").write_text("kept")
     status, out, errors = run(f"freeze state --model {__name__}:{model} --size 8 --out old.pt2")
-    assert (status, out, len(errors.splitlines()), Path("old.pt2").read_text()) == (1, "", 2, "kept")
+    assert (status, out, len(errors.splitlines()), Path("old.pt2").read_text()) == (1, "", 3, "kept")
     assert cause in errors
 
 

@@ -146,7 +146,7 @@ class Method(LearnedState, nn.Module):
         """Return the logits (N, classes) of float `images` (N, C, H, W) on the [0, 1] scale, then adapt to them."""
         with self._working_on(images) as batch:
             latest = self._latest_statistics()
-            with nullcontext() if latest is None else latest.measuring(len(batch)):
+            with latest.measuring(len(batch)) if latest and latest.is_due(len(batch), self.batches) else nullcontext():
                 logits = self._as_the_model_answers(self.step(batch).detach())
             self.batches += 1
         return logits

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from plugin_vdp._plus.frozen.parts import parts_of
-from plugin_vdp._plus.frozen.tables import Tables, in_turn
+from plugin_vdp._plus.frozen.tables import MIN_TURN, Tables, in_turn
 from plugin_vdp._plus.frozen.waves import Waves
 from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.routing.mixture import fit, gaussians, outlier_limits, probation_penalty
@@ -64,7 +63,7 @@ class WhereNeeded(Tables):
 
     def _on_all(self, images: Tensor, places: Tensor, needs: Tensor) -> Tensor:
         """A graph has no shapes that depend on values. The blend is exact, and faster than ONNX Runtime's Where."""
-        if statically_known_true(images.shape[0] == 1):
+        if images.shape[1:].numel() >= MIN_TURN:  # it has just one image
             return self.part(images, places)
         share = needs.float().view(-1, 1, 1, 1)
         return images * (1 - share) + self.part(images, places) * share

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan
 
 _CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24  # values at once, outside a graph
-_MIN_TURN = 2**14  # values. For fewer, a runtime takes longer to start each operation than to do it
+MIN_TURN = 2**14  # values. For fewer, a runtime takes longer to start each operation than to do it
 
 
 class Tables(nn.Module):
@@ -30,7 +30,7 @@ def in_turn(function: Callable[..., tuple[Tensor, ...]], *batches: Tensor) -> tu
         size = max((_CPU_CHUNK if batches[0].is_cpu else _GPU_CHUNK) // values, 1)
         answers = map(function, *(batch.split(size) for batch in batches))
         return tuple(map(torch.cat, zip(*answers, strict=True)))
-    if values < _MIN_TURN:
+    if values < MIN_TURN:
         return function(*batches)
 
     def turn(unused: Tensor, items: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:

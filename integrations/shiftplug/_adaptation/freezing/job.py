@@ -65,6 +65,8 @@ def write_frozen(
     form = method.model.output_form or method.model.find_output_form(images[:2]) or OutputForm()
     output = "prompted" if prompt_only else "logits" if form.ending == "logits" else "probabilities"
     metadata = _metadata(method, images.shape[1:]) | {"output": output, "domain": domain}
+    if not method.batches:
+        note("The state has met no images, so nothing that was learned is in the file")
     note("Exporting and checking; this can take a minute or two")
     content, difference = _checked_content(frozen, images, suffix, output, json_safe(metadata))
     write_atomically(out, content)

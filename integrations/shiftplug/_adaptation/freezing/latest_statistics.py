@@ -17,6 +17,8 @@ from shiftplug._models.norm_layers import (
 )
 
 WINDOW = 128  # images: enough for steady statistics, and few enough to follow a shift within a few batches
+_SMALL_BATCH = 8  # for fewer images, measuring takes up to a tenth as long as a small model does
+_SMALL_EVERY = 7  # a prime, so that cameras which take turns are all measured
 
 
 class LatestStatistics(nn.Module):
@@ -37,6 +39,11 @@ class LatestStatistics(nn.Module):
     def of(cls, method: nn.Module) -> Self | None:
         layers = list(filter(uses_batch_statistics, batch_norms(method)))
         return cls(layers) if layers else None
+
+    def is_due(self, images: int, batches: int) -> bool:
+        """Whether to measure a batch of this many `images`. Once the window is full, most small ones are skipped."""
+        filling = batches * images < WINDOW or not len(self.moments)
+        return filling or images >= _SMALL_BATCH or batches % _SMALL_EVERY == 0
 
     @contextmanager
     def measuring(self, images: int) -> Iterator[None]:

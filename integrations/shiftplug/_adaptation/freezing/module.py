@@ -60,7 +60,7 @@ def plain_copy(module: nn.Module, latest: LatestStatistics | None, *, adapted: b
     own, measured = _copied(module), {} if latest is None else latest.by_layer()
     for layer, twin in zip(batch_norms(module), batch_norms(own), strict=True):
         if uses_batch_statistics(layer):
-            if adapted and latest is not None and not len(latest.moments):
+            if adapted and (latest is None or not len(latest.moments)):
                 raise ShiftplugError(
                     "this state is from a release that kept no BatchNorm statistics; adapt it on a few more images "
                     "first, by calling the method or with --load-state and --save-state"

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.classifier import Classifier
+from shiftplug._models.deployed.kinds import is_exported
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.deployed.onnx_file import OnnxNetwork
-from shiftplug._models.deployed.opaque import opaque_format
+from shiftplug._models.deployed.sealed import SealedLayer, SealedNetwork
 from shiftplug._models.outputs import as_logits
 
 MARK = "shiftplug", "Model"  # the domain and the name of the node that an ONNX file's graph replaces
@@ -24,9 +25,11 @@ class StandIn(nn.Module):
     def __init__(self, network: DeployedNetwork, path: Path, outputs: int) -> None:
         super().__init__()
         self.network, self.path, self.outputs = network, path, outputs
+        self.program = network.module if isinstance(network, SealedNetwork) else None  # so that its weights are seen
 
     def forward(self, images: Tensor) -> Tensor:
         takes, count = self.network.takes, images.shape[0]
+        images = images.flip(1) if getattr(self.network, "bgr", False) else images
         batch = images.permute(0, 2, 3, 1) if takes.nhwc else images
         batch = ((batch * 255).round().clamp(0, 255) if takes.dtype == torch.uint8 else batch).to(takes.dtype)
         if isinstance(self.network, OnnxNetwork):
@@ -41,15 +44,16 @@ def check_exportable(module: nn.Module, suffix: str) -> None:
     for layer in module.modules():
         if isinstance(layer, OnnxNetwork) and suffix != ".onnx":
             raise ShiftplugError(f"an ONNX model cannot go into a {suffix} file; write an .onnx, or {FILTER_ALONE}")
+        if isinstance(layer, SealedLayer) or (isinstance(layer, SealedNetwork) and not is_exported(layer.module)):
+            raise ShiftplugError(
+                f"this model is {layer.format}, which PyTorch cannot export; give it as ONNX, or {FILTER_ALONE}"
+            )
         if isinstance(layer, DeployedNetwork):
-            if (most := layer.takes.batch[1]) == layer.takes.batch[0] and (most, suffix) != (1, ".onnx"):
+            (fewest, most), in_turn = layer.takes.batch, isinstance(layer, OnnxNetwork)
+            if fewest == most and not (in_turn and most == 1):
                 raise ShiftplugError(
                     f"the model takes batches of exactly {most}; export it with a free batch size, or {FILTER_ALONE}"
                 )
-        elif not any(isinstance(inner, DeployedNetwork) for inner in layer.modules()) and opaque_format(layer):
-            raise ShiftplugError(
-                f"this model is {opaque_format(layer)}, which PyTorch cannot export; give it as ONNX, or {FILTER_ALONE}"
-            )
 
 
 @contextmanager
