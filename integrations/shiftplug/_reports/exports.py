@@ -26,7 +26,7 @@ _LATEX = {
 def as_csv(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
     """To four decimals: one table for all the errors, and one for the scores."""
     grids = [_error_records(comparisons)] if comparisons else []
-    grids += [[list(map(_no_formula, row)) for row in score_grid(scores, None)]] if scores else []
+    grids += [[list(map(no_formula, row)) for row in score_grid(scores, None)]] if scores else []
     text = io.StringIO()
     csv.writer(text).writerows([row for grid in grids for row in (*grid, [])][:-1])
     return text.getvalue()
@@ -39,7 +39,7 @@ def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
         columns = columns_of(comparison)
         ranked = [*((1, c) for c in columns.domains), (2, columns.mean), *((3, c) for c in columns.rest)]
         for index, row in enumerate(comparison.rows):
-            record = {(0, "method"): _no_formula(row.label), (5, "setting"): _no_formula(comparison.caption)}
+            record = {(0, "method"): no_formula(row.label), (5, "setting"): no_formula(comparison.caption)}
             for rank, column in ranked:
                 if (mean := column.means[index]) is not None:
                     record[rank, column.name] = f"{round(mean, 4):z.10g}"
@@ -50,10 +50,10 @@ def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
                 record[7, "legend"] = comparison.legend
             records.append(record)
     header = sorted(dict.fromkeys(key for record in records for key in record), key=lambda key: key[0])
-    return [[_no_formula(name) for _, name in header], *([record.get(key, "") for key in header] for record in records)]
+    return [[no_formula(name) for _, name in header], *([record.get(key, "") for key in header] for record in records)]
 
 
-def _no_formula(text: str) -> str:
+def no_formula(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     cell = re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)  # CSV can hold those two as they are
     return f"'{cell}" if text.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -13,7 +13,7 @@ from typing import Self
 from shiftplug._adaptation.prediction.predictor import Row
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.text import printable
-from shiftplug._reports.exports import _no_formula
+from shiftplug._reports.exports import no_formula
 
 COLUMNS = tuple(Row.__annotations__)
 STANDARD_OUTPUT = Path("-")
@@ -70,7 +70,7 @@ class RowWriter:
         """The row, and the start of it that names its frame."""
         if self._is_json:
             return json.dumps(row) + "\n", json.dumps({"file": row["file"], "frame": row["frame"]})[:-1] + ","
-        cells = [_no_formula(printable(cell)) if isinstance(cell, str) else cell for cell in row.values()]
+        cells = [no_formula(printable(cell)) if isinstance(cell, str) else cell for cell in row.values()]
         return _csv(cells), _csv(cells[:2])[:-1] + ","
 
     def _append(self, text: str) -> None:

@@ -9,7 +9,7 @@ from shiftplug._adaptation.evaluation.stream import device_of
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.classifier import describe_model
-from shiftplug._models.norm_layers import _choose_statistics, batch_norms
+from shiftplug._models.norm_layers import batch_norms, choose_statistics
 
 
 def source_of(method: Method, model: nn.Module | None) -> Method | None:
@@ -34,7 +34,7 @@ def _as_it_began(method: Method) -> nn.Module | None:
     """The method's copy of the model, with its first weights and its stored statistics."""
     model = copy.deepcopy(method.model)
     for layer in batch_norms(model):
-        for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is _choose_statistics]:
+        for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is choose_statistics]:
             del layer._forward_pre_hooks[key]
     first = method._initial or method.state_dict()
     try:
