@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test gpu lint install
 
-demo: install  # both jobs on scikit-learn's digits; leaves pictures in shiftplug-demo/
+demo: install  # each job on scikit-learn's digits; leaves its files in shiftplug-demo/
 	$(BIN)/shiftplug demo
 
 test: install

@@ -6,6 +6,7 @@ The snippets of hosts.md and plugins.md are run by those subjects' own tests.
 import functools
 import re
 import shlex
+import shutil
 import struct
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,11 +18,13 @@ import typer
 
 import shiftplug
 from shiftplug.cli._app import app
-from support import ROOT, Net, batches, toy_data, write_folder
+from support import ROOT, Net, batches, drifting, scenes, toy_data, write_folder
+from videos import write_video
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 SHORTLY = {
     "evaluate": "--limit 4 --size 32",
+    "predict": "--limit 4 --size 32",
     "condense": "--ipc 1 -o iterations=1",
     "score": "--epochs 1 --networks 1 --limit 4",
 }
@@ -42,7 +45,7 @@ def commands(page):
 @pytest.fixture
 def _files(run, cache, monkeypatch):
     wnids = ["n01440764", "n01443537", "n01484850"]
-    for folder in ("photos/train", "photos/val", "val", "drift/day1", "drift/day2", "clean"):
+    for folder in ("photos/train", "photos/val", "val", "drift/day1", "drift/day2", "clean", "frames"):
         write_folder(Path(folder), *toy_data(2 + len(folder) // 3, (3, 32, 32)), wnids)
     Path("nets.py").write_text("from support import Net as build, Net as resnet20")
     for name in ("best.pt", "resnet20.pt"):
@@ -62,8 +65,8 @@ def _files(run, cache, monkeypatch):
 @pytest.mark.usefixtures("_files")
 @pytest.mark.parametrize("page", ["README.md", "cli.md", "benchmark.md", "dc-fast.md", "scoring.md", "condensation.md"])
 def test_the_commands_run(page, run):
-    # RobustBench's weights and the official corruptions are downloads.
-    runnable = [words for words in commands(page) if "cifar10-c" not in words]
+    # RobustBench's weights and the official corruptions are downloads. The walkthrough's test runs `freeze`.
+    runnable = [words for words in commands(page) if "cifar10-c" not in words and words[0] != "freeze"]
     assert runnable
     for words in runnable:
         line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
@@ -114,6 +117,22 @@ def test_the_python_page_evaluates_resumes_and_scores(python_of, capsys):
 def test_the_vdp_plus_page_describes_its_first_domain(python_of, capsys):
     assert python_of("vdp-plus.md").method.provenance["options"]["calibrate"] == "clean/"
     assert capsys.readouterr().out.startswith("domain 1; ")
+
+
+def test_the_walkthrough_goes_from_a_video_to_a_served_model(run):
+    model, (images, labels) = drifting(1)[0], scenes(120)
+    torch.onnx.export(model, (images[:2],), "model.onnx", dynamic_shapes=({0: torch.export.Dim("n")},), verbose=False)
+    spoilt = torch.where(torch.rand_like(images) < 0.1, 0, images)
+    write_video("camera.mp4", torch.cat([images[:40], spoilt]), "libx264rgb", "rgb24")
+    write_folder(Path("labelled"), (255 * spoilt).round().byte(), labels, "012345")
+    assert [run(shlex.join(words))[0] for words in commands("deploy.md")] == [0, 0, 0]
+
+    served = []
+    for file in sorted(Path("labelled").rglob("*.png"))[::4]:
+        shutil.copy(file, "frame.png")
+        exec(*blocks("deploy.md", "python"), left := {"print": lambda label: None})
+        served.append(int(left["logits"].argmax()) == int(file.parent.name))
+    assert sum(served) / len(served) > float((model(spoilt).argmax(1) == labels).float().mean()) + 0.3
 
 
 def test_the_condensation_page_shards_in_one_process_too(python_of):

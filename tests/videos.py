@@ -25,7 +25,9 @@ def write_video(path, images, codec="libx264", pixels="yuv420p", *, times=None, 
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 10, width=arrays[0].shape[1], height=arrays[0].shape[0], pix_fmt=pixels)
         stream.codec_context.time_base, stream.thread_count = Fraction(1, 1000), 1
-        stream.options = {"crf": "5", "g": "5", "bf": "0"} if codec == "libx264" else {}
+        stream.options = (
+            {"crf": "5", "g": "5", "bf": "0"} if codec == "libx264" else {"crf": "0"} if "264rgb" in codec else {}
+        )
         if rotation:
             stream.set_display_rotation(rotation)
         if aspect:

@@ -1,4 +1,4 @@
-"""The demo: both jobs on scikit-learn's 8 x 8 digits. It picks plugins by name, as a user would."""
+"""The demo: each job on scikit-learn's 8 x 8 digits. It picks plugins by name, as a user would."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +10,16 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from shiftplug._adaptation.evaluation.online import evaluate
+from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._adaptation.method import adapt
+from shiftplug._adaptation.prediction.job import PredictionJob
 from shiftplug._condensation.job import save_with_contact_sheet
 from shiftplug._condensation.networks.training import train_epoch
 from shiftplug._condensation.provide import provide
 from shiftplug._condensation.scoring.score import score
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.extras import can_write_onnx
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.arrays import ArraySet, from_arrays
@@ -29,6 +32,7 @@ METHODS = ("source", "norm", "vdp", "vdp-plus")
 
 _TRAINING_IMAGES = 1197  # of 1,797
 _EPOCHS = 10
+_FILMED_DIGITS, _FRAMES_A_DIGIT = 120, 4
 _DIGITS = "scikit-learn digits"
 
 
@@ -81,11 +85,9 @@ def drifting(test: ArraySet, seed: int) -> dict[str, ArraySet]:
 
 
 def compare_methods(
-    train: ArraySet, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
+    model: nn.Module, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
 ) -> tuple[list[Report], Path]:
-    """Train a classifier, let its input drift, and draw each method's errors in a picture."""
-    with bar("Training") as progress:
-        model = train_classifier(train, seed, progress)
+    """Let a classifier's input drift, and draw each method's errors in a picture."""
     domains, reports = drifting(test, seed), []
     for name in METHODS:
         with bar(f"Playing to {name}") as progress:
@@ -94,6 +96,35 @@ def compare_methods(
     picture = free_path(folder / "drift.png", lambda path: shows(path, _DIGITS))
     save_stream_picture(reports, {name: domain.images[:3] for name, domain in domains.items()}, picture, _DIGITS)
     return reports, picture
+
+
+def film(test: ArraySet, seed: int) -> torch.Tensor:
+    """Each digit stays before the camera for a few frames. Half-way, most of the light goes."""
+    frames = _enlarged(test)[:_FILMED_DIGITS].repeat_interleave(_FRAMES_A_DIGIT, dim=0)
+    frames[len(frames) // 2 :] *= 0.25
+    with seeded(seed):
+        return (frames + 0.002 * torch.randn_like(frames)).clamp(0, 1)
+
+
+def deploy(
+    model: nn.Module, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
+) -> tuple[list[str], list[Path]]:
+    """Predict a film without its labels, report its drift, and freeze the result. Gives the shifts and the files."""
+    folder = free_path(folder / "camera", _is_demo_film)
+    files = [folder / "predictions.csv", folder / "drift.html"]
+    method = adapt("shiftplug:vdp-plus", model, seed=seed).to(device)
+    job = PredictionJob(method, film(test, seed), files[0], report=files[1], name=_DIGITS, overwrite=True)
+    with bar("Predicting") as progress:
+        outcome = job.run(lambda done, _: progress(done, _FILMED_DIGITS * _FRAMES_A_DIGIT))
+    if outcome.signal is not None:
+        raise KeyboardInterrupt
+    files.append(folder / ("frozen.onnx" if can_write_onnx() else "frozen.pt2"))
+    write_frozen(method.cpu(), files[2], size=None, data=None, domain=None, prompt_only=False, note=lambda _: None)
+    return outcome.shifts or [], files
+
+
+def _is_demo_film(folder: Path) -> bool:
+    return (page := folder / "drift.html").is_file() and _DIGITS.encode() in page.read_bytes()
 
 
 def _is_demo_set(path: Path) -> bool:

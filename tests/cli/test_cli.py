@@ -138,7 +138,7 @@ def keys(record, prefix=""):
 
 
 @pytest.mark.parametrize("shortened", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_the_demo_does_both_jobs(shortened, run, monkeypatch):
+def test_the_demo_does_each_job(shortened, run, monkeypatch):
     if shortened:
         monkeypatch.setattr(_demo, "score", functools.partial(shiftplug.score, epochs=30))
         monkeypatch.setitem(PROVIDERS, "dc-fast", {"iterations": 15})
@@ -153,6 +153,8 @@ def test_the_demo_does_both_jobs(shortened, run, monkeypatch):
     for name in ("drift", "random", "dc-fast"):
         assert f"{name}.png" in out
         Image.open(f"shiftplug-demo/{name}.png").verify()
+    assert "shift 1 at frame 240: four times darker" in out
+    assert shiftplug.load_model("shiftplug-demo/camera/frozen.onnx")(torch.zeros(3, 1, 16, 16)).shape == (3, 10)
     # Whatever a program could read from a version 1 file is still written.
     assert keys(results) >= keys(json.loads((FIXTURES / "results-v1.json").read_text()))
 

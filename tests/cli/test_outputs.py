@@ -96,14 +96,21 @@ def test_the_demo_keeps_the_files_that_it_finds(run, monkeypatch):
     monkeypatch.setattr(_demo, "METHODS", ["source"])
     monkeypatch.setattr(_demo, "_EPOCHS", 0)
     monkeypatch.setattr(_demo, "score", lambda small, test, **_: shiftplug.score(small, test, arch="mlp", epochs=1))
+    monkeypatch.setattr(_demo, "_FILMED_DIGITS", 2)
+    monkeypatch.setattr(_demo, "write_frozen", lambda method, path, **_: path.touch())
     monkeypatch.delitem(PROVIDERS, "dc-fast")
     photograph("drift.png")
+    Path("camera").mkdir()
+    Path("camera/predictions.csv").write_text("mine")
     run(f"{CONDENSE} random.safetensors")
     before = everything()
     for _ in range(2):
         assert "Pictures: drift.2.png, random.2.png" in run("demo --out .")[1]
     assert everything().items() > before.items()
     assert {path.name for path in everything().keys() - before} == {
+        "predictions.csv",
+        "drift.html",
+        "frozen.onnx",
         "drift.2.png",
         "random.2.png",
         "random.2.safetensors",

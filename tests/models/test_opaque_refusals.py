@@ -1,6 +1,7 @@
 """A method works on a deployed model, or says at once why it cannot."""
 
 import pytest
+import torch
 from deployed_models import IMAGES, deployed, network, write_onnx
 
 from shiftplug import Method, ShiftplugError, adapt, load_model
@@ -46,3 +47,11 @@ def test_an_older_state_of_an_exported_model_loads(tmp_path):
     method.provenance["model"]["sha256"] = fingerprint(model.state_dict().values())
     method.save(tmp_path / "state")
     assert Method.load(tmp_path / "state", model)(IMAGES).equal(model(IMAGES))
+
+
+def test_cotta_trains_an_exported_program_that_has_a_free_batch_size():
+    program = torch.export.export(network(), (IMAGES,), dynamic_shapes=({0: torch.export.Dim("images")},))
+    with pytest.warns(UserWarning, match="keep their stored statistics"):
+        method = adapt("cotta", program.module(), augmentations=1, ema=0.5)
+    method(IMAGES)
+    assert not method.model(IMAGES).equal(program.module()(IMAGES))

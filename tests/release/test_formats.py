@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shiftplug import CondensedSet, Method, Report, Score, ShiftplugError
+from shiftplug import CondensedSet, Method, Report, Score, ShiftplugError, load_model
 from support import FIXTURES, assert_same
 
 
@@ -84,3 +84,9 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(ShiftplugError, match="No space left"):
         CondensedSet(torch.rand(1, 1, 2, 2), [0]).save(tmp_path / "set")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_version_1_frozen_file_opens_whole():
+    model = load_model(str(FIXTURES / "frozen-v1.onnx"))
+    assert (model.classes, model.preprocessing.size) == (["dark", "light"], (4, 4))
+    assert model(torch.tensor([0.0, 1.0]).view(2, 1, 1, 1).expand(2, 1, 4, 4)).tolist() == [[0.5, -0.5], [-0.5, 0.5]]

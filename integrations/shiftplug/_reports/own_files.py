@@ -37,12 +37,16 @@ def shows(path: Path, subject: str) -> bool:
 
 
 def free_path(usual: Path, is_own: Callable[[Path], bool]) -> Path:
-    """For a file that the user did not name: `usual`, or if that holds something else, `NAME.2.png` and so on."""
+    """For a file that the user did not name: `usual`, or if that holds something else, `NAME.2.png` and so on.
+
+    A name with no ending is a folder's.
+    """
     others = (usual.with_suffix(f".{number}{usual.suffix}") for number in itertools.count(2))
     found = next(
         path
         for path in itertools.chain([usual], others)
-        if not os.path.lexists(path.expanduser()) or (path.expanduser().is_file() and is_own(path.expanduser()))
+        if not os.path.lexists(path.expanduser())
+        or (path.expanduser().is_file() == bool(usual.suffix) and is_own(path.expanduser()))
     )
     if found != usual:
         warnings.warn(f"{usual} holds something else, so it is kept, and {found} is written", stacklevel=1)

@@ -22,22 +22,29 @@ def demo(
     device: arguments.Device = None,
     json_file: arguments.Json = None,
 ) -> None:
-    """Run both jobs on scikit-learn's digits, with nothing to download."""
+    """Run each job on scikit-learn's digits, with nothing to download."""
     files = [out / "drift.png", *(out / f"{name}.{ending}" for name in PROVIDERS for ending in ("png", "safetensors"))]
     arguments.check_outputs([json_file], side_files=files)
     arguments.claim(files[0])
 
     from shiftplug._core.runtime import choose_device
-    from shiftplug._demo import compare_methods, compare_providers, digits
+    from shiftplug._demo import compare_methods, compare_providers, deploy, digits, train_classifier
 
     on, screen, (train, test) = choose_device(device), console(json_file), digits(seed)
 
     screen.print("1. Train a classifier on clean digits, then let its input drift.\n", style="bold")
-    reports, drift = compare_methods(train, test, out, seed, on, progress_bar)
+    with progress_bar("Training") as progress:
+        model = train_classifier(train, seed, progress)
+    reports, drift = compare_methods(model, test, out, seed, on, progress_bar)
     reports = with_versus_source(reports)
     show(screen, *error_tables(reports, screen.width))
 
-    screen.print(f"2. Reduce {len(train):,} digits to one a class, then train on those ten.\n", style="bold")
+    screen.print("2. Film the digits as the light fails, adapt without labels, and freeze the result.\n", style="bold")
+    shifts, deployed = deploy(model, test, out, seed, on, progress_bar)
+    for line in (*(shifts or ["no shift"]), f"Predictions, report and model: {', '.join(map(str, deployed))}"):
+        screen.print(printable(line))
+
+    screen.print(f"\n3. Reduce {len(train):,} digits to one a class, then train on those ten.\n", style="bold")
     sets, scores = compare_providers(PROVIDERS, train, test, out, seed, on, progress_bar)
     show(screen, score_table(scores))
 

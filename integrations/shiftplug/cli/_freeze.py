@@ -1,6 +1,5 @@
 """`shiftplug freeze`"""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import typer
 
 import shiftplug
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.extras import can_write_onnx
 from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _model
@@ -37,7 +37,7 @@ def freeze(
     """Write an adapted method as one ONNX or .pt2 file. The file learns no more, and runs without shiftplug."""
     if out.suffix.lower() not in (".onnx", ".pt2"):
         raise ShiftplugError(f"--out takes a name that ends in .onnx or .pt2, not {str(out)!r}")
-    if out.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+    if out.suffix.lower() == ".onnx" and not can_write_onnx():
         raise ShiftplugError('writing ONNX needs an extra: pip install "shiftplug[onnx]"')
     preprocessing = _model.preprocessing(mean, std, size)
     arguments.check_outputs([out], inputs=[state, data, *_model.files(model, checkpoint, classes)])

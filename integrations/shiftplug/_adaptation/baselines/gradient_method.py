@@ -11,6 +11,7 @@ from shiftplug._adaptation.method import Method
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.plugins.options import option_values
+from shiftplug._models.deployed.sealed import trainable_graph
 from shiftplug._models.norm_layers import norm_parameters, use_batch_statistics
 
 OptionsT = TypeVar("OptionsT", bound=GradientOptions)
@@ -35,6 +36,8 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
         super().__init__(model, seed=seed)
         self.given = self.options_type(**options)
         use_batch_statistics(self.model)
+        if (graph := trainable_graph(self.model.network)) is not None and self.trainable(graph):
+            self.model.network = graph
         if not self.trainable(self.model):
             self.model.require_layers(type(self).__name__)
             raise ShiftplugError(

@@ -110,6 +110,14 @@ def _floats(module: nn.Module) -> list[Tensor]:
     return sorted((t for t in held if isinstance(t, Tensor) and t.is_floating_point()), key=lambda t: t.ndim == 0)
 
 
+def trainable_graph(network: nn.Module) -> nn.Module | None:
+    """The exported program in `network`, if it takes any batch as it comes. Its weights can then be trained."""
+    if not (isinstance(network, SealedNetwork) and kinds.is_exported(network.module) and network.passes_gradients):
+        return None
+    takes = network.takes
+    return network.module if takes.batch[1] is None and takes.dtype.is_floating_point and not takes.nhwc else None
+
+
 def sealed(network: nn.Module) -> nn.Module:
     """`network` as a method can hold it. It is changed in place, so give a copy."""
     if isinstance(network, torch.jit.ScriptModule) or kinds.is_statically_quantised(network):
