@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from plugin_vdp._plus.backbone import Backbone
 from plugin_vdp._plus.frozen.module import frozen
 from plugin_vdp._plus.learning.classes import are_varied
-from plugin_vdp._plus.learning.forward_only import ForwardLearner
+from plugin_vdp._plus.learning.forward_only import ForwardLearner, look_of
 from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
 from plugin_vdp._plus.learning.stages import Domain, Settled
 from plugin_vdp._plus.memory import Memory
@@ -80,10 +80,8 @@ class VDPPlus(Method, seed_globals=False):
 
     @torch.no_grad()
     def _source_statistics(self) -> Tensor:
-        if not self.backbone.layers:  # the logits need no reference
-            return self.backbone.stored()
         if self.options.calibrate is None:
-            if not self.backbone.norms:
+            if self.backbone.layers and not self.backbone.norms:
                 raise ShiftplugError(
                     "vdp-plus needs the statistics of the source data, and this model has no BatchNorm to hold them; "
                     "give the option calibrate a few dozen clean images, or give without=gradients"
@@ -93,7 +91,7 @@ class VDPPlus(Method, seed_globals=False):
             clean = sample_images(self.options.calibrate, self.model, _MAX_CALIBRATION_IMAGES, seed=self.seed)
             if len(clean) < 2:
                 raise ShiftplugError("it has one image, and statistics need more")
-            return self.backbone.calibrated(clean)
+            return self.backbone.calibrated(clean) if self.backbone.layers else look_of(clean)
         except (ValueError, RuntimeError) as error:  # the second is the model's, on images that it cannot take
             raise ShiftplugError(f"option calibrate: {error}") from error
 

@@ -108,9 +108,7 @@ def test_the_demo_keeps_the_files_that_it_finds(run, monkeypatch):
         assert "Pictures: drift.2.png, random.2.png" in run("demo --out .")[1]
     assert everything().items() > before.items()
     assert {path.name for path in everything().keys() - before} == {
-        "predictions.csv",
-        "drift.html",
-        "frozen.onnx",
+        *("camera.2", "predictions.csv", "drift.html", "frozen.onnx"),
         "drift.2.png",
         "random.2.png",
         "random.2.safetensors",

@@ -21,7 +21,7 @@ METHODS = {"norm", "tent", "pseudo-label", "roid", "cotta", "vdp"}
         ("dynamic", "dynamically quantised", {"norm"}),
         ("scripted", "TorchScript", {"vdp"}),
         ("frozen", "TorchScript", {"vdp"}),
-        ("exported", "an exported program", {"vdp"}),
+        ("exported", "an exported program", {"vdp", "cotta"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*keep their stored statistics")

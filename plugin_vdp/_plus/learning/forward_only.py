@@ -1,6 +1,7 @@
 """Learning from the logits alone, for a model that has no gradients and whose layers cannot be seen.
 
-The stages are the same. Prompts are judged by `differences`, and a step follows finite differences of those.
+The stages are the same. Prompts are judged by `differences`, and a step follows finite differences of those. Some
+models' logits hardly show a shift, so clean images, if given, tell whether a prompt brings the look nearer to theirs.
 """
 
 import math
@@ -17,10 +18,14 @@ from plugin_vdp._plus.learning.guard import Trial
 from plugin_vdp._plus.learning.learner import Learner, Progress
 from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.prompt.transform import Adjustment, split
+from plugin_vdp._plus.routing.signature import signatures_of, usual_deviations
 
 _CERTAINTY_WEIGHT, _SPREAD_WEIGHT, _SIZE_WEIGHT = 8.0, 2.0, 2.0
 _MARGIN, _MARGIN_ERRORS = 0.1, 1.5  # the gain that leaves the plain input, beyond that many standard errors
 _MAX_CERTAINTY_LOSS = 0.005  # a prompt that scatters one class spreads the logits too, but leaves the model less sure
+_MIN_SPREAD = 0.85  # of the spread before; with less, a prompt may be surer only by calling everything one class
+_MIN_LOOK_GAIN, _MIN_LOOK_IMAGES = 0.2, 8  # on clean images, of one class or of many, no part gained over 0.07
+_MAX_LOSS_FOR_A_LOOK = 0.015  # in certainty: about one standard error
 _MIN_CERTAINTY_GAIN, _LARGE_GAIN = 0.015, 1.0  # a learned prompt needs one of the two
 _USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
 _PROBE = 0.7  # the length of a finite difference, in the units of `directions`. Shorter ones drown in int8's rounding
@@ -69,22 +74,62 @@ def differences(logits: Tensor, over: Tensor, means: tuple[Tensor, Tensor]) -> T
 
 
 def least_gain(logits: Tensor, over: Tensor, errors: float) -> float:
-    """The mean of `differences`, less that many standard errors."""
-    gains = differences(logits, over, (centred_logits(logits).mean(0), centred_logits(over).mean(0)))
+    """The mean of `differences`, less that many standard errors; or that of the certainty alone, if it is more.
+
+    In some models, a repair makes the logits surer but no larger. That counts, unless it makes them more alike.
+    """
+    centred, before = centred_logits(logits), centred_logits(over)
+    gain = _lower_bound(differences(logits, over, (centred.mean(0), before.mean(0))), errors)
+    if _has_collapsed(logits, over):
+        return gain
+    return max(gain, _lower_bound(_CERTAINTY_WEIGHT * (guard.uncertainty(over) - guard.uncertainty(logits)), errors))
+
+
+def _has_collapsed(logits: Tensor, over: Tensor) -> bool:
+    spread, before = (centred_logits(each).var(0, correction=0).mean() for each in (logits, over))
+    return bool(spread < _MIN_SPREAD * before)
+
+
+def _lower_bound(gains: Tensor, errors: float) -> float:
     squares = float((gains - gains.mean()).square().sum()) + _USUAL_WEIGHT * _USUAL_DEVIATION**2
     return float(gains.mean()) - errors * math.sqrt(squares / (len(gains) - 1 + _USUAL_WEIGHT) / len(gains))
+
+
+def look_of(images: Tensor) -> Tensor:
+    """The mean and the variance of their signatures, as two rows."""
+    signatures = signatures_of(images.float())
+    return torch.stack([signatures.mean(0), signatures.var(0, correction=0)])
+
+
+def look_distance(look: Tensor, clean: Tensor) -> float:
+    """Between the mean signatures: the root mean square, in the clean images' deviations."""
+    variance = clean[1] + (usual_deviations(clean.shape[1], clean.device) / 2).square()
+    return float(((look[0] - clean[0]).square() / variance).mean().sqrt())
 
 
 @dataclass(frozen=True)
 class ForwardLearner(Learner):
     """Of its `Descent`, `pending` has a row of slopes for each image, and `statistics` has the latest logits."""
 
+    def _measured(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.backbone.measure(images, self.reference)[0], look_of(images)
+
+    def _nearer_to_clean(self, trial: Trial, over: Trial) -> float:
+        if trial.statistics.shape != self.reference.shape:  # no clean images were given, or with other channels
+            return 0
+        return look_distance(over.statistics, self.reference) - look_distance(trial.statistics, self.reference)
+
     def _gain(self, trial: Trial, over: Trial) -> float:
-        return least_gain(trial.logits, over.logits, errors=0.5)
+        return least_gain(trial.logits, over.logits, errors=0.5) + self._nearer_to_clean(trial, over)
 
     def _is_clearly_better(self, trial: Trial, plain: Trial) -> bool:
-        as_sure = guard.certainty_gain(trial.logits, plain.logits) > -_MAX_CERTAINTY_LOSS
-        return as_sure and least_gain(trial.logits, plain.logits, _MARGIN_ERRORS) > _MARGIN
+        """The logits say so; or it looks far more like the clean images, and the logits do not object."""
+        surer = guard.certainty_gain(trial.logits, plain.logits)
+        if surer > -_MAX_CERTAINTY_LOSS and least_gain(trial.logits, plain.logits, _MARGIN_ERRORS) > _MARGIN:
+            return True
+        objects = surer < -_MAX_LOSS_FOR_A_LOOK or _has_collapsed(trial.logits, plain.logits)
+        enough = len(trial.logits) >= _MIN_LOOK_IMAGES
+        return enough and not objects and self._nearer_to_clean(trial, plain) > _MIN_LOOK_GAIN
 
     def _has_learned(self, learned: Trial, searched: Trial) -> bool:
         """More contrast makes logits larger whether or not it helps, so a small gain must also be one in certainty."""

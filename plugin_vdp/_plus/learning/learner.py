@@ -206,10 +206,14 @@ class Learner:
     def _continued(self, trial: Trial, images: Tensor, budget: int) -> tuple[Trial, int]:
         """`trial` after the next few of `images`, and their number."""
         images = _next_images(trial, images, budget)
-        logits, statistics = self.backbone.measure(trial.prompt(images), self.reference, MIN_DEPTH)
+        logits, statistics = self._measured(trial.prompt(images))
         if len(trial.logits):
             statistics = pooled(trial.statistics, statistics, len(images) / (len(trial.logits) + len(images)))
         return Trial(trial.prompt, statistics, torch.cat([trial.logits, logits.float()])), len(images)
+
+    def _measured(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and statistics like those of `reference`."""
+        return self.backbone.measure(images, self.reference, MIN_DEPTH)
 
     def _winner(self, trials: Sequence[Trial]) -> Trial:
         """The best of those that are clearly better than the first, which is the plain input; or else that one."""

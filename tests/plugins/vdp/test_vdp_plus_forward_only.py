@@ -84,6 +84,23 @@ def test_an_ordinary_model_may_go_without_gradients_and_then_needs_no_calibratio
     assert (method.inspect(images)["stage"], set(graphs)) == ("provisional", {False})
 
 
+def test_clean_images_speak_for_a_repair_that_the_logits_do_not_show():
+    class Indifferent(nn.Module):
+        def forward(self, images):
+            return torch.arange(6.0).expand(len(images), 6).detach()
+
+    clean, images = scenes(32, seed=2)[0], scenes(32, seed=1)[0]
+    spoilt = torch.where(torch.rand_like(images) < 0.1, 0, images)
+
+    def prompted(images, **options):
+        (method := shiftplug.adapt("vdp-plus", Indifferent(), steps=0, work=20, **options))(images)
+        return method.inspect(images)["prompted"]
+
+    assert_same(prompted(spoilt), spoilt)
+    assert_same(prompted(images, calibrate=clean), images)
+    assert (prompted(spoilt, calibrate=clean) - images).square().mean() < (spoilt - images).square().mean() / 3
+
+
 def test_the_differences_by_hand():
     logits, over = torch.tensor([[2.0, -2], [-2, 2]]), torch.tensor([[1.0, -1], [1, -1]])
     unsure = uncertainty(torch.cat([logits, over]))
