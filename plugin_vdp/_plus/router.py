@@ -19,6 +19,7 @@ _FADED_SHARE, _SHIFT_SHARE = 0.15, 0.5  # a shift: the current domain is under t
 _SHIFT_SHARE_OF_FEW = 0.9  # if that one has few distinct images: one odd scene is no shift until it has lasted
 _COMMON_SHARE = 0.3  # a domain with more is watched for small changes too
 _SPLIT_EVERY = 16  # images, at which a domain is tested for being two
+_SPLIT_SHARE = 1e-12  # of a part that is split off, until its images are counted. None at all would keep it for ever
 _MIN_REMAINDER = 0.75  # a domain that keeps less of its images in a split searches for its prompt again
 
 
@@ -139,7 +140,7 @@ def _regrouped(memory: Memory, batch: Batch, numbers: Tensor, tolerance: float) 
         share = float(updated_shares(torch.zeros(()), *torch.tensor([min(len(group), len(numbers)), len(numbers)])))
         memory = _placed(memory, group, origin, tolerance, share)
     for group, domain in split_off:
-        memory = _placed(memory, group, domain, tolerance, share=0)
+        memory = _placed(memory, group, domain, tolerance, _SPLIT_SHARE)
     return memory
 
 

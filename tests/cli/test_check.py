@@ -51,6 +51,10 @@ METHOD_FAULTS = {
     ),
     "not_finite": ("def forward(self, x): return super().forward(x.nan_to_num(0, 0, 0))", "with nan was accepted"),
     "predict": ("def predict(self, x): return self(x)", "changed its state"),
+    "freeze": (
+        "def build_frozen(self): return torch.nn.Sequential(self.model, torch.nn.Softmax(dim=0))",
+        "depends on the rest of its batch",
+    ),
 }
 
 PROVIDER = """
@@ -119,7 +123,7 @@ def test_the_example_keeps_both_contracts(example, run):
     assert (status, out.splitlines()[0], out.splitlines()[-1]) == (
         0,
         "method shiftplug-example:tint lr=0.01",
-        "All 21 lines hold",
+        "All 22 lines hold",
     )
 
 

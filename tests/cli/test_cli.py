@@ -11,6 +11,7 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import _demo
+from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._reports.tables import as_text, error_tables
 from shiftplug.cli._demo import PROVIDERS
 from support import FIXTURES, toy_data, write_folder
@@ -137,11 +138,17 @@ def keys(record, prefix=""):
     return {key for name, value in items for key in {f"{prefix}{name}"} | keys(value, f"{prefix}{name}.")}
 
 
+def write_first_domain(method, path, **settings):
+    """Without routing, which is slow to export."""
+    return write_frozen(method, path, **settings | {"domain": 1})
+
+
 @pytest.mark.parametrize("shortened", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_demo_does_each_job(shortened, run, monkeypatch):
     if shortened:
         monkeypatch.setattr(_demo, "score", functools.partial(shiftplug.score, epochs=30))
         monkeypatch.setitem(PROVIDERS, "dc-fast", {"iterations": 15})
+        monkeypatch.setattr(_demo, "write_frozen", write_first_domain)
     status, out, _ = run("demo --json demo.json")
     assert status == 0
     results = json.loads(Path("demo.json").read_text())

@@ -216,7 +216,7 @@ def test_a_file_that_fails_replaces_nothing(model, cause, run):
 
 def test_bad_input_is_refused_in_one_line_before_the_export(run):
     day, night, *_ = conditions((3, 12, 12))
-    method_with(model := model_file(), [(night, {"exposure"})]).save("plus")
+    method_with(model := model_file(), [(night, {"exposure"}), (day, set())]).save("plus")
     shiftplug.adapt("norm", model).save("fresh")
     export(classifier(3), day[:4], "four.onnx", free=False)
     shiftplug.adapt("source", shiftplug.load_model("four.onnx")).save("of-four")
@@ -224,7 +224,7 @@ def test_bad_input_is_refused_in_one_line_before_the_export(run):
         ("plus --out x.pt", "ends in .onnx or .pt2"),
         ("absent --out x.onnx", "cannot read absent"),
         ("plus --out x.onnx --mean 0.5", "learned with the mean"),
-        ("plus --out x.onnx --domain 2", "choose one of 1"),
+        ("plus --out x.onnx --domain 3", "choose one of 1, 2"),
         ("plus --out x.onnx --data toy.npz", "are 3 x 8 x 8"),
         ("fresh --out x.onnx", "give --size"),
         ("fresh --out x.onnx --prompt-only", "norm has no prompt"),

@@ -41,7 +41,7 @@ def test_it_repairs_a_shift():
     assert (before > 30, after < 10) == (True, True)
 
 
-@pytest.mark.parametrize("classes", [range(6), [0, 3], [2]], ids=str)
+@pytest.mark.parametrize("classes", [range(6), [0, 3], [4]], ids=str)
 def test_it_leaves_clean_images_alone_whichever_classes_they_have(classes):
     before, after = errors(lambda images: images, classes)
     assert after <= before

@@ -115,3 +115,9 @@ def test_the_prompt_stays_in_float32_under_autocast(camera):
     with torch.autocast("cpu"):
         prompted = prompt(noisy)
     assert_same(prompted, prompt(noisy))
+
+
+def test_freezing_warns_if_no_usual_condition_goes_without_a_prompt():
+    _, night, *_ = conditions((3, 12, 12))
+    with pytest.warns(UserWarning, match="every condition that vdp-plus has met needs a prompt"):
+        method_with(Net(), [(night, {"exposure"})]).freeze()
