@@ -22,11 +22,14 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import cache_folder
 from shiftplug._core.tensor_files import read_tensors
 from shiftplug._data.datasets import as_image_set
+from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.layouts.layout import KINDS, is_data_file, read_layout
 from shiftplug._data.layouts.summary import summarize, summarize_layout
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.npz_archive import is_npz_export, open_npz
+from shiftplug._data.spellings import VIDEO_ENDINGS, ending
 from shiftplug._models.checkpoints.summary import describe_checkpoint
+from shiftplug._models.deployed.summary import describe_model_file
 from shiftplug._reports import results
 
 Rows = list[tuple[str, str]]
@@ -60,10 +63,14 @@ def _describe_file(path: Path) -> tuple[str, Rows] | None:
         return "A file of ours", [("format", own)]
     if is_data_file(path):
         return None
+    if ending(path.name) in VIDEO_ENDINGS:
+        return "Video", Playlist([path]).summary()
+    if rows := describe_model_file(path):
+        return "Model", rows
     with path.open("rb") as file:
         head = file.read(9)
     if not (head.startswith((b"PK", b"\x80")) or head[8:] == b"{") or path.suffix.lower() == ".zip":
-        raise ShiftplugError(f"{path} is not a checkpoint, a file of ours, or data, which is {KINDS}")
+        raise ShiftplugError(f"{path} is not a checkpoint, a model, a video, a file of ours, or data, which is {KINDS}")
     try:
         content = load_tensors(path)
         sets, fields = (read_tensor_pair if isinstance(content, Tensor) else read_dc_file)(content, path)

@@ -9,6 +9,7 @@ import torch
 import shiftplug
 from colours import class_folders, flat, write_table
 from support import FIXTURES, Net, batches
+from videos import camera, write_video
 
 RELEASE = FIXTURES / "release-33397c6"
 
@@ -73,7 +74,11 @@ def test_our_own_files_and_checkpoints(run, model):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"<html>", "not a checkpoint, a file of ours, or data"), (b"", "not a checkpoint"), (b"PK\3\4", "cut short")],
+    [
+        (b"<html>", "not a checkpoint, a model, a video, a file of ours, or data"),
+        (b"", "not a checkpoint"),
+        (b"PK\3\4", "cut short"),
+    ],
 )
 def test_any_other_file_is_refused(run, content, cause):
     Path("x.pt").write_bytes(content)
@@ -90,3 +95,14 @@ def test_evaluate_names_the_batch_size_when_memory_runs_out(run, monkeypatch):
     monkeypatch.setattr(Net, "forward", full)
     status, _, err = run("evaluate --method source --model support:Net --data toy.npz --batch-size 9")
     assert (status, "lower --batch-size from 9" in err.splitlines()[-1]) == (1, True)
+
+
+def test_a_frozen_file_and_a_video(run):
+    assert rows(run(f"inspect {FIXTURES / 'frozen-v1.onnx'}")[1]) == {
+        "format": "ONNX",
+        "input": "images (any, 1, 4, 4)",
+        "output": "logits (any, 2)",
+        "frozen from": "source",
+    }
+    assert "32 x 32" in rows(run(f"inspect {write_video(Path('a.mp4'), camera(4))}")[1])["plays"]
+    assert "predict reads it" in run("evaluate --method source --model support:Net --data a.mp4")[2]

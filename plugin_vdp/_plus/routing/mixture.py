@@ -14,7 +14,8 @@ _TEMPERATURE = 2  # the features overlap, so together they are too sure
 _OUTLIER = (7.0, 4.2)  # deviations: an image is no member if one feature is past the first, or two are past the second
 _ALLOWANCE = 0.4  # more than that, for a domain that fills the stream: an odd image is then most likely its own
 _MIN_ALLOWANCE_BATCH = 16  # distinct images; in a smaller batch, an odd one may be the first sign of a shift
-_PROBATION = (16, 0.3)  # a group with fewer images and a smaller share takes only what fits no other group
+_PROBATION = (16, 0.3)  # a group with fewer images and a smaller share takes only what fits no other group.
+# That spares one with no share at all, which filled the stream until the light changed.
 _ROUNDS = 6  # of expectation maximisation
 
 
@@ -46,7 +47,7 @@ def outlier_limits(allowance: Tensor) -> Tensor:
 
 
 def probation_penalty(sizes: Tensor, shares: Tensor) -> Tensor:
-    return 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]))
+    return 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]) & (shares > 0))
 
 
 def fit(signatures: Tensor, mean: Tensor, variance: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:

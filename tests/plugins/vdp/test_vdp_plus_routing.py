@@ -130,6 +130,13 @@ def test_the_images_that_domains_hold_are_bounded_in_all(monkeypatch):
     assert [len(domain.members.images) for domain in memory.domains] == [16, 0]
 
 
+def test_a_still_cameras_day_keeps_its_frames_once_frozen_at_night():
+    method, frames = shiftplug.adapt("vdp-plus", Net(), without="guard"), shot_of([1] * 8 + [0.3] * 8)
+    method(frames)
+    router = method.freeze(prompt_only=True).module.filters[0].router
+    assert router(frames).tolist() == [1] * 8 + [0] * 8  # the latest domain is first
+
+
 def shot_of(gains):
     """One scene before a still camera, with the sensor's noise."""
     scene = scenes(1, side=32, seed=3)[0]

@@ -14,13 +14,13 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._data.frames.frame import Frame, Place, UnreadableFrame
-from shiftplug._data.frames.video import VIDEO_ENDINGS, Video
+from shiftplug._data.frames.video import Video
 from shiftplug._data.image_set import as_float
 from shiftplug._data.layouts.listing import HARMLESS, NOT_IMAGES, Folder
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.deep_pixels import Range, Values, deep_values, usual_range
 from shiftplug._data.readers.image_files import as_bytes, open_image, why_unreadable
-from shiftplug._data.spellings import IMAGE_ENDINGS, ending
+from shiftplug._data.spellings import IMAGE_ENDINGS, VIDEO_ENDINGS, ending
 
 _RANGE_SAMPLE = 32  # images, spread over a folder, that tell black and white
 

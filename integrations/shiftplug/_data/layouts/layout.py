@@ -24,7 +24,7 @@ from shiftplug._data.layouts.table_search import SPREADSHEETS, read_table
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face, npz
 from shiftplug._data.readers.named import NAMED_SETS, load_named
-from shiftplug._data.spellings import SPLITS, ending, split_in, splits_among
+from shiftplug._data.spellings import SPLITS, VIDEO_ENDINGS, ending, split_in, splits_among
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
 KINDS = "a folder of images, an .npz, a parquet file, or a table of labels (.csv, .tsv, .txt or .jsonl)"
@@ -88,7 +88,7 @@ class Layout:
 
     def require_labels(self) -> None:
         if not self.labelled:
-            raise ShiftplugError(f"{self.source} has no labels: {self.parts[0].unlabelled}")
+            raise ShiftplugError(f"{self.source} has no labels: {self.parts[0].unlabelled}; predict needs none")
 
     def open_split(self, split: str) -> ImageSet:
         if self.options.holdout is None:
@@ -162,6 +162,7 @@ def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
             folder = Folder(path.parent / "..")
         return read_table(path, folder, options).parts_alone(path)
     first = "unpack it first" if kind in _ARCHIVES else "it is of another kind"
+    first = "a video has no labels, and predict reads it" if kind in VIDEO_ENDINGS else first
     raise ShiftplugError(f"cannot read {path} as data: {first}; data is {KINDS}")
 
 

@@ -32,12 +32,12 @@ def load_file(spec: str) -> Loaded:
     if not path.is_file():
         raise ShiftplugError(f"model file {spec} does not exist")
     try:
-        return _loader(path)(path)
+        return loader_of(path)(path)
     except (ShiftplugError, OSError) as error:
         raise ShiftplugError(f"cannot load the model {spec}: {describe_error(error)}") from error
 
 
-def _loader(path: Path) -> Callable[[Path], Loaded]:
+def loader_of(path: Path) -> Callable[[Path], Loaded]:
     with path.open("rb") as file:
         head = file.read(64)
     records = _records(path) if head.startswith(ZIP) else set()

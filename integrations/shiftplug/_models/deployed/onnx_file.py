@@ -79,7 +79,8 @@ class OnnxNetwork(DeployedNetwork):
             ) from error
 
 
-def load_onnx(path: Path) -> tuple[OnnxNetwork, Preprocessing, ClassNames]:
+def read_onnx(path: Path) -> Any:
+    """The graph and the metadata, without any external weights."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise ShiftplugError('an ONNX model needs ONNX Runtime: pip install "shiftplug[onnx]"')
     import onnx
@@ -92,6 +93,11 @@ def load_onnx(path: Path) -> tuple[OnnxNetwork, Preprocessing, ClassNames]:
         ) from error
     if not model.graph.node:
         raise ShiftplugError("it is empty, or is not ONNX; fetch or export it again")
+    return model
+
+
+def load_onnx(path: Path) -> tuple[OnnxNetwork, Preprocessing, ClassNames]:
+    model = read_onnx(path)
     network = OnnxNetwork(model.graph, *_with_weights(model, path))
     try:
         network.runtime.session()
