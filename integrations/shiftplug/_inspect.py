@@ -63,10 +63,10 @@ def _describe_file(path: Path) -> tuple[str, Rows] | None:
         return "A file of ours", [("format", own)]
     if is_data_file(path):
         return None
+    if rows := describe_model_file(path):  # TorchScript and video may both end in .ts
+        return "Model", rows
     if ending(path.name) in VIDEO_ENDINGS:
         return "Video", Playlist([path]).summary()
-    if rows := describe_model_file(path):
-        return "Model", rows
     with path.open("rb") as file:
         head = file.read(9)
     if not (head.startswith((b"PK", b"\x80")) or head[8:] == b"{") or path.suffix.lower() == ".zip":

@@ -27,6 +27,7 @@ USUAL_IMAGES = {
 _CAMERA_RAW = {"arw", "cr2", "cr3", "dng", "nef", "orf", "raf", "raw"}
 IMAGE_ENDINGS = USUAL_IMAGES | _CAMERA_RAW | {"avif", "dcm", "exr", "heic", "heif", "hif", "jxl", "psd", "svg", "tga"}
 VIDEO_ENDINGS = {"3gp", "avi", "flv", "h264", "h265", "hevc", "m2ts", "m4v", "mjpeg", "mkv", "mov", "mp4", "mpeg"}
+VIDEO_ENDINGS |= {"mpg", "mts", "mxf", "ogv", "ts", "webm", "wmv", "y4m"}
 
 SPLITS = {  # the usual spellings come first, and win where a folder has several
     "train": ("train", "training", "trainset", "trainval"),

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from av.container import InputContainer
     from av.video.reformatter import VideoReformatter
 
-VIDEO_ENDINGS |= {"mpg", "mts", "mxf", "ogv", "ts", "webm", "wmv", "y4m"}
 
 _MISSING_SECONDS = 1.0  # a file's stated length includes its sound, which may outlast the last frame a little
 
