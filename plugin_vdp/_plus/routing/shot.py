@@ -40,7 +40,8 @@ class Shot:
             if correlation < _SAME_PICTURE:
                 shot = Shot(thumbnail, signature, 1, 0)
                 continue
-            distance = float(((signature - shot.signature) / deviations).square().mean().sqrt())
+            # The last feature, for JPEG's blocks, jumps whenever an edge in the picture crosses their grid.
+            distance = float(((signature - shot.signature) / deviations)[:-1].square().mean().sqrt())
             if distance > _OTHER_LOOK and shot.frames >= _MIN_FRAMES:
                 if shot.changed + 1 < _LASTING:
                     shot = Shot(shot.thumbnail, shot.signature, shot.frames, shot.changed + 1)

@@ -92,18 +92,18 @@ def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float
 
 def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame | str"]:
     """Each frame, or what is wrong with it. A decoder goes on after a bad packet, but a demuxer cannot."""
-    import av
+    from av import FFmpegError  # by name, since a generator may be closed as Python exits and clears the module
 
     def of(packet: Any) -> list["VideoFrame | str"]:
         try:
             return ["it is damaged" if frame.is_corrupt else frame for frame in stream.decode(packet)]
-        except av.FFmpegError as error:
+        except FFmpegError as error:
             return [f"it is damaged ({error.strerror})"]
 
     try:
         for packet in container.demux(stream):
             yield from of(packet)
-    except av.FFmpegError as error:
+    except FFmpegError as error:
         yield from of(None)
         yield f"the rest of the file is damaged ({error.strerror})"
 
