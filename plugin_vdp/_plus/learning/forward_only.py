@@ -25,6 +25,7 @@ _MARGIN, _MARGIN_ERRORS = 0.1, 1.5  # the gain that leaves the plain input, beyo
 _MAX_CERTAINTY_LOSS = 0.005  # a prompt that scatters one class spreads the logits too, but leaves the model less sure
 _MIN_SPREAD = 0.85  # of the spread before; with less, a prompt may be surer only by calling everything one class
 _MIN_LOOK_GAIN, _MIN_LOOK_IMAGES = 0.2, 8  # on clean images, of one class or of many, no part gained over 0.07
+_MAX_LOSS_FOR_A_LOOK = 0.015  # in certainty: about one standard error
 _MIN_CERTAINTY_GAIN, _LARGE_GAIN = 0.015, 1.0  # a learned prompt needs one of the two
 _USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
 _PROBE = 0.7  # the length of a finite difference, in the units of `directions`. Shorter ones drown in int8's rounding
@@ -126,7 +127,7 @@ class ForwardLearner(Learner):
         surer = guard.certainty_gain(trial.logits, plain.logits)
         if surer > -_MAX_CERTAINTY_LOSS and least_gain(trial.logits, plain.logits, _MARGIN_ERRORS) > _MARGIN:
             return True
-        objects = surer < -guard.MAX_NOISY_CERTAINTY_LOSS or _has_collapsed(trial.logits, plain.logits)
+        objects = surer < -_MAX_LOSS_FOR_A_LOOK or _has_collapsed(trial.logits, plain.logits)
         enough = len(trial.logits) >= _MIN_LOOK_IMAGES
         return enough and not objects and self._nearer_to_clean(trial, plain) > _MIN_LOOK_GAIN
 

@@ -17,8 +17,6 @@ _MARGIN, _MARGIN_ERROR = 0.6, 0.25  # the gain that leaves the plain input; the 
 _MIN_DISTANCE_FALL = 0.2  # where few classes are predicted. One clean class is itself about this far from the source
 _SMALL_REMAINDER = 0.45  # a smaller fall will do, if it leaves this share of the distance
 _LARGE_CERTAINTY_GAIN = 0.1  # and makes the model this much surer
-_MANY_CLASSES, _MIN_REPAIR_FALL = 500, 0.1  # on clean dogs, no part lowered a ResNet-50's distance by over 0.01
-MAX_NOISY_CERTAINTY_LOSS = 0.015  # about one standard error
 _MIN_VARIED = 12  # images, that can show more than a few classes
 _MIN_CERTAINTY_GAIN = 0.03  # of a learned prompt, since the steps lower the distance whether or not they help
 _MIN_INFORMATION_GAIN = 0.015
@@ -69,23 +67,10 @@ def is_clearly_better(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
     even = covers_classes_evenly(trial.logits) and covers_classes_evenly(plain.logits)
     if even and information_gain(trial.logits, plain.logits) > _CLEAR_INFORMATION_GAIN:
         return total > 0
-    if total > 0 and _is_repair_among_many_classes(trial, plain, alignment):
-        return True
     varied = are_varied(trial.logits.argmax(1), trial.logits.shape[1], least=_MIN_VARIED)
     if not varied and not _is_beyond_a_class(trial, plain, alignment):
         return False
     return total > _MARGIN + _MARGIN_ERROR / math.sqrt(len(trial.logits))
-
-
-def _is_repair_among_many_classes(trial: Trial, plain: Trial, alignment: Alignment) -> bool:
-    """No filter makes a few subjects look like hundreds, so there a smaller fall in the distance is a repair.
-
-    The logits of a large model may hardly show it, so they need only not object.
-    """
-    images, classes = trial.logits.shape
-    fall = _distance(plain, alignment) - _distance(trial, alignment)
-    as_sure = certainty_gain(trial.logits, plain.logits) > -MAX_NOISY_CERTAINTY_LOSS
-    return classes >= _MANY_CLASSES and images >= _MIN_VARIED and bool(fall > _MIN_REPAIR_FALL) and as_sure
 
 
 def _is_beyond_a_class(trial: Trial, plain: Trial, alignment: Alignment) -> bool:

@@ -163,13 +163,3 @@ def test_the_agnostic_prompt_keeps_what_domains_agree_on():
         prompt = replace(domain.prompt, theta=torch.tensor(theta))
         memory = memory.with_progress(replace(domain, prompt=prompt, rounds=1))
     assert memory.agnostic.tolist() == pytest.approx([0.3**3 / 0.12, 0])
-
-
-@pytest.mark.parametrize(("outputs", "fall", "taken"), [(1000, 0.15, True), (1000, 0.05, False), (10, 0.15, False)])
-def test_among_hundreds_of_classes_a_smaller_fall_in_distance_is_a_repair(outputs, fall, taken):
-    logits, prompt = torch.randn(12, outputs) + 9 * torch.eye(outputs)[0], Prompt.blank(torch.zeros(1, 3, 8, 8))
-
-    def trial(distance):
-        return _guard.Trial(prompt, torch.tensor([[1 + distance * 4.04**0.5, distance * 4.04**0.5], [4, 4]]), logits)
-
-    assert _guard.is_clearly_better(trial(0.6 - fall), trial(0.6), two_channels()) == taken
