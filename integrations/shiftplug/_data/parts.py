@@ -56,6 +56,10 @@ class Part:
     class_names: Sequence[str] = ()  # those that it shares a numbering for; none if it has labels of its own
     unlabelled: str = ""  # why it has no labels, if it has none; `read` then gives zeros in their place
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} (no labels)" if self.unlabelled else self.name
+
     def inside(self, name: str, split: str | None) -> Self:
         """As it is called from one folder further up."""
         return replace(self, name=f"{name}/{self.name}" if self.name else name, split=self.split or split)

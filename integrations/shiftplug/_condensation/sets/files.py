@@ -1,6 +1,5 @@
 """Tells the files that hold condensed sets apart, reads each kind, and names an export."""
 
-import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
 from shiftplug._core.files import PathLike
 from shiftplug._core.tensor_files import read_tensors
-from shiftplug._data.readers.npz_archive import is_npz_export, open_npz, read_npz_export
+from shiftplug._data.readers.npz_archive import is_npz, is_npz_export, open_npz, read_npz_export
 
 T = TypeVar("T")
 Numbers = Sequence[float] | None
@@ -54,7 +53,7 @@ def _read_any(
         if head[7:] != b"\0{":  # the end of safetensors' length, and the start of its header
             if not head.startswith((b"PK", b"\x80")):
                 raise WrongKindOfFile("it is another kind of file" if head else "it is empty")
-            if not _is_npz(file):
+            if not is_npz(file):
                 return [build(**each) for each in _from_pytorch_file(file, given, usual)]
             with open_npz(file) as archive:
                 if not is_npz_export(archive):
@@ -65,13 +64,6 @@ def _read_any(
     with read_tensors(path, FORMAT, VERSION, FIELDS) as (tensors, fields):
         packed = "slots" in tensors
         return [build(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed)]
-
-
-def _is_npz(file: Path) -> bool:
-    if not zipfile.is_zipfile(file):
-        return False
-    with zipfile.ZipFile(file) as archive:
-        return all(name.endswith(".npy") for name in archive.namelist())
 
 
 def _from_pytorch_file(

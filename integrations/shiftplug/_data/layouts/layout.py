@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import zipfile
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -24,6 +23,7 @@ from shiftplug._data.layouts.table_search import SPREADSHEETS, read_table
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face, npz
 from shiftplug._data.readers.named import NAMED_SETS, load_named
+from shiftplug._data.readers.npz_archive import is_npz
 from shiftplug._data.spellings import SPLITS, VIDEO_ENDINGS, ending, split_in, splits_among
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
@@ -78,7 +78,7 @@ class Layout:
         if found:
             several = short_list(part.name for part in found)
             raise ShiftplugError(f"{self.source} has the split {split!r} more than once; give one alone: {several}")
-        names = short_list(part.name + " (no labels)" * bool(part.unlabelled) for part in self.parts)
+        names = short_list(part.title for part in self.parts)
         way_out = "; --holdout 0.2 tests on a share of the training images" if split == "test" else ""
         way_out = (
             way_out if self.of_split("train") else "; give one of them alone, or --layout classes if they are classes"
@@ -101,7 +101,7 @@ class Layout:
         found = part.read()
         if part.class_names:
             found = found.renumbered(self._numbers)
-        others = tuple(each.name + " (no labels)" * bool(each.unlabelled) for each in self.parts if each is not part)
+        others = tuple(each.title for each in self.parts if each is not part)
         skipped = found.findings.skipped + (self.skipped if part is (self.labelled or self.parts)[0] else Counter())
         found.findings = replace(found.findings, part=part.name if others else "", others=others, skipped=skipped)
         if (ends := self.options.black_and_white) is not None:
@@ -153,7 +153,7 @@ def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
     if options.labels is not None:
         raise ShiftplugError(f"labels goes with a folder of images, and {path} is a file")
     kind = ending(path.name)
-    if reader := reader_of(path) or (npz if _is_an_npz(path) else None):  # an .npz may have any name
+    if reader := reader_of(path) or (npz if is_npz(path) else None):  # an .npz may have any name
         found: list[Part] = reader.parts([path], options)
         return [replace(found[0], name="", split=None)] if len(found) == 1 else found
     if kind in _TABLES:
@@ -166,13 +166,6 @@ def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
     raise ShiftplugError(f"cannot read {path} as data: {first}; data is {KINDS}")
 
 
-def _is_an_npz(path: Path) -> bool:
-    if not (path.is_file() and zipfile.is_zipfile(path)):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return all(name.endswith(".npy") for name in archive.namelist())
-
-
 def _finished(source: str, own_name: str, parts: list[Part], options: ReadOptions) -> Layout:
     splits = splits_among(part.name for part in parts if "/" not in part.name)  # across files and folders
     parts = [replace(part, name=part.name or own_name, split=part.split or splits.get(part.name)) for part in parts]
@@ -182,4 +175,4 @@ def _finished(source: str, own_name: str, parts: list[Part], options: ReadOption
 
 
 def is_data_file(path: Path) -> bool:
-    return bool(reader_of(path)) or _is_an_npz(path) or ending(path.name) in _TABLES
+    return bool(reader_of(path)) or is_npz(path) or ending(path.name) in _TABLES

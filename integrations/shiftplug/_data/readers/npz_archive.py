@@ -2,6 +2,7 @@
 
 import json
 import math
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,6 +54,14 @@ def open_npz(path: Path) -> Iterator[NpzArchive]:
     with path.open("rb") as file, NpzArchive(file, allow_pickle=False) as archive:
         archive.source = str(path)
         yield archive
+
+
+def is_npz(path: Path) -> bool:
+    """By its content, whatever its name."""
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
 
 
 def is_npz_export(archive: Mapping[str, Any]) -> bool:
