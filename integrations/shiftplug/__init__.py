@@ -6,6 +6,7 @@ import lazy_loader as _lazy_loader
 __getattr__, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
 
 __all__ = [
+    "BackboneOptions",
     "ClassImages",
     "CondensedSet",
     "Method",

@@ -23,6 +23,8 @@ FORMAT = "shiftplug.checkpoint"
 VERSION = 1
 SECONDS = 10.0  # between writes
 
+_TOO_LONG_TO_SHOW = {"data": "the data differs", "backbones": "the backbone's weights or preprocessing differ"}
+
 RunState = Tensor | nn.Module | torch.optim.Optimizer | RandomGenerator
 
 
@@ -49,7 +51,7 @@ def _fill(part: RunState, tensors: Mapping[str, Tensor]) -> None:
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
     """What differs between two records of a run. An option that only `ours` has is one that a later release added."""
     found = [
-        "the data differs" if key == "data" else f"{key} was {value!r} and is {ours.get(key)!r}"
+        _TOO_LONG_TO_SHOW.get(key) or f"{key} was {value!r} and is {ours.get(key)!r}"
         for key, value in theirs.items()
         if key != "options" and value != ours.get(key)
     ]

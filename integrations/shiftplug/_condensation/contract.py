@@ -39,11 +39,13 @@ def _data(shape: Sequence[int] = (3, 8, 8), counts: Sequence[int] = (6, 6, 6)) -
 def _require_whole(small: CondensedSet, shape: Sequence[int]) -> None:
     counts, given = small.slot_labels.bincount(minlength=_CLASSES).tolist(), tuple(small.slots.shape[1:])
     require(counts == [_IPC] * _CLASSES, f"at ipc {_IPC}, it gave its classes {counts} images")
-    require(given == tuple(shape), f"from images of {tuple(shape)} it made images of {given}")
+    sizes = [each["preprocessing"]["size"] for each in small.provenance.get("backbones", ())]
+    allowed = [tuple(shape), *((shape[0], *size) for size in sizes if size)]
+    require(given in allowed, f"from images of {tuple(shape)} it made images of {given}")
 
 
 def size(subject: ProviderUnderTest) -> None:
-    """It returns a CondensedSet with ipc images of each class, in the data's shape"""
+    """It returns a CondensedSet with ipc images of each class, in the data's shape or at its backbone's size"""
     for shape in [(3, 28, 28), (1, 28, 20), (1, 30, 30), (3, 32, 48), (1, 8, 8), (1, 5, 4)]:
         _require_whole(subject.made(_data(shape, (3, 3, 3))), shape)
 

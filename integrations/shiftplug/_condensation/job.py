@@ -14,6 +14,8 @@ from shiftplug._condensation.processes import sharded
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.stored_images import training_shape
+from shiftplug._core.plugins.backbone_options import uses_backbone
+from shiftplug._core.plugins.registry import registry
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
@@ -41,11 +43,8 @@ def condense_to_file(
 
     `announce` is called once, before the first long work: decoding many files, or else the provider's steps.
     """
-    _, height, width = training_shape(train)
-    if "size" not in train.origin and max(height, width) > _LARGE:
-        warnings.warn(
-            f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1
-        )
+    if not uses_backbone(registry().select("provider", provider), options):
+        _warn_of_large_images(train)
     checkpoint = checkpoint_path(out)
     with sharded() as rank, claimed_checkpoint(checkpoint), ExitStack() as until_saved:
         announce = cache((lambda: None) if rank else announce)
@@ -70,6 +69,14 @@ def condense_to_file(
     elif plot is not None:
         warnings.warn(f"{small.provenance['provider']} recorded no loss, so {plot} is not written", stacklevel=1)
     return saved
+
+
+def _warn_of_large_images(train: ImageSet) -> None:
+    _, height, width = training_shape(train)
+    if "size" not in train.origin and max(height, width) > _LARGE:
+        warnings.warn(
+            f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1
+        )
 
 
 def save_with_contact_sheet(small: CondensedSet, out: Path) -> dict[str, Any]:

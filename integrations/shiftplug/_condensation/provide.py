@@ -14,6 +14,7 @@ from torch import Tensor
 from shiftplug._condensation.checkpoints import RunCheckpoint, RunState, claimed_checkpoint
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.processes import ProcessGroup, current_processes
+from shiftplug._condensation.run_backbones import RunBackbones
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.small_classes import refuse_small_classes, with_small_classes_whole
 from shiftplug._condensation.stored_images import training_shape
@@ -139,9 +140,10 @@ def providing(
     keep_small_classes: bool = False,
 ) -> Iterator[CondensedSet]:
     """`provide`, with the checkpoint kept until the block has saved the set."""
+    declared = None
     if isinstance(provider, str):
         entry = registry().select("provider", provider)
-        options, factory = entry.check(options), entry.load()
+        options, factory, declared = entry.check(options), entry.load(), entry.options
         name, owner = entry.name, {"owner": f"{entry.owner} {entry.version}"}
     else:
         factory, name, owner = provider, getattr(provider, "__name__", type(provider).__name__), {}
@@ -151,19 +153,24 @@ def providing(
     advice: list[str] = []
     explained = partial(explain_out_of_memory, lambda: "; or ".join([*advice, "lower ipc, or give a smaller size"]))
 
+    with explained(), without_autocast(on):
+        backbones = RunBackbones.of(declared, options, on)
+
     # A user's Dataset may draw random numbers.
     with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 0):
         source = as_image_set(data)
         present, counts = source.labels.unique(return_counts=True)
         if not keep_small_classes:
             refuse_small_classes([source.classes[label] for label in present], counts, ipc)
-        shape = (len(present) * ipc, *training_shape(source))
+        source = backbones.reading(source)
+        shape = (len(present) * ipc, *backbones.largest_shape(training_shape(source)))
         check_memory(shape, f"a set of {shape[0]:,} images", "lower ipc, or give a smaller size")
         if path is not None and processes.rank == 0:  # the set, and a checkpoint with two moments of each pixel
             check_writable(path, room=4 * 4 * math.prod(shape))
         by_class = ClassImages(source)
     record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
-    state = RunCheckpoint(path, record | {"data": by_class.identity}, processes)
+    record["options"] |= backbones.recorded_options
+    state = RunCheckpoint(path, record | {"data": by_class.identity} | backbones.identity, processes)
     state.check_same_run()
     run = Run(
         seed=seed, device=on, progress=progress or no_progress, checkpoint=path, _state=state, _memory_advice=advice
@@ -172,12 +179,13 @@ def providing(
 
     with state.saved_on_failure():
         with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 1, device=on):
-            made = factory(filled, ipc=ipc, run=run, **options)
+            made = factory(filled, ipc=ipc, run=run, **backbones.factory_options(options))
         if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
             raise ShiftplugError(f"{name} did not return a CondensedSet of the data's classes")
-        made = with_small_classes_whole(made, by_class, ipc)
-        record |= owner | {
-            "options": record["options"] | made.provenance.get("options", {}),
+        made = with_small_classes_whole(made, by_class, ipc, backbones.fit)
+        record |= owner | backbones.provenance
+        record |= {
+            "options": record["options"] | made.provenance.get("options", {}) | backbones.recorded_options,
             "data": source.origin | {"images": len(source), "sha256": by_class.sha256},
             "seconds": round(state.seconds, 3),
             "processes": processes.size,

@@ -1,6 +1,7 @@
 """Classes that have fewer images than `ipc`. The provider works on repeats of them, and the set gets the real ones."""
 
 import warnings
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,14 +19,19 @@ def refuse_small_classes(names: list[str], counts: Tensor, ipc: int) -> None:
         )
 
 
-def with_small_classes_whole(made: CondensedSet, data: ClassImages, ipc: int) -> CondensedSet:
-    """`made`, with the real images of each small class in place of its own."""
+def with_small_classes_whole(
+    made: CondensedSet, data: ClassImages, ipc: int, fit: Callable[[Tensor, Sequence[int]], Tensor]
+) -> CondensedSet:
+    """`made`, with the real images of each small class in place of its own. `fit` brings them to its size."""
     small = [label for label, count in enumerate(data.counts) if count < ipc]
     if not small:
         return made
     if made.packed:
         warnings.warn("a slot cannot hold a whole image, so this set is kept unpacked", stacklevel=1)
-    parts = [data.images(label) if label in small else made.images[made.labels == label] for label in range(len(data))]
+    parts = [
+        fit(data.images(label), made.images.shape[2:]) if label in small else made.images[made.labels == label]
+        for label in range(len(data))
+    ]
     labels = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     record = made.provenance | {"whole_classes": [data.classes[label] for label in small]}
     return CondensedSet(torch.cat(parts), labels, provenance=record)

@@ -34,6 +34,10 @@ class ModelRecord(ModelSource):
     preprocessing: dict[str, Any]
 
 
+class BackboneRecord(ModelRecord):
+    width: int  # the number of features
+
+
 class TrainingHints(TypedDict, total=False):
     """How a provider wants networks to be trained on its set. `score` follows them unless it is told otherwise."""
 
@@ -50,6 +54,7 @@ class SetRecord(TypedDict, total=False):
     options: dict[str, Any]
     data: DataOrigin
     whole_classes: list[str]  # those with fewer than `ipc` images, which are kept as they are
+    backbones: list[BackboneRecord]
 
     # A provider may declare these.
     training: TrainingHints

@@ -87,6 +87,10 @@ class _UserDataset(ImageSet):
                 f"{self.origin['source']} has images of shape {one} and {other}; give it a transform to one shape"
             )
 
+    def uniform_size(self) -> tuple[int, int] | None:
+        first, *others = {(height, width) for _, height, width in self.shapes}
+        return None if others else first
+
     def read(self, rows: Tensor) -> Tensor:
         self.check(rows)
         images = [self.resized(self._item(row)[0]) for row in rows.tolist()]

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -64,6 +65,15 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     def check(self, rows: Tensor) -> None:
         """Refuse now any of `rows` that could not be read later."""
+
+    def uniform_size(self) -> tuple[int, int] | None:
+        """The height and width that every image has before it is resized, or None if they differ."""
+        height, width = self.with_preprocessing(Preprocessing()).read(torch.tensor([0])).shape[2:]
+        return height, width
+
+    def files_of(self, rows: Tensor) -> tuple[Path, list[str]] | None:
+        """A folder, and the path from it to the file of each of `rows`; or None if the images are not files."""
+        return None
 
     def stored_images(self, rows: Tensor) -> Iterator[np.ndarray[Any, Any]]:
         """The values of `rows` as they are kept, each HWC."""

@@ -2,10 +2,11 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -30,7 +31,16 @@ from shiftplug._models.torchvision import build_torchvision
 from shiftplug._models.user import build_user
 
 _LIBRARIES = ("hf:", "robustbench:", "timm:", "torchvision:")
-_USUAL_SIZES = ((32, 32), (28, 28), (224, 224))
+USUAL_SIZES = ((32, 32), (28, 28), (224, 224))
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    network: nn.Module
+    preprocessing: Preprocessing
+    source: ModelSource
+    names: ClassNames
+    is_file: bool
 
 
 def load_model(
@@ -69,44 +79,63 @@ def load_model(
         >>> model(images).shape, model.preprocessing.std
         (torch.Size([12, 3]), (0.25,))
     """
-    spec = os.fspath(spec)
+    given = None if classes is None else listed_names(classes, given=True)
+    stated = stated_preprocessing(mean, std, size)
+    with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
+        built = build_model(os.fspath(spec), checkpoint, stated, root=root, weights=weights)
+        model = Classifier(built.network, built.preprocessing, built.source, given or built.names).eval()
+        if built.is_file and not given and model.classes:
+            _drop_names_unless_they_fit(model)
+        if given and (outputs := _count_outputs(Classifier(built.network, built.preprocessing))):
+            model.check_classes(outputs)
+        model.checks_next_batch = True
+        return model
+
+
+def stated_preprocessing(mean: Numbers | None, std: Numbers | None, size: Size | None) -> dict[str, Any]:
+    """The fields of a `Preprocessing` that the user gave, checked."""
+    stated = {name: per_channel(name, value) for name, value in (("mean", mean), ("std", std)) if value is not None}
+    return stated if size is None else {**stated, "size": as_size(size)}
+
+
+def build_model(
+    spec: str,
+    checkpoint: PathLike | None,
+    stated: Mapping[str, Any],
+    *,
+    root: PathLike | None = None,
+    weights: str | None = None,
+    needs_head: bool = True,
+) -> BuiltModel:
+    """The network that `spec` names, with its weights. Its preprocessing has `stated` over its own."""
     place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
     is_file = not spec.startswith(_LIBRARIES) and not place.endswith(".py") and names_a_file(spec)
     if not (is_file or (place and name)):
         _refuse_part_of_spec(spec, name)
     if is_file and checkpoint is not None:
         raise ShiftplugError(f"a model given as a file, {spec}, holds its own weights; leave out the checkpoint")
-    means = None if mean is None else per_channel("mean", mean)
-    stds, sides = None if std is None else per_channel("std", std), as_size(size)
-    given = None if classes is None else listed_names(classes, given=True)
     if weights is not None and checkpoint is None:
         raise ShiftplugError("weights chooses among the sets of weights in a checkpoint; give the checkpoint too")
     file = None if checkpoint is None else Checkpoint(checkpoint, weights)
+    normalises = "mean" in stated or "std" in stated
 
-    with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
-        network: nn.Module
-        if is_file:
-            network, own, names = load_file(spec)
-        elif place == "robustbench":
-            if means or stds:
-                raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
-            network, own = build_robustbench(name, file, root)
-            names = data_set_names(name.partition("/")[0])
-        else:
-            network, own, names = _build(place, name, file)
-        preprocessing = replace(own, mean=means or own.mean, std=stds or own.std, size=sides or own.size)
-        if isinstance(network, DeployedNetwork):
-            _check_against_file(network, preprocessing, normalises=bool(means or stds))
-        source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
-        if file is not None and file.chosen is not None:
-            source["weights"] = file.chosen
-        model = Classifier(network, preprocessing, source, given or names).eval()
-        if is_file and not given and model.classes:
-            _drop_names_unless_they_fit(model)
-        if given and (outputs := _count_outputs(Classifier(network, preprocessing))):
-            model.check_classes(outputs)
-        model.checks_next_batch = True
-        return model
+    network: nn.Module
+    if is_file:
+        network, own, names = load_file(spec)
+    elif place == "robustbench":
+        if normalises:
+            raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
+        network, own = build_robustbench(name, file, root)
+        names = data_set_names(name.partition("/")[0])
+    else:
+        network, own, names = _build(place, name, file, needs_head)
+    preprocessing = replace(own, **stated)
+    if isinstance(network, DeployedNetwork):
+        _check_against_file(network, preprocessing, normalises=normalises)
+    source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
+    if file is not None and file.chosen is not None:
+        source["weights"] = file.chosen
+    return BuiltModel(network, preprocessing, source, names, is_file)
 
 
 def _drop_names_unless_they_fit(model: Classifier) -> None:
@@ -122,19 +151,21 @@ def _drop_names_unless_they_fit(model: Classifier) -> None:
 def _count_outputs(model: Classifier) -> int | None:
     """None if only real images can tell, as when the number depends on their size."""
     size, channels = model.preprocessing.size, model.preprocessing.channels
-    for sides in [size] if size else _USUAL_SIZES:
+    for sides in [size] if size else USUAL_SIZES:
         with suppress(Exception):  # a model may fail in any way on a size that it was not made for
             features, logits = features_and_logits(model, model.mean.new_zeros(2, channels or 3, *sides))
             return logits.shape[1] if size or features is not None else None
     return None
 
 
-def _build(place: str, name: str, file: Checkpoint | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
+def _build(
+    place: str, name: str, file: Checkpoint | None, needs_head: bool
+) -> tuple[nn.Module, Preprocessing, ClassNames]:
     weights = None if file is None else file.weights
     if place in ("timm", "torchvision"):
-        network, own, names = (build_timm if place == "timm" else build_torchvision)(name, weights)
+        network, own, names = (build_timm if place == "timm" else build_torchvision)(name, weights, needs_head)
     elif place == "hf":
-        network, own, names = build_hugging_face(name, pretrained=file is None)
+        network, own, names = build_hugging_face(name, pretrained=file is None, needs_head=needs_head)
     else:
         network, own, names = build_user(place, name), Preprocessing(), ClassNames()
     if file is not None:

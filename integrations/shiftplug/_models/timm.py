@@ -28,14 +28,16 @@ def mend_hub_support() -> None:
         vars(_hub).update(hf_hub_download=hub.hf_hub_download, EntryNotFoundError=EntryNotFoundError, _has_hf_hub=True)
 
 
-def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
+def build_timm(
+    name: str, weights: dict[str, Tensor] | None, needs_head: bool = True
+) -> tuple[nn.Module, Preprocessing, ClassNames]:
     """With timm's pretrained weights, or else shaped to take `weights`."""
     import timm  # slow to import
 
     mend_hub_support()
     if ":" not in name and not timm.is_model(name):  # "hf-hub:" and the like are timm's to judge
         raise ShiftplugError(f"timm has no model {name!r}; timm.list_models(pretrained=True) gives the names")
-    if weights is None and ":" not in name and _is_backbone(name):
+    if needs_head and weights is None and ":" not in name and _is_backbone(name):
         raise ShiftplugError(f"timm:{name} {NO_HEAD}")
     try:
         if weights is None and ":" not in name:
@@ -53,10 +55,20 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
     for key, value in (weights or {}).items():
         if f".{key}".endswith(head) and len(value) != network.num_classes:
             network.reset_classifier(len(value))
+    lacks_head = weights is not None and not any(f".{key}".endswith(head) for key in weights)
+    if lacks_head and not needs_head and isinstance(network.pretrained_cfg.get("classifier"), str):
+        network.reset_classifier(0)
+    names = _names(network) if network.num_classes == pretrained_outputs else ClassNames()
+    return network, timm_preprocessing(network), names
+
+
+def timm_preprocessing(network: nn.Module) -> Preprocessing:
+    """That of the network's pretrained weights."""
+    import timm
 
     config = timm.data.resolve_model_data_config(network)
     channels, height, width = config["input_size"]
-    preprocessing = Preprocessing(
+    return Preprocessing(
         size=(height, width),
         crop=config["crop_pct"],
         crop_mode=config["crop_mode"],
@@ -65,7 +77,6 @@ def build_timm(name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module,
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
     )
-    return network, preprocessing, _names(network) if network.num_classes == pretrained_outputs else ClassNames()
 
 
 def _is_backbone(name: str) -> bool:

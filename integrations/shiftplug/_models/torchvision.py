@@ -13,7 +13,9 @@ from shiftplug._data.readers.transfer import download
 from shiftplug._models.class_names import ClassNames, imagenet_names
 
 
-def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tuple[nn.Module, Preprocessing, ClassNames]:
+def build_torchvision(
+    full_name: str, weights: dict[str, Tensor] | None, needs_head: bool = True
+) -> tuple[nn.Module, Preprocessing, ClassNames]:
     """With torchvision's pretrained weights, or else shaped to take `weights`."""
     from torchvision import models  # slow to import
 
@@ -47,6 +49,10 @@ def build_torchvision(full_name: str, weights: dict[str, Tensor] | None) -> tupl
         mean=tuple(transform.mean),
         std=tuple(transform.std),
     )
+    if weights is not None and not needs_head and _head_in(weights, network) is None:
+        parent, _, layer = _head(network).removesuffix(".weight").rpartition(".")
+        setattr(network.get_submodule(parent), layer, nn.Identity())
+        return network, preprocessing, ClassNames()
     categories = list(chosen.meta["categories"])
     if len(network.get_parameter(_head(network))) != len(categories):
         return network, preprocessing, ClassNames()
@@ -64,6 +70,11 @@ def _head(network: nn.Module) -> str:
     return [key for key in network.state_dict() if key.endswith(".weight")][-1]
 
 
+def _head_in(weights: dict[str, Tensor], network: nn.Module) -> Tensor | None:
+    head = _head(network)
+    return next((value for key, value in weights.items() if f".{key}".endswith(f".{head}")), None)
+
+
 def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
     """As torchvision would build it if it loaded the weights itself, but with the classes of their own head."""
     from torchvision import models
@@ -76,8 +87,7 @@ def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
         weights[re.sub(r"(denselayer\d+\.(?:norm|conv))\.", r"\1", key)] = weights.pop(key)
 
     network = models.get_model(name, **shape)
-    head = _head(network)
-    given = next((value for key, value in weights.items() if f".{key}".endswith(f".{head}")), None)
-    if given is not None and len(given) != len(network.get_parameter(head)):
+    given = _head_in(weights, network)
+    if given is not None and len(given) != len(network.get_parameter(_head(network))):
         network = models.get_model(name, **shape, num_classes=len(given))
     return network

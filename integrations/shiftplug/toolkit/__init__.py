@@ -1,7 +1,8 @@
-"""Public parts for plugins: the papers' networks, augmentation, training and norm layers."""
+"""Public parts for plugins: the papers' networks, augmentation, training, norm layers and backbones."""
 
 from shiftplug._adaptation.augment import cotta_augment
 from shiftplug._adaptation.presets import choose_preset
+from shiftplug._condensation.features import central_rows, class_features
 from shiftplug._condensation.moments import denormalize, normalize
 from shiftplug._condensation.networks.architectures import build_network, network_factory
 from shiftplug._condensation.networks.augment import draw_dsa, may_flip
@@ -11,24 +12,33 @@ from shiftplug._condensation.sets.packing import unpack
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
+from shiftplug._models.backbones.backbone import Backbone
+from shiftplug._models.backbones.load import load_backbone, load_backbones
+from shiftplug._models.backbones.tiny import tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, use_batch_statistics
 
 __all__ = [
+    "Backbone",
     "Backprop",
     "batch_norms",
     "build_network",
+    "central_rows",
     "check_options",
     "choose_preset",
+    "class_features",
     "cotta_augment",
     "denormalize",
     "draw_dsa",
     "global_generators",
+    "load_backbone",
+    "load_backbones",
     "may_flip",
     "network_factory",
     "norm_parameters",
     "normalize",
     "sample_images",
     "seeded",
+    "tiny_backbone",
     "train_epoch",
     "unpack",
     "use_batch_statistics",

@@ -1,6 +1,7 @@
 """A test split made from a share of the training images."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -52,6 +53,12 @@ class Holdout(ImageSet):
 
     def check(self, rows: Tensor) -> None:
         self.whole.check(self.rows[rows])
+
+    def uniform_size(self) -> tuple[int, int] | None:
+        return self.whole.uniform_size()
+
+    def files_of(self, rows: Tensor) -> tuple[Path, list[str]] | None:
+        return self.whole.files_of(self.rows[rows])
 
     def stored_images(self, rows: Tensor) -> Iterator[np.ndarray[Any, Any]]:
         return self.whole.stored_images(self.rows[rows])

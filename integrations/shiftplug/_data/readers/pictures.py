@@ -28,7 +28,7 @@ class PictureSet(ImageSet):
         super().__init__(labels.values, labels.classes, source, labels.numbers)
         self.pixel_range = pixel_range
         # These two are found when first needed, and all copies share them.
-        self._usual: list[tuple[int, tuple[int, int]]] = []
+        self._shapes: list[tuple[int, Counter[tuple[int, int]]]] = []
         self._ranges: dict[str, Range] = {}
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
@@ -37,8 +37,8 @@ class PictureSet(ImageSet):
     def read(self, rows: Tensor) -> Tensor:
         to = self.preprocessing
         if not (to.channels and to.size):
-            self._usual[:] = self._usual or [self._usual_shape()]
-            to = replace(to, channels=to.channels or self._usual[0][0], size=to.size or self._usual[0][1])
+            channels, sizes = self._channels_and_sizes()
+            to = replace(to, channels=to.channels or channels, size=to.size or sizes.most_common(1)[0][0])
         return torch.stack([self._decoded(row, to) for row in rows.tolist()])
 
     def check(self, rows: Tensor) -> None:
@@ -48,6 +48,10 @@ class PictureSet(ImageSet):
                 if (values := deep_values(image)) is not None:
                     self._range_of(values)
                 image.load()
+
+    def uniform_size(self) -> tuple[int, int] | None:
+        first, *others = self._channels_and_sizes()[1]
+        return None if others else first
 
     def stored_images(self, rows: Tensor) -> Iterator[Values]:
         for row in rows.tolist():
@@ -75,15 +79,17 @@ class PictureSet(ImageSet):
             if values is not None and values.dtype.name == kind:
                 yield values
 
-    def _usual_shape(self) -> tuple[int, tuple[int, int]]:
-        """One channel if every image is grey, or else three; and the commonest height and width."""
-        sizes: Counter[tuple[int, int]] = Counter()
-        grey = True
-        for row in range(len(self)):
-            with self.open(row) as image:
-                sizes[upright_size(image)] += 1
-                grey &= is_grey(image)
-        return 1 if grey else 3, sizes.most_common(1)[0][0]
+    def _channels_and_sizes(self) -> tuple[int, Counter[tuple[int, int]]]:
+        """One channel if every image is grey, or else three; and how many images have each height and width."""
+        if not self._shapes:
+            sizes: Counter[tuple[int, int]] = Counter()
+            grey = True
+            for row in range(len(self)):
+                with self.open(row) as image:
+                    sizes[upright_size(image)] += 1
+                    grey &= is_grey(image)
+            self._shapes.append((1 if grey else 3, sizes))
+        return self._shapes[0]
 
 
 class FileSet(PictureSet):
@@ -95,6 +101,9 @@ class FileSet(PictureSet):
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         return open_image(self.folder / self.files[row])
+
+    def files_of(self, rows: Tensor) -> tuple[Path, list[str]]:
+        return self.folder, [self.files[row] for row in rows.tolist()]
 
     def order(self) -> Tensor:
         return torch.randperm(len(self))

@@ -1,5 +1,6 @@
 """`hf:NAME`: a model from the Hugging Face Hub or a folder. No code from either is ever run."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -16,29 +17,59 @@ from shiftplug._models.hugging_face.processor import measure_processor
 _SAME_NAMES = 0.9  # lists of ImageNet's classes differ in a few words
 
 
-def build_hugging_face(name: str, *, pretrained: bool) -> tuple[nn.Module, Preprocessing, ClassNames]:
+def build_hugging_face(
+    name: str, *, pretrained: bool, needs_head: bool = True
+) -> tuple[nn.Module, Preprocessing, ClassNames]:
     place = _place(name)
     with _reading(f"hf:{name}") as transformers:
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         if "/" in str(getattr(config, "_attn_implementation", "")):
             raise ShiftplugError(f"hf:{name} asks for an attention kernel from the Hub, and remote code is never run")
-        if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-            raise ShiftplugError(f"hf:{name} is a {config.model_type} model; choose an image classifier")
-        auto = transformers.AutoModelForImageClassification
-        if pretrained:
-            network, found = auto.from_pretrained(
-                place, config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
-            )
-            if missing := sorted(key for key in found["missing_keys"] if not key.endswith("num_batches_tracked")):
-                raise ShiftplugError(
-                    f"hf:{name} has no weights for {short_list(missing, 2)}; choose a fine-tuned image classifier"
-                )
+        is_classifier = any("ForImageClassification" in each for each in config.architectures or ())
+        if needs_head or is_classifier:
+            network = _classifier(transformers, name, config, pretrained)
         else:
-            network = auto.from_config(config, trust_remote_code=False)
+            network = _encoder(transformers, name, config, pretrained)
     preprocessing, bgr = hugging_face_preprocessing(name, getattr(config, "num_channels", 3))
     if bgr:
         network.register_forward_pre_hook(_to_bgr)
     return network.float(), preprocessing, hugging_face_names(config.id2label)
+
+
+def _classifier(transformers: Any, name: str, config: Any, pretrained: bool) -> nn.Module:
+    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        raise ShiftplugError(f"hf:{name} is a {config.model_type} model; choose an image classifier")
+    network, missing = _instance(transformers.AutoModelForImageClassification, name, config, pretrained)
+    if missing:
+        raise ShiftplugError(
+            f"hf:{name} has no weights for {short_list(missing, 2)}; choose a fine-tuned image classifier"
+        )
+    return network
+
+
+def _encoder(transformers: Any, name: str, config: Any, pretrained: bool) -> nn.Module:
+    """The model without any head. Of one that also reads text, as CLIP does, the part that reads images."""
+    if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most of each image
+        config.mask_ratio = 0.0
+    network, missing = _instance(transformers.AutoModel, name, config, pretrained)
+    if unpooled := [key for key in missing if key.startswith("pooler.")]:  # a ViT is given a random one
+        network.pooler = None
+    if lacking := [key for key in missing if key not in unpooled and not key.endswith("mask_token")]:
+        raise ShiftplugError(f"hf:{name} has no weights for {short_list(lacking, 2)}; choose a pretrained model")
+    network = getattr(network, "vision_model", network)
+    if "pixel_values" not in inspect.signature(network.forward).parameters:
+        raise ShiftplugError(f"hf:{name} is a {config.model_type} model; choose one that takes images")
+    return network
+
+
+def _instance(auto: Any, name: str, config: Any, pretrained: bool) -> tuple[Any, list[str]]:
+    """The network, and the weights that its files lack."""
+    if not pretrained:
+        return auto.from_config(config, trust_remote_code=False), []
+    network, found = auto.from_pretrained(
+        _place(name), config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
+    )
+    return network, sorted(key for key in found["missing_keys"] if not key.endswith("num_batches_tracked"))
 
 
 def hugging_face_preprocessing(name: str, channels: int) -> tuple[Preprocessing, bool]:

@@ -1,0 +1,1 @@
+"""Frozen networks that give features: any model, with or without a head."""

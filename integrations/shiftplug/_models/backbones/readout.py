@@ -1,0 +1,110 @@
+"""Where a network's features are read: before its head, or at its output if it has none."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._models.deployed.opaque import opaque_format
+
+Readout = Callable[[Any, Tensor], Tensor]  # from a network and normalised images to features, (N, width)
+
+_OUTPUT_NAMES = ("logits", "image_embeds", "pooler_output", "last_hidden_state")  # the best first
+_ENDINGS: tuple[Callable[[Tensor], Tensor], ...] = (
+    torch.clone,
+    torch.sigmoid,
+    partial(torch.softmax, dim=1),
+    partial(torch.log_softmax, dim=1),
+)
+
+
+def is_timm_model(network: nn.Module) -> bool:
+    return hasattr(network, "pretrained_cfg") and opaque_format(network) is None
+
+
+def find_readout(network: nn.Module, images: Tensor) -> Readout:
+    """From at most one pass on `images`."""
+    if is_timm_model(network) and hasattr(network, "forward_head"):
+        return _timm_features
+    head = None if opaque_format(network) else _find_head(network, images)
+    return _output_features if head is None else _HeadInput(head)
+
+
+def _timm_features(network: Any, images: Tensor) -> Tensor:
+    return _pooled(network.forward_head(network.forward_features(images), pre_logits=True), network)
+
+
+def _output_features(network: nn.Module, images: Tensor) -> Tensor:
+    is_transformers = type(network).__module__.startswith("transformers.")
+    any_size = is_transformers and "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
+    output = _main_tensor(network(images, interpolate_pos_encoding=True) if any_size else network(images))
+    if output.ndim == 3 and is_transformers and hasattr(getattr(network, "embeddings", None), "cls_token"):
+        return output[:, 0]
+    return _pooled(output, network) if output.ndim > 1 else output.reshape(len(images), -1)  # after a `.squeeze()`
+
+
+@dataclass(frozen=True)
+class _HeadInput:
+    """It holds the head's name, and not the layer, so that it also fits a copy of the network."""
+
+    head: str
+
+    def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
+        given: list[Tensor] = []
+        head = network.get_submodule(self.head)
+        with head.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+            _output_features(network, images)
+        return given[-1].mean((2, 3)) if isinstance(head, nn.Conv2d) else given[-1].reshape(len(images), -1)
+
+
+def _main_tensor(output: Any) -> Tensor:
+    if isinstance(output, Mapping) and output:
+        named = (output[name] for name in _OUTPUT_NAMES if output.get(name) is not None)
+        return _main_tensor(next(named, list(output.values())))
+    if isinstance(output, tuple | list) and output:
+        are_maps = all(isinstance(each, Tensor) and each.ndim == 4 for each in output)
+        return _main_tensor(output[-1 if are_maps else 0])  # the deepest of a pyramid; logits come before extras
+    if not (isinstance(output, Tensor) and output.is_floating_point() and output.ndim <= 4):
+        got = f"{output.dtype} of shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise ShiftplugError(f"a backbone must return floats: rows, tokens or a map for each image, not {got}")
+    return output
+
+
+def _pooled(output: Tensor, network: nn.Module) -> Tensor:
+    """The mean over tokens (N, T, C), or over a map (N, C, H, W)."""
+    if output.ndim == 4:
+        channels_last = getattr(getattr(network, "output_fmt", None), "value", getattr(network, "output_fmt", None))
+        return output.mean((1, 2) if channels_last == "NHWC" else (2, 3))
+    return output.mean(1) if output.ndim == 3 else output
+
+
+def _find_head(network: nn.Module, images: Tensor) -> str | None:
+    """The linear layer, or 1 x 1 convolution, that gave the output. Its width alone would also match a layer inside."""
+    results: list[tuple[str, Tensor]] = []
+
+    def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if inputs and isinstance(layer, nn.Conv2d) and output.ndim == 4:  # SqueezeNet's has a ReLU before the pooling
+            results.extend((name, each.mean((2, 3))) for each in (output, output.relu()))
+        elif inputs and output.numel() == len(images) * output.shape[-1]:
+            results.append((name, output.reshape(len(images), -1).clone()))
+
+    with ExitStack() as hooks:
+        for name, layer in network.named_modules():
+            if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        output = _output_features(network, images)
+    return next((name for name, logits in reversed(results) if _follows_from(output, logits)), None)
+
+
+def _follows_from(output: Tensor, logits: Tensor) -> bool:
+    """Whether `output` is `logits` after a usual ending, and perhaps a temperature."""
+    if output.shape != logits.shape:
+        return False
+    direction = output / output.norm()
+    return any((direction - ended / ended.norm()).norm() < 1e-3 for ended in (end(logits) for end in _ENDINGS))
