@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.files import PathLike
 from shiftplug._core.provenance import ModelSource
 from shiftplug._core.random_state import seeded
@@ -64,7 +64,7 @@ def load_backbone(
         return spec
     with gradients_enabled(), seeded(0):
         if isinstance(spec, nn.Module):
-            network, preprocessing, source = _from_module(uncompiled_copy(spec, {}), stated)
+            network, preprocessing, source = _from_module(_own_copy(spec), stated)
             if checkpoint is not None:
                 Checkpoint(checkpoint).load_into(network)
                 source = source | {"checkpoint": str(checkpoint)}
@@ -72,7 +72,7 @@ def load_backbone(
             built = build_model(_whole_spec(os.fspath(spec)), checkpoint, stated, needs_head=False)
             network, preprocessing, source = built.network, built.preprocessing, built.source
             if not built.is_file and preprocessing == Preprocessing(**stated):  # a user's factory may share its result
-                network, preprocessing, _ = _from_module(uncompiled_copy(network, {}), stated)
+                network, preprocessing, _ = _from_module(_own_copy(network), stated)
         else:
             raise ShiftplugError(f"a backbone is a model's spec or a torch.nn.Module, not {type(spec).__name__}")
         if "size" in stated and is_timm_model(network) and hasattr(network, "set_input_size"):
@@ -132,11 +132,22 @@ def _whole_spec(spec: str) -> str:
     )
 
 
+def _own_copy(module: nn.Module) -> nn.Module:
+    try:
+        return uncompiled_copy(module, {})
+    except (RuntimeError, TypeError) as error:
+        if memory_failure(error):
+            raise
+        raise ShiftplugError(
+            f"a backbone is copied, and {type(module).__name__} cannot be: {one_line(error)}"
+        ) from error
+
+
 def _from_module(module: nn.Module, stated: Mapping[str, Any]) -> tuple[nn.Module, Preprocessing, ModelSource]:
     """The network in `module`, and what the module knows of its input and its origin."""
     own, source = Preprocessing(), ModelSource(spec=type(module).__name__)
     if isinstance(module, Backbone | Classifier):
-        module, own, source = module.network, module.preprocessing, module.source
+        own, source, module = module.preprocessing, module.source, module.network
     elif is_exported(module):
         module = SealedNetwork(module)
         own = module.takes.preprocessing()

@@ -1,6 +1,7 @@
 """Where a network's features are read: before its head, or at its output if it has none."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -40,11 +41,24 @@ def _timm_features(network: Any, images: Tensor) -> Tensor:
     return _pooled(network.forward_head(network.forward_features(images), pre_logits=True), network)
 
 
+def _is_from_transformers(network: nn.Module) -> bool:
+    return type(network).__module__.startswith("transformers.")
+
+
+def _call(network: nn.Module, images: Tensor) -> Any:
+    """A Hugging Face ViT takes another size than its own only when it is told to."""
+    if _is_from_transformers(network) and "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
+        return network(images, interpolate_pos_encoding=True)
+    return network(images)
+
+
 def _output_features(network: nn.Module, images: Tensor) -> Tensor:
-    is_transformers = type(network).__module__.startswith("transformers.")
-    any_size = is_transformers and "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
-    output = _main_tensor(network(images, interpolate_pos_encoding=True) if any_size else network(images))
-    if output.ndim == 3 and is_transformers and hasattr(getattr(network, "embeddings", None), "cls_token"):
+    output = _main_tensor(_call(network, images))
+    if (
+        output.ndim == 3
+        and _is_from_transformers(network)
+        and hasattr(getattr(network, "embeddings", None), "cls_token")
+    ):
         return output[:, 0]
     return _pooled(output, network) if output.ndim > 1 else output.reshape(len(images), -1)  # after a `.squeeze()`
 
@@ -59,7 +73,7 @@ class _HeadInput:
         given: list[Tensor] = []
         head = network.get_submodule(self.head)
         with head.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
-            _output_features(network, images)
+            _call(network, images)
         return given[-1].mean((2, 3)) if isinstance(head, nn.Conv2d) else given[-1].reshape(len(images), -1)
 
 
@@ -79,8 +93,7 @@ def _main_tensor(output: Any) -> Tensor:
 def _pooled(output: Tensor, network: nn.Module) -> Tensor:
     """The mean over tokens (N, T, C), or over a map (N, C, H, W)."""
     if output.ndim == 4:
-        channels_last = getattr(getattr(network, "output_fmt", None), "value", getattr(network, "output_fmt", None))
-        return output.mean((1, 2) if channels_last == "NHWC" else (2, 3))
+        return output.mean((1, 2) if getattr(network, "output_fmt", None) == "NHWC" else (2, 3))  # timm says so
     return output.mean(1) if output.ndim == 3 else output
 
 
@@ -96,9 +109,13 @@ def _find_head(network: nn.Module, images: Tensor) -> str | None:
 
     with ExitStack() as hooks:
         for name, layer in network.named_modules():
-            if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)):
+            is_pointwise = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.bias is not None
+            if isinstance(layer, nn.Linear) or is_pointwise:
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        output = _output_features(network, images)
+        output = _main_tensor(_call(network, images))
+    if output.numel() != len(images) * math.prod(output.shape[1:2]):  # a map, or tokens
+        return None
+    output = output.reshape(len(images), -1)
     return next((name for name, logits in reversed(results) if _follows_from(output, logits)), None)
 
 
