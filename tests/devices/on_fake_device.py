@@ -47,7 +47,12 @@ def test_a_method_learns_there_what_it_does_on_the_cpu(name, fake, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in PROVIDERS), ("dc-fast", {"pack": True}), ("dsa", {"batched": True, "arch": "mlp"})],
+    [
+        *((name, {}) for name in PROVIDERS),
+        ("dc-fast", {"pack": True}),
+        ("dsa", {"batched": True, "arch": "mlp"}),
+        ("central", {"backbone": "shiftplug.toolkit:tiny_backbone"}),
+    ],
 )
 def test_a_provider_makes_the_set_there_that_it_does_on_the_cpu(name, options, fake):
     options = briefly(name) | ({"iterations": 1} if "iterations" in briefly(name) else {}) | options

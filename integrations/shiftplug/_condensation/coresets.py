@@ -1,40 +1,52 @@
-"""Providers that choose real images. All but `random` consult a ConvNet that was trained on all the data."""
+"""Providers that choose real images. All but `random` consult a backbone, or else a ConvNet trained on all the data."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
+from shiftplug._condensation.features import central_rows, class_features, unit_length
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.full_training import cached_convnet, steps_on_all
 from shiftplug._condensation.provide import Run
+from shiftplug._condensation.selection import CLASS_ROWS
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.limits import check_memory
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows
+from shiftplug._models.backbones.backbone import Backbone
 
 Features = Tensor | DiskArray  # a row for each image of a class
 
 
 def random(data: ClassImages, *, ipc: int, run: Run) -> CondensedSet:
     """`ipc` images of each class, at random."""
-    images = torch.cat([data.sample(label, ipc) for label in range(len(data))])
+    chosen = _set_of(data, [torch.randperm(count)[:ipc] for count in data.counts])
     run.progress(1, 1)
-    return CondensedSet(images, torch.arange(len(data)).repeat_interleave(ipc))
+    return chosen
 
 
-def herding(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
-    return _choose(data, run, epochs, lambda features, _: herd(features(), ipc))
+def central(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Sequence[Backbone] = ()) -> CondensedSet:
+    def pick(features: Features, count: int) -> Tensor:
+        check_memory(features.shape, "the features of one class", "give a backbone, or a smaller size")
+        return central_rows(features[torch.arange(len(features))], count, seed=run.seed)
+
+    return _by_features(data, ipc, run, epochs, backbone, pick)
 
 
-def k_center(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
-    return _choose(data, run, epochs, lambda features, _: farthest_first(features(), ipc))
+def herding(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Sequence[Backbone] = ()) -> CondensedSet:
+    return _by_features(data, ipc, run, epochs, backbone, herd)
+
+
+def k_center(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Sequence[Backbone] = ()) -> CondensedSet:
+    return _by_features(data, ipc, run, epochs, backbone, farthest_first)
 
 
 def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
-    return _choose(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
+    return _by_convnet(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
 
 
 def herd(features: Features, ipc: int) -> Tensor:
@@ -78,7 +90,28 @@ def _features(network: nn.Sequential, data: ClassImages, label: int) -> Features
     return store_rows((Backprop().features(network, batch).cpu() for batch in batches), data.counts[label])
 
 
-def _choose(
+def _by_features(
+    data: ClassImages,
+    ipc: int,
+    run: Run,
+    epochs: int,
+    backbones: Sequence[Backbone],
+    pick: Callable[[Features, int], Tensor],
+) -> CondensedSet:
+    """`pick` gives `ipc` rows of a class, from its features."""
+    if not backbones:
+        return _by_convnet(data, run, epochs, lambda features, _: pick(features(), ipc))
+    rows = torch.zeros(len(data), ipc, dtype=torch.long)
+    done = run.restore(rows=rows)
+    run.progress(done, len(data))
+    for label in range(done, len(data)):
+        rows[label] = pick(unit_length(class_features(backbones, data, label)), ipc)
+        run.keep(label + 1, rows=rows)
+        run.progress(label + 1, len(data))
+    return _set_of(data, list(rows))
+
+
+def _by_convnet(
     data: ClassImages, run: Run, epochs: int, pick: Callable[[Callable[[], Features], Tensor], Tensor]
 ) -> CondensedSet:
     """`pick` gives a class's rows, from a function for their features and from how often each was forgotten."""
@@ -87,8 +120,15 @@ def _choose(
     total = steps + len(data)
     run.restore()  # every process must look, even one that will find the network in its cache
     network, forgotten = cached_convnet(data, epochs, run.seed, run.device, lambda n, _: run.progress(n, total), run)
-    images = []
+    rows = []
     for label, counts in enumerate(forgotten.split(data.counts)):
-        images.append(data.images(label, pick(partial(_features, network, data, label), counts)))
+        rows.append(pick(partial(_features, network, data, label), counts))
         run.progress(steps + label + 1, total)
-    return CondensedSet(torch.cat(images), torch.arange(len(data)).repeat_interleave(len(images[0])))
+    return _set_of(data, rows)
+
+
+def _set_of(data: ClassImages, rows: Sequence[Tensor]) -> CondensedSet:
+    """`rows` has those of each class."""
+    images = torch.cat([data.images(label, own) for label, own in enumerate(rows)])
+    labels = torch.arange(len(data)).repeat_interleave(len(rows[0]))
+    return CondensedSet(images, labels, provenance={CLASS_ROWS: [row for own in rows for row in own.tolist()]})

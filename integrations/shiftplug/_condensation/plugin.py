@@ -5,6 +5,7 @@ from typing import Annotated
 
 from annotated_types import Gt
 
+from shiftplug._core.plugins.backbone_options import BackboneOptions
 from shiftplug._core.plugins.hooks import Register, hookimpl
 
 FULL_DATA_EPOCHS = 2  # of training on all the data, where the paper has hundreds: each takes a minute or two on a CPU
@@ -15,13 +16,19 @@ class CoresetOptions:
     epochs: Annotated[int, Gt(0), "Of the ConvNet's training on all the data"] = FULL_DATA_EPOCHS
 
 
+@dataclass(frozen=True, kw_only=True)
+class FeatureOptions(BackboneOptions, CoresetOptions):
+    """With a backbone, no ConvNet is trained."""
+
+
 @hookimpl
 def register_providers(register: Register) -> None:
     register("random", "shiftplug._condensation.coresets:random", summary="Real images, chosen at random")
-    for name, function, summary in (
-        ("herding", "herding", "Real images whose features have the class's mean"),
-        ("k-center", "k_center", "Real images whose features lie far apart"),
-        ("forgetting", "forgetting", "Real images that training most often forgets"),
+    for name, function, options, summary in (
+        ("central", "central", FeatureOptions, "Real images nearest to the k-means centres of their features"),
+        ("herding", "herding", FeatureOptions, "Real images whose features have the class's mean"),
+        ("k-center", "k_center", FeatureOptions, "Real images whose features lie far apart"),
+        ("forgetting", "forgetting", CoresetOptions, "Real images that training most often forgets"),
     ):
         factory = f"shiftplug._condensation.coresets:{function}"
-        register(name, factory, options=CoresetOptions, summary=summary, quick_options={"epochs": 1})
+        register(name, factory, options=options, summary=summary, quick_options={"epochs": 1})

@@ -15,6 +15,7 @@ from shiftplug._condensation.checkpoints import RunCheckpoint, RunState, claimed
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.processes import ProcessGroup, current_processes
 from shiftplug._condensation.run_backbones import RunBackbones
+from shiftplug._condensation.selection import CLASS_ROWS, describe_selection, selected_rows
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.small_classes import refuse_small_classes, with_small_classes_whole
 from shiftplug._condensation.stored_images import training_shape
@@ -138,8 +139,9 @@ def providing(
     progress: Progress | None,
     checkpoint: PathLike | None,
     keep_small_classes: bool = False,
+    before_reading: Callable[[], None] = lambda: None,
 ) -> Iterator[CondensedSet]:
-    """`provide`, with the checkpoint kept until the block has saved the set."""
+    """`provide`, with the checkpoint kept until the block has saved the set. `before_reading` follows the checks."""
     declared = None
     if isinstance(provider, str):
         entry = registry().select("provider", provider)
@@ -167,6 +169,7 @@ def providing(
         check_memory(shape, f"a set of {shape[0]:,} images", "lower ipc, or give a smaller size")
         if path is not None and processes.rank == 0:  # the set, and a checkpoint with two moments of each pixel
             check_writable(path, room=4 * 4 * math.prod(shape))
+        before_reading()
         by_class = ClassImages(source)
     record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
     record["options"] |= backbones.recorded_options
@@ -182,8 +185,12 @@ def providing(
             made = factory(filled, ipc=ipc, run=run, **backbones.factory_options(options))
         if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
             raise ShiftplugError(f"{name} did not return a CondensedSet of the data's classes")
+        rows = selected_rows(made, by_class.counts, ipc, name)
         made = with_small_classes_whole(made, by_class, ipc, backbones.fit)
         record |= owner | backbones.provenance
+        if rows is not None:
+            record["selected"] = describe_selection(source, made.labels, rows)
+        own = {key: value for key, value in made.provenance.items() if key != CLASS_ROWS}
         record |= {
             "options": record["options"] | made.provenance.get("options", {}) | backbones.recorded_options,
             "data": source.origin | {"images": len(source), "sha256": by_class.sha256},
@@ -197,6 +204,6 @@ def providing(
             source.classes,
             mean=by_class.mean,
             std=by_class.std,
-            provenance=json_safe(made.provenance | record | environment(on)),
+            provenance=json_safe(own | record | environment(on)),
             packed=made.packed,
         )

@@ -38,6 +38,16 @@ class BackboneRecord(ModelRecord):
     width: int  # the number of features
 
 
+class Selection(TypedDict):
+    """The real images that a set consists of. Each list has an entry for each image, in the set's order."""
+
+    version: int
+    rows: list[int]  # in the data that was given
+    folder: NotRequired[str]  # absolute; these three are present if the images were files
+    files: NotRequired[list[str]]  # from `folder`, with "/" between the parts
+    sha256: NotRequired[list[str]]
+
+
 class TrainingHints(TypedDict, total=False):
     """How a provider wants networks to be trained on its set. `score` follows them unless it is told otherwise."""
 
@@ -55,6 +65,7 @@ class SetRecord(TypedDict, total=False):
     data: DataOrigin
     whole_classes: list[str]  # those with fewer than `ipc` images, which are kept as they are
     backbones: list[BackboneRecord]
+    selected: Selection
 
     # A provider may declare these.
     training: TrainingHints

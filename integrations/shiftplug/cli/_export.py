@@ -16,13 +16,16 @@ from shiftplug.cli._output import console, show
 def export(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A condensed set, in any format that `score` reads.")],
     *,
-    format: Annotated[str, typer.Option(metavar="NAME", help="imagefolder, npz or dc.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help="imagefolder, originals, npz or dc.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="The folder or file to write [beside FILE].")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For originals: where the data is now, if it has moved.")
+    ] = None,
     index: Annotated[int | None, typer.Option(min=0, metavar="N", help="Which set, if FILE has several [0].")] = None,
     mean: arguments.SetMean = None,
     std: arguments.SetStd = None,
 ) -> None:
-    """Write a condensed set for other tools: as image files, as arrays, or as the DC authors' results."""
+    """Write a condensed set for other tools: images, the files that it took, arrays, or the DC authors' results."""
     if out == arguments.STDOUT:
         raise ShiftplugError("--out takes the name of a folder or a file, not '-'")
     moments = {"mean": arguments.numbers("--mean", mean, float), "std": arguments.numbers("--std", std, float)}
@@ -33,11 +36,11 @@ def export(
     small = shiftplug.CondensedSet.load(file, index=index, **moments)
     if out is None:
         out = export_path(small, file, format)
-    if format == "imagefolder":
+    if format in ("imagefolder", "originals"):
         arguments.claim(out)
     else:
         arguments.check_outputs([out], inputs=[file, labels_path(file)])
-    small.export(out, format)
+    small.export(out, format, data=data)
 
     clipped = clipped_share(small.images) if format == "imagefolder" else 0
     row = [format, out, len(small.labels.unique()), len(small), f"{clipped:.2%}"]

@@ -16,6 +16,7 @@ from shiftplug._condensation.sets.dc_file import write_dc_file
 from shiftplug._condensation.sets.files import FORMAT, read_sets
 from shiftplug._condensation.sets.folder_export import write_folder_export
 from shiftplug._condensation.sets.npz_export import write_npz_export
+from shiftplug._condensation.sets.originals_export import copy_originals
 from shiftplug._condensation.sets.packing import unpack
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
@@ -115,11 +116,19 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         name, version = ("slots", 2) if self.packed else ("images", 1)
         write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, fields_of(self))
 
-    def export(self, path: PathLike, format: str) -> None:
-        """Write the set to `path`, unpacked, for other tools. `format` is "imagefolder", "npz" or "dc"."""
-        if format not in _EXPORTS:
-            raise ShiftplugError(f"unknown format {format!r}; formats: {', '.join(_EXPORTS)}")
-        _EXPORTS[format](self, Path(path))
+    def export(self, path: PathLike, format: str, *, data: PathLike | None = None) -> None:
+        """Write the set to `path`, unpacked, for other tools. `format` is "imagefolder", "npz", "dc" or "originals".
+
+        "originals" copies the files that a selected set took into class folders. If they have moved, `data` says where.
+        """
+        if format == "originals":
+            copy_originals(self, Path(path), data)
+        elif format not in _EXPORTS:
+            raise ShiftplugError(f"unknown format {format!r}; formats: {', '.join(_EXPORTS)}, originals")
+        elif data is not None:
+            raise ShiftplugError(f"data is only for the format originals; leave it out for {format}")
+        else:
+            _EXPORTS[format](self, Path(path))
 
     @classmethod
     def load(

@@ -90,7 +90,8 @@ def _from_pytorch_file(
 
 def export_path(small: SetContents, file: Path, format: str) -> Path:
     """Where the set of `file` is exported to, if the user names no place."""
-    name = {"dc": usual_name(small), "npz": f"{base_name(file)}.npz"}.get(format, f"{base_name(file)}-images")
+    ending = {"npz": ".npz", "originals": "-originals"}.get(format, "-images")
+    name = usual_name(small) if format == "dc" else f"{base_name(file)}{ending}"
     if (out := file.with_name(name)).expanduser().is_file():  # it may be the very data that the set was made from
         raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
     return out

@@ -4,6 +4,8 @@ import os
 import re
 import unicodedata
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
@@ -26,13 +28,18 @@ def clipped_share(images: Tensor) -> float:
     return int(((levels < 0) | (levels > 255)).sum()) / levels.numel()
 
 
+def safe_name(name: str) -> str:
+    """`name` as one part of a path, which any system can hold."""
+    return _UNSAFE.sub("_", _UNSAFE.sub("_", name).encode()[:_LONGEST].decode(errors="ignore"))
+
+
 def folder_names(classes: dict[int, str]) -> dict[int, str]:
     """A folder name for each label, such that sorting the names gives the labels' order.
 
     They are the classes' own if that is so of them, and any system can hold them. Otherwise the label comes first.
     """
     names = [unicodedata.normalize("NFC", name) for name in classes.values()]
-    safe = [_UNSAFE.sub("_", _UNSAFE.sub("_", name).encode()[:_LONGEST].decode(errors="ignore")) for name in names]
+    safe = list(map(safe_name, names))
     usable = safe == names and all(names) and not CLUTTER & set(names)
     if usable and names == sorted(names) and len({name.casefold() for name in names}) == len(names):
         return dict(zip(classes, names, strict=True))
@@ -42,19 +49,31 @@ def folder_names(classes: dict[int, str]) -> dict[int, str]:
     }
 
 
-def write_folder_export(small: SetContents, path: Path) -> None:
-    if (channels := small.images.shape[1]) not in (1, 3):
-        raise ShiftplugError(f"an image file has 1 or 3 channels, and this set has {channels}; export it as npz")
+@contextmanager
+def class_folders(small: SetContents, path: Path) -> Iterator[dict[int, Path]]:
+    """A folder to fill for each label that the set has. They appear under `path` when the block ends."""
     present = small.labels.unique().tolist()
     names = folder_names({label: small.classes[label] for label in present})
     with atomic_folder(path) as folder:
-        for label, name in names.items():
-            own = folder / os.fsdecode(name.encode())  # an ASCII locale could not encode the name itself
+        folders = {label: inside(folder, name) for label, name in names.items()}
+        for own in folders.values():
             own.mkdir()
+        yield folders
+    if present != list(range(len(present))):
+        warnings.warn(
+            f"the set lacks some classes, so ImageFolder will number its {len(present)} folders anew", stacklevel=5
+        )
+
+
+def inside(folder: Path, name: str) -> Path:
+    return folder / os.fsdecode(name.encode())  # an ASCII locale could not encode the name itself
+
+
+def write_folder_export(small: SetContents, path: Path) -> None:
+    if (channels := small.images.shape[1]) not in (1, 3):
+        raise ShiftplugError(f"an image file has 1 or 3 channels, and this set has {channels}; export it as npz")
+    with class_folders(small, path) as folders:
+        for label, own in folders.items():
             images = (small.images[small.labels == label] * 255).round().clamp(0, 255).byte()
             for index, image in enumerate(images.permute(0, 2, 3, 1).squeeze(3)):
                 Image.fromarray(image.numpy()).save(own / f"{index:0{len(str(len(images)))}}.png")
-    if present != list(range(len(present))):
-        warnings.warn(
-            f"the set lacks some classes, so ImageFolder will number its {len(present)} folders anew", stacklevel=3
-        )
