@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
+from shiftplug._condensation.advice import ProviderAdvice, are_photographs
 from shiftplug._condensation.checkpoints import claimed_checkpoint
 from shiftplug._condensation.contact_sheet import draw_sheet, sheet_path
 from shiftplug._condensation.paths import checkpoint_path
@@ -14,8 +15,8 @@ from shiftplug._condensation.processes import sharded
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.stored_images import training_shape
-from shiftplug._core.plugins.backbone_options import uses_backbone
-from shiftplug._core.plugins.registry import registry
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.limits import TooLargeToTrain
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
@@ -38,13 +39,16 @@ def condense_to_file(
     plot: Path | None,
     bar: ProgressBar,
     announce: Callable[[], None],
+    advise: Callable[[ProviderAdvice], None],
 ) -> dict[str, Any] | None:
     """The set's entry for a results file. Under `torchrun`, only the first process saves, and the others get None.
 
     `announce` is called once, before the first long work: decoding many files, or else the provider's steps.
+    If the images are photographs, `advise` is called too, before they are decoded.
     """
-    if not uses_backbone(registry().select("provider", provider), options):
-        _warn_of_large_images(train)
+    advice = ProviderAdvice.of(provider, options)
+    if not advice.has_backbone:
+        _check_size(train, advice)
     checkpoint = checkpoint_path(out)
     with sharded() as rank, claimed_checkpoint(checkpoint), ExitStack() as until_saved:
         announce = cache((lambda: None) if rank else announce)
@@ -56,8 +60,14 @@ def condense_to_file(
                 announce()
                 advance(done, total)
 
+            def before_reading() -> None:
+                if not rank and are_photographs(train):
+                    announce()
+                    advise(advice)
+
+            report = None if rank else progress
             call = providing(
-                provider, train, options, ipc, seed, device, None if rank else progress, checkpoint, keep_small_classes
+                provider, train, options, ipc, seed, device, report, checkpoint, keep_small_classes, before_reading
             )
             small = until_saved.enter_context(call)
         if rank:
@@ -71,8 +81,11 @@ def condense_to_file(
     return saved
 
 
-def _warn_of_large_images(train: ImageSet) -> None:
-    _, height, width = training_shape(train)
+def _check_size(train: ImageSet, advice: ProviderAdvice) -> None:
+    try:
+        _, height, width = training_shape(train)
+    except TooLargeToTrain as error:  # a size alone would lead to a set that is of no use to a pretrained network
+        raise ShiftplugError(f"{error}; or, for a pretrained network, choose {advice.for_pretrained}") from None
     if "size" not in train.origin and max(height, width) > _LARGE:
         warnings.warn(
             f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1

@@ -14,6 +14,10 @@ MAX_IPC = 100_000
 MEMORY_SHARE = 0.25  # of the machine's, for anything that is held whole: working on it takes a few copies
 
 
+class TooLargeToTrain(ShiftplugError):
+    """Whoever catches it may add another way out."""
+
+
 def check_ipc(ipc: object) -> int:
     if (count := whole_number("ipc", ipc)) > MAX_IPC:
         raise ShiftplugError(f"ipc is {count:,}, and the limit is {MAX_IPC:,}; lower it")
@@ -30,7 +34,7 @@ def check_images(count: int, sides: Sequence[int], source: str) -> None:
 def check_training_shape(shape: Sequence[int], source: str) -> None:
     """`shape` is (C, H, W)."""
     if max(shape[1:]) > MAX_TRAINING_SIDE:
-        raise ShiftplugError(
+        raise TooLargeToTrain(
             f"{source} has images of {shape[1]} x {shape[2]}, and the limit for condensing and scoring is "
             f"{MAX_TRAINING_SIDE:,} pixels a side; give a size, such as 64"
         )

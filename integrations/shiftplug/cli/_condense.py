@@ -1,7 +1,8 @@
 """`shiftplug condense`"""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,8 +15,11 @@ from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data
-from shiftplug.cli._output import console, progress_bar, show, write_results
+from shiftplug.cli._output import console, note, progress_bar, show, write_results
 from shiftplug.cli._reports import check_picture
+
+if TYPE_CHECKING:
+    from shiftplug._condensation.advice import ProviderAdvice
 
 
 def condense(
@@ -68,6 +72,7 @@ def condense(
         plot=plot,
         bar=progress_bar,
         announce=lambda: _data.show_sets(data, {"train": train}),
+        advise=lambda advice: _show_advice(advice, data, ipc),
     )
     if saved is None:
         return
@@ -77,3 +82,13 @@ def condense(
     header = ["provider", "file", "contact sheet", "classes", "images", "shape", "seconds"]
     show(console(json_file), table("Condensed set", header, [[*row, f"{saved['provenance']['seconds']:.1f}"]], left=3))
     write_results(json_file, condense=[saved])
+
+
+def _show_advice(advice: "ProviderAdvice", data: str, ipc: int) -> None:
+    rows = [
+        ("Probe or fine-tune a pretrained network", advice.for_pretrained),
+        ("Train a small ConvNet from scratch", advice.for_scratch),
+    ]
+    _data.show_summary("These look like photographs. Choose the provider by what you will do with the set:", rows)
+    note(advice.on_this_run)
+    note(f"To measure which is best on your data: shiftplug compare --data {shlex.quote(data)} --ipc {ipc}")

@@ -1,13 +1,11 @@
 """The options of a provider that works in a pretrained network's features. Imports no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Protocol, runtime_checkable
 
 from pydantic import BeforeValidator
-
-from shiftplug._core.plugins.registry import Entry
 
 
 @runtime_checkable
@@ -58,8 +56,3 @@ class BackboneOptions:
     backbone_mean: Annotated[_Numbers, "What the backbone subtracts from its input; none takes its own"] = None
     backbone_std: Annotated[_Numbers, "What it then divides by; none takes its own"] = None
     backbone_size: Annotated[_Sides, "The backbone's input size; none takes its own"] = None
-
-
-def uses_backbone(entry: Entry, given: Mapping[str, Any]) -> bool:
-    """Whether the provider has one with the `given` options, or by default."""
-    return issubclass(entry.options, BackboneOptions) and entry.check(given)["backbone"] not in (None, [], ())
