@@ -70,7 +70,11 @@ def test_the_commands_run(page, run):
     assert runnable
     for words in runnable:
         line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
-        status, _, errors = run(f"{re.sub(r'-o iterations=[0-9]+', '', line)} {SHORTLY.get(words[0], '')}")
+        shortly = SHORTLY.get(words[0], "")
+        if words[0] == "score" and "--backbone" in words:
+            shortly = "--size 32 --limit 4"
+        shortly += " --steps 1" * ("fine-tune" in words)
+        status, _, errors = run(f"{re.sub(r'-o iterations=[0-9]+', '', line)} {shortly}")
         assert status == 0, (line, errors)
 
 
@@ -80,7 +84,12 @@ def python_of(_files, monkeypatch):
 
     def shortly(name, **settled):
         real = getattr(shiftplug, name)
-        monkeypatch.setattr(shiftplug, name, lambda *given, **more: real(*given, **more | settled), raising=False)
+
+        def shortened(*given, **more):
+            on_backbone = name == "score" and "backbone" in more
+            return real(*given, **more | ({"size": 32} if on_backbone else settled))
+
+        monkeypatch.setattr(shiftplug, name, shortened, raising=False)
 
     shortly("provide", ipc=1, iterations=1)
     shortly("score", epochs=1)

@@ -67,6 +67,13 @@ def test_a_set_is_scored_there(augment, fake):
     assert there.accuracy == here.accuracy
 
 
+@pytest.mark.parametrize("how", [{}, {"training": "fine-tune", "steps": 2}])
+def test_a_backbone_is_trained_there(how, fake):
+    small, backbone = shiftplug.provide("random", toy_data(), ipc=2), shiftplug.toolkit.tiny_backbone()
+    here, there = (shiftplug.score(small, toy_data(3), backbone=backbone, device=on, **how) for on in ("cpu", fake))
+    assert (there.accuracy, there.provenance["device"], backbone.device.type) == (here.accuracy, "fake:0", "cpu")
+
+
 def test_its_generator_is_seeded_and_restored(fake):
     draws = []
     for outside in (1, 2):

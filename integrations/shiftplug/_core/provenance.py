@@ -75,6 +75,7 @@ class SetRecord(TypedDict, total=False):
 
     # `score` adds these.
     file: str
+    folder: bool  # whether `file` is a folder of images
     images: int
     classes: int
     packed: bool

@@ -9,7 +9,7 @@ from shiftplug._core.text import printable
 from shiftplug._reports.columns import columns_of
 from shiftplug._reports.comparison import Comparison
 from shiftplug._reports.records import ScoreFields
-from shiftplug._reports.score_groups import score_grid
+from shiftplug._reports.score_groups import score_grid, text_columns
 
 _LATEX = {
     **{special: f"\\{special}" for special in "&%$#_{}"},
@@ -76,8 +76,9 @@ def _tables(
         caption = escape(f"Online error (%). {comparison.caption}")
         yield caption, _grid(comparison, escape, plus_minus), 1, escape(comparison.legend)
     if scores:
-        grid = [[*map(escape, row[:4]), *row[4:]] for row in score_grid(scores, plus_minus)]
-        yield escape("Test accuracy (%)."), grid, 4, ""
+        cells = score_grid(scores, plus_minus)
+        left = text_columns(cells[0])
+        yield escape("Test accuracy (%)."), [[*map(escape, row[:left]), *row[left:]] for row in cells], left, ""
 
 
 def as_markdown(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:

@@ -17,7 +17,7 @@ from shiftplug._reports.tables import as_text, error_tables, score_table
 from shiftplug._reports.versus_source import compared, is_source, stream_key
 
 FORMAT = "shiftplug.results"
-VERSION = 1
+VERSION = 2  # has scores on backbones. Other results are still written as version 1, which every release reads.
 
 _KINDS = "give a .json file that evaluate or score wrote with --json"
 
@@ -72,15 +72,16 @@ class Report(ReportFields):
 
 @dataclass(frozen=True, kw_only=True)
 class Score(ScoreFields):
-    """What `score` returns: the test accuracy of fresh networks trained on a set. It prints as a table.
+    """What `score` returns: the test accuracy of networks trained on a set. It prints as a table.
 
     Attributes:
-        arch: The networks' architecture.
+        arch: The networks' architecture, or the pretrained backbone's name.
         accuracy: The mean of `accuracies`.
         std: Their sample standard deviation, or None for one network.
         accuracies: Each network's accuracy in percent.
-        protocol: How they were trained: the augmentation, epochs, batch size and SGD's settings.
-        provenance: What made the result: the set, the test data, the seed and versions.
+        protocol: How they were trained: the augmentation, epochs, batch size and SGD's settings. For a backbone,
+            its `training`, "probe" or "fine-tune", with that recipe's settings.
+        provenance: What made the result: the set, the test data, any backbone, the seed and versions.
 
     Example:
         >>> result = shiftplug.score(small, test, arch="mlp", epochs=5)
@@ -94,7 +95,8 @@ class Score(ScoreFields):
 
 def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
     """A results file. Each section is a list, under the name of the command that makes its items."""
-    return json.dumps({"format": FORMAT, "version": VERSION, **json_safe(sections)}, indent=2) + "\n"
+    version = VERSION if any("backbone" in item["provenance"] for item in sections.get("score", ())) else 1
+    return json.dumps({"format": FORMAT, "version": version, **json_safe(sections)}, indent=2) + "\n"
 
 
 def _results_in(file: Path) -> dict[str, Any]:

@@ -22,6 +22,21 @@ def sets_of(score: ScoreFields) -> list[SetRecord]:
     return score.provenance.get("sets", [score.provenance["set"]])
 
 
+def training_of(score: ScoreFields) -> str:
+    """One of "probe", "fine-tune" and "scratch"."""
+    return score.protocol.get("training", "scratch")
+
+
+def each_once(scores: Sequence[ScoreT]) -> list[ScoreT]:
+    """The same set under the same seed is one measurement, however often it is given. A probe takes no seed."""
+
+    def measurement(score: ScoreT) -> str:
+        seed = None if training_of(score) == "probe" else score.provenance["seed"]
+        return json.dumps([[made["sha256"] for made in sets_of(score)], seed])
+
+    return list({measurement(score): score for score in scores}.values())
+
+
 def pooled(scores: Sequence[ScoreT]) -> ScoreT:
     """One mean and deviation over the networks of all."""
     if len(scores) == 1:
@@ -35,6 +50,7 @@ def pooled(scores: Sequence[ScoreT]) -> ScoreT:
 @dataclass(frozen=True)
 class ScoreRow:
     label: str  # the provider, with the options that tell it from the other rows of that provider and size
+    network: str  # the architecture, with what tells a backbone from others of its name
     score: ScoreFields
 
     @property
@@ -46,11 +62,20 @@ class ScoreRow:
         return str(self.score.provenance["data"]["source"])
 
     @property
+    def training(self) -> str:
+        steps = self.score.protocol.get("steps")
+        return training_of(self.score) + (f" {steps} steps" if steps else "")
+
+    @property
     def protocol(self) -> str:
+        if training_of(self.score) != "scratch":
+            return self.training
         return f"augmentation {self.score.protocol['augment']}, {self.score.protocol['epochs']} epochs"
 
 
 def _name(made: SetRecord) -> str:
+    if made.get("folder"):
+        return made["file"]
     return f"{made.get('provider') or 'unknown'}{' packed' if made.get('packed') else ''}"
 
 
@@ -63,16 +88,31 @@ def _recipe(made: SetRecord) -> dict[str, Any]:
     return options | {"data": made.get("data", {}).get("sha256", "")[:8]}
 
 
+def _backbone(score: ScoreFields) -> dict[str, Any]:
+    """What, besides its name, makes a backbone's features."""
+    if (record := score.provenance.get("backbone")) is None:
+        return {}
+    return {"weights": record["sha256"][:8], **record["preprocessing"]}
+
+
 def score_rows(scores: Sequence[ScoreFields]) -> list[ScoreRow]:
-    groups: dict[str, dict[str, ScoreFields]] = {}
+    groups: dict[str, list[ScoreFields]] = {}
     for score in scores:
         made, tested = score.provenance["set"], score.provenance["data"]["sha256"]
-        alike = [_name(made), made["images"], _recipe(made), score.arch, score.protocol, tested]
-        # The same set under the same seed is one measurement, however often it is given.
-        itself = json.dumps([[each["sha256"] for each in sets_of(score)], score.provenance["seed"]])
-        groups.setdefault(json.dumps(alike, sort_keys=True), {})[itself] = score
-    joined = [pooled(list(group.values())) for group in groups.values()]
-    return [ScoreRow(_label(score, joined), score) for score in joined]
+        alike = [_name(made), made["images"], _recipe(made), score.arch, _backbone(score), score.protocol, tested]
+        groups.setdefault(json.dumps(alike, sort_keys=True), []).append(score)
+    joined = [pooled(each_once(group)) for group in groups.values()]
+    return [ScoreRow(_label(score, joined), _network(score, joined), score) for score in joined]
+
+
+def _told_apart(name: str, own: dict[str, Any], rivals: Sequence[dict[str, Any]]) -> str:
+    differing = (f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in rivals))
+    return " ".join([name, *differing])
+
+
+def _network(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
+    rivals = [_backbone(other) for other in scores if other.arch == score.arch and _backbone(other)]
+    return _told_apart(score.arch, _backbone(score), rivals)
 
 
 def _label(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
@@ -83,22 +123,28 @@ def _label(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
             each.provenance["data"]["source"],
         )
 
-    recipe = _recipe(score.provenance["set"])
     rivals = [_recipe(other.provenance["set"]) for other in scores if kind(other) == kind(score)]
-    differing = (f"{key}={value}" for key, value in recipe.items() if any(other.get(key) != value for other in rivals))
-    return " ".join([kind(score)[0], *differing])
+    return _told_apart(kind(score)[0], _recipe(score.provenance["set"]), rivals)
+
+
+def text_columns(header: Sequence[str]) -> int:
+    """How many columns of a `score_grid` come before its numbers."""
+    return header.index("epochs" if "epochs" in header else "images")
 
 
 def score_grid(scores: Sequence[ScoreFields], plus_minus: str | None) -> list[list[str]]:
     """The header, then the rows. Without `plus_minus`, the deviation has its own."""
-    header = ["provider", "data", "arch", "augmentation", "epochs", "images", "sets", "networks", "accuracy"]
-    grid = [header if plus_minus else [*header, "sd"]]
+    header = ["provider", "data", "arch", "training", "augmentation", "epochs", "images", "sets", "networks"]
+    grid = [[*header, "accuracy"] if plus_minus else [*header, "accuracy", "sd"]]
     for row in score_rows(scores):
         score, sets = row.score, len({made["sha256"] for made in sets_of(row.score)})
         if plus_minus:
             figures = [f"{score.accuracy:.1f}" + ("" if score.std is None else f" {plus_minus} {score.std:.1f}")]
         else:
             figures = [f"{score.accuracy:.4f}", "" if score.std is None else f"{score.std:.4f}"]
-        counts = score.protocol["epochs"], row.made["images"], sets, len(score.accuracies)
-        grid.append([row.label, row.data, score.arch, score.protocol["augment"], *map(str, counts), *figures])
-    return grid
+        counts = score.protocol.get("epochs", ""), row.made["images"], sets, len(score.accuracies)
+        how = row.network, row.training, score.protocol.get("augment", "none")
+        grid.append([row.label, row.data, *how, *map(str, counts), *figures])
+    kinds = {training_of(score) for score in scores}
+    unused = {"training"} if kinds <= {"scratch"} else set() if "scratch" in kinds else {"augmentation", "epochs"}
+    return [[cell for name, cell in zip(grid[0], line, strict=True) if name not in unused] for line in grid]

@@ -15,7 +15,7 @@ from shiftplug._core.provenance import FULL_DATA, SetRecord
 from shiftplug._core.text import printable
 from shiftplug._reports.pictures import draw_images, save_figure
 from shiftplug._reports.records import ScoreFields
-from shiftplug._reports.score_groups import ScoreRow, score_rows
+from shiftplug._reports.score_groups import ScoreRow, score_rows, training_of
 
 _MOST_CLASSES, _MOST_IMAGES = 100, 10  # on a contact sheet
 
@@ -34,10 +34,11 @@ def save_loss_plot(made: SetRecord, path: PathLike) -> None:
 
 
 def save_accuracy_plot(scores: Sequence[ScoreFields], path: PathLike) -> None:
-    """A panel for each test set and architecture. Bars are one deviation."""
+    """A panel for each test set, network and kind of training. Bars are one deviation."""
     panels: dict[str, list[ScoreRow]] = {}
     for row in score_rows(scores):
-        panels.setdefault(f"{row.data}, {row.score.arch}", []).append(row)
+        training = "" if training_of(row.score) == "scratch" else f", {training_of(row.score)}"
+        panels.setdefault(f"{row.data}, {row.network}{training}", []).append(row)
     figure = Figure(figsize=(9, 3.8 * len(panels)), layout="constrained")
     for place, (title, rows) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(len(panels), 1, place)
@@ -64,11 +65,16 @@ def _draw_accuracies(axes: Axes, rows: Sequence[ScoreRow]) -> None:
             bars = [row.score.std or 0 for row in line]
             handles.append(axes.errorbar(places, heights, bars, marker="o", markersize=4, capsize=2))
             ticks.update(places)
+    finish_ipc_axes(axes, sorted(ticks), handles, list(lines))
+
+
+def finish_ipc_axes(axes: Axes, ticks: Sequence[float], handles: Sequence[Any], names: Sequence[str]) -> None:
+    """Label a plot of accuracy against images per class, and put its legend beside it."""
     axes.set(xscale="log", xlabel="images a class", ylabel="test accuracy (%)")
-    axes.set_xticks(sorted(ticks), [f"{tick:g}" for tick in sorted(ticks)])
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    for text in axes.legend(handles, list(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
+    for text in axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
         text.set(parse_math=False, fontsize=8)
 
 

@@ -14,7 +14,7 @@ from shiftplug._core.text import printable
 from shiftplug._reports.columns import Column, columns_of
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.records import ReportFields, ScoreFields
-from shiftplug._reports.score_groups import score_grid
+from shiftplug._reports.score_groups import score_grid, text_columns
 
 UNLIMITED = 10_000  # columns
 
@@ -70,7 +70,7 @@ def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> lis
 
 def score_table(scores: Sequence[ScoreFields]) -> Table:
     header, *rows = score_grid(scores, "+/-")
-    return table("Test accuracy (%)", header, rows, left=4)
+    return table("Test accuracy (%)", header, rows, left=text_columns(header))
 
 
 def as_text(*tables: Table) -> str:

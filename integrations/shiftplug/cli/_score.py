@@ -1,22 +1,25 @@
 """`shiftplug score`"""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import shiftplug
 from shiftplug._condensation.paths import labels_path
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
+from shiftplug._condensation.scoring.pretrained.recipe import recipe_for, refuse_mixed_settings
 from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli import _data, _reports
+from shiftplug.cli import _backbone, _data, _model, _reports
 from shiftplug.cli._output import note, progress_bar
 
 
 def score(
     files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Saved or exported sets, or other tools' .pt.")
+        list[Path] | None,
+        typer.Argument(metavar="[FILE...]", help="Saved or exported sets, or other tools' .pt."),
     ] = None,
     *,
     data: arguments.Data,
@@ -31,9 +34,19 @@ def score(
     whole_epochs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{FULL_DATA_EPOCHS}].")
     ] = None,
-    size: arguments.Size = None,
-    mean: arguments.SetMean = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="N|H,W", help="Resize and crop images to this size; or the backbone's size.")
+    ] = None,
+    mean: Annotated[
+        str | None, typer.Option(metavar="R,G,B", help="What normalised another tool's .pt; or the backbone's mean.")
+    ] = None,
     std: arguments.SetStd = None,
+    backbone: Annotated[
+        str | None, typer.Option(metavar="SPECS", help="Pretrained models to train, such as timm:resnet18.a1_in1k.")
+    ] = None,
+    training: _backbone.Training = None,
+    steps: _backbone.Steps = None,
+    checkpoint: _backbone.Checkpoint = None,
     arch: Annotated[
         str,
         typer.Option(metavar="NAMES", help="convnet, mlp, lenet, alexnet, vgg11, resnet18, timm:NAME, FILE.py:NAME"),
@@ -54,33 +67,43 @@ def score(
         Path | None, typer.Option(metavar="FILE", help="Plot accuracy against ipc: .png, .pdf or .svg.")
     ] = None,
 ) -> None:
-    """Train fresh networks on condensed sets, and test them on real images."""
+    """Train fresh networks or pretrained models on condensed sets, and test them on real images."""
     files, whole = list(dict.fromkeys(files or [])), whole or whole_epochs is not None
     if not (files or whole):
         raise ShiftplugError("score takes one FILE or more, or --whole")
+    from_scratch = {"--arch": None if arch == "convnet" else arch, "--augment": augment, "--epochs": epochs}
+    for_backbone = {"--training": training, "--steps": steps, "--checkpoint": checkpoint}
+    refuse_mixed_settings(backbone is not None, for_backbone, from_scratch | {"--whole-epochs": whole_epochs})
+    recipe = None if backbone is None else recipe_for(training, steps, networks)
     reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
-    arguments.check_outputs(outputs.paths, inputs=[*files, *map(labels_path, files), data, labels])
+    inputs = [*files, *(labels_path(file) for file in files if file.name), data, labels]
+    arguments.check_outputs(outputs.paths, inputs=[*inputs, *_backbone.files(backbone, checkpoint)])
 
     from shiftplug._condensation.networks.architectures import check_arch
     from shiftplug._condensation.scoring.job import holdout_of, run_all, sets_in
+    from shiftplug._condensation.scoring.pretrained.runs import backbones_on, plan_on_backbones
     from shiftplug._condensation.scoring.score import plan
     from shiftplug._reports.run_cache import RunCache
 
-    names, sides = arguments.names("--arch", arch), arguments.numbers("--size", size, int)
+    names, given = arguments.names("--arch", arch), _model.preprocessing(mean, std, size)
     for name in names:
         check_arch(name)
-    moments = arguments.numbers("--mean", mean, float), arguments.numbers("--std", std, float)
-    small = list(sets_in(files, *moments, data))
+    of_data = dict.fromkeys(given) if recipe else given  # those three flags describe the backbone, if there is one
+    small = list(sets_in(files, of_data["mean"], of_data["std"], data))
     reading["holdout"] = holdout_of(small, data, reading) if holdout is None else holdout
     real = {
-        split: shiftplug.load_data(data, split=split, root=root, size=sides, **reading)
+        split: shiftplug.load_data(data, split=split, root=root, size=of_data["size"], **reading)
         for split in ("test", "train")[: 1 + whole]
     }
     sets: list[tuple[object, int | None]] = [(each, epochs) for each in small]
     if whole:
         sets.append((real["train"], whole_epochs or (None if files else epochs)))
-    runs = plan(sets, real["test"], names, networks, augment, limit, seed, device)
+    if recipe is None:
+        runs: Sequence[Any] = plan(sets, real["test"], names, networks, augment, limit, seed, device)
+    else:
+        backbones = backbones_on(device, backbone, given | {"checkpoint": checkpoint})
+        runs = plan_on_backbones([each for each, _ in sets], real["test"], backbones, recipe, limit, seed)
     _data.show_sets(data, real)
 
     scores, finished = [], RunCache()

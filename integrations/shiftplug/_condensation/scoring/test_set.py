@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
+from shiftplug._condensation.scoring.classes import as_outputs
 from shiftplug._condensation.stored_images import decode_rows
-from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
@@ -37,20 +38,8 @@ class TestSet:
         self.pieces = len(self.rows.split(piece_rows(shape)))
 
     def outputs(self, classes: Sequence[str], present: Sequence[int]) -> Tensor:
-        """The test labels as outputs of a network that has one for each `present` label of `classes`.
-
-        Classes are paired by name, since a test folder may lack one. Where a side has only numbers, by label.
-        """
-        named = all(
-            len(set(names)) == len(names) and not "".join(names).isdecimal() for names in (classes, self.classes)
-        )
-        outputs = {classes[label] if named else label: output for output, label in enumerate(present)}
-        keys = [self.classes[label] if named else label for label in self.labels.tolist()]
-        if unknown := set(keys) - outputs.keys():
-            raise ShiftplugError(
-                f"the set has no image of these test classes: {short_list(sorted(map(repr, unknown)))}"
-            )
-        return torch.tensor([outputs[key] for key in keys])
+        """The test labels as outputs of a network that has one for each `present` label of `classes`."""
+        return as_outputs(self.labels, self.classes, classes, present)
 
     def record(self, outputs: Tensor) -> DataOrigin:
         sha256 = fingerprint(chain(in_pieces(self.stored, self.rows), [outputs]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +23,12 @@ from shiftplug._condensation.networks.full_training import (
 )
 from shiftplug._condensation.networks.training import train_epoch
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
+from shiftplug._condensation.scoring.training_sets import full_data_record, set_record
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.plugins.legacy import with_declarations
-from shiftplug._core.provenance import FULL_DATA, SetRecord
 from shiftplug._core.random_state import seeded
-from shiftplug._core.records import fingerprint, json_safe
+from shiftplug._core.records import json_safe
 from shiftplug._data.image_set import ImageSet
 
 AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor] | None] = {
@@ -56,10 +56,7 @@ class SetTrainer:
         present, self.labels = small.labels.unique(return_inverse=True)
         self.classes, self.present, self.moments = small.classes, present.tolist(), (small.mean, small.std)
         self.images, self.shape = small.images, tuple(small.images.shape[1:])
-        made = {key: value for key, value in small.provenance.items() if key != "loss"}
-        sha256 = fingerprint([small.images, small.labels])
-        own = SetRecord(images=len(small), classes=len(present), sha256=sha256, packed=small.packed)
-        self.record = cast(SetRecord, made) | own
+        self.record = set_record(small)
 
     def protocol(self, augment: str | None, epochs: int | None, test_source: str) -> tuple[str, int]:
         """The augmentation and the epochs; where they are left out, the papers'."""
@@ -99,8 +96,7 @@ class FullDataTrainer:
         self.data = data = ClassImages(real)
         self.classes, self.present = real.classes, real.labels.unique().tolist()
         self.moments, self.shape = (data.mean, data.std), tuple(data.shape)
-        made_from = real.origin | {"images": len(real), "sha256": data.sha256}
-        self.record = SetRecord(provider=FULL_DATA, data=made_from, images=len(real), sha256=data.sha256)
+        self.record = full_data_record(real, data.sha256)
 
     def protocol(self, augment: str | None, epochs: int | None, test_source: str) -> tuple[str, int]:
         no_flip = augment == "dsa" and not may_flip(self.classes)
