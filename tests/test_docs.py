@@ -27,6 +27,7 @@ SHORTLY = {
     "predict": "--limit 4 --size 32",
     "condense": "--ipc 1 -o iterations=1",
     "score": "--epochs 1 --networks 1 --limit 4",
+    "compare": "--ipc 1 --size 32 --draws 1 --seeds 1 --limit 4 --provider herding",
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -63,7 +64,9 @@ def _files(run, cache, monkeypatch):
 
 
 @pytest.mark.usefixtures("_files")
-@pytest.mark.parametrize("page", ["README.md", "cli.md", "benchmark.md", "dc-fast.md", "scoring.md", "condensation.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "cli.md", "benchmark.md", "dc-fast.md", "scoring.md", "compare.md", "condensation.md"]
+)
 def test_the_commands_run(page, run):
     # RobustBench's weights and the official corruptions are downloads. The walkthrough's test runs `freeze`.
     runnable = [words for words in commands(page) if "cifar10-c" not in words and words[0] != "freeze"]
@@ -93,6 +96,7 @@ def python_of(_files, monkeypatch):
 
     shortly("provide", ipc=1, iterations=1)
     shortly("score", epochs=1)
+    shortly("compare", ipc=1, size=32, draws=1, provider="herding", options={})
     shortly("evaluate", limit=2)
     monkeypatch.setattr(shiftplug, "load_model", functools.partial(shiftplug.load_model, size=32))
     vit = Net()
@@ -121,6 +125,11 @@ def test_the_python_page_evaluates_resumes_and_scores(python_of, capsys):
     assert len(left.report.errors) == left.method.batches == 15  # a batch of each corruption, saved and loaded
     assert (len(left.result.accuracies), left.result.provenance["set"]["data"]["source"]) == (3, "mnist")
     assert all(f"{figure:.1f}" in printed for figure in (left.report.mean_error, left.result.accuracy))
+
+
+def test_the_compare_page_prints_its_verdict(python_of, capsys):
+    assert python_of("compare.md").found.verdict in capsys.readouterr().out
+    assert Path("comparison.png").exists()
 
 
 def test_the_vdp_plus_page_describes_its_first_domain(python_of, capsys):

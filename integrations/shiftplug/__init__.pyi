@@ -5,6 +5,7 @@ from ._adaptation.method import Method as Method
 from ._adaptation.method import adapt as adapt
 from ._adaptation.prediction.online import predict as predict
 from ._condensation.class_images import ClassImages as ClassImages
+from ._condensation.comparison.compare import compare as compare
 from ._condensation.processes import sharded as sharded
 from ._condensation.provide import Run as Run
 from ._condensation.provide import provide as provide
@@ -17,3 +18,4 @@ from ._data.load import load_data as load_data
 from ._models.load import load_model as load_model
 from ._reports.results import Report as Report
 from ._reports.results import Score as Score
+from ._reports.set_comparison.result import SetComparison as SetComparison

@@ -74,6 +74,12 @@ def test_a_backbone_is_trained_there(how, fake):
     assert (there.accuracy, there.provenance["device"], backbone.device.type) == (here.accuracy, "fake:0", "cpu")
 
 
+def test_sets_are_compared_there(fake):
+    how = {"ipc": 2, "backbone": shiftplug.toolkit.tiny_backbone(), "provider": "herding", "draws": 1}
+    here, there = (shiftplug.compare(toy_data(), toy_data(3), device=on, **how) for on in ("cpu", fake))
+    assert (there.verdict, there.scores[-1].provenance["set"]["device"]) == (here.verdict, "fake:0")
+
+
 def test_its_generator_is_seeded_and_restored(fake):
     draws = []
     for outside in (1, 2):

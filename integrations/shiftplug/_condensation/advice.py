@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from shiftplug._core.plugins.backbone_options import BackboneOptions
+from shiftplug._core.plugins.backbone_options import takes_backbone
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import Entry, registry
 from shiftplug._data.image_set import ImageSet
@@ -37,9 +37,9 @@ class ProviderAdvice:
         always = list(filter(_has_default_backbone, entries))
         others = [each for each in entries if each not in always]
         ways = [_names(always)] if always else []
-        if optional := list(filter(_takes_backbone, others)):
+        if optional := list(filter(takes_backbone, others)):
             ways.append(f"{_names(optional)} with -o backbone={_EXAMPLE_BACKBONE}")
-        has_backbone = _takes_backbone(entry) and entry.check(options)["backbone"] not in (None, [], ())
+        has_backbone = takes_backbone(entry) and entry.check(options)["backbone"] not in (None, [], ())
         return cls(entry.name, has_backbone, "; or ".join(ways), _names(others))
 
     @property
@@ -52,12 +52,8 @@ class ProviderAdvice:
         )
 
 
-def _takes_backbone(entry: Entry) -> bool:
-    return issubclass(entry.options, BackboneOptions)
-
-
 def _has_default_backbone(entry: Entry) -> bool:
-    return _takes_backbone(entry) and list_options(entry.options)["backbone"].default is not None
+    return takes_backbone(entry) and list_options(entry.options)["backbone"].default is not None
 
 
 def _names(entries: list[Entry]) -> str:

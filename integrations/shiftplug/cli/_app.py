@@ -13,6 +13,7 @@ from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.text import printable
 from shiftplug.cli import (
     _check,
+    _compare,
     _condense,
     _demo,
     _evaluate,
@@ -38,6 +39,7 @@ for command in (
     _report.report,
     _condense.condense,
     _score.score,
+    _compare.compare,
     _export.export,
     _check.check,
 ):

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Protocol, runtime_checkable
 
 from pydantic import BeforeValidator
 
+from shiftplug._core.plugins.registry import Entry
+
 
 @runtime_checkable
 class Module(Protocol):
@@ -56,3 +58,7 @@ class BackboneOptions:
     backbone_mean: Annotated[_Numbers, "What the backbone subtracts from its input; none takes its own"] = None
     backbone_std: Annotated[_Numbers, "What it then divides by; none takes its own"] = None
     backbone_size: Annotated[_Sides, "The backbone's input size; none takes its own"] = None
+
+
+def takes_backbone(entry: Entry) -> bool:
+    return issubclass(entry.options, BackboneOptions)

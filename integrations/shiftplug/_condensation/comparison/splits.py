@@ -1,0 +1,35 @@
+"""The images that sets are made from, and the others that they are tested on."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
+from shiftplug._core.random_state import seeded
+from shiftplug._data.datasets import Data, as_image_set
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.holdout import Holdout
+from shiftplug._data.load import has_test_split, load_data
+from shiftplug._data.parts import ReadOptions
+
+HOLDOUT = 0.2
+
+
+def train_and_test(
+    data: Data | PathLike, test: Data | None, reading: Mapping[str, Any], root: PathLike | None = None
+) -> tuple[ImageSet, ImageSet]:
+    """`reading` has keywords of `load_data`. Without `test`, or a test split, a share of `data` is held out."""
+    options = ReadOptions(**reading)
+    if test is not None and options.holdout is not None:
+        raise ShiftplugError("holdout makes a test set, and one is given; leave out one of them")
+    with seeded(0):  # a user's Dataset may draw random numbers
+        if not isinstance(data, str | os.PathLike):
+            whole, share = as_image_set(data), options.holdout or HOLDOUT
+            if test is None:
+                return Holdout(whole, share, test=False), Holdout(whole, share, test=True)
+            return whole, as_image_set(test)
+        if test is None and options.holdout is None and not has_test_split(data, options):
+            reading = {**reading, "holdout": HOLDOUT}
+        train = load_data(data, split="train", root=root, **reading)
+        return train, load_data(data, split="test", root=root, **reading) if test is None else as_image_set(test)

@@ -1,0 +1,1 @@
+"""What `compare` reports: its rows, its choice at each size, and its table, sentence and plot."""
