@@ -185,7 +185,7 @@ def test_a_set_for_the_other_kind_of_training_is_pointed_out(backbone, small):
     small.provenance["backbones"] = [{"spec": "timm:mine"}]
     score(small, TEST, backbone=backbone)
     with pytest.warns(UserWarning, match="made for a pretrained model.* give --backbone timm:mine"):
-        score(small, TEST, arch="mlp", epochs=1)
+        score(small, scenes(20, side=8), arch="mlp", epochs=1)  # the set has its backbone's size, not the data's
     with pytest.warns(UserWarning, match="those that the set was made from"):
         score(small, TRAIN, backbone=backbone)
 

@@ -237,7 +237,7 @@ def plan(
             trainer = SetTrainer(found) if isinstance(found, CondensedSet) else FullDataTrainer(found)
             made_from, (channels, height, width) = trainer.record.get("data", {}), trainer.shape
             check_training_shape(trainer.shape, "the set")
-            key = trainer.shape, "size" in made_from
+            key = trainer.shape, "size" in made_from or "backbones" in trainer.record
             images = tests[key] = tests.get(key) or TestSet(real, *key, limit, seed)
             outputs = images.outputs(trainer.classes, trainer.present)
             warn_if_made_from_test(made_from, real, images.is_training_data(made_from.get("sha256"), outputs))
