@@ -1,6 +1,7 @@
 """The condensation loop: the paper's Algorithm 1, which every recipe runs on."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
@@ -34,12 +35,25 @@ class Recipe(Protocol):
 
 
 def learn(
-    recipe: Recipe, synthetic: Tensor, optimizer: torch.optim.Optimizer, iterations: int, outer: int, run: Run
+    recipe: Recipe,
+    synthetic: Tensor,
+    optimizer: torch.optim.Optimizer,
+    iterations: int,
+    outer: int,
+    run: Run,
+    *,
+    earlier_steps: int = 0,
+    earlier_state: Mapping[str, Tensor] | None = None,
 ) -> list[float]:
-    """Take `outer` steps of `synthetic` on each of `iterations` networks. Returns the losses, as means over classes."""
+    """Take `outer` steps of `synthetic` on each of `iterations` networks. Returns the losses, as means over classes.
+
+    A provider that kept work of its own before the loop gives its steps, and what the checkpoint must go on holding.
+    """
     losses = torch.zeros(min(iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
     run_state: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses}
-    done, total = run.restore(**run_state), iterations * outer
+    done = run.restore(**run_state) - earlier_steps if run.restore() > earlier_steps else 0
+    run_state |= earlier_state or {}
+    total = iterations * outer
     warned = False
 
     for iteration in range(done // outer, iterations):
@@ -58,8 +72,8 @@ def learn(
                 warned = warned or _warn_of_runaway(recipe, synthetic, iteration + 1)
                 losses[iteration * len(losses) // iterations] += torch.tensor([float(loss), len(synthetic)])
                 done += 1
-                run.keep(done, **run_state, **(network_state if step < outer else {}))
-                run.progress(done, total)
+                run.keep(earlier_steps + done, **run_state, **(network_state if step < outer else {}))
+                run.progress(earlier_steps + done, earlier_steps + total)
     return [round(float(summed / count), 3) for summed, count in losses]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import shiftplug
 from plugin_dc._fast.options import FastOptions
+from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._published.options import DSAOptions, Options
 
 
@@ -18,3 +19,10 @@ def register_providers(register: Callable[..., None]) -> None:
         register(name, factory, options=options, summary=summary, quick_options=quick | {"inner": 1})
     summary = "Our own gradient matching, on the last layer of narrow networks"
     register("dc-fast", "plugin_dc._fast.provider:dc_fast", options=FastOptions, summary=summary, quick_options=quick)
+    register(
+        "dc-pretrained",
+        "plugin_dc._pretrained.provider:dc_pretrained",
+        options=PretrainedOptions,
+        summary="Gradient matching on a pretrained backbone, for probing and fine-tuning",
+        quick_options={"iterations": 4, "backbone": "shiftplug.toolkit:tiny_backbone"},
+    )

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from plugin_dc._fast.head import RealBatch, trained_distance, untrained_distance
 from plugin_dc._fast.options import FastOptions
+from plugin_dc._head import RealBatch, trained_distance, untrained_distance
 from plugin_dc._real_data import freeze_norms
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backprop, normalize, unpack

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 
 import shiftplug
 from plugin_dc._fast.contrast import with_real_contrast
-from plugin_dc._fast.head import RealBatch, trained_distance, untrained_distance
 from plugin_dc._fast.options import FastOptions, iterations_for
 from plugin_dc._fast.recipe import FastRecipe, variation
 from plugin_dc._fast.start import centres, packed
+from plugin_dc._head import RealBatch, trained_distance, untrained_distance
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug.toolkit import Backprop, build_network, network_factory, normalize, unpack
 from support import assert_same, toy_data

@@ -1,0 +1,1 @@
+"""`dc-pretrained`: gradient matching on a frozen, pretrained backbone."""

@@ -1,0 +1,30 @@
+"""The options of `dc-pretrained`. The defaults were chosen on held-out training images. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Ge, Gt
+
+from shiftplug import BackboneOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedOptions(BackboneOptions):
+    backbone: BackboneOptions.Specs = "timm:resnet18.a1_in1k"
+    iterations: Annotated[int | None, Ge(0), "Steps of the images; left out, by ipc and the backbones"] = None
+    real_images: Annotated[int, Gt(0), "The most real images of a class that are used"] = 256
+    image_lr: Annotated[float, Gt(0), "The first step's size, as a share of a real image's contrast"] = 0.03
+    untrained: Annotated[float, Ge(0), "The weight of the match before the head is trained"] = 1.0
+    trained: Annotated[float, Ge(0), "The weight of the match after it is trained"] = 1.0
+    ridge: Annotated[float, Ge(1e-3), "The weight decay of that training"] = 0.3
+
+    def __post_init__(self) -> None:
+        if not self.backbone:
+            raise ValueError("backbone cannot be empty; to condense for training from scratch, choose dc-fast")
+        if not (self.untrained or self.trained):
+            raise ValueError("untrained and trained cannot both be 0, since nothing would be matched")
+
+
+def iterations_for(ipc: int, backbones: int) -> int:
+    """More images of a class start nearer to the goal, and need fewer steps."""
+    return backbones * max(40, 100 // ipc)
