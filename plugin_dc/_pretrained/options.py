@@ -1,7 +1,7 @@
 """The options of `dc-pretrained`. The defaults were chosen on held-out training images. Imports no torch."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt
 
@@ -13,6 +13,8 @@ class PretrainedOptions(BackboneOptions):
     backbone: BackboneOptions.Specs = "timm:resnet18.a1_in1k"
     iterations: Annotated[int | None, Ge(0), "Steps of the images; left out, by ipc and the backbones"] = None
     real_images: Annotated[int, Gt(0), "The most real images of a class that are used"] = 256
+    view_images: Annotated[int, Ge(0), "Those of them that are also matched in distorted views; 0 for none"] = 32
+    init: Annotated[Literal["auto", "mosaic", "central"], "What the synthetic images start as"] = "auto"
     image_lr: Annotated[float, Gt(0), "The first step's size, as a share of a real image's contrast"] = 0.03
     untrained: Annotated[float, Ge(0), "The weight of the match before the head is trained"] = 1.0
     trained: Annotated[float, Ge(0), "The weight of the match after it is trained"] = 1.0

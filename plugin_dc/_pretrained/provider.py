@@ -30,11 +30,11 @@ def dc_pretrained(
     run.if_out_of_memory("lower real_images or backbone_size, or choose a smaller backbone")
     iterations = iterations_for(ipc, len(backbone)) if checked.iterations is None else checked.iterations
 
-    real = RealImages(data, backbone, max(checked.real_images, ipc), run)
+    real = RealImages(data, backbone, max(checked.real_images, ipc), checked.view_images, run)
     real.read(later_steps=iterations)
     first = torch.zeros(len(data), ipc, *data.shape)
     if run.restore() <= len(real.steps) and 0 in run.share(1):  # k-means may vary by machine
-        first = first_images(real, ipc, run.seed)
+        first = first_images(real, ipc, checked, run.seed)
     synthetic = normalize(run.total(first).flatten(0, 1), data.mean, data.std).view_as(first).to(run.device)
 
     bounds = normalize(torch.arange(2.0).view(2, 1, 1, 1).expand(-1, data.shape[0], 1, 1), data.mean, data.std)

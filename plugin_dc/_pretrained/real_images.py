@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from plugin_dc._pretrained.views import DISTORTED
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backbone, normalize, seeded
 
@@ -12,49 +13,57 @@ _BATCHES = 16  # in each step of the pass; the processes share them
 
 
 class RealImages:
-    """Up to `most` images of each class, drawn at random. `read` fills in what is known of them.
+    """Up to `most` images of each class, at random. `most_viewed` of them are also seen in the distorted views.
 
     Attributes:
         rows: Which they are, as `data.mixed` counts.
         labels: Their classes.
-        features: (images, width) for each backbone.
+        viewed: Whether each is also seen distorted.
+        features: (images, width) for each backbone. `read` fills in these and the next two.
+        view_features: (viewed images, views, width) for each backbone.
         covariances: Of the channels of each image's normalised pixels, (images, C, C).
     """
 
-    def __init__(self, data: ClassImages, backbones: Sequence[Backbone], most: int, run: Run) -> None:
+    def __init__(self, data: ClassImages, backbones: Sequence[Backbone], most: int, most_viewed: int, run: Run) -> None:
         self.data, self.backbones, self.run = data, backbones, run
-        starts = torch.tensor([0, *data.counts]).cumsum(0)
         with seeded(run.seed, 0):
-            drawn = [
-                starts[label] + torch.randperm(count)[:most].sort().values for label, count in enumerate(data.counts)
-            ]
-        self.rows, self.labels = torch.cat(drawn), torch.repeat_interleave(torch.tensor(list(map(len, drawn))))
-        self.features = [torch.zeros(len(self.rows), backbone.width) for backbone in backbones]
+            drawn = [torch.randperm(count)[:most] for count in data.counts]
+        starts = torch.tensor([0, *data.counts[:-1]]).cumsum(0)
+        self.counts = [len(own) for own in drawn]
+        self.labels = torch.repeat_interleave(torch.tensor(self.counts))
+        self.rows = torch.cat(drawn) + starts[self.labels]
+        self.viewed = torch.cat([torch.arange(count) < most_viewed for count in self.counts])
+        self._view_rows = self.viewed.cumsum(0) - 1
+
+        self.features = [torch.zeros(len(self.rows), each.width) for each in backbones]
+        self.view_features = [torch.zeros(int(self.viewed.sum()), len(DISTORTED), each.width) for each in backbones]
         self.covariances = torch.zeros(len(self.rows), data.shape[0], data.shape[0])
-        self.state = {f"real_features_{n}": each for n, each in enumerate(self.features)}
-        self.state["real_covariances"] = self.covariances
-        self._batch = min(backbone.batch_size(data.shape[1:]) for backbone in backbones)
+        self.state = {
+            **{f"real_features_{n}": each for n, each in enumerate(self.features)},
+            **{f"real_view_features_{n}": each for n, each in enumerate(self.view_features)},
+            "real_covariances": self.covariances,
+        }
+        self._batch = min(each.batch_size(data.shape[1:]) for each in backbones)
         self.steps = torch.arange(len(self.rows)).split(self._batch * _BATCHES)
 
     def read(self, later_steps: int) -> None:
         """A resumed run takes what its checkpoint has, and reads only the rest."""
         run = self.run
         for step in range(run.restore(**self.state), len(self.steps)):
-            batches = self.steps[step].split(self._batch)
+            places = self.steps[step]
+            batches = places.split(self._batch)
             for own in run.share(len(batches)):
                 self._read_batch(batches[own])
-            for found in self.state.values():
-                found[self.steps[step]] = run.total(found[self.steps[step]])
+            for found in (*self.features, self.covariances):
+                found[places] = run.total(found[places])
+            if len(view_rows := self._view_rows[places[self.viewed[places]]]):
+                for found in self.view_features:
+                    found[view_rows] = run.total(found[view_rows])
             run.keep(step + 1, **self.state)
             run.progress(step + 1, len(self.steps) + later_steps)
 
-    def _read_batch(self, places: Tensor) -> None:
-        images, _ = self.data.mixed(self.rows[places])
-        for backbone, features in zip(self.backbones, self.features, strict=True):
-            features[places] = backbone.embed(images).float()
-        pixels = normalize(images, self.data.mean, self.data.std).flatten(2)
-        pixels = pixels - pixels.mean(2, keepdim=True)
-        self.covariances[places] = pixels @ pixels.mT / pixels.shape[2]
+    def images(self, places: Tensor) -> Tensor:
+        return self.data.mixed(self.rows[places])[0]
 
     def colours(self) -> Tensor:
         return self.covariances.mean(0)
@@ -62,4 +71,16 @@ class RealImages:
     def contrast(self) -> Tensor:
         """For each class, the median deviation of the pixels within an image."""
         deviations = self.covariances.diagonal(dim1=1, dim2=2).mean(1).sqrt()
-        return torch.stack([own.median() for own in deviations.split(self.labels.bincount().tolist())])
+        return torch.stack([own.median() for own in deviations.split(self.counts)])
+
+    def _read_batch(self, places: Tensor) -> None:
+        images, viewed = self.images(places), self.viewed[places]
+        for backbone, features, view_features in zip(self.backbones, self.features, self.view_features, strict=True):
+            features[places] = backbone.embed(images).float()
+            if viewed.any():
+                fitted = backbone.fit(images[viewed].to(backbone.device))
+                seen = torch.stack([backbone.embed(view(fitted)) for view in DISTORTED], dim=1)
+                view_features[self._view_rows[places[viewed]]] = seen.float().cpu()
+        pixels = normalize(images, self.data.mean, self.data.std).flatten(2)
+        pixels = pixels - pixels.mean(2, keepdim=True)
+        self.covariances[places] = pixels @ pixels.mT / pixels.shape[2]

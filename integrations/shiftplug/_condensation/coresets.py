@@ -15,6 +15,7 @@ from shiftplug._condensation.networks.full_training import cached_convnet, steps
 from shiftplug._condensation.provide import Run
 from shiftplug._condensation.selection import CLASS_ROWS
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows
 from shiftplug._models.backbones.backbone import Backbone
@@ -47,6 +48,26 @@ def k_center(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Se
 
 def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
     return _by_convnet(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
+
+
+def herded_rows(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
+    """The rows that herding takes, once each is scaled to unit length. Together they have nearly the mean of all.
+
+    Args:
+        features: A row for each image, (N, width); or one such tensor for each of several backbones.
+        count: How many.
+
+    Returns:
+        `count` different rows, on the CPU, in the order that they were taken.
+
+    Example:
+        >>> herded_rows(torch.tensor([[1.0, 0.0], [5.0, 4.0], [0.0, 1.0]]), 2)
+        tensor([1, 2])
+    """
+    points = unit_length(features)
+    if whole_number("count", count) > len(points):
+        raise ShiftplugError(f"cannot take {count} different rows of {len(points)}")
+    return herd(points, count)
 
 
 def herd(features: Features, ipc: int) -> Tensor:

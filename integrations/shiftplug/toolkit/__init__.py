@@ -2,6 +2,7 @@
 
 from shiftplug._adaptation.augment import cotta_augment
 from shiftplug._adaptation.presets import choose_preset
+from shiftplug._condensation.coresets import herded_rows
 from shiftplug._condensation.features import central_rows, class_features
 from shiftplug._condensation.moments import denormalize, normalize
 from shiftplug._condensation.networks.architectures import build_network, network_factory
@@ -30,6 +31,7 @@ __all__ = [
     "denormalize",
     "draw_dsa",
     "global_generators",
+    "herded_rows",
     "load_backbone",
     "load_backbones",
     "may_flip",

@@ -8,10 +8,13 @@ _ZOOM = 0.08
 _SHIFT = 0.05  # of a side
 
 
-def draw_warps(count: int, flip: bool) -> Tensor:
+FLIP = True
+
+
+def draw_warps(count: int) -> Tensor:
     """A scale and an offset for each image's height and width, (count, 2, 2). A negative scale mirrors."""
     scales = (1 + _ZOOM * (2 * torch.rand(count, 1) - 1)).repeat(1, 2)
-    if flip:
+    if FLIP:
         scales[:, 1] *= 2 * torch.randint(2, (count,)) - 1
     return torch.stack([scales, 2 * _SHIFT * (2 * torch.rand(count, 2) - 1)], dim=2)
 
