@@ -21,7 +21,7 @@ class Recipe(Protocol):
     data: ClassImages
     remedy: str  # for divergence
 
-    def begin(self) -> tuple[nn.Module, dict[str, Any]]:
+    def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
         """A fresh network, and by name whatever `train` will change."""
 
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,7 @@ def learn(
 
     for iteration in range(done // outer, iterations):
         with seeded(run.seed, 1, iteration, device=run.device):
-            network, network_state = recipe.begin()
+            network, network_state = recipe.begin(iteration / iterations)
             network_state |= global_generators(run.device)
             if done % outer:  # it stopped within this iteration
                 run.restore(**network_state)

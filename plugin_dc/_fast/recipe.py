@@ -31,7 +31,7 @@ class FastRecipe:
         self.width = Backprop().features(fresh().eval(), torch.zeros(2, *data.shape)).shape[1]
 
     @torch.no_grad()
-    def begin(self) -> tuple[nn.Module, dict[str, Any]]:
+    def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
         data, network = self.data, self.fresh().to(self.run.device)
         freeze_norms(network, data)
         # Every process draws for every class, so that a class's draws do not depend on who has it.

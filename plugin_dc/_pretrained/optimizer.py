@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.8
-_FLAT_CYCLES = 7  # across the image; coarser patterns than these are favoured no further
-_FALL = 2.0
+_LONGEST_PERIOD = 32  # in pixels; coarser patterns are favoured no further
 
 
 class NaturalSGD(torch.optim.Optimizer):
@@ -20,7 +19,7 @@ class NaturalSGD(torch.optim.Optimizer):
         images: (classes, ipc, C, H, W).
         colours: The covariance of a real pixel's channels, (C, C).
         contrast: For each class, the deviation of the pixels within a real image.
-        bounds: Black and white in each channel, (2, C, 1, 1). No pixel leaves them, so a PNG loses only rounding.
+        bounds: Black and white in each channel, (2, C, 1, 1). No pixel leaves them.
     """
 
     def __init__(self, images: Tensor, colours: Tensor, contrast: Tensor, bounds: Tensor) -> None:
@@ -43,8 +42,8 @@ class NaturalSGD(torch.optim.Optimizer):
 
 def natural_spectrum(height: int, width: int) -> Tensor:
     """The power of photographs, which falls with the square of the frequency. It is laid out as by `rfft2`."""
-    cycles = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)) * max(height, width)
-    return (cycles / (max(height, width) / 32)).clamp(min=1) ** -_FALL
+    frequency = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width))
+    return (frequency * _LONGEST_PERIOD).clamp(min=1) ** -2
 
 
 def _unit_rms(images: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ class PretrainedOptions(BackboneOptions):
     view_images: Annotated[int, Ge(0), "Those of them that are also matched in distorted views; 0 for none"] = 32
     init: Annotated[Literal["auto", "mosaic", "central"], "What the synthetic images start as"] = "auto"
     image_lr: Annotated[float, Gt(0), "The first step's size, as a share of a real image's contrast"] = 0.03
-    untrained: Annotated[float, Ge(0), "The weight of the match before the head is trained"] = 1.0
+    untrained: Annotated[float, Ge(0), "The weight of the match before the head is trained"] = 0.3
     trained: Annotated[float, Ge(0), "The weight of the match after it is trained"] = 1.0
     ridge: Annotated[float, Ge(1e-3), "The weight decay of that training"] = 0.3
 
@@ -29,4 +29,4 @@ class PretrainedOptions(BackboneOptions):
 
 def iterations_for(ipc: int, backbones: int) -> int:
     """More images of a class start nearer to the goal, and need fewer steps."""
-    return backbones * max(40, 100 // ipc)
+    return backbones * max(30, 120 // ipc)

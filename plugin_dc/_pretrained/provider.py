@@ -34,7 +34,7 @@ def dc_pretrained(
     real.read(later_steps=iterations)
     first = torch.zeros(len(data), ipc, *data.shape)
     if run.restore() <= len(real.steps) and 0 in run.share(1):  # k-means may vary by machine
-        first = first_images(real, ipc, checked, run.seed)
+        first = first_images(real, ipc, checked.init, run.seed)
     synthetic = normalize(run.total(first).flatten(0, 1), data.mean, data.std).view_as(first).to(run.device)
 
     bounds = normalize(torch.arange(2.0).view(2, 1, 1, 1).expand(-1, data.shape[0], 1, 1), data.mean, data.std)
@@ -42,7 +42,7 @@ def dc_pretrained(
     recipe = PretrainedRecipe(real, checked, run)
     losses = learn(recipe, synthetic, sgd, iterations, 1, run, earlier_steps=len(real.steps), earlier_state=real.state)
 
-    images = denormalize(synthetic.flatten(0, 1), data.mean, data.std).clamp(0, 1)
+    images = real.as_stored(denormalize(synthetic.flatten(0, 1), data.mean, data.std).cpu())
     labels = torch.arange(len(data)).repeat_interleave(ipc)
     record = {"options": {"iterations": iterations}, "loss": losses, "loss_iterations": iterations}
     return CondensedSet(images, labels, provenance=record)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from plugin_dc._pretrained.views import DISTORTED
+from plugin_dc._pretrained.views import DISTORTED, ViewedBackbone
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backbone, normalize, seeded
 
@@ -19,6 +19,8 @@ class RealImages:
         rows: Which they are, as `data.mixed` counts.
         labels: Their classes.
         viewed: Whether each is also seen distorted.
+        are_bytes: Whether their pixels have 8 bits, judged by each class's first image.
+        networks: Each backbone in each distorted view.
         features: (images, width) for each backbone. `read` fills in these and the next two.
         view_features: (viewed images, views, width) for each backbone.
         covariances: Of the channels of each image's normalised pixels, (images, C, C).
@@ -33,6 +35,8 @@ class RealImages:
         self.labels = torch.repeat_interleave(torch.tensor(self.counts))
         self.rows = torch.cat(drawn) + starts[self.labels]
         self.viewed = torch.cat([torch.arange(count) < most_viewed for count in self.counts])
+        self.are_bytes = all(_are_bytes(data.images(label, torch.tensor([0]))) for label in range(len(data)))
+        self.networks = [[ViewedBackbone(each, view, data.shape) for view in DISTORTED] for each in backbones]
         self._view_rows = self.viewed.cumsum(0) - 1
 
         self.features = [torch.zeros(len(self.rows), each.width) for each in backbones]
@@ -65,6 +69,10 @@ class RealImages:
     def images(self, places: Tensor) -> Tensor:
         return self.data.mixed(self.rows[places])[0]
 
+    def as_stored(self, images: Tensor) -> Tensor:
+        """With the real images' depth. So what is matched is exactly what a PNG holds, unless the data is finer."""
+        return (images * 255).round().clamp(0, 255) / 255 if self.are_bytes else images
+
     def colours(self) -> Tensor:
         return self.covariances.mean(0)
 
@@ -73,14 +81,19 @@ class RealImages:
         deviations = self.covariances.diagonal(dim1=1, dim2=2).mean(1).sqrt()
         return torch.stack([own.median() for own in deviations.split(self.counts)])
 
+    @torch.no_grad()
     def _read_batch(self, places: Tensor) -> None:
         images, viewed = self.images(places), self.viewed[places]
-        for backbone, features, view_features in zip(self.backbones, self.features, self.view_features, strict=True):
-            features[places] = backbone.embed(images).float()
+        for n, backbone in enumerate(self.backbones):
+            self.features[n][places] = backbone.embed(images).float()
             if viewed.any():
                 fitted = backbone.fit(images[viewed].to(backbone.device))
-                seen = torch.stack([backbone.embed(view(fitted)) for view in DISTORTED], dim=1)
-                view_features[self._view_rows[places[viewed]]] = seen.float().cpu()
+                seen = torch.stack([network(fitted) for network in self.networks[n]], dim=1)
+                self.view_features[n][self._view_rows[places[viewed]]] = seen.cpu()
         pixels = normalize(images, self.data.mean, self.data.std).flatten(2)
         pixels = pixels - pixels.mean(2, keepdim=True)
         self.covariances[places] = pixels @ pixels.mT / pixels.shape[2]
+
+
+def _are_bytes(images: Tensor) -> bool:
+    return bool(((images * 255).round() - images * 255).abs().max() < 1e-3)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._pretrained.real_images import RealImages
 from plugin_dc._pretrained.target import Target
-from plugin_dc._pretrained.views import DISTORTED, PLAIN
+from plugin_dc._pretrained.views import DISTORTED, PLAIN, ViewedBackbone
 from plugin_dc._pretrained.warps import draw_warps, warp
 from shiftplug import Run
 from shiftplug.toolkit import denormalize
 
-_PLAIN_SHARE = 1 / 3  # of the iterations
+_PLAIN_SHARE = 1 / 3  # of the iterations; the others are distorted
+_FINISH = 0.25  # the last share of them, which sees the images exactly as a probe will
 
 
 class PretrainedRecipe:
@@ -25,29 +26,35 @@ class PretrainedRecipe:
     def __init__(self, real: RealImages, options: PretrainedOptions, run: Run) -> None:
         self.data, self.real, self.options, self.run = real.data, real, options, run
 
-    def begin(self) -> tuple[nn.Module, dict[str, Any]]:
-        real = self.real
-        backbone, view = (int(torch.randint(len(choices), ())) for choices in (real.backbones, DISTORTED))
-        if torch.rand(()) < _PLAIN_SHARE or not real.viewed.any():
-            self.view, features, labels = PLAIN, real.features[backbone], real.labels
+    def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
+        real, self.is_finishing = self.real, progress >= 1 - _FINISH
+        turn, view = (int(torch.randint(len(choices), ())) for choices in (real.backbones, DISTORTED))
+        self.backbone = real.backbones[turn]
+        if torch.rand(()) < _PLAIN_SHARE or self.is_finishing or not real.viewed.any():
+            network, features, labels = (
+                ViewedBackbone(self.backbone, PLAIN, self.data.shape),
+                real.features[turn],
+                real.labels,
+            )
         else:
-            self.view, features = DISTORTED[view], real.view_features[backbone][:, view]
-            labels = real.labels[real.viewed]
-        self.backbone, self.target = (
-            real.backbones[backbone],
-            Target(features.to(self.run.device), labels, self.options),
-        )
-        return self.backbone, {}
+            network, features, labels = (
+                real.networks[turn][view],
+                real.view_features[turn][:, view],
+                real.labels[real.viewed],
+            )
+        self.target = Target(features.to(self.run.device), labels, self.options)
+        return network, {}
 
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
-        images = denormalize(synthetic.detach().flatten(0, 1), self.data.mean, self.data.std)
+        images = self.real.as_stored(denormalize(synthetic.detach().flatten(0, 1), self.data.mean, self.data.std))
         warps = draw_warps(len(images))  # every process draws for every image
         own = torch.tensor(self.run.share(len(images)), dtype=torch.long)
         pieces = own.split(max(1, self.backbone.batch_size(images.shape[2:]) // 2)) if len(own) else ()
 
         def forward(piece: Tensor) -> tuple[Tensor, Tensor]:
             given = images[piece].requires_grad_()
-            return given, self._features(given, warps[piece])
+            fitted = self._fitted(given)
+            return given, network(fitted if self.is_finishing else warp(fitted, warps[piece]))
 
         # The head is trained on all the images, but only the first piece's activations are held until then.
         features = images.new_zeros(len(images), self.backbone.width)
@@ -72,7 +79,7 @@ class PretrainedRecipe:
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """Only the head is trained, and `match` does that anew at each step."""
 
-    def _features(self, images: Tensor, warps: Tensor) -> Tensor:
-        if self.backbone.preprocessing.size not in (None, images.shape[2:]):
-            images = self.backbone.fit(images.cpu()).to(images.device)  # a resize's gradient on a GPU is not repeatable
-        return self.backbone(self.view(warp(images, warps)).contiguous(memory_format=torch.channels_last)).float()
+    def _fitted(self, images: Tensor) -> Tensor:
+        if self.backbone.preprocessing.size in (None, images.shape[2:]):
+            return images
+        return self.backbone.fit(images.cpu()).to(images.device)  # a resize's gradient on a GPU is not repeatable

@@ -3,31 +3,42 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._pretrained.real_images import RealImages
-from plugin_dc._pretrained.target import Target
-from plugin_dc._pretrained.warps import warp
+from plugin_dc._pretrained.warps import pixel_centres, warp
 from shiftplug.toolkit import central_rows, herded_rows
 
+_LEAST_KEPT = 0.8  # of the central images' accuracy; mosaics keep less where a class is a shape that fills its image
 _TILE_ZOOM = 0.75  # so a tile shows the middle two thirds of its image
 _SEAM = 0.07  # of a side, over which two tiles fade into each other
 
 
-def first_images(real: RealImages, ipc: int, options: PretrainedOptions, seed: int) -> Tensor:
+def first_images(real: RealImages, ipc: int, init: str, seed: int) -> Tensor:
     """(classes, ipc, C, H, W), on the [0, 1] scale."""
-    central, mosaics = [], []
-    for places in torch.arange(len(real.rows)).split(real.counts):
-        features = [each[places] for each in real.features]
-        central.append(real.images(places[central_rows(features, ipc, seed=seed)]))
-        if len(places) < 4 * ipc:
-            mosaics.append(central[-1])
-        else:
-            mosaics.append(
-                torch.stack([mosaic(real.images(four)) for four in places[herded_rows(features, 4 * ipc)].split(4)])
-            )
-    return torch.stack(mosaics if options.init == "mosaic" else central)
+    classes = [(own, [each[own] for each in real.features]) for own in torch.arange(len(real.rows)).split(real.counts)]
+    central = torch.stack([real.images(own[central_rows(features, ipc, seed=seed)]) for own, features in classes])
+    if init == "central" or (init == "auto" and ipc > 1):  # several whole images already show a class's variety
+        return central
+    mosaics = central.clone()
+    for label, (own, features) in enumerate(classes):
+        if len(own) >= 4 * ipc:
+            fours = own[herded_rows(features, 4 * ipc)].split(4)
+            mosaics[label] = torch.stack([mosaic(real.images(four)) for four in fours])
+    if init == "auto" and nearest_accuracy(mosaics[:, 0], real) < _LEAST_KEPT * nearest_accuracy(central[:, 0], real):
+        return central
+    return mosaics
+
+
+def nearest_accuracy(images: Tensor, real: RealImages) -> float:
+    """The share of real images that are nearest to their own class's image, as a mean over classes."""
+    similarity = sum(
+        F.normalize(features) @ F.normalize(backbone.embed(images).float()).T
+        for backbone, features in zip(real.backbones, real.features, strict=True)
+    )
+    right = (torch.as_tensor(similarity).argmax(1) == real.labels).float()
+    return float(torch.stack([own.mean() for own in right.split(real.counts)]).mean())
 
 
 def mosaic(four: Tensor) -> Tensor:
@@ -36,7 +47,7 @@ def mosaic(four: Tensor) -> Tensor:
     centres = torch.tensor(list(itertools.product((-0.5, 0.5), repeat=2)))  # an image spans -1 to 1
     tiles = warp(four, torch.stack([torch.ones(4, 2), -centres], dim=2) / _TILE_ZOOM)
     down, across = (
-        (0.5 + centres[:, axis, None] * (2 * torch.arange(side) + 1 - side) / side / _SEAM).clamp(0, 1)
+        (0.5 + centres[:, axis, None] * pixel_centres(side) / _SEAM).clamp(0, 1)
         for axis, side in enumerate(four.shape[2:])
     )
     return torch.einsum("nchw,nh,nw->chw", tiles, down, across).clamp(0, 1)

@@ -24,10 +24,6 @@ class Target:
         (slope,) = torch.autograd.grad(options.untrained * untrained + options.trained * trained, synthetic)
         return (options.untrained * untrained + options.trained * real_loss).detach(), slope
 
-    def real_loss(self, synthetic: Tensor) -> float:
-        """The real images' cross-entropy, under a head trained on `synthetic`."""
-        return float(trained_distance(self._head_inputs(synthetic) / self.real.unit, self.real, self.options.ridge)[1])
-
     def _head_inputs(self, features: Tensor) -> Tensor:
         """Of unit length, as a probe takes them, and centred; with a 1, for the head's bias."""
         return F.pad(F.normalize(features, dim=-1) - self.centre, (0, 1), value=1.0)

@@ -79,7 +79,7 @@ def test_the_step_is_the_plain_one(pack, graph_pixels, device, monkeypatch):
     data = shiftplug.ClassImages(toy_data()).to(on)
     run = shiftplug.Run(seed=0, device=on, progress=print, checkpoint=None)
     steps = FastRecipe(data, network_factory(o.arch, data.shape, 3), o, run)
-    network, slots = steps.begin()[0], torch.randn(3, 2, *data.shape).to(on).requires_grad_()
+    network, slots = steps.begin(0)[0], torch.randn(3, 2, *data.shape).to(on).requires_grad_()
     loss, gradient = steps.match(network, slots)
 
     images, labels = data.mixed(torch.arange(18))

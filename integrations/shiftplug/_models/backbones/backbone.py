@@ -75,9 +75,9 @@ class Backbone(nn.Module):
         """Whether its layers are hidden, as an ONNX file's are. Its features are then its outputs."""
         return opaque_format(self.network) is not None
 
-    def forward(self, images: Tensor) -> Tensor:
-        """The features of `images`."""
-        images = self.fit(images)
+    def forward(self, images: Tensor, *, fit: bool = True) -> Tensor:
+        """The features of `images`. Without `fit` they go in at their own size, which not every network takes."""
+        images = self.fit(images) if fit else images
         if images.shape[1] == 3 and self.preprocessing.channels == 1:
             images = (images * images.new_tensor(_GREY).view(3, 1, 1)).sum(1, keepdim=True)
         images = images.expand(-1, self._probe_shape[0], -1, -1)
