@@ -49,7 +49,7 @@ class PretrainedRecipe:
         images = self.real.as_stored(denormalize(synthetic.detach().flatten(0, 1), self.data.mean, self.data.std))
         warps = draw_warps(len(images))  # every process draws for every image
         own = torch.tensor(self.run.share(len(images)), dtype=torch.long)
-        pieces = own.split(max(1, self.backbone.batch_size(images.shape[2:]) // 2)) if len(own) else ()
+        pieces = list(own.split(max(1, self.backbone.batch_size(images.shape[2:]) // 2))) if len(own) else []
 
         def forward(piece: Tensor) -> tuple[Tensor, Tensor]:
             given = images[piece].requires_grad_()

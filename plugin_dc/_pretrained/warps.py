@@ -9,7 +9,10 @@ _SHIFT = 0.05  # of a side
 
 
 def draw_warps(count: int) -> Tensor:
-    """A scale and an offset for each image's height and width, (count, 2, 2). None mirrors, which may change a class."""
+    """A scale and an offset for each image's height and width, (count, 2, 2).
+
+    None mirrors, since a mirror image may be of another class.
+    """
     scales = (1 + _ZOOM * (2 * torch.rand(count, 1) - 1)).repeat(1, 2)
     return torch.stack([scales, 2 * _SHIFT * (2 * torch.rand(count, 2) - 1)], dim=2)
 

@@ -17,6 +17,7 @@ import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from support import FIXTURES, TESTS, assert_same, toy_data
 
+TINY = "shiftplug.toolkit:tiny_backbone"
 BRIEFLY = {"ipc": 2, "iterations": 3, "outer": 3, "inner": 2, "real_batch": 4}
 FAST = {"ipc": 2, "iterations": 3, "outer": 3, "real_batch": 4}
 FAST_COMMAND = "condense --data toy.npz --out set.safetensors --ipc 2 -o iterations=2 -o pack=true"
@@ -43,6 +44,7 @@ def interrupted(name, path, steps, data=None, **options):
         ("dsa", BRIEFLY | {"arch": "support:Net"}),
         ("dc-fast", FAST),
         ("dc-fast", FAST | {"arch": "support:Net", "pack": True}),
+        ("dc-pretrained", {"ipc": 1, "iterations": 8, "backbone": f"{TINY},support:Net", "backbone_size": 12}),
     ],
 )
 def test_a_run_that_stops_again_and_again_gives_the_unbroken_set(name, options, tmp_path, device):
@@ -163,6 +165,7 @@ import json, sys
 import torch.distributed as dist
 import shiftplug
 from plugin_dc._published import recipe
+from shiftplug.toolkit import Backbone, tiny_backbone
 from support import toy_data
 
 dist.init_process_group("gloo")
@@ -175,8 +178,14 @@ with shiftplug.sharded() as rank:
         except shiftplug.ShiftplugError as error:
             print(error)
     shiftplug.provide("dsa", toy_data(), **options, checkpoint=f"checkpoint{rank}").save(f"set{rank}")
+    Backbone.batch_size, embed, embedded = lambda *_: 2, Backbone.embed, []
+    Backbone.embed = lambda self, images: embedded.append(len(images)) or embed(self, images)
+    pretrained = {"ipc": 2, "iterations": 4, "backbone": tiny_backbone(), "device": "cpu"}
+    shiftplug.provide("dc-pretrained", toy_data(), **pretrained).save(f"pretrained{rank}")
 print(sorted(labels))
+print(sum(embedded))
 if rank == 0:  # outside the block, a process is on its own
+    shiftplug.provide("dc-pretrained", toy_data(), **pretrained).save("pretrained-alone")
     shiftplug.provide("dsa", toy_data(), **options).save("alone")
 dist.destroy_process_group()
 """
@@ -210,6 +219,11 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     one, other, alone = (CondensedSet.load(name).images for name in ("set0", "set1", "alone"))
     assert_same(one, other)
     torch.testing.assert_close(one, alone, rtol=0, atol=1e-3)
+
+    assert (first[3], second[3]) == ("10", "8")  # of the 18 real images
+    one, other, alone = (CondensedSet.load(f"pretrained{name}").images for name in ("0", "1", "-alone"))
+    assert_same(one, other)
+    torch.testing.assert_close(one, alone, rtol=0, atol=1.01 / 255)
 
 
 @pytest.mark.parametrize(
