@@ -17,14 +17,15 @@ class NaturalSGD(torch.optim.Optimizer):
 
     Args:
         images: (classes, ipc, C, H, W).
+        free: Which of their pixels may change, (classes, ipc, 1, H, W).
         colours: The covariance of a real pixel's channels, (C, C).
         contrast: For each class, the deviation of the pixels within a real image.
         bounds: Black and white in each channel, (2, C, 1, 1). No pixel leaves them.
     """
 
-    def __init__(self, images: Tensor, colours: Tensor, contrast: Tensor, bounds: Tensor) -> None:
+    def __init__(self, images: Tensor, free: Tensor, colours: Tensor, contrast: Tensor, bounds: Tensor) -> None:
         super().__init__([images], {"lr": 0.0})
-        self.images, self.colours, self.bounds = images, colours, bounds
+        self.images, self.free, self.colours, self.bounds = images, free, colours, bounds
         self.contrast = contrast.view(-1, 1, 1, 1, 1)
         self.spectrum = natural_spectrum(*images.shape[-2:]).to(images.device)
 
@@ -32,8 +33,8 @@ class NaturalSGD(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         images = self.images
         assert images.grad is not None
-        smooth = torch.fft.irfft2(torch.fft.rfft2(images.grad) * self.spectrum, images.shape[-2:])
-        direction = _unit_rms(torch.einsum("dc,kichw->kidhw", self.colours, smooth))
+        smooth = torch.fft.irfft2(torch.fft.rfft2(self.free * images.grad) * self.spectrum, images.shape[-2:])
+        direction = self.free * _unit_rms(torch.einsum("dc,kichw->kidhw", self.colours, smooth))
         momentum = self.state[images].setdefault("momentum", torch.zeros_like(images))
         momentum.lerp_(direction, 1 - _MOMENTUM)
         noise = math.sqrt((1 - _MOMENTUM) / (1 + _MOMENTUM))  # what is left of unrelated directions

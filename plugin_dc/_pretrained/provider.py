@@ -13,7 +13,7 @@ from plugin_dc._pretrained.optimizer import NaturalSGD
 from plugin_dc._pretrained.options import PretrainedOptions, iterations_for
 from plugin_dc._pretrained.real_images import RealImages
 from plugin_dc._pretrained.recipe import PretrainedRecipe
-from plugin_dc._pretrained.start import first_images
+from plugin_dc._pretrained.start import black_or_white, first_images
 from plugin_dc._real_data import check_classes
 from shiftplug import ClassImages, CondensedSet, Run
 from shiftplug.toolkit import Backbone, check_options, denormalize, normalize
@@ -33,14 +33,17 @@ def dc_pretrained(
     real = RealImages(data, backbone, max(checked.real_images, ipc), checked.view_images, run)
     real.read(later_steps=iterations)
     first = torch.zeros(len(data), ipc, *data.shape)
-    if run.restore() <= len(real.steps) and 0 in run.share(1):  # k-means may vary by machine
-        first = first_images(real, ipc, checked.init, run.seed)
-    synthetic = normalize(run.total(first).flatten(0, 1), data.mean, data.std).view_as(first).to(run.device)
+    if run.restore() > len(real.steps):
+        run.restore(first=first)
+    else:  # k-means may vary by machine
+        first = run.total(first_images(real, ipc, checked.init, run.seed) if 0 in run.share(1) else first)
+    synthetic = normalize(first.flatten(0, 1), data.mean, data.std).view_as(first).to(run.device)
 
     bounds = normalize(torch.arange(2.0).view(2, 1, 1, 1).expand(-1, data.shape[0], 1, 1), data.mean, data.std)
-    sgd = NaturalSGD(synthetic, *(each.to(run.device) for each in (real.colours(), real.contrast(), bounds)))
-    recipe = PretrainedRecipe(real, checked, run)
-    losses = learn(recipe, synthetic, sgd, iterations, 1, run, earlier_steps=len(real.steps), earlier_state=real.state)
+    prior = (~black_or_white(first)).float(), real.colours(), real.contrast(), bounds
+    sgd = NaturalSGD(synthetic, *(each.to(run.device) for each in prior))
+    recipe, kept = PretrainedRecipe(real, checked, run), real.state | {"first": first}
+    losses = learn(recipe, synthetic, sgd, iterations, 1, run, earlier_steps=len(real.steps), earlier_state=kept)
 
     images = real.as_stored(denormalize(synthetic.flatten(0, 1), data.mean, data.std).cpu())
     labels = torch.arange(len(data)).repeat_interleave(ipc)

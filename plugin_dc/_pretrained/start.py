@@ -11,6 +11,7 @@ from plugin_dc._pretrained.warps import pixel_centres, warp
 from shiftplug.toolkit import central_rows, herded_rows
 
 _LEAST_KEPT = 0.8  # of the central images' accuracy; mosaics keep less where a class is a shape that fills its image
+_NEARLY = 0.02  # black or white, as a share of an image's range
 _TILE_ZOOM = 0.75  # so a tile shows the middle two thirds of its image
 _SEAM = 0.07  # of a side, over which two tiles fade into each other
 
@@ -41,9 +42,15 @@ def nearest_accuracy(images: Tensor, real: RealImages) -> float:
     return float(torch.stack([own.mean() for own in right.split(real.counts)]).mean())
 
 
+def black_or_white(images: Tensor) -> Tensor:
+    """Which pixels are, (..., 1, H, W). They are paper, ink or padding, on which any texture is foreign to the data."""
+    margin = _NEARLY * (images.amax((-3, -2, -1), keepdim=True) - images.amin((-3, -2, -1), keepdim=True))
+    return (images <= margin).all(-3, keepdim=True) | (images >= 1 - margin).all(-3, keepdim=True)
+
+
 def mosaic(four: Tensor) -> Tensor:
     """The middles of four images (4, C, H, W), two by two. They get one mean colour, so that the seams are no edges."""
-    four = four - four.mean((2, 3), keepdim=True) + four.mean((0, 2, 3), keepdim=True)
+    four = four + ~black_or_white(four) * (four.mean((0, 2, 3), keepdim=True) - four.mean((2, 3), keepdim=True))
     centres = torch.tensor(list(itertools.product((-0.5, 0.5), repeat=2)))  # an image spans -1 to 1
     tiles = warp(four, torch.stack([torch.ones(4, 2), -centres], dim=2) / _TILE_ZOOM)
     down, across = (

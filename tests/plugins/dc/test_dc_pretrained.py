@@ -112,7 +112,7 @@ def test_the_spectrum_and_a_step_by_hand():
     assert natural_spectrum(1, 64)[0, [0, 2, 4, 8]].tolist() == [1, 1, 1 / 4, 1 / 16]
     images = torch.zeros(2, 1, 2, 4, 4)
     bounds = torch.tensor([-0.5, 1.0]).view(2, 1, 1, 1)
-    sgd = NaturalSGD(images, torch.ones(2, 2), torch.tensor([1.0, 10.0]), bounds)
+    sgd = NaturalSGD(images, torch.ones(2, 1, 1, 4, 4), torch.ones(2, 2), torch.tensor([1.0, 10.0]), bounds)
     images.grad, sgd.param_groups[0]["lr"] = torch.zeros_like(images), 0.1
     images.grad[:, :, 0] = 1e-25  # one channel's gradient moves both, since the real channels agree
     sgd.step()  # 0.1 * 0.2 / sqrt(0.2 / 1.8) = 0.06 of the contrast
@@ -195,6 +195,16 @@ def test_a_real_image_is_embedded_once_however_often_the_run_stops(tmp_path, mon
             made(data, checkpoint=tmp_path / "c", progress=stop, **options)
     assert_same(made(data, checkpoint=tmp_path / "c", **options).images, unbroken.images)
     assert sum(embedded) == 3 * 12
+
+
+@pytest.mark.parametrize("init", ["mosaic", "central"])
+@pytest.mark.parametrize("paper", [0, 255])
+def test_a_plain_black_or_white_background_stays_plain(init, paper):
+    images, labels = toy_data(shape=(3, 16, 16))
+    images[..., :8] = paper
+    small, first = (made((images, labels), init=init, iterations=iterations).images for iterations in (4, 0))
+    assert (small[..., :2] == paper / 255).all()
+    assert not small.equal(first)
 
 
 @pytest.mark.parametrize("level", [0, 255])
