@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import timm
 import torch
 
 import shiftplug
@@ -24,6 +25,7 @@ PROVIDERS = {
     "dc on resnet18": ("dc", {"arch": "resnet18"}),
     "dsa": ("dsa", {}),
     "dc-fast": ("dc-fast", {"outer": 1}),
+    "dc-pretrained, at 224 pixels": ("dc-pretrained", {"real_images": 2, "view_images": 2}),
 }
 
 
@@ -40,7 +42,9 @@ def method_steps(name: str, args: argparse.Namespace, tick: Callable[[], None]) 
 def provider_steps(name: str, args: argparse.Namespace, tick: Callable[[], None]) -> None:
     with seeded(0):
         data = torch.rand(10 * args.images, 3, 32, 32), torch.arange(10).repeat(args.images)
-    provider, options = PROVIDERS[name]
+        provider, options = PROVIDERS[name]
+        if provider == "dc-pretrained":  # random weights are as quick, and need no download
+            options = options | {"backbone": timm.create_model("resnet18")}
     run = {"ipc": 1, "iterations": args.steps + 1, "device": args.device, "progress": lambda done, total: tick()}
     shiftplug.provide(provider, data, **run, **options)
 

@@ -65,7 +65,17 @@ def _files(run, cache, monkeypatch):
 
 @pytest.mark.usefixtures("_files")
 @pytest.mark.parametrize(
-    "page", ["README.md", "cli.md", "benchmark.md", "dc-fast.md", "scoring.md", "compare.md", "condensation.md"]
+    "page",
+    [
+        "README.md",
+        "cli.md",
+        "benchmark.md",
+        "dc-fast.md",
+        "dc-pretrained.md",
+        "scoring.md",
+        "compare.md",
+        "condensation.md",
+    ],
 )
 def test_the_commands_run(page, run):
     # RobustBench's weights and the official corruptions are downloads. The walkthrough's test runs `freeze`.
@@ -76,6 +86,8 @@ def test_the_commands_run(page, run):
         shortly = SHORTLY.get(words[0], "")
         if words[0] == "score" and "--backbone" in words:
             shortly = "--size 32 --limit 4"
+        if "dc-pretrained" in words:
+            shortly += " -o backbone_size=32 -o view_images=1"
         shortly += " --steps 1" * ("fine-tune" in words)
         status, _, errors = run(f"{re.sub(r'-o iterations=[0-9]+', '', line)} {shortly}")
         assert status == 0, (line, errors)

@@ -25,23 +25,17 @@ class PretrainedRecipe:
 
     def __init__(self, real: RealImages, options: PretrainedOptions, run: Run) -> None:
         self.data, self.real, self.options, self.run = real.data, real, options, run
+        self.plain = [ViewedBackbone(each, PLAIN, real.data.shape) for each in real.backbones]
 
     def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
         real, self.is_finishing = self.real, progress >= 1 - _FINISH
         turn, view = (int(torch.randint(len(choices), ())) for choices in (real.backbones, DISTORTED))
         self.backbone = real.backbones[turn]
         if torch.rand(()) < _PLAIN_SHARE or self.is_finishing or not real.viewed.any():
-            network, features, labels = (
-                ViewedBackbone(self.backbone, PLAIN, self.data.shape),
-                real.features[turn],
-                real.labels,
-            )
+            network, features, labels = self.plain[turn], real.features[turn], real.labels
         else:
-            network, features, labels = (
-                real.networks[turn][view],
-                real.view_features[turn][:, view],
-                real.labels[real.viewed],
-            )
+            network = real.networks[turn][view]
+            features, labels = real.view_features[turn][:, view], real.labels[real.viewed]
         self.target = Target(features.to(self.run.device), labels, self.options)
         return network, {}
 

@@ -4,13 +4,14 @@ Texture that only fools the backbone stops doing so when it is rescaled, turned 
 real images in every view is content, which other backbones see too.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor, nn
 
 from plugin_dc._pretrained.warps import shrink, warp
-from shiftplug import ShiftplugError
 from shiftplug.toolkit import Backbone
 
 
@@ -53,11 +54,13 @@ class ViewedBackbone(nn.Module):
         super().__init__()
         self.backbone, self.view = backbone, view
         blank = backbone.fit(torch.zeros(2, *shape)).to(backbone.device)
-        try:
-            self.may_shrink = view.zoom < 1 and backbone(view.apply(blank, True), fit=False).shape[1] == backbone.width
-        except (ShiftplugError, ValueError):  # it takes one size only
-            self.may_shrink = False
+        # The quickest way that works. A network may take one size only, or call `view` on its activations.
+        for may_shrink, layout in product((True, False), (torch.channels_last, torch.contiguous_format)):
+            self.may_shrink, self.layout = may_shrink, layout
+            with suppress(Exception):  # it may fail in any way; if the last way fails too, the first real call says why
+                if self(blank).shape[1] == backbone.width:
+                    break
 
     def forward(self, fitted: Tensor) -> Tensor:
         images = self.view.apply(fitted, self.may_shrink)
-        return self.backbone(images.contiguous(memory_format=torch.channels_last), fit=False).float()
+        return self.backbone(images.contiguous(memory_format=self.layout), fit=False).float()

@@ -57,16 +57,22 @@ def test_a_view_by_hand():
     assert View(quarter_turns=1).apply(torch.rand(1, 3, 4, 6), may_shrink=True).shape == (1, 3, 4, 6)
 
 
+class FlattensByView(nn.Conv2d):
+    def forward(self, images):
+        return F.adaptive_avg_pool2d(super().forward(images), 2).view(len(images), -1)
+
+
 @pytest.mark.parametrize(
     ("network", "shrinks"),
     [
         (Net, True),
+        (lambda: FlattensByView(3, 4, 3), True),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 8), nn.ReLU(), nn.Linear(8, 3)), False),
         (lambda: nn.Sequential(nn.Conv2d(3, 2, 3), nn.Flatten()), False),  # it runs, but gives fewer features
         (lambda: timm.create_model("test_vit", img_size=16, patch_size=8, depth=1), False),
     ],
 )
-def test_a_backbone_of_one_size_is_given_that_size_in_every_view(network, shrinks):
+def test_every_view_gives_a_backbone_a_size_and_a_layout_that_it_takes(network, shrinks):
     backbone = load_backbone(network(), size=16)
     assert ViewedBackbone(backbone, DISTORTED[0], (3, 8, 8)).may_shrink == shrinks
     assert not made(backbone=backbone, iterations=8).images.equal(made(backbone=backbone, iterations=0).images)
