@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.8
+_FULL_STEP_SIDE = 64  # a larger image has more pixels to work with, so each need change less
 _LONGEST_PERIOD = 32  # in pixels; coarser patterns are favoured no further
 
 
@@ -26,7 +27,8 @@ class NaturalSGD(torch.optim.Optimizer):
     def __init__(self, images: Tensor, free: Tensor, colours: Tensor, contrast: Tensor, bounds: Tensor) -> None:
         super().__init__([images], {"lr": 0.0})
         self.images, self.free, self.colours, self.bounds = images, free, colours, bounds
-        self.contrast = contrast.view(-1, 1, 1, 1, 1)
+        side = math.sqrt(images.shape[-2] * images.shape[-1])
+        self.reach = contrast.view(-1, 1, 1, 1, 1) * min(1, math.sqrt(_FULL_STEP_SIDE / side))
         self.spectrum = natural_spectrum(*images.shape[-2:]).to(images.device)
 
     @torch.no_grad()
@@ -38,7 +40,7 @@ class NaturalSGD(torch.optim.Optimizer):
         momentum = self.state[images].setdefault("momentum", torch.zeros_like(images))
         momentum.lerp_(direction, 1 - _MOMENTUM)
         noise = math.sqrt((1 - _MOMENTUM) / (1 + _MOMENTUM))  # what is left of unrelated directions
-        images.sub_(self.param_groups[0]["lr"] / noise * self.contrast * momentum).clamp_(*self.bounds)
+        images.sub_(self.param_groups[0]["lr"] / noise * self.reach * momentum).clamp_(*self.bounds)
 
 
 def natural_spectrum(height: int, width: int) -> Tensor:

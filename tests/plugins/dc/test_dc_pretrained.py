@@ -114,15 +114,16 @@ def test_mosaics_are_the_start_only_where_they_keep_the_classes():
     assert (auto.equal(mosaics), auto.equal(central)) == (False, True)
 
 
-def test_the_spectrum_and_a_step_by_hand():
+@pytest.mark.parametrize(("side", "step"), [(4, 0.06), (64, 0.06), (256, 0.03)])
+def test_the_spectrum_and_a_step_by_hand(side, step):
     assert natural_spectrum(1, 64)[0, [0, 2, 4, 8]].tolist() == [1, 1, 1 / 4, 1 / 16]
-    images = torch.zeros(2, 1, 2, 4, 4)
+    images = torch.zeros(2, 1, 2, side, side)
     bounds = torch.tensor([-0.5, 1.0]).view(2, 1, 1, 1)
-    sgd = NaturalSGD(images, torch.ones(2, 1, 1, 4, 4), torch.ones(2, 2), torch.tensor([1.0, 10.0]), bounds)
+    sgd = NaturalSGD(images, torch.ones(2, 1, 1, side, side), torch.ones(2, 2), torch.tensor([1.0, 20.0]), bounds)
     images.grad, sgd.param_groups[0]["lr"] = torch.zeros_like(images), 0.1
     images.grad[:, :, 0] = 1e-25  # one channel's gradient moves both, since the real channels agree
     sgd.step()  # 0.1 * 0.2 / sqrt(0.2 / 1.8) = 0.06 of the contrast
-    torch.testing.assert_close(images, torch.tensor([-0.06, -0.5]).view(2, 1, 1, 1, 1).expand_as(images))
+    torch.testing.assert_close(images, torch.tensor([-step, -0.5]).view(2, 1, 1, 1, 1).expand_as(images))
 
 
 def test_the_head_ignores_the_features_length():
