@@ -9,7 +9,7 @@ from plugin_dc._pretrained.views import DISTORTED, ViewedBackbone
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backbone, normalize, seeded
 
-_BATCHES = 16  # in each step of the pass; the processes share them
+_STEP_IMAGES = 320  # in a step of the pass, on any device, so that a run can resume on another
 
 
 class RealImages:
@@ -47,8 +47,8 @@ class RealImages:
             **{f"real_view_features_{n}": each for n, each in enumerate(self.view_features)},
             "real_covariances": self.covariances,
         }
-        self._batch = min(each.batch_size(data.shape[1:]) for each in backbones)
-        self.steps = torch.arange(len(self.rows)).split(self._batch * _BATCHES)
+        self._batch = min(_STEP_IMAGES // 4, *(each.batch_size(data.shape[1:]) for each in backbones))
+        self.steps = torch.arange(len(self.rows)).split(_STEP_IMAGES)
 
     def read(self, later_steps: int) -> None:
         """A resumed run takes what its checkpoint has, and reads only the rest."""

@@ -187,7 +187,7 @@ def test_each_of_several_backbones_is_matched():
 
 
 def test_a_real_image_is_embedded_once_however_often_the_run_stops(tmp_path, monkeypatch):
-    monkeypatch.setattr(Backbone, "batch_size", lambda *_: 1)
+    monkeypatch.setattr("plugin_dc._pretrained.real_images._STEP_IMAGES", 16)
     data, embedded, embed = toy_data(20), [], Backbone.embed
     options = {"real_images": 12, "view_images": 2, "init": "central"}
     unbroken = made(data, **options)
@@ -202,6 +202,20 @@ def test_a_real_image_is_embedded_once_however_often_the_run_stops(tmp_path, mon
             made(data, checkpoint=tmp_path / "c", progress=stop, **options)
     assert_same(made(data, checkpoint=tmp_path / "c", **options).images, unbroken.images)
     assert sum(embedded) == 3 * 12
+
+
+@pytest.mark.parametrize("stop_at", [1, 3])
+def test_a_run_resumes_on_a_device_with_another_batch_size(stop_at, tmp_path, monkeypatch):
+    def stop(done, total):
+        if done == stop_at:
+            raise KeyboardInterrupt
+
+    data, options = toy_data(120), {"view_images": 1, "checkpoint": tmp_path / "c"}
+    unbroken = made(data, **options)
+    with pytest.raises(KeyboardInterrupt):
+        made(data, progress=stop, **options)
+    monkeypatch.setattr(Backbone, "batch_size", lambda *_: 6)
+    torch.testing.assert_close(made(data, **options).images, unbroken.images, rtol=0, atol=1.01 / 255)
 
 
 @pytest.mark.parametrize("init", ["mosaic", "central"])
