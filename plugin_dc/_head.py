@@ -32,6 +32,15 @@ class RealBatch(NamedTuple):
         return cls(features / unit, classes, shares, within.T @ features / unit, unit)
 
 
+def weighted_distance(
+    synthetic: Tensor, real: RealBatch, untrained: float, trained: float, ridge: float
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the two distances, to descend; and the loss to record, with the real loss for the second."""
+    before = untrained_distance(synthetic, real)
+    after, real_loss = trained_distance(synthetic, real, ridge)
+    return untrained * before + trained * after, untrained * before + trained * real_loss
+
+
 def untrained_distance(synthetic: Tensor, real: RealBatch) -> Tensor:
     """At zero weights, a class's gradient is a constant times its mean features. `synthetic` is (classes, n, width)."""
     return (synthetic.mean(1) - real.means).square().sum(1).mean()

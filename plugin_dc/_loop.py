@@ -1,5 +1,6 @@
 """The condensation loop: the paper's Algorithm 1, which every recipe runs on."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -32,6 +33,10 @@ class Recipe(Protocol):
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """What happens to the network between two steps of the images."""
+
+
+def cosine_rate(first: float, progress: float) -> float:
+    return first * (1 + math.cos(math.pi * progress)) / 2
 
 
 def learn(

@@ -1,6 +1,5 @@
 """What `dc-fast` does at each place in the loop."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plugin_dc._fast.options import FastOptions
-from plugin_dc._head import RealBatch, trained_distance, untrained_distance
+from plugin_dc._head import RealBatch, weighted_distance
+from plugin_dc._loop import cosine_rate
 from plugin_dc._real_data import freeze_norms
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backprop, normalize, unpack
@@ -52,17 +52,16 @@ class FastRecipe:
         options, slots = self.options, synthetic.detach().requires_grad_()
         own = self._features(network, slots)
         features = self.run.total(own.detach()).requires_grad_()  # the last layer is trained on all the classes
-        untrained = untrained_distance(features, self.real)
-        trained, real_loss = trained_distance(features, self.real, options.ridge)
-        (slope,) = torch.autograd.grad(options.untrained * untrained + options.trained * trained, features)
+        distance, head_loss = weighted_distance(features, self.real, options.untrained, options.trained, options.ridge)
+        (slope,) = torch.autograd.grad(distance, features)
         gradient = torch.autograd.grad(own, slots, slope)[0] if len(self.own) else torch.zeros_like(slots)
 
         rough = options.smooth * variation(slots)
-        loss = options.untrained * untrained + options.trained * real_loss + rough
+        loss = head_loss + rough
         return len(slots) * loss.detach(), self.run.total(gradient) + torch.autograd.grad(rough, slots)[0]
 
     def rate(self, progress: float) -> float:
-        return self.options.image_lr * (1 + math.cos(math.pi * progress)) / 2
+        return cosine_rate(self.options.image_lr, progress)
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """Only the last layer is trained, and `match` does that anew at each step."""

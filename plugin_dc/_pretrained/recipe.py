@@ -1,11 +1,11 @@
 """What `dc-pretrained` does at each place in the loop."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from plugin_dc._loop import cosine_rate
 from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._pretrained.real_images import RealImages
 from plugin_dc._pretrained.target import Target
@@ -68,7 +68,7 @@ class PretrainedRecipe:
         return len(synthetic) * loss, gradient.view_as(synthetic)
 
     def rate(self, progress: float) -> float:
-        return self.options.image_lr * (1 + math.cos(math.pi * progress)) / 2
+        return cosine_rate(self.options.image_lr, progress)
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """Only the head is trained, and `match` does that anew at each step."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugin_dc._head import RealBatch, trained_distance, untrained_distance
+from plugin_dc._head import RealBatch, weighted_distance
 from plugin_dc._pretrained.options import PretrainedOptions
 
 
@@ -19,10 +19,8 @@ class Target:
         """The loss, and its gradient with respect to `synthetic`."""
         options, synthetic = self.options, synthetic.detach().requires_grad_()
         inputs = self._head_inputs(synthetic) / self.real.unit
-        untrained = untrained_distance(inputs, self.real)
-        trained, real_loss = trained_distance(inputs, self.real, options.ridge)
-        (slope,) = torch.autograd.grad(options.untrained * untrained + options.trained * trained, synthetic)
-        return (options.untrained * untrained + options.trained * real_loss).detach(), slope
+        distance, loss = weighted_distance(inputs, self.real, options.untrained, options.trained, options.ridge)
+        return loss.detach(), torch.autograd.grad(distance, synthetic)[0]
 
     def _head_inputs(self, features: Tensor) -> Tensor:
         """Of unit length, as a probe takes them, and centred; with a 1, for the head's bias."""

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
-from shiftplug._condensation.features import central_rows, class_features, unit_length
+from shiftplug._condensation.features import central_rows, check_row_count, class_features, unit_length
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.full_training import cached_convnet, steps_on_all
 from shiftplug._condensation.provide import Run
 from shiftplug._condensation.selection import CLASS_ROWS
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows
 from shiftplug._models.backbones.backbone import Backbone
@@ -65,8 +64,7 @@ def herded_rows(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
         tensor([1, 2])
     """
     points = unit_length(features)
-    if whole_number("count", count) > len(points):
-        raise ShiftplugError(f"cannot take {count} different rows of {len(points)}")
+    check_row_count(count, points)
     return herd(points, count)
 
 

@@ -51,6 +51,11 @@ def unit_length(features: Tensor | Sequence[Tensor]) -> Tensor:
     return torch.cat([F.normalize(part.detach().cpu().float()) for part in parts], dim=1) / len(parts) ** 0.5
 
 
+def check_row_count(count: int, points: Tensor) -> None:
+    if whole_number("count", count) > len(points):
+        raise ShiftplugError(f"cannot take {count} different rows of {len(points)}")
+
+
 def central_rows(features: Tensor | Sequence[Tensor], count: int, *, seed: int = 0) -> Tensor:
     """The rows nearest to the k-means centres of the features, once each row is scaled to unit length.
 
@@ -67,8 +72,7 @@ def central_rows(features: Tensor | Sequence[Tensor], count: int, *, seed: int =
         tensor([1])
     """
     points = unit_length(features)
-    if whole_number("count", count) > len(points):
-        raise ShiftplugError(f"cannot take {count} different rows of {len(points)}")
+    check_row_count(count, points)
     if count == 1:
         return (points - points.mean(0)).norm(dim=1).argmin()[None]
 
