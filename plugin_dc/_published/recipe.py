@@ -1,6 +1,7 @@
 """What `dc` does at each place in the loop: match gradients on a network, and train it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,7 @@ class PublishedRecipe:
             raise ShiftplugError("the network has no weight of two dimensions or more, so there is nothing to match")
         self.data, self.fresh, self.run, self.options, self.settings = data, fresh, run, options, settings
         self.backprop = Backprop(chunk=settings.chunk, compile=settings.compile, amp=options.amp)
+        self.shared = replace(self.backprop, shared=True)
         largest = min(options.real_batch, max(data.counts))
         self.gradients = (
             Batched(network, largest, settings.chunk, amp=options.amp, graphs=options.cuda_graphs)
@@ -88,11 +90,11 @@ class PublishedRecipe:
             ) from error
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
-        """`inner` epochs on the synthetic set. Every process does the same, so their networks stay alike."""
+        """`inner` epochs on the synthetic set. The processes share each batch, and take the same step."""
         labels = torch.arange(len(synthetic), device=synthetic.device).repeat_interleave(synthetic.shape[1])
         augment = self._augment if self.options.augment == "dsa" else None
         for _ in range(self.settings.inner):
-            train_epoch(network, self.sgd, synthetic.flatten(0, 1), labels, augment=augment, backprop=self.backprop)
+            train_epoch(network, self.sgd, synthetic.flatten(0, 1), labels, augment=augment, backprop=self.shared)
 
     def _augment(self, images: Tensor) -> Tensor:
         return draw_dsa(self.data.shape, len(images), flip=self.settings.flip)(images)

@@ -40,7 +40,8 @@ def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.
     real = sum(min(count, options.real_batch) for count in data.counts)
     pixels = options.iterations * (outer * real + (outer - 1) * inner * ipc * len(data)) * data.shape[1] * data.shape[2]
     compiles = bool(options.compile)
-    if options.compile is None and options.arch == "convnet" and device.type == "cpu" and pixels >= _COMPILE_PIXELS:
+    gains = options.arch == "convnet" and device.type == "cpu" and pixels >= _COMPILE_PIXELS
+    if options.compile is None and gains and not Backprop(amp=options.amp).in_c(network, data.shape, device):
         run.progress(
             run.restore(), options.iterations * outer
         )  # a checkpoint of another run is refused before the wait

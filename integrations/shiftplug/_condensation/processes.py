@@ -1,10 +1,11 @@
 """The processes that share a provider's run under `torchrun`.
 
-They exchange only images, so they use gloo and CPU tensors whatever their device. Nothing they send is unpickled.
+They exchange only images, features and small networks' gradients, so they use gloo and CPU tensors whatever their
+device. Nothing they send is unpickled.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -38,6 +39,11 @@ class ProcessGroup:
         except RuntimeError as error:
             raise ShiftplugError(f"another process of this run has stopped ({one_line(error)})") from error
         return summed.to(values.device)
+
+    def totals(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """The `total` of each, in one exchange."""
+        sums = self.total(torch.cat([part.flatten() for part in parts])).split([part.numel() for part in parts])
+        return [each.view(part.shape).to(part.dtype) for each, part in zip(sums, parts, strict=True)]
 
     def broadcast(self, content: bytes) -> bytes:
         """What the first process gave."""

@@ -122,7 +122,8 @@ def _add_gradient(
     last, kept = _forward(images, padding, maps, weights)
     features = last.flatten(1)
     logits = F.linear(features, weights.head, weights.head_bias)
-    error = logits.softmax(1) - (labels[:, None] == torch.arange(logits.shape[1])).to(logits.dtype)
+    targets = labels if labels.ndim == 2 else labels[:, None] == torch.arange(logits.shape[1])
+    error = logits.softmax(1) - targets.to(logits.dtype)
     totals.head.addmm_(error.T, features)
     totals.head_bias.add_(error.sum(0))
     gradient = (error @ weights.head).view(last.shape).permute(2, 3, 0, 1).contiguous()
@@ -142,29 +143,33 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(_add_gradient, dynamic=False)
 
 
-def _first_map(network: nn.Module, shape: Sequence[int]) -> tuple[int, int, int]:
+def first_map(network: nn.Module, shape: Sequence[int]) -> tuple[int, int, int]:
     """The first convolution's padding, and the size of its output."""
     padding = int(cast(nn.Conv2d, next(network.children())).padding[0])
     return padding, shape[1] + 2 * padding - 2, shape[2] + 2 * padding - 2
 
 
+def has_whole_tiles(network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
+    """Whether this is the ConvNet on a CPU, with all three pools, and images of `shape` give whole tiles."""
+    if [type(layer) for layer in network.children()] != _LAYERS or device.type != "cpu":
+        return False
+    return all(side % 16 == 0 and 32 <= side <= _LARGEST_SIDE for side in first_map(network, shape)[1:])
+
+
 class Unrolled:
     """A ConvNet at its present weights, for images of `shape`."""
 
+    in_c = False
+
     @staticmethod
     def fits(network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
-        """Whether this is the ConvNet on a CPU, with all three pools, and images of `shape` give whole tiles."""
-        whole = [type(layer) for layer in network.children()] == _LAYERS
-        if not (whole and device.type == "cpu" and all(p.requires_grad for p in network.parameters())):
-            return False
-        tiled = all(side % 16 == 0 and 32 <= side <= _LARGEST_SIDE for side in _first_map(network, shape)[1:])
-        return tiled and len(next(network.parameters())) >= _WIDTH
+        return has_whole_tiles(network, shape, device) and len(next(network.parameters())) >= _WIDTH
 
     @torch.no_grad()
     def __init__(self, network: nn.Module, shape: Sequence[int]) -> None:
         *blocks, head, head_bias = (parameter.detach() for parameter in network.parameters())
         (first, *kernels), scales, shifts = blocks[0::4], blocks[2::4], blocks[3::4]
-        self.padding, height, width = _first_map(network, shape)
+        self.padding, height, width = first_map(network, shape)
         self.maps = _maps(height, width, head.dtype)
         self.weights = _Weights(
             [first.flatten(1).T.contiguous(), *map(self.maps[0].spread_kernel, kernels)],

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shiftplug._condensation.networks.architectures import ExternalNetwork
 from shiftplug._condensation.networks.paper import ConvNet
+from shiftplug._condensation.processes import current_processes
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.runtime import total_memory, without_autocast
 from shiftplug._models.features import features_and_logits
@@ -59,6 +60,8 @@ class Backprop:
         chunk: The images in one pass. Left out, as many as suit the CPU's cache or the accelerator's memory.
         compile: Use `torch.compile`.
         amp: Compute in bfloat16 where autocast does. Only this changes more than the last digits.
+        shared: Within `shiftplug.sharded`, each process takes a share of the batch in `gradients`, and all get the
+            sum. All must make the same call. A network whose images may affect each other is not shared.
 
     Example:
         >>> network = build_network("convnet", (3, 8, 8), 3).eval()
@@ -70,10 +73,19 @@ class Backprop:
     chunk: int | None = None
     compile: bool = False
     amp: bool = False
+    shared: bool = False
 
     def unrolls(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
         """Whether a hand-written pass replaces autograd for `network`, on images of `shape` (C, H, W) on `device`."""
-        return not self.amp and hasattr(network, "cpu_pass") and _cpu_pass(network).fits(network, shape, device)
+        return self._cpu_pass(network, shape, device) is not None and all(p.requires_grad for p in network.parameters())
+
+    def in_c(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
+        """Whether there is a pass in C for them, to which `chunk` and `compile` make no difference."""
+        return getattr(self._cpu_pass(network, shape, device), "in_c", False)
+
+    def _cpu_pass(self, network: Any, shape: Sequence[int], device: torch.device) -> Any:
+        """What `with_cpu_kernels` offers for the network, or None."""
+        return network.cpu_pass(network, shape, device) if hasattr(network, "cpu_pass") and not self.amp else None
 
     def chunk_for(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
         """The images of `shape` (C, H, W) in one pass through `network` on `device`.
@@ -97,18 +109,34 @@ class Backprop:
     def gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
         """The mean cross-entropy's gradient for each trainable parameter of `network`, and the logits (N, classes).
 
-        `images` are (N, C, H, W), and `labels` (N,).
+        `images` are (N, C, H, W), and `labels` (N,), or probabilities (N, classes).
         """
+        if self.shared and 1 < current_processes().size <= len(images) and not _mixes_images(network):
+            return self._shared_gradients(network, images, labels)
         shape, device = images.shape[1:], images.device
         chunk = len(images) if _mixes_images(network) else self.chunk_for(network, shape, device)
         try:
             if self.unrolls(network, shape, device):
-                return _cpu_pass(network)(network, shape).gradients(images, labels, chunk, self.compile)
+                by_hand = self._cpu_pass(network, shape, device)(network, shape)
+                return by_hand.gradients(images, labels, chunk, self.compile)
             return self._by_autograd(network, images, labels, chunk)
         except RuntimeError as error:
             if self.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):
                 raise ShiftplugError(f"torch.compile failed; set compile=false ({one_line(error)})") from error
             raise
+
+    def _shared_gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
+        processes = current_processes()
+        rows = slice(processes.rank, None, processes.size)
+        gradients, own = replace(self, shared=False).gradients(network, images[rows], labels[rows])
+        gradients = [each * (len(own) / len(images)) for each in gradients]
+        logits = own.new_zeros(len(images), own.shape[1])
+        logits[rows] = own
+        *gradients, logits = processes.totals([*gradients, logits])
+        return gradients, logits
+
+    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, torch.bfloat16) if self.amp else without_autocast(device)
 
     def _by_autograd(
         self, network: nn.Module, images: Tensor, labels: Tensor, chunk: int
@@ -117,7 +145,7 @@ class Backprop:
         totals: list[Tensor] = []
         logits = []
         for x, y in zip(images.split(chunk), labels.split(chunk), strict=True):
-            with torch.autocast(x.device.type, torch.bfloat16) if self.amp else without_autocast(x.device):
+            with self._precision(x.device):
                 loss, some = (_compiled() if self.compile and len(x) == chunk else _summed_loss)(network, x, y)
             part = torch.autograd.grad(loss / len(images), parameters, materialize_grads=True)
             if totals:
@@ -137,19 +165,17 @@ class Backprop:
     def features(self, network: nn.Module, images: Tensor) -> Tensor:
         """What the last linear layer of `network` is given, (N, width), in eval mode.
 
-        It has a graph only if `images` requires a gradient.
+        It has a graph only if `images` requires a gradient. That is quickest if the weights require none.
         """
         shape, device = images.shape[1:], images.device
         graph = images.requires_grad and torch.is_grad_enabled()
-        unrolls = not graph and self.unrolls(network, shape, device)
-        forward = _cpu_pass(network)(network, shape).features if unrolls else functools.partial(_features, network)
-        with torch.set_grad_enabled(graph):
-            return torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])
-
-
-def _cpu_pass(network: nn.Module) -> Any:
-    """What `with_cpu_kernels` left on the network."""
-    return network.cpu_pass
+        by_hand = self._cpu_pass(network, shape, device)
+        if by_hand and by_hand.in_c and not (graph and trainable(network)):
+            return by_hand(network, shape).features(images)
+        forward = by_hand(network, shape).features if by_hand and not graph else functools.partial(_features, network)
+        with torch.set_grad_enabled(graph), self._precision(device) if self.amp else nullcontext():
+            features = torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])
+        return features.to(images.dtype) if self.amp else features
 
 
 def _features(network: nn.Module, images: Tensor) -> Tensor:
