@@ -15,6 +15,7 @@ __all__ = [
     "Score",
     "SetComparison",
     "ShiftplugError",
+    "Training",
     "adapt",
     "compare",
     "evaluate",

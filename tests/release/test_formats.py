@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shiftplug import CondensedSet, Method, Report, Score, ShiftplugError, load_model
+from shiftplug import CondensedSet, Method, Report, Score, ShiftplugError, Training, load_model
 from support import FIXTURES, assert_same
 
 
@@ -26,6 +26,23 @@ def test_a_version_2_set_opens_whole():
     assert (16 * small.images[1, 0, 0]).tolist() == [-6, -5.75, -5.25, -5]
     assert (small.packed, small.labels.tolist(), small.classes) == (True, [0] * 4 + [2] * 4, ["=ant", "bee", "café"])
     assert (small.mean, small.std, small.provenance) == ((0.5,), (0.25,), {"provider": "fixture", "seed": 0})
+
+
+@pytest.mark.parametrize("file", ["condensed-set-v3.safetensors", "npz-export-v2.npz", "dc-export-v2.pt"])
+def test_a_set_with_a_training_of_its_own_opens_whole(file):
+    small = CondensedSet.load(FIXTURES / file)
+    assert_same(small.images, (torch.arange(32.0).view(2, 1, 4, 4) - 8) / 16)
+    assert (small.soft_labels.tolist(), small.classes) == ([[0.75, 0.25, 0], [0, 0, 1]], ["=ant", "bee", "café"])
+    training = Training(small)
+    assert training.preprocess(torch.ones(1, 1, 4, 4)).flatten().tolist() == pytest.approx([6] * 16)  # a gain of 3
+    assert training.settings.items() >= {"augment": "cutmix", "epochs": 7, "lr": 0.5, "schedule": "cosine"}.items()
+
+
+def test_version_4_results_open_whole(run):
+    (saved,) = json.loads((FIXTURES / "results-v4.json").read_text())["score"]
+    status, out, _ = run(f"report '{FIXTURES / 'results-v4.json'}' --json -")
+    assert (status, json.loads(out)["score"], saved["gain"]) == (0, [saved], -100)
+    assert "whitening, own rate" in str(Score(**saved))
 
 
 def test_a_version_1_method_state_opens_whole():
@@ -61,7 +78,7 @@ def test_any_set_comes_back_as_it_was(tmp_path_factory, classes, scale):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": "3"}, "version is 3, and this shiftplug reads up to 2"),
+        ({"version": "4"}, "version is 4, and this shiftplug reads up to 3"),
         ({"format": "pt"}, "other tensors"),
         ({"std": "[0]"}, "positive std"),
         ({"classes": "["}, "JSONDecodeError"),

@@ -198,6 +198,9 @@ def providing(
             "processes": processes.size,
         }
         # The provider numbers the classes that are present from 0. The caller gets the data's own labels back.
+        if (soft_labels := made.soft_labels) is not None:
+            columns = present[: len(made.classes)]
+            soft_labels = torch.zeros(len(made), len(source.classes)).index_copy(1, columns, soft_labels)
         yield CondensedSet(
             made.slots,
             present[made.slot_labels],
@@ -206,4 +209,6 @@ def providing(
             std=by_class.std,
             provenance=json_safe(own | record | environment(on)),
             packed=made.packed,
+            whitening=made.whitening,
+            soft_labels=soft_labels,
         )

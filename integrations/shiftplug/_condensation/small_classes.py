@@ -34,4 +34,12 @@ def with_small_classes_whole(
     ]
     labels = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     record = made.provenance | {"whole_classes": [data.classes[label] for label in small]}
-    return CondensedSet(torch.cat(parts), labels, provenance=record)
+    if (soft_labels := made.soft_labels) is not None:
+        hard = torch.eye(len(data))
+        soft_labels = torch.cat(
+            [
+                hard[label].expand(len(part), -1) if label in small else soft_labels[made.labels == label]
+                for label, part in enumerate(parts)
+            ]
+        )
+    return CondensedSet(torch.cat(parts), labels, provenance=record, whitening=made.whitening, soft_labels=soft_labels)

@@ -55,6 +55,12 @@ class TrainingHints(TypedDict, total=False):
 
     augment: str  # the name of an augmentation
     flip: bool  # whether a mirrored image keeps its class
+    epochs: int
+    batch_size: int
+    lr: float  # these three are SGD's
+    momentum: float
+    weight_decay: float
+    schedule: Literal["step", "cosine"]  # a tenth of the rate from half-way; or a rate that falls to zero
 
 
 class SetRecord(TypedDict, total=False):

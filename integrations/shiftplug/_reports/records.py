@@ -7,6 +7,10 @@ from typing import Any
 
 # Of a report. Classification's are written without them.
 DENSE_FIELDS = ("task", "metrics", "mean_metrics", "class_metrics", "round_metrics")
+# Of a score. One that was not compared with random images is written without them.
+GAIN_FIELDS = ("random_accuracies", "gain")
+# Keys of a score's protocol that the paper's has not, and what a table calls them
+OWN_TRAINING = {"whitening": "whitening", "soft_labels": "soft labels", "schedule": "own rate", "amp": "bfloat16"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,3 +73,5 @@ class ScoreFields:
     accuracies: list[float]
     protocol: dict[str, Any]
     provenance: dict[str, Any]
+    random_accuracies: list[float] = field(default_factory=list)  # of the same networks, trained on random images
+    gain: float | None = None  # `accuracy` less their mean

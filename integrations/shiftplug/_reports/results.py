@@ -10,14 +10,15 @@ from pydantic import TypeAdapter
 
 from shiftplug._core.errors import ShiftplugError, check_version, describe_error
 from shiftplug._core.records import json_safe
-from shiftplug._reports.records import DENSE_FIELDS, ReportFields, ScoreFields
+from shiftplug._reports.records import DENSE_FIELDS, GAIN_FIELDS, OWN_TRAINING, ReportFields, ScoreFields
 from shiftplug._reports.score_groups import score_grid
 from shiftplug._reports.tables import as_text, error_tables, score_table
 from shiftplug._reports.versus_source import compared, is_source, stream_key
 
 FORMAT = "shiftplug.results"
-# 2 has scores on backbones, and 3 segmentation or detection. A file is written in the oldest version that can hold it.
-VERSION = 3
+# 2 has scores on backbones, 3 segmentation or detection, and 4 a set's own training or its gain over random images.
+# A file is written in the oldest version that can hold it.
+VERSION = 4
 
 _KINDS = "give a .json file that evaluate or score wrote with --json"
 
@@ -90,9 +91,12 @@ class Score(ScoreFields):
         accuracy: The mean of `accuracies`.
         std: Their sample standard deviation, or None for one network.
         accuracies: Each network's accuracy in percent.
-        protocol: How they were trained: the augmentation, epochs, batch size and SGD's settings. For a backbone,
-            its `training`, "probe" or "fine-tune", with that recipe's settings.
+        protocol: How they were trained: the augmentation, epochs, batch size and SGD's settings, and any
+            `whitening`, `soft_labels` or `amp`. For a backbone, its `training`, "probe" or "fine-tune", with that
+            recipe's settings.
         provenance: What made the result: the set, the test data, any backbone, the seed and versions.
+        random_accuracies: With `random_from`, each network's accuracy when it is trained on random images instead.
+        gain: `accuracy` less their mean, in points; or None.
 
     Example:
         >>> result = shiftplug.score(small, test, arch="mlp", epochs=5)
@@ -113,6 +117,13 @@ def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
             for item in sections["evaluate"]
         ]
         version = 3 if any("metrics" in item for item in sections["evaluate"]) else version
+    if "score" in sections:
+        sections["score"] = [
+            {key: value for key, value in item.items() if item.get("random_accuracies") or key not in GAIN_FIELDS}
+            for item in sections["score"]
+        ]
+        if any("gain" in item or item["protocol"].keys() & OWN_TRAINING for item in sections["score"]):
+            version = 4
     return json.dumps({"format": FORMAT, "version": version, **json_safe(sections)}, indent=2) + "\n"
 
 

@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import SetRecord
-from shiftplug._reports.records import ScoreFields
+from shiftplug._reports.records import OWN_TRAINING, ScoreFields
 
 ScoreT = TypeVar("ScoreT", bound=ScoreFields)
 
 
-def accuracy_statistics(accuracies: list[float]) -> dict[str, Any]:
-    std = statistics.stdev(accuracies) if len(accuracies) > 1 else None
-    return {"accuracy": statistics.fmean(accuracies), "std": std, "accuracies": accuracies}
+def accuracy_statistics(accuracies: list[float], of_random: Sequence[float] = ()) -> dict[str, Any]:
+    """There is a gain only if every network was also trained on random images."""
+    mean, std = statistics.fmean(accuracies), statistics.stdev(accuracies) if len(accuracies) > 1 else None
+    paired = list(of_random) if len(of_random) == len(accuracies) else []
+    gain = mean - statistics.fmean(paired) if paired else None
+    return {"accuracy": mean, "std": std, "accuracies": accuracies, "random_accuracies": paired, "gain": gain}
 
 
 def sets_of(score: ScoreFields) -> list[SetRecord]:
@@ -42,9 +45,9 @@ def pooled(scores: Sequence[ScoreT]) -> ScoreT:
     if len(scores) == 1:
         return scores[0]
     provenance = scores[0].provenance | {"sets": [made for score in scores for made in sets_of(score)]}
-    return replace(
-        scores[0], **accuracy_statistics([a for score in scores for a in score.accuracies]), provenance=provenance
-    )
+    accuracies = [each for score in scores for each in score.accuracies]
+    of_random = [each for score in scores for each in score.random_accuracies]
+    return replace(scores[0], **accuracy_statistics(accuracies, of_random), provenance=provenance)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,13 @@ class ScoreRow:
     def protocol(self) -> str:
         if training_of(self.score) != "scratch":
             return self.training
-        return f"augmentation {self.score.protocol['augment']}, {self.score.protocol['epochs']} epochs"
+        usual = f"augmentation {self.score.protocol['augment']}, {self.score.protocol['epochs']} epochs"
+        return ", ".join(filter(None, [usual, self.aids]))
+
+    @property
+    def aids(self) -> str:
+        """What the training had beyond the paper's, apart from its augmentation."""
+        return ", ".join(name for key, name in OWN_TRAINING.items() if key in self.score.protocol)
 
 
 def _name(made: SetRecord) -> str:
@@ -134,17 +143,22 @@ def text_columns(header: Sequence[str]) -> int:
 
 def score_grid(scores: Sequence[ScoreFields], plus_minus: str | None) -> list[list[str]]:
     """The header, then the rows. Without `plus_minus`, the deviation has its own."""
-    header = ["provider", "data", "arch", "training", "augmentation", "epochs", "images", "sets", "networks"]
-    grid = [[*header, "accuracy"] if plus_minus else [*header, "accuracy", "sd"]]
-    for row in score_rows(scores):
+    header = ["provider", "data", "arch", "training", "augmentation", "with", "epochs", "images", "sets", "networks"]
+    grid = [[*header, "accuracy", *([] if plus_minus else ["sd"]), "random", "gain"]]
+    rows, digits = score_rows(scores), 1 if plus_minus else 4
+    for row in rows:
         score, sets = row.score, len({made["sha256"] for made in sets_of(row.score)})
         if plus_minus:
             figures = [f"{score.accuracy:.1f}" + ("" if score.std is None else f" {plus_minus} {score.std:.1f}")]
         else:
             figures = [f"{score.accuracy:.4f}", "" if score.std is None else f"{score.std:.4f}"]
+        gain = score.gain
+        figures += ["", ""] if gain is None else [f"{score.accuracy - gain:.{digits}f}", f"{gain:.{digits}f}"]
         counts = score.protocol.get("epochs", ""), row.made["images"], sets, len(score.accuracies)
-        how = row.network, row.training, score.protocol.get("augment", "none")
+        how = row.network, row.training, score.protocol.get("augment", "none"), row.aids
         grid.append([row.label, row.data, *how, *map(str, counts), *figures])
     kinds = {training_of(score) for score in scores}
     unused = {"training"} if kinds <= {"scratch"} else set() if "scratch" in kinds else {"augmentation", "epochs"}
+    unused |= set() if any(row.aids for row in rows) else {"with"}
+    unused |= {"random", "gain"} if all(row.score.gain is None for row in rows) else set()
     return [[cell for name, cell in zip(grid[0], line, strict=True) if name not in unused] for line in grid]

@@ -53,9 +53,16 @@ def score(
     ] = "convnet",
     networks: Annotated[int, typer.Option(min=1, metavar="N", help="Networks to train of each, on each set.")] = 1,
     augment: Annotated[
-        str | None, typer.Option(metavar="NAME", help="none, crop-scale-rotate, dsa or dsa-no-flip [as the papers].")
+        str | None, typer.Option(metavar="NAME", help="none, crop-scale-rotate, dsa[-no-flip], cutmix[-no-flip].")
     ] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="[300; 1000 with augmentation]")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="[the set's; or 300, 1000 augmented]")] = None,
+    protocol: Annotated[
+        str, typer.Option(metavar="NAME", help="set, to train as each set asks; or paper, to leave out its own recipe.")
+    ] = "set",
+    random: Annotated[
+        bool, typer.Option("--random", help="Also train on random images treated the same way, and show the gain.")
+    ] = False,
+    amp: Annotated[bool, typer.Option("--amp", help="Train in bfloat16, on hardware that has it.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Test images to use.")] = None,
     seed: arguments.Seed = 0,
     device: arguments.Device = None,
@@ -72,6 +79,8 @@ def score(
     if not (files or whole):
         raise ShiftplugError("score takes one FILE or more, or --whole")
     from_scratch = {"--arch": None if arch == "convnet" else arch, "--augment": augment, "--epochs": epochs}
+    from_scratch |= {"--protocol": None if protocol == "set" else protocol}
+    from_scratch |= {"--random": random or None, "--amp": amp or None}
     for_backbone = {"--training": training, "--steps": steps, "--checkpoint": checkpoint}
     refuse_mixed_settings(backbone is not None, for_backbone, from_scratch | {"--whole-epochs": whole_epochs})
     recipe = None if backbone is None else recipe_for(training, steps, networks)
@@ -83,7 +92,7 @@ def score(
     from shiftplug._condensation.networks.architectures import check_arch
     from shiftplug._condensation.scoring.job import holdout_of, run_all, sets_in
     from shiftplug._condensation.scoring.pretrained.runs import backbones_on, plan_on_backbones
-    from shiftplug._condensation.scoring.score import plan
+    from shiftplug._condensation.scoring.runs import plan
     from shiftplug._reports.run_cache import RunCache
 
     names, given = arguments.names("--arch", arch), _model.preprocessing(mean, std, size)
@@ -94,13 +103,14 @@ def score(
     reading["holdout"] = holdout_of(small, data, reading) if holdout is None else holdout
     real = {
         split: shiftplug.load_data(data, split=split, root=root, size=of_data["size"], **reading)
-        for split in ("test", "train")[: 1 + whole]
+        for split in ("test", "train")[: 1 + (whole or random)]
     }
     sets: list[tuple[object, int | None]] = [(each, epochs) for each in small]
     if whole:
         sets.append((real["train"], whole_epochs or (None if files else epochs)))
     if recipe is None:
-        runs: Sequence[Any] = plan(sets, real["test"], names, networks, augment, limit, seed, device)
+        how: dict[str, Any] = {"protocol": protocol, "random_from": real["train"] if random else None, "amp": amp}
+        runs: Sequence[Any] = plan(sets, real["test"], names, networks, augment, limit, seed, device, **how)
     else:
         backbones = backbones_on(device, backbone, given | {"checkpoint": checkpoint})
         runs = plan_on_backbones([each for each, _ in sets], real["test"], backbones, recipe, limit, seed)

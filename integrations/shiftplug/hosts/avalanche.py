@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import shiftplug
+from shiftplug._condensation.sets.contents import warn_of_unused_training
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
@@ -109,6 +110,7 @@ class CondensedBuffer(ExemplarsBuffer):
         names = [str(memory.targets[label][0]) for label in large] + ["noise"] * (len(real) - len(large))
         data = ArraySet(torch.cat(real), Labels(labels, names), "an experience")
         small = shiftplug.provide(self.provider, data, ipc=ipc, seed=self.seed, device=self.device, **self.options)
+        warn_of_unused_training(small, "a replay buffer")
         images, slots = list(memory.images), list(memory.slots)
         for number, label in enumerate(large):
             images[label], slots[label] = small.images[small.labels == number], ipc

@@ -17,6 +17,7 @@ from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.scoring.test_set import TestSet
+from shiftplug._condensation.sets.contents import warn_of_unused_training
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, cache_folder, check_writable
 from shiftplug._core.plugins.registry import registry
@@ -108,6 +109,7 @@ class CondensedDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Read the set into `condensed`. It is the same at every `stage`."""
         self.condensed = shiftplug.CondensedSet.load(self.file)
+        warn_of_unused_training(self.condensed, "a DataModule")
 
     @cached_property
     def file(self) -> Path:

@@ -7,10 +7,11 @@ from shiftplug._condensation.coresets import herded_rows
 from shiftplug._condensation.features import central_rows, class_features
 from shiftplug._condensation.moments import denormalize, normalize
 from shiftplug._condensation.networks.architectures import build_network, network_factory
-from shiftplug._condensation.networks.augment import draw_dsa, may_flip
+from shiftplug._condensation.networks.augment import draw_dsa, may_flip, warp_cutmix
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.training import train_epoch
-from shiftplug._condensation.sets.packing import unpack
+from shiftplug._condensation.sets.packing import pack, unpack
+from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
@@ -26,6 +27,7 @@ __all__ = [
     "Backprop",
     "Task",
     "Warp",
+    "Whitening",
     "batch_norms",
     "build_network",
     "central_rows",
@@ -44,6 +46,7 @@ __all__ = [
     "network_factory",
     "norm_parameters",
     "normalize",
+    "pack",
     "sample_images",
     "seeded",
     "task_of",
@@ -52,4 +55,5 @@ __all__ = [
     "train_epoch",
     "unpack",
     "use_batch_statistics",
+    "warp_cutmix",
 ]

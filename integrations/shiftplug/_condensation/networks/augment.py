@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.transforms import uniform, warp
 
 Augmentation = Callable[[Tensor], Tensor]
@@ -44,13 +46,18 @@ def _rotation(count: int, size: Tensor) -> Augmentation:
     return _warp(count, degrees=uniform(-15, 15, count))
 
 
+def _box(start: Tensor, sides: Tensor, size: Tensor) -> Tensor:
+    """A mask (N, 1, H, W). `start` and `sides` have a row (x, y) for each image."""
+    offsets = (torch.arange(int(size[axis])) - start[:, axis, None] for axis in (0, 1))
+    columns, rows = ((offset >= 0) & (offset < sides[:, axis, None]) for axis, offset in enumerate(offsets))
+    return rows[:, None, :, None] & columns[:, None, None, :]
+
+
 def _cutout(count: int, size: Tensor) -> Augmentation:
     """The square's centre is anywhere in the image, so it may hang over the edge."""
     side = (size + 1) // 2
     start = (torch.rand(count, 2) * (size + 1 - side % 2)).floor() - side // 2
-    offsets = (torch.arange(int(size[axis])) - start[:, axis, None] for axis in (0, 1))
-    columns, rows = ((offset >= 0) & (offset < length) for offset, length in zip(offsets, side, strict=True))
-    hole = rows[:, None, :, None] & columns[:, None, None, :]
+    hole = _box(start, side.expand(count, 2), size)
     return lambda x: x.masked_fill(hole.to(x.device), 0)
 
 
@@ -109,3 +116,49 @@ def crop_scale_rotate(images: Tensor) -> Tensor:
     degrees = uniform(-45, 45, count) * (choice[:, 0] == 2)
     fill = images.mean((0, 2, 3), keepdim=True)
     return warp(images - fill, degrees, zoom, shift, "zeros") + fill
+
+
+def warp_cutmix(images: Tensor, targets: Tensor, *, flip: bool = True) -> tuple[Tensor, Tensor]:
+    """Warp each image a little, then paste a box of another into it (CutMix; Yun et al., ICCV 2019).
+
+    The warp turns by up to 7.5 degrees, scales each axis by up to a tenth, and moves by up to a sixteenth of the side.
+    The box has any share of the area, less what hangs over the edge. It draws from the global generator.
+
+    Args:
+        images: A shuffled batch of normalised images (N, C, H, W). Each gets its box from the one before it.
+        targets: Their probabilities (N, classes).
+        flip: Whether it also mirrors half the images.
+
+    Returns:
+        The images, and targets that are mixed as their areas are.
+
+    Example:
+        >>> mixed, targets = warp_cutmix(images[:3], torch.eye(3))
+        >>> mixed.shape, targets.sum(1)
+        (torch.Size([3, 3, 8, 8]), tensor([1., 1., 1.]))
+    """
+    count, size = len(images), torch.tensor([images.shape[3], images.shape[2]])
+    images = _flip(count, size)(images) if flip else images
+    zoom, shift = uniform(-0.1, 0.1, count, 2).exp(), uniform(-1, 1, count, 2) * size / 16
+    images = warp(images, uniform(-7.5, 7.5, count), zoom, shift, "zeros")
+    sides = (size * torch.rand(count, 1).sqrt()).round()
+    box = _box((torch.rand(count, 2) * size).floor() - sides // 2, sides, size).to(images)
+    return images.lerp(images.roll(1, 0), box), targets.lerp(targets.roll(1, 0), box.mean((2, 3)))
+
+
+AUGMENTATIONS = ("none", "crop-scale-rotate", "dsa", "dsa-no-flip", "cutmix", "cutmix-no-flip")
+
+
+def check_augment(name: str | None) -> None:
+    if name is not None and name not in AUGMENTATIONS:
+        raise ShiftplugError(f"unknown augmentation {name!r}; augmentations: {', '.join(AUGMENTATIONS)}")
+
+
+def augment_batch(name: str, images: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """One of `AUGMENTATIONS`. `targets` are labels or probabilities."""
+    kind, flip = name.removesuffix("-no-flip"), not name.endswith("-no-flip")
+    if kind == "cutmix":
+        return warp_cutmix(images, targets if targets.ndim == 2 else F.one_hot(targets, classes).to(images), flip=flip)
+    if kind == "dsa":
+        return draw_dsa(images.shape[1:], len(images), flip=flip)(images), targets
+    return images if kind == "none" else crop_scale_rotate(images), targets

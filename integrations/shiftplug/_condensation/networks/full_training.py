@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.kernels import with_cpu_kernels
 from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.networks.augment import augment_batch
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.paper import convnet
 from shiftplug._condensation.networks.training import shuffled_batches, train_step
@@ -55,8 +55,9 @@ def train_on_all(
     epochs: int,
     seeds: tuple[int, ...],
     progress: Progress,
-    augment: Callable[[Tensor], Tensor] | None = None,
+    augment: str = "none",
     resumable: Resumable | None = None,
+    amp: bool = False,
 ) -> Tensor:
     """Train on every image, and return how often each turned from right to wrong, in the order of `data.mixed`."""
     count, total, device = sum(data.counts), steps_on_all(data, epochs), next(network.parameters()).device
@@ -73,8 +74,8 @@ def train_on_all(
                 continue
             images, labels = data.mixed(rows)
             with seeded(*seeds, epoch, step, device=device):
-                images = normalize(images, data.mean, data.std)
-                logits = train_step(network, optimizer, augment(images) if augment else images, labels, Backprop())
+                batch = augment_batch(augment, normalize(images, data.mean, data.std), labels, len(data))
+                logits = train_step(network, optimizer, *batch, Backprop(amp=amp))
             now = (logits.argmax(1) == labels).cpu()
             forgotten[rows] += right[rows] & ~now
             right[rows] = now

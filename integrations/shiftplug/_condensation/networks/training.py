@@ -10,12 +10,17 @@ from shiftplug._condensation.networks.backprop import Backprop, trainable
 from shiftplug._models.norm_layers import batch_norms
 
 
+def batch_sizes(network: nn.Module, count: int, batch_size: int) -> list[int]:
+    """Of an epoch. BatchNorm cannot train on one image, so that joins the batch before it."""
+    sizes = [min(batch_size, count - start) for start in range(0, count, batch_size)]
+    if count > batch_size > 1 == sizes[-1] and batch_norms(network):
+        sizes[-2:] = [batch_size + 1]
+    return sizes
+
+
 def shuffled_batches(network: nn.Module, count: int, batch_size: int) -> list[Tensor]:
-    """The rows of each batch of an epoch. BatchNorm cannot train on one image, so that joins the batch before it."""
-    batches = list(torch.randperm(count).split(batch_size))
-    if count > batch_size > 1 == len(batches[-1]) and batch_norms(network):
-        batches[-2:] = [torch.cat(batches[-2:])]
-    return batches
+    """The rows of each batch of an epoch."""
+    return list(torch.randperm(count).split(batch_sizes(network, count, batch_size)))
 
 
 def train_step(

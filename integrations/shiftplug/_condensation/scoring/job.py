@@ -7,7 +7,7 @@ from typing import Any
 
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
 from shiftplug._condensation.scoring.pretrained.runs import BackboneRun
-from shiftplug._condensation.scoring.score import ScoringRun
+from shiftplug._condensation.scoring.runs import ScoringRun
 from shiftplug._condensation.scoring.trainers import SetTrainer
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.files import Numbers, read_sets
@@ -48,7 +48,7 @@ def run_all(
 ) -> Iterator[tuple[str, Score, bool]]:
     """Each run's name, its score, and whether that came from the cache."""
     on_sets = (run for run in runs if isinstance(run, ScoringRun) and isinstance(run.trainer, SetTrainer))
-    if len({run.config.augment for run in on_sets}) > 1:
+    if len({run.config.recipe.augment for run in on_sets}) > 1:
         warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
     for run in runs:
         name = f"{run.record.get('file', 'the whole set')} on {run.network}"

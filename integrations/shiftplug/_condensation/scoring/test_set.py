@@ -7,7 +7,6 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.scoring.classes import as_outputs
 from shiftplug._condensation.stored_images import decode_rows
@@ -16,18 +15,21 @@ from shiftplug._core.provenance import DataOrigin
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
 from shiftplug._data.disk_array import in_pieces, piece_rows
-from shiftplug._data.image_set import ImageSet, Moments, as_float
+from shiftplug._data.image_set import ImageSet, as_float
+
+
+def read_like_set(real: ImageSet, shape: Sequence[int], resized: bool) -> ImageSet:
+    """Image files are read at `shape` (C, H, W). Arrays are resized only if the set's own data was `resized`."""
+    if real.fits_any_shape or resized:
+        return real.with_preprocessing(replace(real.preprocessing, size=(shape[1], shape[2]), channels=shape[0]))
+    return real
 
 
 class TestSet:
-    """Up to `limit` images of `real`, for networks that take `shape` (C, H, W).
-
-    Image files are read at that shape. Arrays are resized only if the training data was `resized`.
-    """
+    """Up to `limit` images of `real`, for networks that take `shape` (C, H, W)."""
 
     def __init__(self, real: ImageSet, shape: Sequence[int], resized: bool, limit: int | None, seed: int) -> None:
-        if real.fits_any_shape or resized:
-            real = real.with_preprocessing(replace(real.preprocessing, size=(shape[1], shape[2]), channels=shape[0]))
+        real = read_like_set(real, shape, resized)
         with seeded(seed, 0):
             rows = real.order()[:limit].sort().values
             self.stored, self.rows = decode_rows(real, rows)
@@ -48,10 +50,12 @@ class TestSet:
     def is_training_data(self, sha256: str | None, outputs: Tensor) -> bool:
         return sha256 == fingerprint(in_pieces(self.stored, self.rows[outputs.argsort(stable=True)]))
 
-    def accuracy(self, network: nn.Module, outputs: Tensor, moments: Moments, tick: Callable[[], None]) -> float:
+    def accuracy(
+        self, network: nn.Module, outputs: Tensor, preprocess: Callable[[Tensor], Tensor], tick: Callable[[], None]
+    ) -> float:
         device, predicted = next(network.parameters()).device, []
         for piece in in_pieces(self.stored, self.rows):
-            images = normalize(as_float(piece.to(device)), *moments)
+            images = preprocess(as_float(piece.to(device)))
             predicted.append(Backprop().logits(network.eval(), images).argmax(1))
             tick()
         return 100 * int((torch.cat(predicted).cpu() == outputs).sum()) / len(outputs)

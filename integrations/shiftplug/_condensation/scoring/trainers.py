@@ -1,42 +1,31 @@
 """What a scored network is trained on: a condensed set, or all the real data."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.architectures import Arch
-from shiftplug._condensation.networks.augment import crop_scale_rotate, draw_dsa, may_flip
+from shiftplug._condensation.networks.augment import may_flip
 from shiftplug._condensation.networks.backprop import Backprop
-from shiftplug._condensation.networks.full_training import (
-    BATCH_SIZE,
-    SGD,
-    cached_convnet,
-    check_trained,
-    set_learning_rate,
-    steps_on_all,
-    train_on_all,
-)
-from shiftplug._condensation.networks.training import train_epoch
+from shiftplug._condensation.networks.full_training import cached_convnet, check_trained, steps_on_all, train_on_all
+from shiftplug._condensation.networks.training import train_step
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._condensation.scoring.training_sets import full_data_record, set_record
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.plugins.legacy import with_declarations
+from shiftplug._condensation.training.recipe import Recipe, recipe_of, with_flip
+from shiftplug._condensation.training.training import Training
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import json_safe
 from shiftplug._data.image_set import ImageSet
 
-AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor] | None] = {
-    "none": None,
-    "crop-scale-rotate": crop_scale_rotate,
-    "dsa": lambda images: draw_dsa(images.shape[1:], len(images))(images),
-    "dsa-no-flip": lambda images: draw_dsa(images.shape[1:], len(images), flip=False)(images),
-}
+Trained = tuple[nn.Module, Callable[[Tensor], Tensor]]  # a network, and what its test images need
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,50 +34,47 @@ class TrainingConfig:
 
     arch: Arch
     fresh: Callable[[], nn.Module]
-    augment: str
-    epochs: int
+    protocol: str
+    recipe: Recipe
+    amp: bool
     seed: int
     device: torch.device
 
 
 class SetTrainer:
     def __init__(self, small: CondensedSet) -> None:
-        present, self.labels = small.labels.unique(return_inverse=True)
-        self.classes, self.present, self.moments = small.classes, present.tolist(), (small.mean, small.std)
-        self.images, self.shape = small.images, tuple(small.images.shape[1:])
+        self.small, self.classes, self.present = small, small.classes, small.labels.unique().tolist()
+        self.moments, self.shape = (small.mean, small.std), tuple(small.images.shape[1:])
         self.record = set_record(small)
 
-    def protocol(self, augment: str | None, epochs: int | None, test_source: str) -> tuple[str, int]:
-        """The augmentation and the epochs; where they are left out, the papers'."""
-        hints = with_declarations(self.record)["training"]
-        if augment is None:
-            mnist = "mnist" in (test_source, self.record.get("data", {}).get("source"))
-            augment = hints.get("augment", "crop-scale-rotate" if mnist else "none")
-            if augment not in AUGMENTATIONS:
-                raise ShiftplugError(f"the set asks for the unknown augmentation {augment!r}; choose one with augment")
-        if augment == "dsa" and not hints.get("flip", may_flip(self.classes)):
-            augment = "dsa-no-flip"
-        return augment, epochs or (300 if augment == "none" else 1000)
+    def recipe(self, protocol: str, augment: str | None, epochs: int | None, test_source: str) -> Recipe:
+        return recipe_of(self.small, protocol, augment, epochs, test_source)
 
-    def steps(self, epochs: int) -> int:
-        return epochs
+    def steps(self, recipe: Recipe) -> int:
+        return recipe.epochs
 
-    def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> nn.Module:
-        images, labels = normalize(self.images, *self.moments).to(config.device), self.labels.to(config.device)
-        how: dict[str, Any] = {
-            "batch_size": BATCH_SIZE,
-            "augment": AUGMENTATIONS[config.augment],
-            "backprop": Backprop(),
-        }
+    def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> Trained:
+        recipe, seen = config.recipe, 0
+        training = Training(self._renumbered(), protocol=config.protocol, augment=recipe.augment, epochs=recipe.epochs)
         with seeded(config.seed, 1, index, device=config.device):
-            network = config.fresh().to(config.device)
-            optimizer = torch.optim.SGD(network.parameters(), **SGD)
-            for epoch in range(config.epochs):
-                set_learning_rate(optimizer, epoch, config.epochs)
-                train_epoch(network, optimizer, images, labels, **how)
-                progress(epoch + 1)
+            network = config.fresh().to(config.device).train()
+            optimizer, schedule = training.optimizer(network)
+            for inputs, targets in training.batches(network):
+                train_step(network, optimizer, inputs, targets, Backprop(amp=config.amp))
+                schedule.step()
+                if (seen := seen + len(inputs)) % len(self.small) == 0:
+                    progress(seen // len(self.small))
         check_trained(network, f"{json_safe(config.arch)} on the set")
-        return network
+        return network, training.preprocess
+
+    def _renumbered(self) -> CondensedSet:
+        """The set with only the classes that it has images of, since the network has no other outputs."""
+        small = copy.copy(self.small)
+        present, small.labels = small.labels.unique(return_inverse=True)
+        small.classes = [f"class {label}" for label in self.present]  # not digits: flipping has been settled
+        if small.soft_labels is not None:
+            small.soft_labels = F.normalize(small.soft_labels[:, present], p=1)
+        return small
 
 
 class FullDataTrainer:
@@ -98,18 +84,19 @@ class FullDataTrainer:
         self.moments, self.shape = (data.mean, data.std), tuple(data.shape)
         self.record = full_data_record(real, data.sha256)
 
-    def protocol(self, augment: str | None, epochs: int | None, test_source: str) -> tuple[str, int]:
-        no_flip = augment == "dsa" and not may_flip(self.classes)
-        return "dsa-no-flip" if no_flip else augment or "none", epochs or FULL_DATA_EPOCHS
+    def recipe(self, protocol: str, augment: str | None, epochs: int | None, test_source: str) -> Recipe:
+        return Recipe(augment=with_flip(augment or "none", may_flip(self.classes)), epochs=epochs or FULL_DATA_EPOCHS)
 
-    def steps(self, epochs: int) -> int:
-        return steps_on_all(self.data, epochs)
+    def steps(self, recipe: Recipe) -> int:
+        return steps_on_all(self.data, recipe.epochs)
 
-    def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> nn.Module:
-        data, seeds = self.data.to(config.device), (config.seed, 1, index)
-        if (config.arch, config.augment, index) == ("convnet", "none", 0):  # the very network that the coresets use
-            return cached_convnet(data, config.epochs, config.seed, config.device, lambda done, _: progress(done))[0]
-        with seeded(*seeds):
-            network = config.fresh().to(config.device)
-        train_on_all(network, data, config.epochs, seeds, lambda done, _: progress(done), AUGMENTATIONS[config.augment])
-        return network
+    def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> Trained:
+        data, seeds, recipe = self.data.to(config.device), (config.seed, 1, index), config.recipe
+        network: nn.Module
+        if (config.arch, recipe.augment, config.amp, index) == ("convnet", "none", False, 0):  # as the coresets use
+            network, _ = cached_convnet(data, recipe.epochs, config.seed, config.device, lambda done, _: progress(done))
+        else:
+            with seeded(*seeds):
+                network = config.fresh().to(config.device)
+            train_on_all(network, data, recipe.epochs, seeds, lambda n, _: progress(n), recipe.augment, amp=config.amp)
+        return network, partial(normalize, mean=data.mean, std=data.std)

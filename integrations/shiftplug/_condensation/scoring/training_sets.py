@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.contents import training_tensors
 from shiftplug._condensation.sets.folder_export import safe_name
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_memory
@@ -55,7 +56,8 @@ def _as_exported(found: ImageSet, test_classes: Sequence[str]) -> tuple[torch.Te
 
 def set_record(small: CondensedSet) -> SetRecord:
     made = {key: value for key, value in small.provenance.items() if key != "loss"}
-    sha256, classes = fingerprint([small.images, small.labels]), len(small.labels.unique())
+    sha256 = fingerprint([small.images, small.labels, *training_tensors(small).values()])
+    classes = len(small.labels.unique())
     return cast(SetRecord, made) | SetRecord(images=len(small), classes=classes, sha256=sha256, packed=small.packed)
 
 

@@ -11,13 +11,20 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shiftplug._condensation.moments import channel_moments
-from shiftplug._condensation.sets.contents import SetContents, fields_of
+from shiftplug._condensation.sets.contents import (
+    SetContents,
+    fields_of,
+    has_own_training,
+    training_tensors,
+    warn_of_unused_training,
+)
 from shiftplug._condensation.sets.dc_file import write_dc_file
 from shiftplug._condensation.sets.files import FORMAT, read_sets
 from shiftplug._condensation.sets.folder_export import write_folder_export
 from shiftplug._condensation.sets.npz_export import write_npz_export
 from shiftplug._condensation.sets.originals_export import copy_originals
 from shiftplug._condensation.sets.packing import unpack
+from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.limits import check_memory
@@ -39,6 +46,8 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         provenance: What made the set.
         packed: Each image given is a slot that holds four half-size ones. `slots` keeps those, and is what is saved.
             `images`, `labels` and the Dataset's items are the unpacked ones, four times as many.
+        whitening: What a network's input needs after it is normalised, in training and in use. `Training` applies it.
+        soft_labels: Probabilities (images, classes) to train on in place of `labels`, for each unpacked image.
 
     Example:
         >>> shiftplug.CondensedSet(images[:3], [0, 1, 2], ["ant", "bee", "cat"]).save("small.safetensors")
@@ -56,6 +65,8 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         std: Sequence[float] | None = None,
         provenance: dict[str, Any] | None = None,
         packed: bool = False,
+        whitening: Whitening | None = None,
+        soft_labels: Tensor | None = None,
     ) -> None:
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
             raise ShiftplugError("a condensed set's images must be a non-empty float NCHW tensor")
@@ -79,6 +90,10 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         if not (len(self.mean) == len(self.std) == images.shape[1] and finite and min(self.std) > 0):
             raise ShiftplugError("a condensed set needs a finite mean and a positive std for each channel")
         self.provenance = dict(provenance or {})
+        if not (whitening is None or (isinstance(whitening, Whitening) and whitening.gains.shape == images.shape[1:])):
+            raise ShiftplugError("a condensed set's whitening must be a Whitening for images of its own shape")
+        self.whitening = whitening
+        self.soft_labels = None if soft_labels is None else _probabilities(soft_labels, len(self), len(self.classes))
 
     @property
     def slots(self) -> Tensor:
@@ -104,7 +119,10 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
     def normalized(
         self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The images as a network takes them, and their labels. Left out, `mean` and `std` are the real data's."""
+        """The images as a network takes them, and their labels. Left out, `mean` and `std` are the real data's.
+
+        They are not whitened: see `Training`.
+        """
         shift = torch.as_tensor(self.mean if mean is None else mean).float().view(-1, 1, 1)
         scale = torch.as_tensor(self.std if std is None else std).float().view(-1, 1, 1)
         if not ({len(shift), len(scale)} <= {1, len(self.mean)} and scale.min() > 0):
@@ -114,7 +132,8 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
     def save(self, path: PathLike) -> None:
         """Write a safetensors file to `path`. An existing one is replaced only once the new one is whole."""
         name, version = ("slots", 2) if self.packed else ("images", 1)
-        write_tensors(path, FORMAT, version, {name: self.slots, "labels": self.slot_labels}, fields_of(self))
+        tensors = {name: self.slots, "labels": self.slot_labels} | training_tensors(self)
+        write_tensors(path, FORMAT, 3 if has_own_training(self) else version, tensors, fields_of(self))
 
     def export(self, path: PathLike, format: str, *, data: PathLike | None = None) -> None:
         """Write the set to `path`, unpacked, for other tools. `format` is "imagefolder", "npz", "dc" or "originals".
@@ -129,6 +148,7 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
             raise ShiftplugError(f"data is only for the format originals; leave it out for {format}")
         else:
             _EXPORTS[format](self, Path(path))
+            warn_of_unused_training(self, "other tools")
 
     @classmethod
     def load(
@@ -151,3 +171,12 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         if (index := whole_number("index", index or 0, least=0)) >= len(sets):
             raise ShiftplugError(f"{path} has no set {index}; the last is {len(sets) - 1}")
         return sets[index]
+
+
+def _probabilities(given: Tensor, images: int, classes: int) -> Tensor:
+    if not (isinstance(given, Tensor) and given.is_floating_point() and given.shape == (images, classes)):
+        raise ShiftplugError(f"the soft labels of {images} images in {classes} classes must be floats of that shape")
+    rows = given.detach().to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if not (rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 1e-3):
+        raise ShiftplugError("each image's soft label must be probabilities that sum to 1")
+    return rows

@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from shiftplug._condensation.moments import normalize
-from shiftplug._condensation.sets.contents import SetContents, fields_of
+from shiftplug._condensation.sets.contents import (
+    SetContents,
+    fields_of,
+    has_own_training,
+    training_arguments,
+    training_tensors,
+)
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version
 from shiftplug._core.files import write_atomically
 from shiftplug._core.limits import check_memory
@@ -25,7 +31,7 @@ from shiftplug._data.readers.named import NAMED_SETS
 from shiftplug._models.checkpoints.unpickling import load_torch_file
 
 FORMAT = "shiftplug.dc-export"
-VERSION = 1
+VERSION = 2  # is for a set with a training of its own; others are written as version 1
 
 _DATA = {torchvision_name.lower(): (name, mean, std) for name, (torchvision_name, mean, std) in NAMED_SETS.items()} | {
     "tinyimagenet": ("tiny-imagenet", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -41,11 +47,12 @@ def usual_name(small: SetContents) -> str:
 
 
 def write_dc_file(small: SetContents, path: Path) -> None:
-    own = {"format": FORMAT, "version": VERSION} | fields_of(small)
+    own = {"format": FORMAT, "version": VERSION if has_own_training(small) else 1} | fields_of(small)
     content = {
         "data": [[normalize(small.images, small.mean, small.std), small.labels.clone()]],
         "accs_all_exps": {},
         "shiftplug": json.dumps(json_safe(own)),
+        **training_tensors(small),
     }
     torch.save(content, buffer := io.BytesIO())
     write_atomically(path, buffer.getvalue())
@@ -71,7 +78,7 @@ def read_dc_file(content: Any, path: Path) -> tuple[list[tuple[Tensor, Tensor]],
         return list(sets), _from_name(path)
     own = json.loads(content["shiftplug"])
     check_version(own["version"], VERSION)
-    return list(sets), {key: own[key] for key in ("classes", "mean", "std", "provenance")}
+    return list(sets), {key: own[key] for key in ("classes", "mean", "std", "provenance")} | training_arguments(content)
 
 
 def _is_set(pair: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from shiftplug._condensation.paths import base_name
-from shiftplug._condensation.sets.contents import FIELDS, SetContents
+from shiftplug._condensation.sets.contents import FIELDS, SetContents, training_arguments
 from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, usual_name
 from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
@@ -19,7 +19,8 @@ T = TypeVar("T")
 Numbers = Sequence[float] | None
 
 FORMAT = "shiftplug.condensed-set"
-VERSION = 2  # has packed sets. Others are still written as version 1, which every release reads.
+# 2 has packed sets, and 3 a training of their own. A set is written in the oldest version that can hold it.
+VERSION = 3
 
 _KINDS = (
     "give a .safetensors that condense wrote, an .npz or .pt that export wrote, the DC authors' res_*.pt, "
@@ -58,12 +59,14 @@ def _read_any(
             with open_npz(file) as archive:
                 if not is_npz_export(archive):
                     raise WrongKindOfFile("it is an .npz that export did not write; load_data reads those")
-                return [build(**read_npz_export(archive))]
+                names = [name for name in archive if name.startswith(("whitening_", "soft_labels"))]
+                more = training_arguments({name: torch.from_numpy(archive[name]) for name in names})
+                return [build(**read_npz_export(archive), **more)]
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         raise ShiftplugError(f"cannot read {path} as a condensed set: {describe_error(error)}") from error
     with read_tensors(path, FORMAT, VERSION, FIELDS) as (tensors, fields):
-        packed = "slots" in tensors
-        return [build(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed)]
+        packed, more = "slots" in tensors, training_arguments(tensors)
+        return [build(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed, **more)]
 
 
 def _from_pytorch_file(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shiftplug._condensation.sets.contents import SetContents, fields_of
+from shiftplug._condensation.sets.contents import SetContents, fields_of, has_own_training, training_tensors
 from shiftplug._core.files import write_atomically
 from shiftplug._core.records import json_safe
 from shiftplug._core.text import printable
@@ -18,13 +18,14 @@ def write_npz_export(small: SetContents, path: Path) -> None:
     arrays: dict[str, Any] = fields_of(small) | {"provenance": json.dumps(json_safe(small.provenance))}
     # NumPy would drop a NUL from the end of a name.
     arrays["classes"] = [printable(name) if name.endswith("\0") else name for name in small.classes]
+    arrays |= {name: tensor.numpy() for name, tensor in training_tensors(small).items()}
     buffer = io.BytesIO()
     np.savez(
         buffer,
         images=small.images.numpy(),
         labels=small.labels.numpy(),
         format=EXPORT_FORMAT,
-        version=EXPORT_VERSION,
+        version=EXPORT_VERSION if has_own_training(small) else 1,
         **arrays,
     )
     write_atomically(path, buffer.getvalue())

@@ -18,7 +18,7 @@ from shiftplug._core.limits import check_memory
 
 # What marks an .npz that a condensed set was exported as
 EXPORT_FORMAT = "shiftplug.npz-export"
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2  # is for a set with a training of its own; others are written as version 1
 
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether it is in Fortran order, and the type
 
