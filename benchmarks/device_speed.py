@@ -25,6 +25,7 @@ PROVIDERS = {
     "dc on resnet18": ("dc", {"arch": "resnet18"}),
     "dsa": ("dsa", {}),
     "dc-fast": ("dc-fast", {"outer": 1}),
+    "dc-plus": ("dc-plus", {}),
     "dc-pretrained, at 224 pixels": ("dc-pretrained", {"real_images": 2, "view_images": 2}),
 }
 

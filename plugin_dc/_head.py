@@ -1,6 +1,7 @@
 """The distance between the last layer's real and synthetic gradients, before and after that layer is trained.
 
-Its gradient is features' x error, so the rest of the network needs no second derivative.
+Its gradient is features' x error, so the rest of the network needs no second derivative. Weights are
+(classes, width), since a product with the long side last is several times quicker.
 """
 
 from collections.abc import Callable
@@ -10,26 +11,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Total = Callable[[Tensor], Tensor]
+
 _SHARPNESS = 10  # turns the least-squares outputs, which differ by 1 at most, into logits
 
 
 class RealBatch(NamedTuple):
-    """A real batch as the last layer sees it. Every class counts alike, whatever its size."""
+    """A real batch as the last layer sees it. Every class counts alike, whatever its size.
+
+    Where processes share the batch, the first three fields have only this one's images.
+    """
 
     features: Tensor  # (images, width), in units of `unit`
     classes: Tensor  # (images, classes), one-hot
     shares: Tensor  # (images,), summing to 1
     means: Tensor  # (classes, width)
     unit: Tensor  # the features' root-mean-square distance from their mean, so that no option depends on the network
+    total: Total
 
     @classmethod
-    def of(cls, features: Tensor, labels: Tensor) -> "RealBatch":
-        classes = F.one_hot(labels).to(features)
-        within = classes / classes.sum(0)
-        shares = within.mean(1)
-        unit = (shares @ (features - shares @ features).square().sum(1)).sqrt()
-        unit = unit.clamp(min=1e-2 * features.norm(dim=1).mean() + 1e-8)  # all the images may be alike
-        return cls(features / unit, classes, shares, within.T @ features / unit, unit)
+    def of(
+        cls, features: Tensor, labels: Tensor, counts: Tensor | None = None, total: Total = torch.clone
+    ) -> "RealBatch":
+        """`counts` are each class's images in all the processes, and `total` sums over those."""
+        classes = F.one_hot(labels, -1 if counts is None else len(counts)).to(features)
+        within = classes / (classes.sum(0) if counts is None else counts.to(features))
+        shares, means = within.mean(1), total(within.T @ features)
+        distances, lengths = (features - means.mean(0)).norm(dim=1), features.norm(dim=1)
+        spread, length = total(torch.stack([shares @ distances.square(), shares @ lengths]))
+        unit = spread.sqrt().clamp(min=1e-2 * length + 1e-8)  # all the images may be alike
+        return cls(features / unit, classes, shares, means / unit, unit, total)
+
+    def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The cross-entropy of the last layer `weights` (classes, width), and its gradient."""
+        log_p = F.log_softmax(self.features @ weights.T, dim=1)
+        gradient = (self.shares[:, None] * (log_p.exp() - self.classes)).T @ self.features
+        both = self.total(torch.cat([gradient.flatten(), -self.shares[None] @ (log_p * self.classes).sum(1)]))
+        return both[-1], both[:-1].view(weights.shape)
 
 
 def weighted_distance(
@@ -57,16 +75,30 @@ def trained_distance(synthetic: Tensor, real: RealBatch, ridge: float) -> tuple[
     targets = torch.eye(classes).to(features).repeat_interleave(each, dim=0) - 1 / classes
     with torch.no_grad():
         inverse = _inverse_hessian(features.detach(), ridge)
-        weights = inverse(features.T @ targets)
-        log_p = F.log_softmax(_SHARPNESS * real.features @ weights, dim=1)
-        g_real = real.features.T @ (_SHARPNESS * real.shares[:, None] * (log_p.exp() - real.classes))
-    g_syn = features.T @ (features @ weights - targets) + ridge * weights
-    difference = g_syn - g_real
-    return (difference * inverse(difference)).sum() / 2, -real.shares @ (log_p * real.classes).sum(1)
+        weights = inverse(targets.T @ features)
+        real_loss, slope = real.loss_and_gradient(_SHARPNESS * weights)
+    g_syn = _ridge_gradient(weights, features, targets, ridge)
+    difference = g_syn - _SHARPNESS * slope
+    return (difference * inverse(difference)).sum() / 2, real_loss
+
+
+def ridge_weights(features: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    """The last layer (classes, width) that least squares trains, differentiable in `features` and `targets`.
+
+    The gradient goes through one Newton step from the solution. That moves nothing, and is exact at far less cost.
+    """
+    with torch.no_grad():
+        inverse = _inverse_hessian(features.detach(), ridge)
+        weights = inverse(targets.T @ features)
+    return weights - inverse(_ridge_gradient(weights, features, targets, ridge))
+
+
+def _ridge_gradient(weights: Tensor, features: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    return (features @ weights.T - targets).T @ features + ridge * weights
 
 
 def _inverse_hessian(features: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
-    """Multiplies by (F'F + ridge I)^-1. With fewer images than features, Woodbury's identity is the smaller solve."""
+    """Multiplies rows by (F'F + ridge I)^-1. With fewer images than features, Woodbury's identity solves less."""
     device = features.device if features.is_cuda else torch.device("cpu")  # other accelerators may have no float64
     precise, few = features.to(device).double(), len(features) < features.shape[1]  # the identity subtracts near equals
     gram = precise @ precise.T if few else precise.T @ precise
@@ -75,7 +107,7 @@ def _inverse_hessian(features: Tensor, ridge: float) -> Callable[[Tensor], Tenso
 
     def inverse(x: Tensor) -> Tensor:
         y = x.to(device).double()
-        y = (y - precise.T @ (precise @ y).cholesky_solve(factor)) / ridge if few else y.cholesky_solve(factor)
+        y = (y - (precise @ y.T).cholesky_solve(factor).T @ precise) / ridge if few else y.T.cholesky_solve(factor).T
         return y.to(x.dtype).to(x.device)
 
     return inverse

@@ -49,13 +49,15 @@ def learn(
     *,
     earlier_steps: int = 0,
     earlier_state: Mapping[str, Tensor] | None = None,
+    lasting_state: Mapping[str, Any] | None = None,
 ) -> list[float]:
     """Take `outer` steps of `synthetic` on each of `iterations` networks. Returns the losses, as means over classes.
 
     A provider that kept work of its own before the loop gives its steps, and what the checkpoint must go on holding.
+    `lasting_state` is what the recipe itself carries from one iteration to the next.
     """
     losses = torch.zeros(min(iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
-    run_state: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses}
+    run_state: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses, **(lasting_state or {})}
     done = run.restore(**run_state) - earlier_steps if run.restore() > earlier_steps else 0
     run_state |= earlier_state or {}
     total = iterations * outer
@@ -97,6 +99,6 @@ def _warn_of_runaway(recipe: Recipe, synthetic: Tensor, iteration: int) -> bool:
 
 
 def _check_finite(tensors: list[Tensor], iteration: int, step: int, remedy: str, run: Run) -> None:
-    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+    if not torch.stack([tensor.detach().sum() for tensor in tensors]).isfinite().all():
         kept = f"; {run.checkpoint} has the last good state" if run.checkpoint and iteration + step > 2 else ""
         raise ShiftplugError(f"matching diverged at iteration {iteration}, step {step}; {remedy}{kept}")

@@ -74,6 +74,7 @@ def _files(run, cache, monkeypatch):
         "cli.md",
         "benchmark.md",
         "dc-fast.md",
+        "dc-plus.md",
         "dc-pretrained.md",
         "scoring.md",
         "compare.md",
@@ -160,6 +161,12 @@ def test_the_python_page_evaluates_resumes_and_scores(python_of, capsys):
     assert len(left.report.errors) == left.method.batches == 15  # a batch of each corruption, saved and loaded
     assert (len(left.result.accuracies), left.result.provenance["set"]["data"]["source"]) == (3, "mnist")
     assert all(f"{figure:.1f}" in printed for figure in (left.report.mean_error, left.result.accuracy))
+
+
+def test_the_dc_plus_page_trains_a_network_in_its_own_loop(python_of, monkeypatch):
+    monkeypatch.setattr(shiftplug, "Training", functools.partial(shiftplug.Training, epochs=2))
+    left = python_of("dc-plus.md")
+    assert (left.schedule.last_epoch, left.logits.shape) == (2, (len(left.images), 3))
 
 
 def test_the_compare_page_prints_its_verdict(python_of, capsys):

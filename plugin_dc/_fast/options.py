@@ -23,6 +23,7 @@ class FastOptions:
     trained: Annotated[float, Ge(0), "The weight of the match after it is trained"] = 1.0
     ridge: Annotated[float, Ge(1e-3), "The weight decay of that training"] = 0.3
     smooth: Annotated[float, Ge(0), "The weight of the images' total variation"] = 1.0
+    amp: Annotated[bool | None, "Take real features in bfloat16; left out, where that suits the CPU"] = None
 
     def __post_init__(self) -> None:
         if not (self.untrained or self.trained):

@@ -9,8 +9,8 @@ from plugin_dc._fast.options import FastOptions, iterations_for
 from plugin_dc._fast.recipe import FastRecipe
 from plugin_dc._fast.start import first_images
 from plugin_dc._loop import learn
-from plugin_dc._real_data import check_classes
-from shiftplug import ClassImages, CondensedSet, Run, ShiftplugError
+from plugin_dc._real_data import check_classes, check_packable
+from shiftplug import ClassImages, CondensedSet, Run
 from shiftplug.toolkit import check_options, denormalize, network_factory, seeded
 
 
@@ -18,8 +18,8 @@ def dc_fast(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     """Learn `ipc` images a class on which a narrow network's last layer has the real images' gradients."""
     checked = check_options(FastOptions, options)
     check_classes(data)
-    if checked.pack and min(data.shape[1:]) < 2:
-        raise ShiftplugError("pack needs images of 2 x 2 pixels or more")
+    if checked.pack:
+        check_packable(data)
     run.if_out_of_memory("lower real_batch, or choose a smaller arch")
     data = data.to(run.device)
     fresh = network_factory(checked.arch, data.shape, len(data))
@@ -41,5 +41,6 @@ def dc_fast(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
 
     images = denormalize(synthetic.flatten(0, 1), data.mean, data.std)
     labels = torch.arange(len(data)).repeat_interleave(ipc)
-    record = {"options": {"iterations": iterations}, "loss": losses, "loss_iterations": iterations}
+    record: dict[str, Any] = {"options": {"iterations": iterations, "amp": recipe.features.amp}}
+    record |= {"loss": losses, "loss_iterations": iterations}
     return CondensedSet(images, labels, packed=checked.pack, provenance=record)

@@ -1,22 +1,19 @@
 """What `dc-fast` does at each place in the loop."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from plugin_dc._fast.options import FastOptions
-from plugin_dc._head import RealBatch, weighted_distance
+from plugin_dc._features import Features
+from plugin_dc._head import weighted_distance
 from plugin_dc._loop import cosine_rate
 from plugin_dc._real_data import freeze_norms
 from shiftplug import ClassImages, Run
-from shiftplug.toolkit import Backprop, normalize, unpack
-
-_GRAPH_PIXELS = 2**18  # whose activations are held at once; more than that are computed twice
+from shiftplug.toolkit import normalize, unpack
 
 
 class FastRecipe:
@@ -26,39 +23,24 @@ class FastRecipe:
 
     def __init__(self, data: ClassImages, fresh: Callable[[], nn.Module], options: FastOptions, run: Run) -> None:
         self.data, self.fresh, self.options, self.run = data, fresh, options, run
-        self.own = torch.tensor(run.share(len(data)), dtype=torch.long, device=run.device)
-        self.piece = max(1, _GRAPH_PIXELS // (data.shape[1] * data.shape[2]))
-        self.width = Backprop().features(fresh().eval(), torch.zeros(2, *data.shape)).shape[1]
+        self.features = Features(data, fresh(), run, options.amp)
 
-    @torch.no_grad()
     def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
-        data, network = self.data, self.fresh().to(self.run.device)
-        freeze_norms(network, data)
-        # Every process draws for every class, so that a class's draws do not depend on who has it.
-        starts = torch.tensor([0, *data.counts]).cumsum(0)
-        rows = [
-            starts[label] + torch.randperm(count)[: self.options.real_batch] for label, count in enumerate(data.counts)
-        ]
-        labels = torch.repeat_interleave(torch.tensor(list(map(len, rows)))).to(self.run.device)
-        features = torch.zeros(len(labels), self.width, device=self.run.device)
-        everyones = torch.cat(rows)
-        for places in self._pieces(torch.isin(labels, self.own).nonzero()[:, 0]):
-            images, _ = data.mixed(everyones[places.cpu()])
-            features[places] = Backprop().features(network, normalize(images, data.mean, data.std))
-        self.real = RealBatch.of(self.run.total(features), labels)
+        network = self.fresh().to(self.run.device).requires_grad_(False)
+        freeze_norms(network, self.data)
+        self.real = self.features.real(network, self.options.real_batch, self._read)
         return network, {}
 
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
-        options, slots = self.options, synthetic.detach().requires_grad_()
-        own = self._features(network, slots)
-        features = self.run.total(own.detach()).requires_grad_()  # the last layer is trained on all the classes
-        distance, head_loss = weighted_distance(features, self.real, options.untrained, options.trained, options.ridge)
-        (slope,) = torch.autograd.grad(distance, features)
-        gradient = torch.autograd.grad(own, slots, slope)[0] if len(self.own) else torch.zeros_like(slots)
-
+        options, real, slots = self.options, self.real, synthetic.detach().requires_grad_()
+        count = slots.shape[1] * (4 if options.pack else 1)
+        features, backward = self.features.synthetic(network, slots, self._unpacked, count)
+        distance, loss = weighted_distance(
+            features / real.unit, real, options.untrained, options.trained, options.ridge
+        )
+        gradient = backward(torch.autograd.grad(distance, features)[0])
         rough = options.smooth * variation(slots)
-        loss = head_loss + rough
-        return len(slots) * loss.detach(), self.run.total(gradient) + torch.autograd.grad(rough, slots)[0]
+        return len(slots) * (loss + rough).detach(), gradient + torch.autograd.grad(rough, slots)[0]
 
     def rate(self, progress: float) -> float:
         return cosine_rate(self.options.image_lr, progress)
@@ -66,22 +48,12 @@ class FastRecipe:
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """Only the last layer is trained, and `match` does that anew at each step."""
 
-    def _features(self, network: nn.Module, slots: Tensor) -> Tensor:
-        """(classes, images, width), with zeros for the classes of other processes."""
-        features = slots.new_zeros(len(slots), slots.shape[1] * (4 if self.options.pack else 1), self.width)
-        if not len(self.own):
-            return features
-        images = slots[self.own].flatten(0, 1)
-        if self.options.pack:
-            images = unpack(images.cpu()).to(slots.device)  # a resize's gradient on a GPU is not repeatable
-        forward: Callable[[Tensor], Tensor] = partial(Backprop().features, network)
-        if len(images) > self.piece:
-            forward = partial(checkpoint, forward, use_reentrant=False)
-        found = torch.cat([forward(piece) for piece in self._pieces(images)]) / self.real.unit
-        return features.index_put((self.own,), found.unflatten(0, (len(self.own), -1)))
+    def _read(self, rows: Tensor) -> Tensor:
+        return normalize(self.data.mixed(rows)[0], self.data.mean, self.data.std)
 
-    def _pieces(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.split(self.piece) if len(rows) else ()
+    def _unpacked(self, slots: Tensor) -> Tensor:
+        # A resize's gradient on a GPU is not repeatable.
+        return unpack(slots.cpu()).to(slots.device) if self.options.pack else slots
 
 
 def variation(images: Tensor) -> Tensor:

@@ -4,12 +4,11 @@ import math
 import warnings
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from plugin_dc._fast.options import FastOptions
 from shiftplug import ClassImages
-from shiftplug.toolkit import normalize
+from shiftplug.toolkit import normalize, pack
 
 _VALUES = 2**22  # of one class that k-means is given: 1,365 CIFAR images
 _JITTER = 0.01  # equal images would get equal gradients, and stay equal
@@ -23,7 +22,7 @@ def first_images(data: ClassImages, ipc: int, options: FastOptions) -> Tensor:
     for label in range(len(data)):
         size = count if options.init == "real" else max(4 * count, _VALUES // math.prod(data.shape))
         images = centres(normalize(data.sample(label, size).cpu(), data.mean, data.std), count)
-        found.append(packed(images) if options.pack else images)
+        found.append(pack(images) if options.pack else images)
     return torch.stack(found) + _JITTER * torch.randn(len(data), ipc, *data.shape)
 
 
@@ -41,11 +40,3 @@ def centres(images: Tensor, count: int) -> Tensor:
             clusters = torch.from_numpy(k_means.fit_predict(images.flatten(1).numpy()))
         images = torch.stack([images[clusters == each].mean(0) for each in clusters.unique()])
     return images[torch.arange(count) % len(images)]
-
-
-def packed(images: Tensor) -> Tensor:
-    """Each four images, shrunk into the quarters that `unpack` reads."""
-    height, width = images.shape[2:]
-    heights, widths = ((height + 1) // 2, height // 2), ((width + 1) // 2, width // 2)
-    small = [F.adaptive_avg_pool2d(images[at::4], (heights[at // 2], widths[at % 2])) for at in range(4)]
-    return torch.cat([torch.cat(small[:2], dim=3), torch.cat(small[2:], dim=3)], dim=2)

@@ -165,11 +165,12 @@ import json, sys
 import torch.distributed as dist
 import shiftplug
 from plugin_dc._published import recipe
-from shiftplug.toolkit import Backbone, tiny_backbone
+from shiftplug.toolkit import Backbone, Backprop, tiny_backbone
 from support import toy_data
 
 dist.init_process_group("gloo")
 labels, match, options = set(), recipe.image_gradients, json.loads(sys.argv[1])
+SHARED = json.loads(sys.argv[2])
 recipe.image_gradients = lambda network, pairs, **k: match(network, (labels.add(p.label) or p for p in pairs), **k)
 with shiftplug.sharded() as rank:
     for seed in (rank, 1):
@@ -182,8 +183,13 @@ with shiftplug.sharded() as rank:
     Backbone.embed = lambda self, images: embedded.append(len(images)) or embed(self, images)
     pretrained = {"ipc": 2, "iterations": 4, "backbone": tiny_backbone(), "device": "cpu"}
     shiftplug.provide("dc-pretrained", toy_data(), **pretrained).save(f"pretrained{rank}")
+    step, stepped = Backprop._by_autograd, []
+    Backprop._by_autograd = lambda self, net, x, *more: stepped.append(len(x)) or step(self, net, x, *more)
+    for name, more in SHARED.items():
+        shiftplug.provide(name, toy_data(), **more).save(f"{name}{rank}")
 print(sorted(labels))
 print(sum(embedded))
+print(sorted(set(stepped)))
 if rank == 0:  # outside the block, a process is on its own
     shiftplug.provide("dc-pretrained", toy_data(), **pretrained).save("pretrained-alone")
     shiftplug.provide("dsa", toy_data(), **options).save("alone")
@@ -198,7 +204,11 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
         free.bind(("127.0.0.1", 0))
         processes = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     processes |= {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path]), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", ON_TWO_MACHINES, json.dumps(options)]
+    shared = {
+        "dc": {"ipc": 3, "iterations": 1, "outer": 2, "inner": 2, "real_batch": 2, "device": "cpu"},
+        "dc-plus": {"ipc": 3, "iterations": 3, "networks": 2, "soft_labels": True, "image_lr": 1e-3, "device": "cpu"},
+    }
+    command = [sys.executable, "-c", ON_TWO_MACHINES, json.dumps(options), json.dumps(shared)]
     both = [
         subprocess.Popen(command, env=os.environ | processes | {"RANK": r}, stdout=subprocess.PIPE, text=True)
         for r in "01"
@@ -224,6 +234,12 @@ def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     one, other, alone = (CondensedSet.load(f"pretrained{name}").images for name in ("0", "1", "-alone"))
     assert_same(one, other)
     torch.testing.assert_close(one, alone, rtol=0, atol=1.01 / 255)
+
+    assert (first[4], second[4]) == ("[2, 5]", "[2, 4]")  # real batches, and their shares of nine synthetic images
+    for name, more in shared.items():
+        one, other = (CondensedSet.load(f"{name}{rank}").images for rank in "01")
+        assert_same(one, other)
+        torch.testing.assert_close(one, shiftplug.provide(name, toy_data(), **more).images, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def test_a_method_finds_there_the_masks_and_boxes_that_it_does_on_the_cpu(name, 
     [
         *((name, {}) for name in PROVIDERS),
         ("dc-fast", {"pack": True}),
+        ("dc-plus", {"pack": True, "soft_labels": True, "flip": True, "image_lr": 0.01}),
         ("dsa", {"batched": True, "arch": "mlp"}),
         ("central", {"backbone": "shiftplug.toolkit:tiny_backbone"}),
     ],
@@ -79,11 +80,18 @@ def test_a_provider_makes_the_set_there_that_it_does_on_the_cpu(name, options, f
     torch.testing.assert_close(there.images, here.images, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("augment", ["crop-scale-rotate", "dsa"])
+@pytest.mark.parametrize("augment", ["crop-scale-rotate", "dsa", "cutmix"])
 def test_a_set_is_scored_there(augment, fake):
     small = shiftplug.provide("random", toy_data(), ipc=2)
     here, there = (shiftplug.score(small, toy_data(3), augment=augment, epochs=6, device=on) for on in ("cpu", fake))
     assert there.accuracy == here.accuracy
+
+
+def test_a_set_is_scored_there_with_its_own_training_and_beside_random_images(fake):
+    small = shiftplug.provide("dc-plus", toy_data(), ipc=1, iterations=1, soft_labels=True)
+    how = {"epochs": 6, "random_from": toy_data()}
+    here, there = (shiftplug.score(small, toy_data(3), device=on, **how) for on in ("cpu", fake))
+    assert (there.accuracy, there.gain) == (here.accuracy, here.gain)
 
 
 @pytest.mark.parametrize("how", [{}, {"training": "fine-tune", "steps": 2}])

@@ -12,10 +12,10 @@ import shiftplug
 from plugin_dc._fast.contrast import with_real_contrast
 from plugin_dc._fast.options import FastOptions, iterations_for
 from plugin_dc._fast.recipe import FastRecipe, variation
-from plugin_dc._fast.start import centres, packed
+from plugin_dc._fast.start import centres
 from plugin_dc._head import RealBatch, trained_distance, untrained_distance
 from shiftplug import CondensedSet, ShiftplugError
-from shiftplug.toolkit import Backprop, build_network, network_factory, normalize, unpack
+from shiftplug.toolkit import Backprop, build_network, network_factory, normalize, pack, unpack
 from support import assert_same, toy_data
 
 
@@ -71,11 +71,11 @@ def test_variation_by_hand():
     assert variation(torch.tensor([[0.0, 0.01]])) == pytest.approx(0.01**2 / 2 / 0.02)
 
 
-@pytest.mark.parametrize(("pack", "graph_pixels"), [(False, 2**18), (True, 2**18), (True, 5 * 64)])
-def test_the_step_is_the_plain_one(pack, graph_pixels, device, monkeypatch):
-    monkeypatch.setattr("plugin_dc._fast.recipe._GRAPH_PIXELS", graph_pixels)
+@pytest.mark.parametrize(("packed", "graph_pixels"), [(False, 2**18), (True, 2**18), (True, 5 * 64)])
+def test_the_step_is_the_plain_one(packed, graph_pixels, device, monkeypatch):
+    monkeypatch.setattr("plugin_dc._features._GRAPH_PIXELS", graph_pixels)
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
-    on, o = torch.device(device), FastOptions(pack=pack, untrained=0.7, trained=1.3)
+    on, o = torch.device(device), FastOptions(pack=packed, untrained=0.7, trained=1.3)
     data = shiftplug.ClassImages(toy_data()).to(on)
     run = shiftplug.Run(seed=0, device=on, progress=print, checkpoint=None)
     steps = FastRecipe(data, network_factory(o.arch, data.shape, 3), o, run)
@@ -84,7 +84,7 @@ def test_the_step_is_the_plain_one(pack, graph_pixels, device, monkeypatch):
 
     images, labels = data.mixed(torch.arange(18))
     real = network[:-1](normalize(images, data.mean, data.std)).detach()
-    synthetic = network[:-1](unpack(slots.flatten(0, 1)) if pack else slots.flatten(0, 1)).unflatten(0, (3, -1))
+    synthetic = network[:-1](unpack(slots.flatten(0, 1)) if packed else slots.flatten(0, 1)).unflatten(0, (3, -1))
     unit = real.var(0, correction=0).sum().sqrt()
     real, synthetic = real / unit, synthetic / unit
     plain = 0.7 * (synthetic.mean(1) - real.view(3, 6, -1).mean(1)).square().sum() / 3 + o.smooth * variation(slots)
@@ -123,10 +123,10 @@ def test_it_matches_on_anybodys_network(arch):
     assert_same(again, once)
 
 
-@pytest.mark.parametrize("pack", [False, True])
-def test_blank_images_and_classes_of_one_image_stay_finite(pack):
-    small = fast((torch.zeros(3, 1, 6, 6), torch.tensor([0, 0, 1])), pack=pack)
-    assert small.labels.bincount().tolist() == [4 if pack else 1] * 2
+@pytest.mark.parametrize("packed", [False, True])
+def test_blank_images_and_classes_of_one_image_stay_finite(packed):
+    small = fast((torch.zeros(3, 1, 6, 6), torch.tensor([0, 0, 1])), pack=packed)
+    assert small.labels.bincount().tolist() == [4 if packed else 1] * 2
 
 
 @pytest.mark.parametrize(
@@ -153,13 +153,13 @@ def test_unpacking_by_hand():
 @given(st.integers(2, 9), st.integers(2, 9), st.integers(1, 3))
 def test_flat_images_survive_packing_in_their_order(height, width, slots):
     images = torch.randn(4 * slots, 2, 1, 1).expand(-1, -1, height, width)
-    assert packed(images).shape == (slots, 2, height, width)
-    torch.testing.assert_close(unpack(packed(images)), images)
+    assert pack(images).shape == (slots, 2, height, width)
+    torch.testing.assert_close(unpack(pack(images)), images)
 
 
 def test_a_packed_set_unpacks_itself_and_is_stored_packed(tmp_path):
     images, labels = toy_data(shape=(3, 32, 30))
-    small, plain = (fast((images, 2 * labels), ipc=2, pack=pack) for pack in (True, False))
+    small, plain = (fast((images, 2 * labels), ipc=2, pack=packed) for packed in (True, False))
     assert (small.packed, plain.packed, small.slots.shape) == (True, False, plain.images.shape)
     assert_same(next(iter(DataLoader(small, batch_size=99))), [unpack(small.slots), plain.labels.repeat_interleave(4)])
     small.save(tmp_path / "packed")
@@ -197,6 +197,16 @@ def test_the_images_get_the_real_contrast_only_where_the_network_cannot_tell():
     torch.testing.assert_close(restored.square().mean((2, 3, 4)), torch.tensor([[4.0], [1.0]]).expand(2, 3) / 2.5)
     torch.testing.assert_close(blind(restored[0]), blind(faded[0]), atol=1e-2, rtol=0)
     assert with_real_contrast(faded, data, mlp) is faded
+
+
+@pytest.mark.parametrize(("darker", "ipc", "levelled"), [(0.02, 1, True), (0.3, 1, False), (0.02, 2, False)])
+def test_single_images_of_about_equally_bright_classes_are_made_equally_bright(darker, ipc, levelled):
+    real = torch.tensor([0.3, 1.0]).repeat(4, 1, 8, 4)
+    real[2:] -= darker
+    data, images = shiftplug.ClassImages((real, [0, 0, 1, 1])), torch.randn(2, ipc, 1, 8, 8)
+    images[0] += 1
+    brightness = with_real_contrast(images, data, build_network("convnet-narrow", data.shape, 2)).mean((1, 2, 3, 4))
+    assert (brightness.abs().max() < 1e-5) == levelled
 
 
 def test_a_set_does_not_fade():

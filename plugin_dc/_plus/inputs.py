@@ -1,0 +1,55 @@
+"""The space that `dc-plus` works in: that of the network's input, after whitening and any unpacking."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from plugin_dc._plus.options import PlusOptions
+from shiftplug import ClassImages
+from shiftplug.toolkit import Whitening, denormalize, normalize, pack, unpack
+
+_SAMPLE_VALUES = 2**24  # that the whitening is fitted to: 5,461 CIFAR images
+_CACHED_VALUES = 2**28  # half a gigabyte. Whitening a batch anew costs a third as much as its features.
+_PIECE_VALUES = 2**20
+
+
+class Inputs:
+    """Turns real images into inputs, and learned inputs into what the set stores. It draws a sample when it is made."""
+
+    def __init__(self, data: ClassImages, options: PlusOptions) -> None:
+        self.data, self.packed = data, options.pack
+        self.whitening: Whitening | None = None
+        self._cache: Tensor | None = None
+        if not options.whiten:
+            return
+        count, size = sum(data.counts), math.prod(data.shape)
+        sample = self.real(torch.randperm(count)[: max(16, _SAMPLE_VALUES // size)])
+        # A packed set has no fine detail. Whitening would amplify that of the test images, so it removes it instead.
+        self.whitening = Whitening.fit(sample, half_size=options.pack)
+        if count * size <= _CACHED_VALUES:
+            cache = sample.new_empty(count, *data.shape, dtype=torch.float16)
+            for rows in torch.arange(count).split(max(1, _PIECE_VALUES // size)):
+                cache[rows] = self.real(rows).half()
+            self._cache = cache
+
+    def real(self, rows: Tensor) -> Tensor:
+        """For `rows` of `data.mixed`."""
+        if self._cache is not None:
+            return self._cache[rows].float()
+        images = normalize(self.data.mixed(rows)[0], self.data.mean, self.data.std)
+        return images if self.whitening is None else self.whitening(images)
+
+    def storable(self, inputs: Tensor) -> Tensor:
+        """What is left of `inputs` (N, C, H, W) once they have been stored and read again. It is differentiable."""
+        if not self.packed:
+            return inputs
+        if self.whitening is None:
+            return unpack(pack(inputs.cpu())).to(inputs.device)  # a resize's gradient on a GPU is not repeatable
+        return Whitening(self.whitening.colours, self.whitening.gains.sign())(inputs)
+
+    def stored(self, inputs: Tensor) -> Tensor:
+        """The set's images or slots, on the [0, 1] scale."""
+        images = inputs.cpu() if self.whitening is None else self.whitening.invert(inputs.cpu())
+        images = pack(images, sharp=self.whitening is not None) if self.packed else images
+        return denormalize(images, self.data.mean, self.data.std)

@@ -1,0 +1,41 @@
+"""A few networks of staggered ages, which train on the set while it changes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from plugin_dc._plus.settings import BATCH_SIZE
+from shiftplug.toolkit import Backprop, warp_cutmix
+
+_LIFE = 400  # steps of training. An older network would remember images that the set no longer has.
+
+
+class NetworkPool:
+    """Each iteration has one network's turn. All its state is in `networks` and `sgd`."""
+
+    def __init__(
+        self, fresh: Callable[[], nn.Module], count: int, steps: int, flip: bool, device: torch.device
+    ) -> None:
+        self.fresh, self.steps, self.flip = fresh, steps, flip
+        self.networks = nn.ModuleList(fresh() for _ in range(count)).to(device)
+        self.trained = [[each for each in network.parameters() if each.requires_grad] for network in self.networks]
+        self.sgd = torch.optim.SGD(self.networks.parameters(), lr=0.03, momentum=0.9, weight_decay=0.005)
+
+    def take_turn(self, iteration: int, batch_of: Callable[[int], tuple[Tensor, Tensor]]) -> nn.Module:
+        """This iteration's network, after `steps` more steps on the random batches that `batch_of` gives."""
+        (turn, place), turns = divmod(iteration, len(self.networks)), _LIFE // self.steps
+        network, weights = self.networks[place].train(), self.trained[place]
+        if turn and (turn + place * turns // len(self.networks)) % turns == 0:
+            network.load_state_dict(self.fresh().state_dict())
+            for weight in weights:
+                self.sgd.state.pop(weight, None)
+        for weight in weights:
+            weight.requires_grad_()
+        for _ in range(self.steps):
+            batch = warp_cutmix(*batch_of(BATCH_SIZE), flip=self.flip)
+            for weight, gradient in zip(weights, Backprop(shared=True).gradients(network, *batch)[0], strict=True):
+                weight.grad = gradient
+            self.sgd.step()
+        network.zero_grad()  # so that the others' turns leave it alone
+        return network

@@ -1,0 +1,187 @@
+"""`dc-plus`: its step against a plain one, its pool of networks, and the sets that it gives."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shiftplug
+from plugin_dc._head import ridge_weights
+from plugin_dc._plus.inputs import Inputs
+from plugin_dc._plus.options import PlusOptions
+from plugin_dc._plus.pool import NetworkPool
+from plugin_dc._plus.recipe import PlusRecipe
+from plugin_dc._plus.settings import resolve_settings
+from shiftplug import ShiftplugError, Training
+from shiftplug.toolkit import network_factory, normalize, unpack
+from support import assert_same, toy_data
+
+CPU = torch.device("cpu")
+
+
+def plus(data=None, **options):
+    return shiftplug.provide("dc-plus", data or toy_data(), **{"ipc": 1, "iterations": 2} | options)
+
+
+def plain_weights(features, targets, ridge):
+    hessian = features.T @ features + ridge * torch.eye(features.shape[1]).to(features)
+    return torch.linalg.solve(hessian, features.T @ targets).T
+
+
+def test_ridge_regression_by_hand():
+    """(1 * 3 + 2 * 1) / (1 + 4 + 5)"""
+    assert ridge_weights(torch.tensor([[1.0], [2.0]]), torch.tensor([[3.0], [1.0]]), 5).item() == pytest.approx(0.5)
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.sampled_from([0.01, 1, 30]))
+def test_its_gradient_is_that_through_the_solve(images, width, ridge):
+    inputs = [torch.randn(images, size, dtype=torch.float64, requires_grad=True) for size in (width, 3)]
+    ours, plain, slope = ridge_weights(*inputs, ridge), plain_weights(*inputs, ridge), torch.randn(3, width).double()
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(weights, inputs, slope) for weights in (ours, plain)))
+
+
+@pytest.mark.parametrize(("shape", "each", "pack"), [((3, 8, 8), 2, False), ((3, 32, 32), 8, True)])
+def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
+    """The second case is large enough to be mirrored."""
+    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
+    on, options = (
+        torch.device(device),
+        PlusOptions(pack=pack, flip=True, soft_labels=True, amp=False, means=0.7, ridge=0.3),
+    )
+    data = shiftplug.ClassImages(toy_data(shape=shape)).to(on)
+    run, inputs = shiftplug.Run(seed=0, device=on, progress=print, checkpoint=None), Inputs(data, options)
+    synthetic, fresh = torch.randn(3, each, *shape).to(on), network_factory(options.arch, shape, 3)
+    recipe = PlusRecipe(inputs, synthetic, fresh, options, resolve_settings(options, data, each), run)
+    network = recipe.begin(0)[0]
+    loss, gradient = recipe.match(network, synthetic)
+
+    leaves = [each.clone().requires_grad_() for each in (synthetic, recipe.labels, recipe.log_sharpness)]
+    images, labels = data.mixed(torch.arange(18))
+    real = network[:-1](inputs.whitening(normalize(images, data.mean, data.std)))
+    seen, targets = inputs.whitening(inputs.whitening.invert(leaves[0].flatten(0, 1))), leaves[1] - 1 / 3
+    if pack:
+        seen, targets = torch.cat([seen, seen.flip(3)]), torch.cat([targets, targets])
+    unit = real.var(0, correction=0).sum().sqrt()
+    features = network[:-1](seen) / unit
+    weights = plain_weights(features.double(), targets.double(), 0.3).float()
+    apart = features.view(-1, 3, each, features.shape[1]).mean((0, 2)) - real.view(3, 6, -1).mean(1) / unit
+    plain = F.cross_entropy(leaves[2].exp() * real / unit @ weights.T, labels) + 0.7 * apart.square().sum() / 3
+    assert float(loss) == pytest.approx(3 * plain.item(), rel=1e-2)
+    found = gradient, recipe.labels.grad, recipe.log_sharpness.grad
+    for ours, expected in zip(found, torch.autograd.grad(plain, leaves), strict=True):
+        assert (ours - expected).norm() < 3e-2 * expected.norm()
+
+
+@pytest.mark.parametrize(("whiten", "pack"), [(True, False), (True, True), (False, True), (False, False)])
+def test_a_network_is_given_the_inputs_that_were_learned(whiten, pack):
+    data = shiftplug.ClassImages(toy_data(shape=(3, 9, 8)))
+    inputs, learned = Inputs(data, PlusOptions(whiten=whiten, pack=pack)), torch.randn(8, 3, 9, 8)
+    read = normalize((unpack if pack else torch.clone)(inputs.stored(learned)), data.mean, data.std)
+    torch.testing.assert_close(inputs.whitening(read) if whiten else read, inputs.storable(learned), atol=1e-3, rtol=0)
+
+
+def test_cached_real_images_are_those_whitened_anew(monkeypatch):
+    data, rows = shiftplug.ClassImages(toy_data()), torch.tensor([7, 0, 17])
+    cached = Inputs(data, PlusOptions()).real(rows)
+    monkeypatch.setattr("plugin_dc._plus.inputs._CACHED_VALUES", 0)
+    torch.testing.assert_close(cached, Inputs(data, PlusOptions()).real(rows), atol=1e-4, rtol=1e-3)
+
+
+def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(monkeypatch):
+    monkeypatch.setattr("plugin_dc._plus.pool._LIFE", 4)
+    fresh, made, iteration = network_factory("mlp", (1, 4, 4), 2), [], -1
+    pool = NetworkPool(lambda: made.append(iteration) or fresh(), 2, 1, True, CPU)
+    for iteration in range(14):
+        before = [network[1].weight.clone() for network in pool.networks]
+        pool.take_turn(iteration, lambda _: (torch.randn(2, 1, 4, 4), torch.eye(2))).requires_grad_(False)
+        same = [network[1].weight.equal(old) for network, old in zip(pool.networks, before, strict=True)]
+        assert same == [iteration % 2 == 1, iteration % 2 == 0]
+    assert made == [-1, -1, 5, 8, 13]
+
+
+def test_a_run_that_stops_as_a_network_starts_anew_gives_the_unbroken_set(monkeypatch, tmp_path):
+    monkeypatch.setattr("plugin_dc._plus.pool._LIFE", 4)
+    options = {"iterations": 7, "networks": 2, "soft_labels": True, "arch": "support:Net"}
+    for last in (1, 3, 4):
+
+        def stop(done, total, last=last):
+            if done == last:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            plus(checkpoint=tmp_path / "run", progress=stop, **options)
+    resumed, unbroken = plus(checkpoint=tmp_path / "run", **options), plus(**options)
+    assert_same([resumed.images, resumed.soft_labels], [unbroken.images, unbroken.soft_labels])
+
+
+def test_labels_are_hard_unless_they_are_asked_for_and_keep_the_datas_numbers():
+    images, labels = toy_data()
+    images[::3][:3] = images[1]  # half of one class is like another
+    hard, soft = (plus((images, 2 * labels), soft_labels=each, iterations=5) for each in (False, True))
+    assert (hard.soft_labels, "soft_labels" in Training(hard).settings) == (None, False)
+    assert (soft.soft_labels.argmax(1).tolist(), soft.soft_labels[:, 1::2].sum()) == ([0, 2, 4], 0)
+    assert soft.soft_labels.max(1).values.min() < 1
+    assert shiftplug.score(soft, (images[9:], 2 * labels[9:]), epochs=30).accuracy == 100
+
+
+def test_a_small_class_keeps_its_real_images_and_hard_labels():
+    images, labels = toy_data()
+    rows = (labels != 1) | (torch.arange(18) == 1)
+    small = plus((images[rows], labels[rows]), ipc=2, keep_small_classes=True, soft_labels=True)
+    assert_same([small.images[2], small.soft_labels[2]], [images[1] / 255, torch.eye(3)[1]])
+    assert (len(small), small.whitening.gains.shape) == (5, (3, 8, 8))
+
+
+def test_digits_are_not_mirrored_and_whitening_can_be_left_out():
+    small = plus(ipc=6, pack=True, whiten=False)
+    assert (small.whitening, Training(small).settings["augment"]) == (None, "cutmix-no-flip")
+    assert Training(plus(flip=True)).settings["augment"] == "dsa"
+
+
+@pytest.mark.parametrize("arch", ["timm:test_resnet", "timm:test_vit", "mlp"])
+def test_it_learns_on_anybodys_network(arch):
+    data = toy_data(4, (3, 32, 32))
+    start, once, again = (plus(data, iterations=count, networks=1, arch=arch).images for count in (0, 1, 1))
+    assert (once - start).abs().mean() > 1e-3
+    assert_same(again, once)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_blank_images_and_classes_of_one_image_stay_blank(pack):
+    small = plus((torch.zeros(3, 1, 6, 6), torch.tensor([0, 0, 1])), pack=pack)
+    assert small.images.abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"data": toy_data(classes=1)}, "two classes or more"),
+        ({"data": toy_data(shape=(1, 1, 9)), "pack": True}, "2 x 2 pixels"),
+        ({"image_lr": 1e37}, "diverged at iteration .*lower image_lr"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the pixels have run away")
+def test_what_cannot_work_is_refused(options, cause):
+    with pytest.raises(ShiftplugError, match=cause):
+        plus(**options)
+
+
+@pytest.mark.parametrize("name", ["dc-fast", "dc-plus"])
+def test_bfloat16_is_for_a_cpu_that_has_it_and_changes_little(name, monkeypatch):
+    def made(has, **options):
+        monkeypatch.setattr("plugin_dc._features.has_bfloat16", lambda device: has)
+        return shiftplug.provide(name, toy_data(4, (3, 34, 34)), ipc=1, iterations=1, device="cpu", **options)
+
+    plain, halved, refused = made(False), made(True), made(True, amp=False)
+    assert [each.provenance["options"]["amp"] for each in (plain, halved, refused)] == [False, True, False]
+    assert_same(refused.images, plain.images)
+    assert 0 < (halved.images - plain.images).abs().mean() < 0.003
+
+
+def test_it_beats_random_images_treated_alike_on_cifar10(reference, device):
+    train = shiftplug.load_data(reference("cifar10"))
+    train, held_out = ((train.images[rows], train.labels[rows]) for rows in (slice(5000), slice(-1000, None)))
+    small = plus(train, iterations=80, real_batch=12, image_lr=0.2, device=device)
+    assert shiftplug.score(small, held_out, arch="convnet-narrow", epochs=80, random_from=train, device=device).gain > 6
