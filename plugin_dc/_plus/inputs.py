@@ -12,6 +12,14 @@ from shiftplug.toolkit import Whitening, denormalize, normalize, pack, unpack
 _SAMPLE_VALUES = 2**24  # that the whitening is fitted to: 5,461 CIFAR images
 _CACHED_VALUES = 2**28  # half a gigabyte. Whitening a batch anew costs a third as much as its features.
 _PIECE_VALUES = 2**20
+_TELLING_COLOUR = 1 / 3  # of the mean colour's variance. The class explains 0.1 in CIFAR-10, and 0.5 in EuroSAT.
+
+
+def explained_share(values: Tensor, labels: Tensor) -> float:
+    """The share of the variance of `values` (N, width) that lies between the classes' means."""
+    centred, counts = values - values.mean(0), labels.bincount()
+    sums = centred.new_zeros(len(counts), values.shape[1]).index_add(0, labels, centred)
+    return float((sums.square().sum(1) / counts.clamp(min=1)).sum() / centred.square().sum().clamp(min=1e-12))
 
 
 class Inputs:
@@ -24,9 +32,11 @@ class Inputs:
         if not options.whiten:
             return
         count, size = sum(data.counts), math.prod(data.shape)
-        sample = self.real(torch.randperm(count)[: max(16, _SAMPLE_VALUES // size)])
+        sample, labels = data.mixed(torch.randperm(count)[: max(16, _SAMPLE_VALUES // size)])
+        sample = normalize(sample, data.mean, data.std)
+        keep_mean = explained_share(sample.mean((2, 3)).cpu(), labels.cpu()) > _TELLING_COLOUR
         # A packed set has no fine detail. Whitening would amplify that of the test images, so it removes it instead.
-        self.whitening = Whitening.fit(sample, half_size=options.pack)
+        self.whitening = Whitening.fit(sample, half_size=options.pack, keep_mean=keep_mean)
         if count * size <= _CACHED_VALUES:
             cache = sample.new_empty(count, *data.shape, dtype=torch.float16)
             for rows in torch.arange(count).split(max(1, _PIECE_VALUES // size)):

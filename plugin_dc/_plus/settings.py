@@ -54,7 +54,12 @@ def training_for(settings: Settings, classes: int, each: int) -> dict[str, Any]:
     if images < _TINY_SET:
         augment, steps, lr, weight_decay = "dsa", 400, 0.004, 0.05
     else:
-        augment, steps, lr, weight_decay = "cutmix", 1000 if images <= _SMALL_SET else 3000, 0.03, 0.005
+        augment, steps, lr, weight_decay = (
+            "cutmix",
+            1000 if images <= _SMALL_SET else max(3000, 6 * images),
+            0.03,
+            0.005,
+        )
     batches = math.ceil(images / BATCH_SIZE)
     return {
         "augment": augment,

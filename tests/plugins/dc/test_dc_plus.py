@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 import shiftplug
 from plugin_dc._head import ridge_weights
-from plugin_dc._plus.inputs import Inputs
+from plugin_dc._plus.inputs import Inputs, explained_share
 from plugin_dc._plus.options import PlusOptions
 from plugin_dc._plus.pool import NetworkPool
 from plugin_dc._plus.recipe import PlusRecipe
 from plugin_dc._plus.settings import resolve_settings
 from shiftplug import ShiftplugError, Training
 from shiftplug.toolkit import network_factory, normalize, unpack
-from support import assert_same, toy_data
+from support import assert_same, scenes, toy_data
 
 CPU = torch.device("cpu")
 
@@ -80,6 +80,19 @@ def test_a_network_is_given_the_inputs_that_were_learned(whiten, pack):
     inputs, learned = Inputs(data, PlusOptions(whiten=whiten, pack=pack)), torch.randn(8, 3, 9, 8)
     read = normalize((unpack if pack else torch.clone)(inputs.stored(learned)), data.mean, data.std)
     torch.testing.assert_close(inputs.whitening(read) if whiten else read, inputs.storable(learned), atol=1e-3, rtol=0)
+
+
+def test_the_explained_share_by_hand():
+    """The means 1 and 5 lie 2 from the middle, and each value 1 from its mean."""
+    assert explained_share(torch.tensor([[0.0], [2], [4], [6]]), torch.tensor([0, 0, 2, 2])) == pytest.approx(4 / 5)
+
+
+@pytest.mark.parametrize("telling", [False, True])
+def test_whitening_keeps_the_mean_colour_where_it_tells_the_classes_apart(telling):
+    images, labels = scenes(120)
+    brightness = (labels if telling else torch.arange(120) % 6).view(-1, 1, 1, 1) / 10
+    gains = plus((images / 2 + brightness, labels), iterations=0).whitening.gains
+    assert (gains[:, 0, 0].min() >= 0.2499 * gains.max()) == telling
 
 
 def test_cached_real_images_are_those_whitened_anew(monkeypatch):

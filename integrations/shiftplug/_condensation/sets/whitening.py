@@ -10,6 +10,7 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError
 
 _RIDGE = 0.1  # of the mean variance. It keeps the finest detail, which is mostly noise, from being amplified fully.
+_MEAN_GAIN = 0.25  # of the largest gain. Instance norm sees the mean colour only against the padding.
 
 
 @functools.cache
@@ -57,16 +58,19 @@ class Whitening:
             raise ShiftplugError("a whitening needs finite float colours (C, C) and gains (C, H, W)")
 
     @classmethod
-    def fit(cls, images: Tensor, *, half_size: bool = False) -> Self:
+    def fit(cls, images: Tensor, *, half_size: bool = False, keep_mean: bool = False) -> Self:
         """The whitening that gives `images` (N, C, H, W) a mean square of 1.
 
-        With `half_size`, it also removes the detail that an image of half the side cannot hold.
+        With `half_size`, it also removes the detail that an image of half the side cannot hold. With
+        `keep_mean`, an image's mean colour stays strong enough for a network with instance norm to notice.
         """
         images = images.cpu()
         pixels = images.transpose(0, 1).flatten(1).double()
         colours = torch.linalg.eigh(pixels @ pixels.T).eigenvectors.float().contiguous()
         variances = _to_frequencies(images, colours).square().mean(0) + 1e-12  # all the images may be blank
         gains = (variances + _RIDGE * variances.mean()).rsqrt()
+        if keep_mean:
+            gains[:, 0, 0] = gains[:, 0, 0].clamp(min=_MEAN_GAIN * gains.max())
         if half_size:
             gains[:, images.shape[2] // 2 :] = gains[:, :, images.shape[3] // 2 :] = 0
         return cls(colours, gains / (variances * gains.square()).mean().sqrt())
