@@ -139,6 +139,7 @@ def python_of(_files, monkeypatch):
     vit[1], vit[7] = torch.nn.GroupNorm(1, 8), torch.nn.LayerNorm(8)
     scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1, 32)[0], "train": toy_data()}
     scope["frames"] = sorted(Path("val").rglob("*.png"))[:2]
+    scope["test_images"] = toy_data()[0] / 255
     shiftplug.provide("dc-fast", toy_data()).save("small.safetensors")
 
     def run(page):
@@ -166,7 +167,7 @@ def test_the_python_page_evaluates_resumes_and_scores(python_of, capsys):
 def test_the_dc_plus_page_trains_a_network_in_its_own_loop(python_of, monkeypatch):
     monkeypatch.setattr(shiftplug, "Training", functools.partial(shiftplug.Training, epochs=2))
     left = python_of("dc-plus.md")
-    assert (left.schedule.last_epoch, left.logits.shape) == (2, (len(left.images), 3))
+    assert (left.schedule.last_epoch, left.logits.shape) == (2, (18, 3))
 
 
 def test_the_compare_page_prints_its_verdict(python_of, capsys):

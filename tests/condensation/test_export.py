@@ -209,7 +209,7 @@ class Trap:
         ({"weight": torch.ones(1)}, "without {"),
         ({"data": []}, "without {"),
         ({"data": [[torch.ones(2, 3, 2, 2), torch.zeros(1)]]}, "2 images but 1 labels"),
-        ({"data": [[torch.ones(1, 3, 2, 2), torch.zeros(1)]], "shiftplug": '{"version": 2}'}, "upgrade"),
+        ({"data": [[torch.ones(1, 3, 2, 2), torch.zeros(1)]], "shiftplug": '{"version": 3}'}, "upgrade"),
         (None, "cut short"),
     ],
 )

@@ -227,6 +227,16 @@ def test_what_cannot_work_is_refused(options, cause):
         plugin_dc.condense(toy_data(), ipc=1, iterations=1, **options)
 
 
+@pytest.fixture
+def _without_c(monkeypatch):
+    monkeypatch.setattr("shiftplug._condensation.kernels.native.library", lambda: None)
+
+
+def test_the_pass_in_c_is_not_compiled_again(monkeypatch):
+    monkeypatch.setattr("shiftplug.toolkit.Backprop.in_c", lambda *_: True)
+    assert not settled(iterations=100_000).compile
+
+
 def settled(**options):
     data = shiftplug.ClassImages(toy_data(shape=(1, 32, 32)))
     run = shiftplug.Run(seed=0, device=torch.device("cpu"), progress=lambda *_: None, checkpoint=None)
@@ -243,11 +253,13 @@ def settled(**options):
         ({"iterations": 1, "compile": True}, True),
     ],
 )
+@pytest.mark.usefixtures("_without_c")
 def test_it_compiles_when_asked_or_when_the_run_is_long_enough(options, expected, monkeypatch):
     monkeypatch.setattr("plugin_dc._published.settings._can_compile", lambda *_: True)
     assert settled(**options).compile is expected
 
 
+@pytest.mark.usefixtures("_without_c")
 def test_without_a_compiler_only_a_run_that_asked_for_one_stops(monkeypatch):
     def fail(*_):
         raise torch._dynamo.exc.TorchDynamoException("no working C++ compiler")

@@ -80,7 +80,7 @@ class Backprop:
         return self._cpu_pass(network, shape, device) is not None and all(p.requires_grad for p in network.parameters())
 
     def in_c(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
-        """Whether there is a pass in C for them, to which `chunk` and `compile` make no difference."""
+        """Whether the pass in C serves `network`, on images of `shape` on `device`. It needs no chunk or compiling."""
         return getattr(self._cpu_pass(network, shape, device), "in_c", False)
 
     def _cpu_pass(self, network: Any, shape: Sequence[int], device: torch.device) -> Any:

@@ -29,7 +29,7 @@ class Training:
         settings: The augmentation, the epochs, the batch size and SGD's settings, by name.
 
     Example:
-        >>> training = shiftplug.Training(small, epochs=30)
+        >>> training = shiftplug.Training(small, epochs=100)
         >>> network = shiftplug.toolkit.build_network("mlp", (3, 8, 8), 3)
         >>> optimizer, schedule = training.optimizer(network)
         >>> for inputs, targets in training.batches(network):
@@ -37,7 +37,7 @@ class Training:
         ...     torch.nn.functional.cross_entropy(network(inputs), targets).backward()
         ...     optimizer.step()
         ...     schedule.step()
-        >>> network(training.preprocess(images)).argmax(1).equal(labels)
+        >>> network(training.preprocess(small.images)).argmax(1).equal(small.labels)
         True
     """
 
