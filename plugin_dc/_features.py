@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plugin_dc._head import RealBatch
+from plugin_dc._real_data import shuffled_rows
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backprop
 
 _GRAPH_PIXELS = 2**18  # whose activations are held at once; more than that are computed twice
-_C_GRAPH_PIXELS = 2**20  # the pass in C holds a quarter as much
-_AMP_PIXELS = 2**10  # of an image; on smaller ones, casting costs more than it saves
+_C_GRAPH_PIXELS = 2**20  # the pass in C holds less for each pixel
+_AMP_PIXELS = 2**10  # of an image; smaller ones have too little arithmetic to pay for the casts
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -36,8 +37,7 @@ class Features:
     def real(self, network: nn.Module, each: int, read: Callable[[Tensor], Tensor]) -> RealBatch:
         """Of up to `each` images a class. `read` gives the network's input for rows of `data.mixed`."""
         # Every process draws for every class, so that a class's draws do not depend on who has it.
-        starts = torch.tensor([0, *self.data.counts]).cumsum(0)
-        rows = [starts[label] + torch.randperm(count)[:each] for label, count in enumerate(self.data.counts)]
+        rows = [of_class[:each] for of_class in shuffled_rows(self.data)]
         counts = torch.tensor(list(map(len, rows)))
         labels = torch.repeat_interleave(counts)
         own = torch.isin(labels, self.own.cpu())

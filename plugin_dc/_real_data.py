@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shiftplug import ClassImages, ShiftplugError
 from shiftplug.toolkit import Whitening, batch_norms, normalize
+
+_NORM_IMAGES = 16  # of each class, from which BatchNorm takes its statistics
+_JITTER = 0.01
 
 
 def check_classes(data: ClassImages) -> None:
@@ -19,7 +22,14 @@ def check_packable(data: ClassImages) -> None:
         raise ShiftplugError("pack needs images of 2 x 2 pixels or more")
 
 
-_NORM_IMAGES = 16  # of each class, from which BatchNorm takes its statistics
+def shuffled_rows(data: ClassImages) -> list[Tensor]:
+    """Each class's rows of `data.mixed`, in a random order."""
+    return [rows[torch.randperm(len(rows))] for rows in torch.arange(sum(data.counts)).split(list(data.counts))]
+
+
+def jittered(images: Tensor) -> Tensor:
+    """For a start. Equal images would get equal gradients, and stay equal."""
+    return images + _JITTER * torch.randn(images.shape).to(images)
 
 
 def freeze_norms(network: nn.Module, data: ClassImages, whitening: Whitening | None = None) -> None:

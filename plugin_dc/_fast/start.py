@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from plugin_dc._fast.options import FastOptions
+from plugin_dc._real_data import jittered
 from shiftplug import ClassImages
 from shiftplug.toolkit import normalize, pack
 
 _VALUES = 2**22  # of one class that k-means is given: 1,365 CIFAR images
-_JITTER = 0.01  # equal images would get equal gradients, and stay equal
 
 
 def first_images(data: ClassImages, ipc: int, options: FastOptions) -> Tensor:
@@ -23,7 +23,7 @@ def first_images(data: ClassImages, ipc: int, options: FastOptions) -> Tensor:
         size = count if options.init == "real" else max(4 * count, _VALUES // math.prod(data.shape))
         images = centres(normalize(data.sample(label, size).cpu(), data.mean, data.std), count)
         found.append(pack(images) if options.pack else images)
-    return torch.stack(found) + _JITTER * torch.randn(len(data), ipc, *data.shape)
+    return jittered(torch.stack(found))
 
 
 def centres(images: Tensor, count: int) -> Tensor:

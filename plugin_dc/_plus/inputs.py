@@ -10,7 +10,7 @@ from shiftplug import ClassImages
 from shiftplug.toolkit import Whitening, denormalize, normalize, pack, unpack
 
 _SAMPLE_VALUES = 2**24  # that the whitening is fitted to: 5,461 CIFAR images
-_CACHED_VALUES = 2**28  # half a gigabyte. Whitening a batch anew costs a third as much as its features.
+_CACHED_VALUES = 2**28  # half a gigabyte. Larger data is whitened batch by batch.
 _PIECE_VALUES = 2**20
 _TELLING_COLOUR = 1 / 3  # of the mean colour's variance. The class explains 0.1 in CIFAR-10, and 0.5 in EuroSAT.
 

@@ -22,8 +22,8 @@ class NetworkPool:
         self.trained = [[each for each in network.parameters() if each.requires_grad] for network in self.networks]
         self.sgd = torch.optim.SGD(self.networks.parameters(), lr=0.03, momentum=0.9, weight_decay=0.005)
 
-    def take_turn(self, iteration: int, batch_of: Callable[[int], tuple[Tensor, Tensor]]) -> nn.Module:
-        """This iteration's network, after `steps` more steps on the random batches that `batch_of` gives."""
+    def take_turn(self, iteration: int, inputs: Tensor, targets: Tensor) -> nn.Module:
+        """This iteration's network, after `steps` more steps on random batches of the set."""
         (turn, place), turns = divmod(iteration, len(self.networks)), _LIFE // self.steps
         network, weights = self.networks[place].train(), self.trained[place]
         if turn and (turn + place * turns // len(self.networks)) % turns == 0:
@@ -33,7 +33,8 @@ class NetworkPool:
         for weight in weights:
             weight.requires_grad_()
         for _ in range(self.steps):
-            batch = warp_cutmix(*batch_of(BATCH_SIZE), flip=self.flip)
+            rows = torch.randperm(len(inputs))[:BATCH_SIZE]
+            batch = warp_cutmix(inputs[rows], targets[rows], flip=self.flip)
             for weight, gradient in zip(weights, Backprop(shared=True).gradients(network, *batch)[0], strict=True):
                 weight.grad = gradient
             self.sgd.step()

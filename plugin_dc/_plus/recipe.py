@@ -39,13 +39,8 @@ class PlusRecipe:
         settings: Settings,
         run: Run,
     ) -> None:
-        self.inputs, self.synthetic, self.fresh, self.options, self.settings = (
-            inputs,
-            synthetic,
-            fresh,
-            options,
-            settings,
-        )
+        self.inputs, self.synthetic, self.fresh = inputs, synthetic, fresh
+        self.options, self.settings = options, settings
         self.data, self.run, (classes, each) = inputs.data, run, synthetic.shape[:2]
         self.features = Features(self.data, fresh(), run, options.amp)
         self.copies = 2 if settings.mirrored else 1
@@ -72,7 +67,8 @@ class PlusRecipe:
             network = self.fresh().to(self.run.device)
             freeze_norms(network, self.data, self.inputs.whitening)
         else:
-            network = self.pool.take_turn(round(progress * self.settings.iterations), self._batch).eval()
+            inputs = self.inputs.storable(self.synthetic.flatten(0, 1))
+            network = self.pool.take_turn(round(progress * self.settings.iterations), inputs, self.labels).eval()
         self.real = self.features.real(network.requires_grad_(False), self.settings.real_batch, self.inputs.real)
         return network, {}
 
@@ -103,7 +99,3 @@ class PlusRecipe:
         """Each image, followed by its mirror image if those are used."""
         images = self.inputs.storable(images)
         return images if self.copies == 1 else torch.stack([images, images.flip(3)], dim=1).flatten(0, 1)
-
-    def _batch(self, size: int) -> tuple[Tensor, Tensor]:
-        rows = torch.randperm(len(self.labels))[:size]
-        return self.inputs.storable(self.synthetic.flatten(0, 1))[rows], self.labels[rows]

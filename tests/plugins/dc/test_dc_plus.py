@@ -108,7 +108,7 @@ def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_differe
     pool = NetworkPool(lambda: made.append(iteration) or fresh(), 2, 1, True, CPU)
     for iteration in range(14):
         before = [network[1].weight.clone() for network in pool.networks]
-        pool.take_turn(iteration, lambda _: (torch.randn(2, 1, 4, 4), torch.eye(2))).requires_grad_(False)
+        pool.take_turn(iteration, torch.randn(2, 1, 4, 4), torch.eye(2)).requires_grad_(False)
         same = [network[1].weight.equal(old) for network, old in zip(pool.networks, before, strict=True)]
         assert same == [iteration % 2 == 1, iteration % 2 == 0]
     assert made == [-1, -1, 5, 8, 13]

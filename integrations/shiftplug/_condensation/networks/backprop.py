@@ -77,7 +77,7 @@ class Backprop:
 
     def unrolls(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
         """Whether a hand-written pass replaces autograd for `network`, on images of `shape` (C, H, W) on `device`."""
-        return self._cpu_pass(network, shape, device) is not None and all(p.requires_grad for p in network.parameters())
+        return self._training_pass(network, shape, device) is not None
 
     def in_c(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
         """Whether the pass in C serves `network`, on images of `shape` on `device`. It needs no chunk or compiling."""
@@ -86,6 +86,10 @@ class Backprop:
     def _cpu_pass(self, network: Any, shape: Sequence[int], device: torch.device) -> Any:
         """What `with_cpu_kernels` offers for the network, or None."""
         return network.cpu_pass(network, shape, device) if hasattr(network, "cpu_pass") and not self.amp else None
+
+    def _training_pass(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> Any:
+        """That pass gives every parameter's gradient, so it serves only where none is frozen."""
+        return self._cpu_pass(network, shape, device) if all(p.requires_grad for p in network.parameters()) else None
 
     def chunk_for(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
         """The images of `shape` (C, H, W) in one pass through `network` on `device`.
@@ -114,11 +118,12 @@ class Backprop:
         if self.shared and 1 < current_processes().size <= len(images) and not _mixes_images(network):
             return self._shared_gradients(network, images, labels)
         shape, device = images.shape[1:], images.device
-        chunk = len(images) if _mixes_images(network) else self.chunk_for(network, shape, device)
+        by_hand = self._training_pass(network, shape, device)
+        whole = _mixes_images(network) or (by_hand and by_hand.in_c)
+        chunk = len(images) if whole else self.chunk_for(network, shape, device)
         try:
-            if self.unrolls(network, shape, device):
-                by_hand = self._cpu_pass(network, shape, device)(network, shape)
-                return by_hand.gradients(images, labels, chunk, self.compile)
+            if by_hand:
+                return by_hand(network, shape).gradients(images, labels, chunk, self.compile)
             return self._by_autograd(network, images, labels, chunk)
         except RuntimeError as error:
             if self.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):

@@ -35,9 +35,9 @@ class Resumable(Protocol):
     def restore(self, /, **parts: Any) -> int: ...
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, epoch: int, epochs: int) -> None:
+def step_rate_factor(epoch: int, epochs: int) -> float:
     """A tenth of the rate from half-way."""
-    optimizer.param_groups[0]["lr"] = SGD["lr"] * (1 if epoch < (epochs + 1) // 2 else 0.1)
+    return 1 if epoch < (epochs + 1) // 2 else 0.1
 
 
 def check_trained(network: nn.Module, what: str) -> None:
@@ -66,7 +66,7 @@ def train_on_all(
     state = {"network": network, "sgd": optimizer, "right": right, "forgotten": forgotten}
     done, each = resumable.restore(**state) if resumable else 0, total // epochs
     for epoch in range(done // each, epochs):
-        set_learning_rate(optimizer, epoch, epochs)
+        optimizer.param_groups[0]["lr"] = SGD["lr"] * step_rate_factor(epoch, epochs)
         with seeded(*seeds, epoch):
             batches = shuffled_batches(network, count, BATCH_SIZE)
         for step, rows in enumerate(batches, start=epoch * each):

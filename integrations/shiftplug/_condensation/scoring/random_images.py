@@ -8,7 +8,7 @@ from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.full_training import cached_convnet
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._condensation.scoring.classes import as_outputs
-from shiftplug._condensation.scoring.test_set import read_like_set
+from shiftplug._condensation.scoring.test_set import check_same_shape, read_like_set
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.packing import pack
 from shiftplug._core.errors import ShiftplugError
@@ -22,9 +22,7 @@ class RandomImages:
 
     def __init__(self, real: ImageSet, shape: tuple[int, ...], resized: bool) -> None:
         self.real, self.data = real, ClassImages(read_like_set(real, shape, resized))
-        if self.data.shape != shape:
-            ours, theirs = (" x ".join(map(str, each)) for each in (shape, self.data.shape))
-            raise ShiftplugError(f"the set's images are {ours}, but those to draw at random are {theirs}")
+        check_same_shape(shape, self.data.shape, "those to draw at random")
         self.record = real.origin | {"images": len(real), "sha256": self.data.sha256}
 
     def classes_of(self, small: CondensedSet) -> list[int]:

@@ -159,8 +159,6 @@ def plan(
                 random.classes_of(found)
             for arch in archs:
                 fresh = network_factory(arch, (channels, height, width), len(trainer.present))
-                config = TrainingConfig(
-                    arch=arch, fresh=fresh, protocol=protocol, recipe=recipe, amp=amp, seed=seed, device=on
-                )
+                config = TrainingConfig(arch=arch, fresh=fresh, recipe=recipe, amp=amp, seed=seed, device=on)
                 runs.append(ScoringRun(trainer, config, networks, images, outputs, random))
     return runs

@@ -25,6 +25,12 @@ def read_like_set(real: ImageSet, shape: Sequence[int], resized: bool) -> ImageS
     return real
 
 
+def check_same_shape(of_set: Sequence[int], of_real: Sequence[int], real_images: str) -> None:
+    if tuple(of_set) != tuple(of_real):
+        ours, theirs = (" x ".join(map(str, each)) for each in (of_set, of_real))
+        raise ShiftplugError(f"the set's images are {ours}, but {real_images} are {theirs}")
+
+
 class TestSet:
     """Up to `limit` images of `real`, for networks that take `shape` (C, H, W)."""
 
@@ -34,9 +40,7 @@ class TestSet:
             rows = real.order()[:limit].sort().values
             self.stored, self.rows = decode_rows(real, rows)
         self.classes, self.labels, self.origin = real.classes, real.labels[rows], real.origin
-        if tuple(self.stored.shape[1:]) != tuple(shape):
-            ours, theirs = (" x ".join(map(str, each)) for each in (shape, self.stored.shape[1:]))
-            raise ShiftplugError(f"the set's images are {ours}, but those of {real.origin['source']} are {theirs}")
+        check_same_shape(shape, self.stored.shape[1:], f"those of {real.origin['source']}")
         self.pieces = len(self.rows.split(piece_rows(shape)))
 
     def outputs(self, classes: Sequence[str], present: Sequence[int]) -> Tensor:

@@ -34,7 +34,6 @@ class TrainingConfig:
 
     arch: Arch
     fresh: Callable[[], nn.Module]
-    protocol: str
     recipe: Recipe
     amp: bool
     seed: int
@@ -54,8 +53,7 @@ class SetTrainer:
         return recipe.epochs
 
     def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> Trained:
-        recipe, seen = config.recipe, 0
-        training = Training(self._renumbered(), protocol=config.protocol, augment=recipe.augment, epochs=recipe.epochs)
+        training, seen = Training._with_recipe(self._renumbered(), config.recipe), 0
         with seeded(config.seed, 1, index, device=config.device):
             network = config.fresh().to(config.device).train()
             optimizer, schedule = training.optimizer(network)
@@ -71,7 +69,7 @@ class SetTrainer:
         """The set with only the classes that it has images of, since the network has no other outputs."""
         small = copy.copy(self.small)
         present, small.labels = small.labels.unique(return_inverse=True)
-        small.classes = [f"class {label}" for label in self.present]  # not digits: flipping has been settled
+        small.classes = [self.classes[label] for label in self.present]
         if small.soft_labels is not None:
             small.soft_labels = F.normalize(small.soft_labels[:, present], p=1)
         return small

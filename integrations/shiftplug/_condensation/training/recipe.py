@@ -8,7 +8,7 @@ from annotated_types import Ge, Gt, Interval, Predicate
 from pydantic import TypeAdapter, ValidationError
 
 from shiftplug._condensation.networks.augment import AUGMENTATIONS, check_augment, may_flip
-from shiftplug._condensation.networks.full_training import BATCH_SIZE, SGD
+from shiftplug._condensation.networks.full_training import BATCH_SIZE, SGD, step_rate_factor
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.contents import has_own_training
 from shiftplug._core.errors import ShiftplugError, whole_number
@@ -35,7 +35,7 @@ class Recipe:
     def rate_factor(self, step: int, steps_per_epoch: int) -> float:
         if self.schedule == "cosine":
             return (1 + math.cos(math.pi * step / (self.epochs * steps_per_epoch))) / 2
-        return 1 if step // steps_per_epoch < (self.epochs + 1) // 2 else 0.1
+        return step_rate_factor(step // steps_per_epoch, self.epochs)
 
     @property
     def record(self) -> dict[str, Any]:

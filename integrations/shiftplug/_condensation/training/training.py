@@ -1,6 +1,7 @@
 """`Training`: what `score` does with a set, for a user's own loop."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.augment import augment_batch
 from shiftplug._condensation.networks.training import batch_sizes, shuffled_batches
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.training.recipe import recipe_of
+from shiftplug._condensation.training.recipe import Recipe, recipe_of
 from shiftplug._core.errors import ShiftplugError
 
 
@@ -24,9 +25,6 @@ class Training:
         protocol: "set" follows the set. "paper" leaves out any whitening, soft labels and settings of its own.
         augment: In place of the protocol's, as `score` takes it.
         epochs: In place of the protocol's.
-
-    Attributes:
-        settings: The augmentation, the epochs, the batch size and SGD's settings, by name.
 
     Example:
         >>> training = shiftplug.Training(small, epochs=100)
@@ -47,7 +45,18 @@ class Training:
         if not isinstance(small, CondensedSet):
             raise ShiftplugError(f"Training takes a CondensedSet, not {type(small).__name__}; see CondensedSet.load")
         self._small, self._recipe = small, recipe_of(small, protocol, augment, epochs)
-        self.settings = self._recipe.record
+
+    @classmethod
+    def _with_recipe(cls, small: CondensedSet, recipe: Recipe) -> "Training":
+        """For `score`, which settles and records the recipe before it trains."""
+        training = cls.__new__(cls)
+        training._small, training._recipe = small, recipe
+        return training
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The augmentation, the epochs, the batch size and SGD's settings, by name."""
+        return self._recipe.record
 
     def preprocess(self, images: Tensor) -> Tensor:
         """From `images` (N, C, H, W) on the [0, 1] scale to the network's input. Every test image needs this."""
@@ -70,9 +79,8 @@ class Training:
         """
         small, recipe, device = self._small, self._recipe, next(network.parameters()).device
         inputs = self.preprocess(small.images).to(device)
-        targets = (small.soft_labels if recipe.soft_labels and small.soft_labels is not None else small.labels).to(
-            device
-        )
+        soft_labels = small.soft_labels if recipe.soft_labels else None
+        targets = (small.labels if soft_labels is None else soft_labels).to(device)
         for _ in range(recipe.epochs):
             for rows in shuffled_batches(network, len(inputs), recipe.batch_size):
                 yield augment_batch(recipe.augment, inputs[rows], targets[rows], len(small.classes))
