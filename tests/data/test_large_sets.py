@@ -23,6 +23,12 @@ def test_a_shelf_reads_like_a_tensor(rows, dtype):
     assert_same(on_disk[rows], values[rows])
     assert_same(pickle.loads(pickle.dumps(on_disk))[rows], values[rows])
     assert on_disk[rows[:0]].shape == (0, 3, 11, 7)
+    with pytest.MonkeyPatch.context() as as_on_windows:
+        as_on_windows.setattr(disk_array, "_READ_BYTES", 0)
+        assert_same(on_disk[rows], values[rows])
+    for beyond in (40, -41):
+        with pytest.raises(IndexError, match="among the 40"):
+            on_disk[torch.tensor([3, beyond])]
 
 
 def everything_is_large(monkeypatch):

@@ -1,5 +1,6 @@
 """Rows that are too many for memory, kept in a temporary file that vanishes with the process, however that ends."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -15,6 +16,9 @@ from shiftplug._core.errors import ShiftplugError
 
 MEMORY_BYTES = 2**26  # more than this goes to a file
 PIECE_VALUES = 2**20  # read at once
+# Up to this many bytes are read and not mapped, which is ten times as quick for a small image. Windows cannot read at
+# an offset without moving the position that threads share.
+_READ_BYTES = 2**30 if hasattr(os, "preadv") else 0
 
 
 def piece_rows(shape: Sequence[int]) -> int:
@@ -47,13 +51,19 @@ class DiskArray:
         return self.shape[0]
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        """Each run of rows is mapped alone and briefly: mapped pages would count as the process's memory."""
+        """Each run of rows is read alone, or mapped briefly: mapped pages would count as the process's memory."""
         wanted = torch.where(rows < 0, rows + len(self), rows).numpy()
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(self):
+            raise IndexError(f"rows {wanted.min()} to {wanted.max()} are not all among the {len(self)} that there are")
         found = torch.empty(len(wanted), *self.shape[1:], dtype=self.dtype)
         flat, size = found.numpy().reshape(-1).view(np.uint8), self.shape[1:].numel() * self.dtype.itemsize
         for start, stop in pairwise([*np.flatnonzero(np.diff(wanted, prepend=-2) != 1).tolist(), len(wanted)]):
             offset, length = int(wanted[start]) * size, (stop - start) * size
-            flat[start * size : stop * size] = np.memmap(self._file, np.uint8, "r", offset, length)
+            part = flat[start * size : stop * size]
+            if length <= _READ_BYTES:
+                os.preadv(self._file.fileno(), [part.data], offset)
+            else:
+                part[:] = np.memmap(self._file, np.uint8, "r", offset, length)
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
