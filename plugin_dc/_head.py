@@ -36,10 +36,11 @@ class RealBatch(NamedTuple):
         """`counts` are each class's images in all the processes, and `total` sums over those."""
         classes = F.one_hot(labels, -1 if counts is None else len(counts)).to(features)
         within = classes / (classes.sum(0) if counts is None else counts.to(features))
-        shares, means = within.mean(1), total(within.T @ features)
-        distances, lengths = (features - means.mean(0)).norm(dim=1), features.norm(dim=1)
-        spread, length = total(torch.stack([shares @ distances.square(), shares @ lengths]))
-        unit = spread.sqrt().clamp(min=1e-2 * length + 1e-8)  # all the images may be alike
+        shares, lengths = within.mean(1), features.norm(dim=1)
+        sums = total(torch.cat([(within.T @ features).flatten(), shares @ torch.stack([lengths, lengths**2], dim=1)]))
+        means, (length, square) = sums[:-2].view(classes.shape[1], -1), sums[-2:]
+        spread = square - means.mean(0).square().sum()
+        unit = spread.clamp(min=0).sqrt().clamp(min=1e-2 * length + 1e-8)  # all the images may be alike
         return cls(features / unit, classes, shares, means / unit, unit, total)
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
