@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from plugin_dc._plus.options import PlusOptions
 from shiftplug import ClassImages
 from shiftplug.toolkit import Whitening, denormalize, normalize, pack, unpack
 
@@ -25,18 +24,19 @@ def explained_share(values: Tensor, labels: Tensor) -> float:
 class Inputs:
     """Turns real images into inputs, and learned inputs into what the set stores. It draws a sample when it is made."""
 
-    def __init__(self, data: ClassImages, options: PlusOptions) -> None:
-        self.data, self.packed = data, options.pack
+    def __init__(self, data: ClassImages, *, whiten: bool, packed: bool) -> None:
+        self.data, self.packed = data, packed
         self.whitening: Whitening | None = None
         self._cache: Tensor | None = None
-        if not options.whiten:
-            return
         count, size = sum(data.counts), math.prod(data.shape)
         sample, labels = data.mixed(torch.randperm(count)[: max(16, _SAMPLE_VALUES // size)])
         sample = normalize(sample, data.mean, data.std)
+        self.rms = 1.0 if whiten else float(sample.square().mean().sqrt())  # of the real inputs
+        if not whiten:
+            return
         keep_mean = explained_share(sample.mean((2, 3)).cpu(), labels.cpu()) > _TELLING_COLOUR
         # A packed set has no fine detail. Whitening would amplify that of the test images, so it removes it instead.
-        self.whitening = Whitening.fit(sample, half_size=options.pack, keep_mean=keep_mean)
+        self.whitening = Whitening.fit(sample, half_size=packed, keep_mean=keep_mean)
         if count * size <= _CACHED_VALUES:
             cache = sample.new_empty(count, *data.shape, dtype=torch.float16)
             for rows in torch.arange(count).split(max(1, _PIECE_VALUES // size)):

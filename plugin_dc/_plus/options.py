@@ -12,7 +12,7 @@ class PlusOptions:
     iterations: Annotated[int | None, Ge(0), "Steps of the images; left out, by the size of the set"] = None
     pack: Annotated[bool, "Store four half-size images in each slot"] = False
     soft_labels: Annotated[bool, "Learn each image's label too"] = False
-    whiten: Annotated[bool, "Make the set for networks whose input is whitened"] = True
+    whiten: Annotated[bool | None, "Make the set for whitened input; left out, unless images are mostly blank"] = None
     flip: Annotated[bool | None, "A mirrored image keeps its class; left out, unless the classes are 0 to 9"] = None
     arch: Annotated[str | Callable[..., Any], "The network to learn on: a name, timm:NAME or FILE.py:FACTORY"] = (
         "convnet-narrow"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from plugin_dc._plus.settings import BATCH_SIZE
-from shiftplug.toolkit import Backprop, warp_cutmix
+from plugin_dc._plus.settings import BATCH_SIZE, Settings
+from shiftplug.toolkit import Backprop, draw_dsa, warp_cutmix
 
 _LIFE = 400  # steps of training. An older network would remember images that the set no longer has.
 
@@ -14,11 +14,9 @@ _LIFE = 400  # steps of training. An older network would remember images that th
 class NetworkPool:
     """Each iteration has one network's turn. All its state is in `networks` and `sgd`."""
 
-    def __init__(
-        self, fresh: Callable[[], nn.Module], count: int, steps: int, flip: bool, device: torch.device
-    ) -> None:
-        self.fresh, self.steps, self.flip = fresh, steps, flip
-        self.networks = nn.ModuleList(fresh() for _ in range(count)).to(device)
+    def __init__(self, fresh: Callable[[], nn.Module], settings: Settings, steps: int, device: torch.device) -> None:
+        self.fresh, self.settings, self.steps = fresh, settings, steps
+        self.networks = nn.ModuleList(fresh() for _ in range(settings.networks)).to(device)
         self.trained = [[each for each in network.parameters() if each.requires_grad] for network in self.networks]
         self.sgd = torch.optim.SGD(self.networks.parameters(), lr=0.03, momentum=0.9, weight_decay=0.005)
 
@@ -34,9 +32,14 @@ class NetworkPool:
             weight.requires_grad_()
         for _ in range(self.steps):
             rows = torch.randperm(len(inputs))[:BATCH_SIZE]
-            batch = warp_cutmix(inputs[rows], targets[rows], flip=self.flip)
+            batch = self._augmented(inputs[rows], targets[rows])
             for weight, gradient in zip(weights, Backprop(shared=True).gradients(network, *batch)[0], strict=True):
                 weight.grad = gradient
             self.sgd.step()
         network.zero_grad()  # so that the others' turns leave it alone
         return network
+
+    def _augmented(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if self.settings.cutmix:
+            return warp_cutmix(inputs, targets, flip=self.settings.flip)
+        return draw_dsa(inputs.shape[1:], len(inputs), flip=self.settings.flip)(inputs), targets

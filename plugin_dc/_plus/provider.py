@@ -27,7 +27,7 @@ def dc_plus(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     fresh, settings = network_factory(checked.arch, data.shape, len(data)), resolve_settings(checked, data, each)
 
     with seeded(run.seed, 0):
-        inputs = Inputs(data, checked)
+        inputs = Inputs(data, whiten=settings.whiten, packed=checked.pack)
         synthetic = _first_images(inputs, each)
         recipe = PlusRecipe(inputs, synthetic, fresh, checked, settings, run)
     losses = learn(recipe, synthetic, recipe.adam, settings.iterations, 1, run, lasting_state=recipe.state)
@@ -35,7 +35,7 @@ def dc_plus(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     images = synthetic.flatten(0, 1)
     with seeded(run.seed, 0):
         if is_blind_to_scale(fresh(), data.shape):  # then nothing has held the scale, which other networks do see
-            images = images / inputs.storable(images).square().mean().sqrt().clamp(min=1e-6)
+            images = inputs.rms * images / inputs.storable(images).square().mean().sqrt().clamp(min=1e-6)
     record = {
         "options": asdict(settings) | {"amp": recipe.features.amp},
         "training": training_for(settings, len(data), each),

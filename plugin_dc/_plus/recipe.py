@@ -56,7 +56,7 @@ class PlusRecipe:
         self.state: dict[str, Any] = {"labels": self.labels, "log_sharpness": self.log_sharpness}
         self.pool = None
         if settings.networks:
-            self.pool = NetworkPool(fresh, settings.networks, training_steps(classes * each), settings.flip, run.device)
+            self.pool = NetworkPool(fresh, settings, training_steps(classes * each), run.device)
             self.state |= {"networks": self.pool.networks, "network_sgd": self.pool.sgd}
 
     def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:

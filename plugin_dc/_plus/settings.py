@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from plugin_dc._plus.options import PlusOptions
 from shiftplug import ClassImages
 from shiftplug.toolkit import may_flip
@@ -13,13 +16,18 @@ from shiftplug.toolkit import may_flip
 _ENOUGH_TO_TRAIN = 8
 _TINY_SET = 20  # images. With fewer, mirroring and CutMix gain nothing.
 _SMALL_SET = 200  # images
-_REAL_IMAGES = 600  # in a step. Their sampling is most of the gradient's noise.
+_REAL_IMAGES = 600  # in a step, at least. Their sampling is most of the gradient's noise.
+# Of the pixels: 0.8 in MNIST, and 0.5 in Fashion-MNIST. Whitening harms thin strokes on a plain background, and so does
+# CutMix, which mixes labels by area even where a box is empty.
+_MOSTLY_BLANK = 2 / 3
+_SAMPLE = 100  # images, in which that is measured
 BATCH_SIZE = 50
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     iterations: int
+    whiten: bool
     flip: bool
     networks: int
     real_batch: int
@@ -27,18 +35,30 @@ class Settings:
     means: float
     ridge: float
     mirrored: bool  # whether the last layer also trains on the mirrored images
+    cutmix: bool  # whether networks train with it, or with DSA
+
+
+def blank_share(images: Tensor) -> float:
+    """The share of the pixels of `images` (N, C, H, W) that have the median colour, as a plain background does."""
+    pixels = images.transpose(0, 1).flatten(1)
+    return float((pixels == pixels.median(1, keepdim=True).values).all(0).float().mean())
 
 
 def resolve_settings(options: PlusOptions, data: ClassImages, each: int) -> Settings:
     """`each` is the images of a class, once unpacked."""
     images, flip = each * len(data), may_flip(data.classes) if options.flip is None else options.flip
     networks = (4 if each >= _ENOUGH_TO_TRAIN else 0) if options.networks is None else options.networks
-    mirrored = flip and _TINY_SET <= images <= _SMALL_SET  # a large set gains more from twice the steps
+    small = images // (4 if options.pack else 1) <= _SMALL_SET  # as stored. A larger set gets less care, to save time.
+    mirrored = flip and small and images >= _TINY_SET
+    fitted = images * (1 + mirrored)  # by the regression
     if networks:
         usual: dict[str, Any] = {"image_lr": 0.05, "means": 0.0, "ridge": 0.3}
     else:  # both terms then keep the images from relying on small differences, which SGD would not find
-        usual = {"image_lr": 0.07, "means": 1.0, "ridge": images * (1 + mirrored) / 100}
-    usual |= {"iterations": 4000 if images <= _SMALL_SET else 2000, "real_batch": math.ceil(_REAL_IMAGES / len(data))}
+        usual = {"image_lr": 0.07, "means": 1.0, "ridge": fitted / 100}
+    usual |= {"iterations": 4000 if small else 2000, "real_batch": math.ceil(max(_REAL_IMAGES, fitted) / len(data))}
+    sample, _ = data.mixed(torch.arange(_SAMPLE) * sum(data.counts) // _SAMPLE)
+    blank = blank_share(sample.cpu()) > _MOSTLY_BLANK
+    usual |= {"whiten": not blank, "cutmix": not blank and images >= _TINY_SET}
     chosen = {name: value for name, value in vars(options).items() if name in usual and value is not None}
     return Settings(flip=flip, networks=networks, mirrored=mirrored, **usual | chosen)
 
@@ -52,17 +72,14 @@ def training_for(settings: Settings, classes: int, each: int) -> dict[str, Any]:
     """The set's own training. Strong weight decay makes a network forget its random start, which few images cannot."""
     images = classes * each
     if images < _TINY_SET:
-        augment, steps, lr, weight_decay = "dsa", 400, 0.004, 0.05
+        steps, lr, weight_decay = 400, 0.004, 0.05
+    elif images <= _SMALL_SET:
+        steps, lr, weight_decay = 1000, 0.03, 0.005
     else:
-        augment, steps, lr, weight_decay = (
-            "cutmix",
-            1000 if images <= _SMALL_SET else max(3000, 6 * images),
-            0.03,
-            0.005,
-        )
+        steps, lr, weight_decay = max(3000, 6 * images), 0.01, 0.005
     batches = math.ceil(images / BATCH_SIZE)
     return {
-        "augment": augment,
+        "augment": "cutmix" if settings.cutmix else "dsa",
         "flip": settings.flip,
         "epochs": math.ceil(steps / batches),
         "batch_size": math.ceil(images / batches),

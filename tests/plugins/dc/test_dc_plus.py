@@ -12,7 +12,7 @@ from plugin_dc._plus.inputs import Inputs, explained_share
 from plugin_dc._plus.options import PlusOptions
 from plugin_dc._plus.pool import NetworkPool
 from plugin_dc._plus.recipe import PlusRecipe
-from plugin_dc._plus.settings import resolve_settings
+from plugin_dc._plus.settings import blank_share, resolve_settings
 from shiftplug import ShiftplugError, Training
 from shiftplug.toolkit import network_factory, normalize, unpack
 from support import assert_same, scenes, toy_data
@@ -51,7 +51,10 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
         PlusOptions(pack=pack, flip=True, soft_labels=True, amp=False, means=0.7, ridge=0.3),
     )
     data = shiftplug.ClassImages(toy_data(shape=shape)).to(on)
-    run, inputs = shiftplug.Run(seed=0, device=on, progress=print, checkpoint=None), Inputs(data, options)
+    run, inputs = (
+        shiftplug.Run(seed=0, device=on, progress=print, checkpoint=None),
+        Inputs(data, whiten=True, packed=pack),
+    )
     synthetic, fresh = torch.randn(3, each, *shape).to(on), network_factory(options.arch, shape, 3)
     recipe = PlusRecipe(inputs, synthetic, fresh, options, resolve_settings(options, data, each), run)
     network = recipe.begin(0)[0]
@@ -77,7 +80,7 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
 @pytest.mark.parametrize(("whiten", "pack"), [(True, False), (True, True), (False, True), (False, False)])
 def test_a_network_is_given_the_inputs_that_were_learned(whiten, pack):
     data = shiftplug.ClassImages(toy_data(shape=(3, 9, 8)))
-    inputs, learned = Inputs(data, PlusOptions(whiten=whiten, pack=pack)), torch.randn(8, 3, 9, 8)
+    inputs, learned = Inputs(data, whiten=whiten, packed=pack), torch.randn(8, 3, 9, 8)
     read = normalize((unpack if pack else torch.clone)(inputs.stored(learned)), data.mean, data.std)
     torch.testing.assert_close(inputs.whitening(read) if whiten else read, inputs.storable(learned), atol=1e-3, rtol=0)
 
@@ -95,17 +98,54 @@ def test_whitening_keeps_the_mean_colour_where_it_tells_the_classes_apart(tellin
     assert (gains[:, 0, 0].min() >= 0.2499 * gains.max()) == telling
 
 
+def test_the_blank_share_by_hand():
+    """The median colour is (1, 5). The third pixel has it in one channel only."""
+    assert blank_share(torch.tensor([[1.0, 1, 1, 0, 1], [5, 5, 2, 9, 5]]).view(1, 2, 1, 5)) == pytest.approx(3 / 5)
+
+
+@pytest.mark.parametrize("paper", [(0, 0, 0), (255, 250, 220)])
+def test_strokes_on_a_blank_background_get_no_cutmix_and_whitening_only_if_it_is_asked_for(paper):
+    images, labels = toy_data()
+    images[:, :, 2:] = torch.tensor(paper).view(3, 1, 1)
+    made = (
+        plus((images, labels), ipc=2, pack=True),
+        plus((images, labels), ipc=2, pack=True, whiten=True),
+        plus(ipc=2, pack=True),
+    )
+    assert [each.provenance["training"]["augment"] for each in made] == ["dsa", "dsa", "cutmix"]
+    assert [each.whitening is not None for each in made] == [False, True, True]
+    assert [each.provenance["options"]["whiten"] for each in made] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("each", "pack", "expected"),
+    [
+        (1, False, (4000, False, 60)),
+        (10, False, (4000, True, 60)),
+        (40, True, (4000, True, 80)),
+        (40, False, (2000, False, 60)),
+        (100, False, (2000, False, 100)),
+    ],
+)
+def test_the_defaults_follow_the_stored_images(each, pack, expected):
+    data = shiftplug.ClassImages(toy_data(classes=10))
+    settings = resolve_settings(PlusOptions(pack=pack, flip=True), data, each)
+    assert (settings.iterations, settings.mirrored, settings.real_batch) == expected
+
+
 def test_cached_real_images_are_those_whitened_anew(monkeypatch):
     data, rows = shiftplug.ClassImages(toy_data()), torch.tensor([7, 0, 17])
-    cached = Inputs(data, PlusOptions()).real(rows)
+    cached = Inputs(data, whiten=True, packed=False).real(rows)
     monkeypatch.setattr("plugin_dc._plus.inputs._CACHED_VALUES", 0)
-    torch.testing.assert_close(cached, Inputs(data, PlusOptions()).real(rows), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(cached, Inputs(data, whiten=True, packed=False).real(rows), atol=1e-4, rtol=1e-3)
 
 
-def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(monkeypatch):
+@pytest.mark.parametrize("each", [1, 8], ids=["dsa", "cutmix"])
+def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(each, monkeypatch):
     monkeypatch.setattr("plugin_dc._plus.pool._LIFE", 4)
     fresh, made, iteration = network_factory("mlp", (1, 4, 4), 2), [], -1
-    pool = NetworkPool(lambda: made.append(iteration) or fresh(), 2, 1, True, CPU)
+    settings = resolve_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), each)
+    pool = NetworkPool(lambda: made.append(iteration) or fresh(), settings, 1, CPU)
     for iteration in range(14):
         before = [network[1].weight.clone() for network in pool.networks]
         pool.take_turn(iteration, torch.randn(2, 1, 4, 4), torch.eye(2)).requires_grad_(False)
@@ -161,9 +201,10 @@ def test_it_learns_on_anybodys_network(arch):
     assert_same(again, once)
 
 
+@pytest.mark.parametrize("whiten", [None, True])
 @pytest.mark.parametrize("pack", [False, True])
-def test_blank_images_and_classes_of_one_image_stay_blank(pack):
-    small = plus((torch.zeros(3, 1, 6, 6), torch.tensor([0, 0, 1])), pack=pack)
+def test_blank_images_and_classes_of_one_image_stay_blank(pack, whiten):
+    small = plus((torch.zeros(3, 1, 6, 6), torch.tensor([0, 0, 1])), pack=pack, whiten=whiten)
     assert small.images.abs().max() < 1e-3
 
 
