@@ -13,7 +13,7 @@ class PlusOptions:
     pack: Annotated[bool, "Store four half-size images in each slot"] = False
     soft_labels: Annotated[bool, "Learn each image's label too"] = False
     whiten: Annotated[bool | None, "Make the set for whitened input; left out, unless images are mostly blank"] = None
-    flip: Annotated[bool | None, "A mirrored image keeps its class; left out, unless the classes are 0 to 9"] = None
+    flip: Annotated[bool | None, "A mirrored image keeps its class; left out, unless classes face one way"] = None
     arch: Annotated[str | Callable[..., Any], "The network to learn on: a name, timm:NAME or FILE.py:FACTORY"] = (
         "convnet-narrow"
     )

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from plugin_dc._plus.looks import faces_one_way, is_mostly_blank
 from plugin_dc._plus.options import PlusOptions
 from shiftplug import ClassImages
 from shiftplug.toolkit import may_flip
@@ -17,10 +15,6 @@ _ENOUGH_TO_TRAIN = 8
 _TINY_SET = 20  # images. With fewer, mirroring and CutMix gain nothing.
 _SMALL_SET = 200  # images
 _REAL_IMAGES = 600  # in a step, at least. Their sampling is most of the gradient's noise.
-# Of the pixels: 0.8 in MNIST, and 0.5 in Fashion-MNIST. Whitening harms thin strokes on a plain background, and so does
-# CutMix, which mixes labels by area even where a box is empty.
-_MOSTLY_BLANK = 2 / 3
-_SAMPLE = 100  # images, in which that is measured
 BATCH_SIZE = 50
 
 
@@ -38,15 +32,10 @@ class Settings:
     cutmix: bool  # whether networks train with it, or with DSA
 
 
-def blank_share(images: Tensor) -> float:
-    """The share of the pixels of `images` (N, C, H, W) that have the median colour, as a plain background does."""
-    pixels = images.transpose(0, 1).flatten(1)
-    return float((pixels == pixels.median(1, keepdim=True).values).all(0).float().mean())
-
-
 def resolve_settings(options: PlusOptions, data: ClassImages, each: int) -> Settings:
     """`each` is the images of a class, once unpacked."""
-    images, flip = each * len(data), may_flip(data.classes) if options.flip is None else options.flip
+    images = each * len(data)
+    flip = may_flip(data.classes) and not faces_one_way(data) if options.flip is None else options.flip
     networks = (4 if each >= _ENOUGH_TO_TRAIN else 0) if options.networks is None else options.networks
     small = images // (4 if options.pack else 1) <= _SMALL_SET  # as stored. A larger set gets less care, to save time.
     mirrored = flip and small and images >= _TINY_SET
@@ -56,8 +45,7 @@ def resolve_settings(options: PlusOptions, data: ClassImages, each: int) -> Sett
     else:  # both terms then keep the images from relying on small differences, which SGD would not find
         usual = {"image_lr": 0.07, "means": 1.0, "ridge": fitted / 100}
     usual |= {"iterations": 4000 if small else 2000, "real_batch": math.ceil(max(_REAL_IMAGES, fitted) / len(data))}
-    sample, _ = data.mixed(torch.arange(_SAMPLE) * sum(data.counts) // _SAMPLE)
-    blank = blank_share(sample.cpu()) > _MOSTLY_BLANK
+    blank = is_mostly_blank(data)
     usual |= {"whiten": not blank, "cutmix": not blank and images >= _TINY_SET}
     chosen = {name: value for name, value in vars(options).items() if name in usual and value is not None}
     return Settings(flip=flip, networks=networks, mirrored=mirrored, **usual | chosen)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 import shiftplug
 from plugin_dc._head import ridge_weights
 from plugin_dc._plus.inputs import Inputs, explained_share
+from plugin_dc._plus.looks import blank_share, faces_one_way, facing_agreement
 from plugin_dc._plus.options import PlusOptions
 from plugin_dc._plus.pool import NetworkPool
 from plugin_dc._plus.recipe import PlusRecipe
-from plugin_dc._plus.settings import blank_share, resolve_settings
+from plugin_dc._plus.settings import resolve_settings
 from shiftplug import ShiftplugError, Training
 from shiftplug.toolkit import network_factory, normalize, unpack
 from support import assert_same, scenes, toy_data
@@ -131,6 +132,21 @@ def test_the_defaults_follow_the_stored_images(each, pack, expected):
     data = shiftplug.ClassImages(toy_data(classes=10))
     settings = resolve_settings(PlusOptions(pack=pack, flip=True), data, each)
     assert (settings.iterations, settings.mirrored, settings.real_batch) == expected
+
+
+@pytest.mark.parametrize(("rows", "expected"), [([[3, 1], [2, 0]], 1), ([[3, 1], [0, 1]], -0.8), ([[3, 1]], 0)])
+def test_the_agreement_in_facing_by_hand(rows, expected):
+    """In the second, mirroring changes (2, -2) and (-1, 1): a product of -4, over a mean square of 5."""
+    assert facing_agreement(torch.tensor(rows).float().view(-1, 1, 1, 2)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_named_classes_are_mirrored_only_if_they_face_either_way(mixed):
+    images = torch.rand(32, 1, 8, 8) / 4 + torch.linspace(0, 0.7, 8)
+    images[::2] = images[::2].flip(3) if mixed else images[::2]
+    data = shiftplug.ClassImages(shiftplug.CondensedSet(images, torch.arange(32) // 16, ["boot", "sandal"]))
+    assert faces_one_way(data) != mixed
+    assert [resolve_settings(PlusOptions(flip=flip), data, 1).flip for flip in (None, True)] == [mixed, True]
 
 
 def test_cached_real_images_are_those_whitened_anew(monkeypatch):
