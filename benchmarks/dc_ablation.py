@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import shiftplug
+from shiftplug.toolkit import may_flip
 
 HELD_OUT = 3000
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -49,12 +50,13 @@ def main() -> None:
     parser.add_argument("--augment")
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--networks", type=int, default=1)
+    parser.add_argument("--only", default="", metavar="TEXT", help="The variants whose names have this")
     args = parser.parse_args()
 
     data = shiftplug.load_data(args.data, root=args.root)
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
     held_out, train = ((data.images[rows], data.labels[rows]) for rows in order.tensor_split([HELD_OUT]))
-    usual = {"flip": not data.classes[0].isdecimal()} if args.provider == "dc-plus" else {"outer": 2}
+    usual = {"flip": may_flip(data.classes)} if args.provider == "dc-plus" else {"outer": 2}
     score = functools.partial(
         shiftplug.score, test=held_out, arch=args.arch, networks=args.networks, epochs=args.epochs
     )
@@ -63,13 +65,15 @@ def main() -> None:
     for name, changes in VARIANTS[args.provider].items():
         if whole is not None and changes.items() <= whole.provenance["options"].items():
             continue  # it is the default at this size
+        if changes and args.only not in name:
+            continue
         options = usual | changes
         options = {"iterations": args.steps // options.get("outer", 1)} | options
         small = shiftplug.provide(args.provider, train, ipc=args.ipc, **options)
         whole = whole or small
         print(f"| {name} | {score(small, augment=args.augment).accuracy:.1f} | {small.provenance['seconds']:.0f} s |")
     for name, augment in TRAININGS[args.provider].items():
-        if augment != whole.provenance["training"]["augment"]:
+        if args.only in name and augment != whole.provenance["training"]["augment"]:
             print(f"| {name} | {score(whole, augment=augment).accuracy:.1f} | |", flush=True)
 
 
