@@ -38,7 +38,7 @@ def dc_plus(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
             images = inputs.rms * images / inputs.storable(images).square().mean().sqrt().clamp(min=1e-6)
     record = {
         "options": asdict(settings) | {"amp": recipe.features.amp},
-        "training": training_for(settings, len(data), each),
+        "training": training_for(settings, len(images), checked.pack),
         "loss": losses,
         "loss_iterations": settings.iterations,
     }

@@ -56,15 +56,14 @@ def training_steps(images: int) -> int:
     return 2 if images <= _SMALL_SET else 4
 
 
-def training_for(settings: Settings, classes: int, each: int) -> dict[str, Any]:
+def training_for(settings: Settings, images: int, packed: bool) -> dict[str, Any]:
     """The set's own training. Strong weight decay makes a network forget its random start, which few images cannot."""
-    images = classes * each
     if images < _TINY_SET:
         steps, lr, weight_decay = 400, 0.004, 0.05
     elif images <= _SMALL_SET:
         steps, lr, weight_decay = 1000, 0.03, 0.005
     else:
-        steps, lr, weight_decay = max(3000, 6 * images), 0.01, 0.005
+        steps, lr, weight_decay = max(3000, 6 * images), 0.01 if packed else 0.03, 0.005
     batches = math.ceil(images / BATCH_SIZE)
     return {
         "augment": "cutmix" if settings.cutmix else "dsa",
