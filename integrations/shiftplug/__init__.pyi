@@ -6,7 +6,6 @@ from ._adaptation.method import adapt as adapt
 from ._adaptation.prediction.online import predict as predict
 from ._condensation.class_images import ClassImages as ClassImages
 from ._condensation.comparison.compare import compare as compare
-from ._condensation.processes import sharded as sharded
 from ._condensation.provide import Run as Run
 from ._condensation.provide import provide as provide
 from ._condensation.scoring.score import score as score
@@ -15,6 +14,7 @@ from ._condensation.training.training import Training as Training
 from ._core.errors import ShiftplugError as ShiftplugError
 from ._core.plugins.backbone_options import BackboneOptions as BackboneOptions
 from ._core.plugins.hooks import hookimpl as hookimpl
+from ._core.processes import sharded as sharded
 from ._data.load import load_data as load_data
 from ._models.load import load_model as load_model
 from ._reports.results import Report as Report

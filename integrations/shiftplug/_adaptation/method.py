@@ -28,6 +28,7 @@ from shiftplug._models.batches import channels_last, doubt_about, naming_wrong_s
 from shiftplug._models.classifier import Classifier, describe_model, with_task
 from shiftplug._models.compiled import uncompiled_copy
 from shiftplug._models.outputs import OutputForm
+from shiftplug._models.passes import counting_passes
 from shiftplug._models.tasks.choice import CLASSIFICATION, TASKS, detached, task_named, task_of_answer
 from shiftplug._models.tasks.task import Task
 
@@ -244,7 +245,8 @@ class Method(LearnedState, nn.Module):
             try:
                 with naming_wrong_shape(images.shape, self.model) if first else nullcontext():
                     if first:
-                        self._restart(tuple(images.shape[1:]))
+                        with counting_passes(None):  # trying the model is no cost of an image
+                            self._restart(tuple(images.shape[1:]))
                     # A copy: a tensor made in inference mode cannot join a graph.
                     batch = images.detach().to(self._anchor.device, self._working_precision(), copy=True)
                     self._check_batch_values(batch)
@@ -344,6 +346,12 @@ def _output_form(method: nn.Module) -> OutputForm:
 def class_scores(method: nn.Module, answer: Tensor) -> Tensor:
     """A method's `answer` with a column for each class, so that its argmax is the prediction of a binary model too."""
     return OutputForm(_output_form(method).ending, binary=True).to_logits(answer) if answer.shape[1] == 1 else answer
+
+
+def class_logits(method: nn.Module, scores: Tensor) -> Tensor:
+    """`class_scores` as logits, even if the model gives probabilities."""
+    form = _output_form(method)
+    return scores if form.binary or form.ending == "logits" else OutputForm("softmax").to_logits(scores)
 
 
 def task_of(method: nn.Module, answer: Any) -> Task:

@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from shiftplug._condensation.processes import ProcessGroup, current_processes
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.locks import claimed
+from shiftplug._core.processes import ProcessGroup, current_processes
 from shiftplug._core.random_state import RandomGenerator
 from shiftplug._core.records import json_safe
 from shiftplug._core.tensor_files import load_optimizer_state, read_tensors, write_tensors

@@ -11,12 +11,12 @@ from shiftplug._condensation.advice import ProviderAdvice, are_photographs
 from shiftplug._condensation.checkpoints import claimed_checkpoint
 from shiftplug._condensation.contact_sheet import draw_sheet, sheet_path
 from shiftplug._condensation.paths import checkpoint_path
-from shiftplug._condensation.processes import sharded
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.stored_images import training_shape
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import TooLargeToTrain
+from shiftplug._core.processes import sharded
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet

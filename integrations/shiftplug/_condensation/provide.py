@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shiftplug._condensation.checkpoints import RunCheckpoint, RunState, claimed_checkpoint
 from shiftplug._condensation.class_images import ClassImages
-from shiftplug._condensation.processes import ProcessGroup, current_processes
 from shiftplug._condensation.run_backbones import RunBackbones
 from shiftplug._condensation.selection import CLASS_ROWS, describe_selection, selected_rows
 from shiftplug._condensation.sets.condensed import CondensedSet
@@ -23,6 +22,7 @@ from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.limits import check_ipc, check_memory
 from shiftplug._core.plugins.registry import registry
+from shiftplug._core.processes import ProcessGroup, current_processes
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import (

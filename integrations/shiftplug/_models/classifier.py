@@ -37,6 +37,7 @@ from shiftplug._models.deployed.opaque import (
 from shiftplug._models.deployed.sealed import SealedNetwork
 from shiftplug._models.features import features_and_logits
 from shiftplug._models.outputs import OutputForm, says_multi_label
+from shiftplug._models.passes import counted_pass
 from shiftplug._models.tasks.choice import recognise, task_named, task_of_answer
 from shiftplug._models.tasks.task import Task
 
@@ -172,11 +173,16 @@ class Classifier(nn.Module):
 
     def _run(self, images: Tensor) -> Any:
         images = (images - self.mean) / self.std
+        counted = None if isinstance(self.network, Classifier) else counted_pass(images)
         if self.autocast_to is None:
-            return self._answer(images)
-        with torch.autocast(images.device.type, self.autocast_to):
             answer = self._answer(images)
-        return answer.float() if isinstance(answer, Tensor) else answer
+        else:
+            with torch.autocast(images.device.type, self.autocast_to):
+                answer = self._answer(images)
+            answer = answer.float() if isinstance(answer, Tensor) else answer
+        if counted is not None:
+            counted.watch(answer)
+        return answer
 
     def _read(self, images: Tensor) -> Any:
         output = self.network(images)

@@ -150,6 +150,13 @@ def use_fixed_statistics(layer: _BatchNorm, statistics: Tensor | None) -> None:
         layer.running_mean, layer.running_var = (row.to(like, copy=True) for row in statistics)
 
 
+def use_stored_statistics(model: nn.Module) -> None:
+    """Undo `use_batch_statistics` in each layer that has statistics of its own."""
+    for layer in batch_norms(model):
+        if layer.running_mean is not None:
+            use_fixed_statistics(layer, None)
+
+
 def measure_next_batch(layer: nn.Module, measurement: Measurement) -> None:
     measurement.values, vars(layer)["_measurement"] = 0, measurement
 

@@ -7,17 +7,25 @@ from functools import partial
 from typing import Self
 
 from shiftplug._reports.comparison import Comparison
-from shiftplug._reports.records import ReportFields, batch_times, mean_of_known
+from shiftplug._reports.records import ReportFields, all_alike, batch_times, mean_of_known
 
 _TIMES = ("median s", "p99 s", "worst s")
-_Figure = Callable[[ReportFields], float | None]
+Figure = Callable[[ReportFields], float | None]
+
+MEASURES: list[tuple[str, Figure, str]] = [  # beside the error: each one's name, and its format
+    ("ECE", lambda report: report.calibration_error, ".1f"),
+    ("NLL", lambda report: report.log_loss, ".2f"),
+    ("forgetting", lambda report: report.forgetting, "+z.1f"),
+    ("forward", lambda report: report.forward_passes, ".1f"),
+    ("backward", lambda report: report.backward_passes, ".1f"),
+]
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     means: Sequence[float | None]  # over seeds, for each row
-    deviations: Sequence[float | None]  # their sample deviation; None for one seed
+    deviations: Sequence[float | None]  # their sample deviation; None for one seed, or if all gave the same errors
     format: str = ".1f"
     marks: Sequence[str] = ()  # in a domain's column, for each row: whether it is worse than `source`
 
@@ -29,7 +37,7 @@ class Column:
         marks = self.marks or [""] * len(self.means)
         return [
             ("" if mean is None else format(mean, self.format))
-            + (f" {plus_minus} {deviation:{self.format}}" if plus_minus and deviation is not None else "")
+            + (f" {plus_minus} {deviation:{self.format.lstrip('+')}}" if plus_minus and deviation is not None else "")
             + mark
             for mean, deviation, mark in zip(self.means, self.deviations, marks, strict=True)
         ]
@@ -42,10 +50,18 @@ class Columns:
     rest: list[Column]  # only those that some row has a figure for
 
 
-def _column(comparison: Comparison, name: str, figure: _Figure, format: str = ".1f") -> Column:
-    rows = [[value for value in map(figure, row.reports) if value is not None] for row in comparison.rows]
-    means = [statistics.fmean(values) if values else None for values in rows]
-    return Column(name, means, [statistics.stdev(values) if len(values) > 1 else None for values in rows], format)
+def column_of(rows: Sequence[Sequence[ReportFields]], name: str, figure: Figure, format: str = ".1f") -> Column:
+    """Each row has a report for each seed."""
+    figures = [[value for value in map(figure, reports) if value is not None] for reports in rows]
+    deviations = [
+        statistics.stdev(values) if len(values) > 1 and not all_alike(reports) else None
+        for values, reports in zip(figures, rows, strict=True)
+    ]
+    return Column(name, list(map(mean_of_known, figures)), deviations, format)
+
+
+def _column(comparison: Comparison, name: str, figure: Figure, format: str = ".1f") -> Column:
+    return column_of([row.reports for row in comparison.rows], name, figure, format)
 
 
 def mean_of(name: str, columns: Sequence[Column]) -> Column:
@@ -75,6 +91,17 @@ def class_columns(comparison: Comparison, metric: str) -> dict[str, list[Column]
     return {name: [column(domain, name) for domain in comparison.domains] for name in names}
 
 
+def clean_columns(comparison: Comparison) -> list[Column]:
+    """The figure on the clean images before the stream, and after each domain's last turn; or none."""
+
+    def after(name: str) -> Figure:
+        return lambda report: None if (error := dict(report.clean_errors).get(name)) is None else report.shown(error)
+
+    measured = {name for row in comparison.rows for report in row.reports for name, _ in report.clean_errors}
+    names = [name for name in dict.fromkeys(["", *comparison.domains, *sorted(measured)]) if name in measured]
+    return [_column(comparison, name or "before", after(name)) for name in names]
+
+
 def columns_of(comparison: Comparison) -> Columns:
     """Of the error, or of the main metric."""
     column = partial(_column, comparison)
@@ -83,7 +110,7 @@ def columns_of(comparison: Comparison) -> Columns:
         marks = [row.marks.get(name, "") for row in comparison.rows]
         return replace(column(name, lambda report: report.shown(report.errors[name])), marks=marks)
 
-    def of_round(index: int) -> _Figure:
+    def of_round(index: int) -> Figure:
         return lambda report: report.shown(report.round_errors[index]) if len(report.round_errors) > 1 else None
 
     exact = [None] * len(comparison.rows)
@@ -92,6 +119,7 @@ def columns_of(comparison: Comparison) -> Columns:
     times = [batch_times([each for run in row.reports for each in run.batch_seconds]) for row in comparison.rows]
     rest = [
         Column("gain", [row.gain for row in comparison.rows], exact, "+z.1f"),
+        *(column(*measure) for measure in MEASURES),
         column("first round", of_round(0)),
         column("last round", of_round(-1)),
         column("s/batch", lambda report: report.seconds_per_batch, ".3f"),

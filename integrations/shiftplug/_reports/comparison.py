@@ -1,17 +1,26 @@
 """Groups reports as a paper would: a table for each model and stream, and a row for each method over its seeds."""
 
 import json
+import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 
 from shiftplug._core.provenance import DataOrigin
-from shiftplug._reports.records import ReportFields
+from shiftplug._reports.paths import short_path
+from shiftplug._reports.records import ReportFields, all_alike
 from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, marks, with_versus_source
 
 _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
-_UNSAID = (("rounds", 1), ("keep_classes", None))  # and a row's label these
+_UNSAID = (
+    ("rounds", 1),
+    ("keep_classes", None),
+    ("concentration", None),
+    ("shuffle", None),
+    ("shuffle_domains", None),
+)  # and a row's label these
 _PER_RUN = ("sha256", "seed", "severity")  # of a domain's origin
 
 
@@ -21,6 +30,10 @@ class Row:
     reports: Sequence[ReportFields]  # one for each seed
     gain: float | None  # points better than `source`, on the same images with the same views
     marks: Mapping[str, str]  # by domain, "" unless it is worse than `source`; empty if that did not run on this stream
+
+    @property
+    def is_repeated(self) -> bool:
+        return len(self.reports) > 1 and all_alike(self.reports)
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,9 @@ def _conditions(report: ReportFields) -> dict[str, Any]:
     kept = protocol.get("keep_classes")
     return {
         "protocol": protocol.get("name"),
+        "concentration": protocol.get("concentration"),
+        "shuffle": protocol.get("shuffle"),
+        "shuffle_domains": "domain_order" in protocol or None,
         "severity": "/".join(severities) or None,
         **{name: protocol.get(name, _USUAL.get(name)) for name in ("rounds", "batch_size", "limit", "views")},
         "keep_classes": f"[{','.join(kept)}]" if isinstance(kept, list) else kept,
@@ -109,9 +125,17 @@ def _played(report: ReportFields) -> Any:
     """All that the error of `source` depends on, within a table."""
     conditions = _conditions(report)
     protocol, limit = conditions["protocol"], conditions["limit"]
-    own_images = protocol in ("gradual", "drift") or (protocol == "video" and limit is not None)
-    labels = report.provenance.get("protocol", {}).get("kept_labels")
-    return conditions["severity"], limit, conditions["views"], protocol if own_images else None, labels
+    own_images = protocol in ("gradual", "drift", "clips") or (protocol == "video" and limit is not None)
+    labels, order = (report.provenance.get("protocol", {}).get(name) for name in ("kept_labels", "domain_order"))
+    shuffled = conditions["shuffle"] if limit is not None or own_images else None
+    return (
+        conditions["severity"],
+        limit,
+        conditions["views"],
+        (protocol, order if protocol == "drift" else None) if own_images else None,
+        labels,
+        shuffled,
+    )
 
 
 def _gain(group: Sequence[ReportFields], sources: Sequence[ReportFields]) -> float | None:
@@ -131,7 +155,8 @@ def _varying(records: Sequence[Mapping[str, Any]]) -> list[str]:
 def _as_settings(record: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     values = {name: record.get(name) for name in names}
     return [
-        f"{name}={str(value).lower() if isinstance(value, bool | None) else value}" for name, value in values.items()
+        f"{name}={str(value).lower() if isinstance(value, bool | None) else short_path(str(value))}"
+        for name, value in values.items()
     ]
 
 
@@ -151,17 +176,24 @@ def _comparison(reports: Sequence[ReportFields]) -> Comparison:
         )
         rows.append(Row(label, group, _gain(group, sources), marks(group)))
 
-    first, origins = reports[0], _origins(reports[0])
-    regenerated = any(origin.get("kind") == "regenerated" for origin in origins)
+    first = reports[0]
     shared = {name: value for name, value in _conditions(first).items() if value not in (None, _USUAL.get(name))}
     parts = [
-        first.provenance.get("model", {}).get("spec"),
-        _data(origins, regenerated),
-        _scored_on(first),
+        subject_of(first),
         " ".join(_as_settings(shared, (name for name in shared if name not in (*varying, "hardware")))),
-        None if "hardware" in varying else shared.get("hardware"),
+        None if "hardware" in varying else re.sub(r", \d+ threads?$", "", shared.get("hardware", "")),
     ]
-    return Comparison("; ".join(filter(None, parts)), regenerated, list(first.errors), rows)
+    return Comparison("; ".join(filter(None, parts)), _is_regenerated(first), list(first.errors), rows)
+
+
+def _is_regenerated(report: ReportFields) -> bool:
+    return any(origin.get("kind") == "regenerated" for origin in _origins(report))
+
+
+def subject_of(report: ReportFields) -> str:
+    """The model and the data, as a caption begins."""
+    model = short_path(report.provenance.get("model", {}).get("spec") or "")
+    return "; ".join(filter(None, [model, _data(_origins(report), _is_regenerated(report)), _scored_on(report)]))
 
 
 def _mean(reports: Sequence[ReportFields]) -> float:
@@ -170,7 +202,10 @@ def _mean(reports: Sequence[ReportFields]) -> float:
 
 def _data(origins: Sequence[DataOrigin], regenerated: bool) -> str:
     sources = list(dict.fromkeys(str(origin["source"]) for origin in origins))
-    named = sources[0] if len(sources) == 1 else f"{len(sources)} sets" if sources else ""
+    folders = {PureWindowsPath(source).parent for source in sources}
+    named = short_path(sources[0]) if len(sources) == 1 else f"{len(sources)} sets" if sources else ""
+    if len(sources) > 1 and len(folders) == 1 and (folder := folders.pop().name):
+        named += f" in {folder}"
     if origins and "holdout" in origins[0]:
         named = f"the held-out {origins[0]['holdout']:.0%} of {named}"
     if regenerated:

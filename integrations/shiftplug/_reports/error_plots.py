@@ -44,14 +44,18 @@ def save_error_plot(comparisons: Sequence[Comparison], path: PathLike) -> None:
 
 
 def _draw_errors(axes: Axes, rows: Sequence[Row]) -> None:
-    """A line is the mean over seeds. The marks are the shifts that the first seed detected."""
+    """A line is the mean over the seeds that play the domains in one order. The marks are the first seed's shifts."""
     total, starts = len(rows[0].reports[0].batch_errors), rows[0].reports[0].starts
     groups = np.array_split(np.arange(total), min(total, _POINTS))
     places = [group.mean() + 0.5 for group in groups]
     handles, labels = [], []
     # Earlier lines are wider, so that one still shows where a later one covers it exactly.
     for row, width in zip(rows, np.linspace(1, min(len(rows), 3), len(rows))[::-1], strict=True):
-        runs = [report.batch_errors for report in row.reports if len(report.batch_errors) == total]
+        runs = [
+            report.batch_errors
+            for report in row.reports
+            if (len(report.batch_errors), report.starts) == (total, starts)
+        ]
         errors = [mean_of_known(run[batch] for run in runs for batch in group) for group in groups]
         heights = [math.nan if error is None else row.reports[0].shown(error) for error in errors]
         (line,) = axes.plot(

@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shiftplug._core.text import printable
-from shiftplug._reports.columns import Columns, class_columns, columns_of, mean_of, metric_columns
+from shiftplug._reports.columns import Columns, class_columns, clean_columns, columns_of, mean_of, metric_columns
 from shiftplug._reports.comparison import Comparison
 from shiftplug._reports.dense.grids import grids
+from shiftplug._reports.ranking import Ranking
 from shiftplug._reports.records import ScoreFields
 from shiftplug._reports.score_groups import score_grid, text_columns
 
@@ -23,13 +24,26 @@ _LATEX = {
     "|": r"\textbar{}",
 }
 
+_Table = tuple[str, Sequence[Sequence[str]], int, str]  # its caption, its cells, its columns of text, and any legend
+
 
 def as_csv(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
     """To four decimals: one table for all the errors, and one for the scores."""
     tables = [_error_records(comparisons)] if comparisons else []
     tables += [[list(map(no_formula, row)) for row in score_grid(scores, None)]] if scores else []
-    text = io.StringIO()
-    csv.writer(text).writerows([row for grid in tables for row in (*grid, [])][:-1])
+    return _csv([row for grid in tables for row in (*grid, [])][:-1])
+
+
+def ranking_csv(ranking: Ranking) -> str:
+    def cell(value: str | float | None) -> str:
+        return no_formula(value) if isinstance(value, str) else "" if value is None else f"{round(value, 4):z.10g}"
+
+    records = [record | {"setting": ranking.caption} for record in ranking.records()]
+    return _csv([list(records[0]), *(list(map(cell, record.values())) for record in records)])
+
+
+def _csv(rows: Iterable[Sequence[str]]) -> str:
+    csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue()
 
 
@@ -61,7 +75,9 @@ def _error_records(comparisons: Sequence[Comparison]) -> list[list[str]]:
 def _measures(comparison: Comparison) -> Iterator[tuple[str, str, Columns]]:
     """Each metric's name, any class that it is of, and its columns. The main one is first."""
     main, *others = comparison.metrics or ["error"]
-    yield main, "", columns_of(comparison)
+    own, clean = columns_of(comparison), clean_columns(comparison)
+    clean = [each.named(f"clean after {each.name}" if index else "clean before") for index, each in enumerate(clean)]
+    yield main, "", Columns(own.domains, own.mean, [*own.rest, *clean])
     for metric in others:
         mean, *domains = metric_columns(comparison, metric)
         yield metric, "", Columns(domains, mean, [])
@@ -87,8 +103,7 @@ def _grid(comparison: Comparison, escape: Callable[[str], str], plus_minus: str)
 
 def _tables(
     comparisons: Sequence[Comparison], scores: Sequence[ScoreFields], escape: Callable[[str], str], plus_minus: str
-) -> Iterator[tuple[str, Sequence[Sequence[str]], int, str]]:
-    """Each table's caption, its cells, how many of its columns are text, and any legend."""
+) -> Iterator[_Table]:
     for comparison in comparisons:
         caption = escape(f"{comparison.title}. {comparison.caption}")
         yield caption, _grid(comparison, escape, plus_minus), 1, escape(comparison.legend)
@@ -101,9 +116,23 @@ def _tables(
         yield escape("Test accuracy (%)."), [[*map(escape, row[:left]), *row[left:]] for row in cells], left, ""
 
 
+def _ranking_table(ranking: Ranking, escape: Callable[[str], str], plus_minus: str) -> _Table:
+    header, *rows = zip(*ranking.grid(plus_minus).columns, strict=True)
+    cells = [list(map(escape, header)), *([escape(method), *figures] for method, *figures in rows)]
+    return escape(f"{ranking.title}. {ranking.caption}"), cells, 1, escape(ranking.legend)
+
+
 def as_markdown(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
+    return _markdown_tables(_tables(comparisons, scores, _markdown, "±"))
+
+
+def ranking_markdown(ranking: Ranking) -> str:
+    return _markdown_tables([_ranking_table(ranking, _markdown, "±")])
+
+
+def _markdown_tables(tables: Iterable[_Table]) -> str:
     blocks = []
-    for caption, (header, *rows), left, legend in _tables(comparisons, scores, _markdown, "±"):
+    for caption, (header, *rows), left, legend in tables:
         rule = ["---"] * left + ["---:"] * (len(header) - left)
         lines = (f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
         blocks.append(f"{caption}\n\n{''.join(lines)}" + (f"\n{legend}\n" if legend else ""))
@@ -116,13 +145,23 @@ def _markdown(text: str) -> str:
 
 
 def as_latex(comparisons: Sequence[Comparison], scores: Sequence[ScoreFields] = ()) -> str:
+    return _latex_tables(_tables(comparisons, scores, _latex, r"$\pm$"))
+
+
+def ranking_latex(ranking: Ranking) -> str:
+    return _latex_tables([_ranking_table(ranking, _latex, r"$\pm$")])
+
+
+def _latex_tables(tables: Iterable[_Table]) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
-    for caption, grid, left, legend in _tables(comparisons, scores, _latex, r"$\pm$"):
-        header, *rows = (" & ".join(row) + r" \\" for row in grid)
+    for caption, grid, left, legend in tables:
+        signed = ([*row[:left], *(re.sub(r"^-(?=\d)", "$-$", cell) for cell in row[left:])] for row in grid)
+        header, *rows = (" & ".join(row) + r" \\" for row in signed)
         lines += [
             r"\begin{table*}",
             rf"\caption{{{caption}}}",
-            r"\resizebox{\linewidth}{!}{%",
+            r"\centering",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # only a wide table is scaled
             rf"\begin{{tabular}}{{{'l' * left}{'r' * (len(grid[0]) - left)}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",

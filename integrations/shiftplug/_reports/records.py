@@ -17,7 +17,7 @@ OWN_TRAINING = {"whitening": "whitening", "soft_labels": "soft labels", "schedul
 class ReportFields:
     method: str
     mean_error: float
-    errors: dict[str, float]  # by domain, in playing order
+    errors: dict[str, float]  # by domain
     images: dict[str, int]
     seconds: float  # inside the method: reading the images is left out
     provenance: dict[str, Any]
@@ -32,6 +32,11 @@ class ReportFields:
     batch_seconds: list[float] = field(default_factory=list, repr=False)
     block_errors: dict[str, list[float]] = field(default_factory=dict, repr=False)  # of each tenth of each domain
     versus_source: dict[str, dict[str, Any]] | None = field(default=None, repr=False)  # by domain
+    calibration_errors: dict[str, float] = field(default_factory=dict, repr=False)  # by domain, as the next is
+    log_losses: dict[str, float] = field(default_factory=dict, repr=False)
+    forward_passes: float | None = None  # of the model, for each image
+    backward_passes: float | None = None
+    clean_errors: list[list[Any]] = field(default_factory=list, repr=False)  # each after a domain, and the first before
     task: str = "classification"
     metrics: dict[str, dict[str, float | None]] = field(default_factory=dict)  # errors are 100 less the first
     mean_metrics: dict[str, float | None] = field(default_factory=dict)
@@ -48,8 +53,28 @@ class ReportFields:
         return 100 - error if self.metrics else error
 
     @property
+    def calibration_error(self) -> float | None:
+        """The mean of `calibration_errors`."""
+        return mean_of_known(self.calibration_errors.values())
+
+    @property
+    def log_loss(self) -> float | None:
+        """The mean of `log_losses`."""
+        return mean_of_known(self.log_losses.values())
+
+    @property
+    def forgetting(self) -> float | None:
+        """The points by which the last of `clean_errors` is above the first."""
+        return self.clean_errors[-1][1] - self.clean_errors[0][1] if self.clean_errors else None
+
+    @property
     def seconds_per_batch(self) -> float | None:
         return self.seconds / len(self.batch_errors) if self.batch_errors else None
+
+
+def all_alike(reports: Sequence[ReportFields]) -> bool:
+    """Whether runs gave the same error on every domain. They are then one run repeated, which has no deviation."""
+    return all(report.errors == reports[0].errors for report in reports)
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:

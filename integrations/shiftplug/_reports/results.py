@@ -33,7 +33,7 @@ class Report(ReportFields):
     Attributes:
         method: The method's name.
         mean_error: The mean of `errors`, in which each domain counts once.
-        errors: The error in percent on each domain, in playing order.
+        errors: The error in percent on each domain, in the order that they were given.
         images: The number of images played of each domain.
         seconds: The time inside the method. Reading the images is left out.
         provenance: What made the result: the method, model, data, protocol and versions.
@@ -51,6 +51,14 @@ class Report(ReportFields):
         versus_source: None until `compared_with` gives it. For each domain: the `difference` from the error of
             "source" in points, its 95% `margin`, and the `verdict`: "worse", "higher" or "not higher". With
             `metrics`, the difference is in the first of them, and the verdict is "worse", "lower" or "not lower".
+        calibration_errors: A classifier's expected calibration error (ECE) on each domain, in percent, over 15 bins.
+            `calibration_error` is their mean.
+        log_losses: Its negative log-likelihood (NLL) on each domain, in nats. `log_loss` is their mean.
+        forward_passes: The images that went through the model, for each one that was played. None if the method does
+            not derive from `Method`, and does not call a model from `load_model`.
+        backward_passes: Those of them that a gradient then went back through.
+        clean_errors: With `clean`, pairs of a domain and the error on the clean images after it. The first pair has no
+            name, and is from before the stream. `forgetting` is the last error less the first.
         task: "classification", "segmentation" or "detection".
         metrics: In percent, by name and domain, as in `metrics["mIoU"]["day"]`; empty for classification. A figure
             is None where it is not defined, as "mAP small" is without small objects.

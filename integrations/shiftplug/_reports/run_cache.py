@@ -1,8 +1,9 @@
-"""The finished runs of a command that has not finished, so that the same command does not repeat them."""
+"""The finished runs of a command, so that the same command does not repeat them."""
 
 import hashlib
 import inspect
 import json
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import asdict
@@ -26,12 +27,29 @@ def code_fingerprint(module: nn.Module) -> dict[str, str]:
     return found
 
 
+def package_fingerprint(kind: type) -> str:
+    """A hash of the Python files of the package that defines `kind`, since a method's work may lie in any of them."""
+    package = sys.modules.get(kind.__module__.partition(".")[0])
+    digest = hashlib.sha256()
+    for folder in getattr(package, "__path__", ()) if getattr(package, "__file__", None) else ():
+        for file in sorted(Path(folder).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def key_digest(key: object) -> str:
+    return hashlib.sha256(json.dumps(json_safe(key), sort_keys=True).encode()).hexdigest()
+
+
 class RunCache:
     """A results file for each run, named by the hash of all that the run depends on."""
 
-    def __init__(self) -> None:
-        self.folder = cache_folder() / "unfinished"
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or cache_folder() / "unfinished"
         self._files: set[Path] = set()
+
+    def is_empty(self) -> bool:
+        return not any(self.folder.expanduser().glob("*.json"))
 
     def find(self, key: object) -> Any:
         """The run's `Report` or `Score`, or None."""
@@ -54,6 +72,6 @@ class RunCache:
                 file.unlink()
 
     def _file(self, key: object) -> Path:
-        file = self.folder / f"{hashlib.sha256(json.dumps(json_safe(key), sort_keys=True).encode()).hexdigest()}.json"
+        file = self.folder / f"{key_digest(key)}.json"
         self._files.add(file)
         return file

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import SetRecord
+from shiftplug._reports.paths import short_path
 from shiftplug._reports.records import OWN_TRAINING, ScoreFields
 
 ScoreT = TypeVar("ScoreT", bound=ScoreFields)
@@ -142,7 +143,7 @@ def text_columns(header: Sequence[str]) -> int:
 
 
 def score_grid(scores: Sequence[ScoreFields], plus_minus: str | None) -> list[list[str]]:
-    """The header, then the rows. Without `plus_minus`, the deviation has its own."""
+    """The header, then the rows. Without `plus_minus`, for CSV, the deviation has a column and paths are whole."""
     header = ["provider", "data", "arch", "training", "augmentation", "with", "epochs", "images", "sets", "networks"]
     grid = [[*header, "accuracy", *([] if plus_minus else ["sd"]), "random", "gain"]]
     rows, digits = score_rows(scores), 1 if plus_minus else 4
@@ -156,7 +157,8 @@ def score_grid(scores: Sequence[ScoreFields], plus_minus: str | None) -> list[li
         figures += ["", ""] if gain is None else [f"{score.accuracy - gain:.{digits}f}", f"{gain:.{digits}f}"]
         counts = score.protocol.get("epochs", ""), row.made["images"], sets, len(score.accuracies)
         how = row.network, row.training, score.protocol.get("augment", "none"), row.aids
-        grid.append([row.label, row.data, *how, *map(str, counts), *figures])
+        named = [row.label, row.data, *how]
+        grid.append([*(map(short_path, named) if plus_minus else named), *map(str, counts), *figures])
     kinds = {training_of(score) for score in scores}
     unused = {"training"} if kinds <= {"scratch"} else set() if "scratch" in kinds else {"augmentation", "epochs"}
     unused |= set() if any(row.aids for row in rows) else {"with"}

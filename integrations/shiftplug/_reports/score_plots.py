@@ -13,6 +13,7 @@ from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import FULL_DATA, SetRecord
 from shiftplug._core.text import printable
+from shiftplug._reports.paths import short_path
 from shiftplug._reports.pictures import draw_images, save_figure
 from shiftplug._reports.records import ScoreFields
 from shiftplug._reports.score_groups import ScoreRow, score_rows, training_of
@@ -27,7 +28,7 @@ def save_loss_plot(made: SetRecord, path: PathLike) -> None:
     ends = np.linspace(0, with_declarations(made)["loss_iterations"], len(losses) + 1)[1:]
     axes.plot(ends, losses, linewidth=1, marker="." if len(losses) < 50 else "")
     axes.set(xlabel="iteration", ylabel="matching loss, mean over classes")
-    title = f"{made['provider']} on {made['data']['source']}, ipc {made['ipc']}"
+    title = f"{made['provider']} on {short_path(made['data']['source'])}, ipc {made['ipc']}"
     axes.set_title(printable(title), fontsize=9, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     save_figure(figure, path)
@@ -35,14 +36,14 @@ def save_loss_plot(made: SetRecord, path: PathLike) -> None:
 
 def save_accuracy_plot(scores: Sequence[ScoreFields], path: PathLike) -> None:
     """A panel for each test set, network and kind of training. Bars are one deviation."""
-    panels: dict[str, list[ScoreRow]] = {}
+    panels: dict[tuple[str, str], list[ScoreRow]] = {}
     for row in score_rows(scores):
         training = "" if training_of(row.score) == "scratch" else f", {training_of(row.score)}"
-        panels.setdefault(f"{row.data}, {row.network}{training}", []).append(row)
+        panels.setdefault((row.data, f"{short_path(row.network)}{training}"), []).append(row)
     figure = Figure(figsize=(9, 3.8 * len(panels)), layout="constrained")
-    for place, (title, rows) in enumerate(panels.items(), start=1):
+    for place, ((data, network), rows) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(len(panels), 1, place)
-        axes.set_title(printable(title), fontsize=9, parse_math=False)
+        axes.set_title(printable(f"{short_path(data)}, {network}"), fontsize=9, parse_math=False)
         _draw_accuracies(axes, rows)
     save_figure(figure, path)
 

@@ -15,6 +15,7 @@ from shiftplug._core.text import printable
 from shiftplug._reports.columns import Column, columns_of
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.dense.grids import Grid, grids
+from shiftplug._reports.ranking import Ranking
 from shiftplug._reports.records import ReportFields, ScoreFields
 from shiftplug._reports.score_groups import score_grid, text_columns
 
@@ -58,12 +59,24 @@ def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> lis
         columns = [labels, ["mean", *own.mean.cells("+/-")], *map(_aligned, (*own.domains, *own.rest))]
         note = ", regenerated" if comparison.regenerated else ""
         tables += _folded(Grid(title := comparison.title + note, columns, 1), width)
-        if caption := "\n".join(filter(None, (comparison.legend, printable(comparison.caption)))):
-            tables[-1].caption, tables[-1].caption_justify = Text(caption, "dim"), "left"
-            tables[-1].min_width = min(width, max(cell_len(title), cell_len(comparison.legend), 60))
+        _add_caption(tables[-1], title, comparison.legend, comparison.caption, width)
         for grid in grids(comparison, each_domain=False):
             tables += _folded(replace(grid, title=grid.title + note), width)
     return tables
+
+
+def ranking_tables(ranking: Ranking, width: int = UNLIMITED) -> list[Table]:
+    tables = list(_folded(ranking.grid("+/-"), width))
+    _add_caption(tables[-1], ranking.title, ranking.legend, ranking.caption, width)
+    if harms := [(name, harm.where) for name, harm in zip(ranking.methods, ranking.harms, strict=True) if harm.where]:
+        tables.append(table("Where the worst harm is", ["method", "stream/domain"], harms, left=2))
+    return tables
+
+
+def _add_caption(made: Table, title: str, legend: str, caption: str, width: int) -> None:
+    if text := "\n".join(filter(None, (legend, printable(caption)))):
+        made.caption, made.caption_justify = Text(text, "dim"), "left"
+        made.min_width = min(width, max(cell_len(title), cell_len(legend), 60))
 
 
 def _folded(grid: Grid, width: int) -> Iterator[Table]:

@@ -12,6 +12,7 @@ import typer
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.text import printable
 from shiftplug.cli import (
+    _benchmark,
     _check,
     _compare,
     _condense,
@@ -34,6 +35,7 @@ for command in (
     _plugins.plugins,
     _inspect.inspect,
     _evaluate.evaluate,
+    _benchmark.benchmark,
     _predict.predict,
     _freeze.freeze,
     _report.report,

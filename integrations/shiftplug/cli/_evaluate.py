@@ -12,10 +12,9 @@ from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.comparison import compare
 from shiftplug.cli import _arguments as arguments
-from shiftplug.cli import _data, _model, _reports
+from shiftplug.cli import _data, _model, _reports, _stream
 from shiftplug.cli._output import note, progress_bar
-
-MAX_RUNS = 10_000
+from shiftplug.cli._stream import MAX_RUNS
 
 
 def _text(metavar: str, help: str) -> Any:
@@ -30,15 +29,12 @@ def evaluate(
     weights: _model.Weights = None,
     task: _model.Task = None,
     classes: _model.Classes = None,
-    class_map: Annotated[
-        str | None, _text("CLASSES|FILE", "For masks or boxes, the data's class for each of the model's outputs.")
-    ] = None,
+    class_map: _stream.ClassMap = None,
     mean: _model.Mean = None,
     std: _model.Std = None,
     size: arguments.Size = None,
-    data: Annotated[
-        str, _text("NAME_OR_PATH", "cifar10-c, cifar100-c, imagenet-c, a folder of domains, or one clean set.")
-    ],
+    data: _stream.Domains,
+    clean: _stream.Clean = None,
     root: arguments.Root = None,
     holdout: _data.Holdout = None,
     layout: _data.Layout = None,
@@ -49,25 +45,30 @@ def evaluate(
     split: _data.Split = None,
     mask_map: _data.MaskMap = None,
     ignore: _data.Ignore = None,
-    corrupt: Annotated[str | None, _text("NAMES|all", "Regenerate these corruptions from a clean set.")] = None,
-    corruptions: Annotated[str | None, _text("NAMES", "The corruptions or domains to play, in order [all].")] = None,
+    corrupt: _stream.Corrupt = None,
+    corruptions: _stream.Corruptions = None,
     severity: Annotated[str | None, _text("N,...", "Of the corruptions, from 1 to 5 [5].")] = None,
     protocol: Annotated[
-        str, _text("NAMES", "continual, reset, gradual, mixed, correlated, recurring, video, drift, few-classes.")
+        str,
+        _text(
+            "NAMES",
+            "continual, reset, gradual, mixed, correlated, dirichlet, recurring, video, clips, drift, few-classes.",
+        ),
     ] = "continual",
-    keep_classes: Annotated[
-        str | None, _text("N|NAMES", "Play only N classes, drawn with the seed, or those with these names or labels.")
+    concentration: Annotated[
+        str | None, _text("X,...", "Of the protocol dirichlet; lower is more skewed [0.1].")
     ] = None,
-    score_on: Annotated[
-        str | None, _text("all|present", "The outputs that may win, if the data has only some classes [all].")
-    ] = None,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Shuffle each domain's images with the seed.")] = False,
+    shuffle_domains: _stream.ShuffleDomains = False,
+    keep_classes: _stream.KeepClasses = None,
+    score_on: _stream.ScoreOn = None,
     rounds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Of the protocol recurring [3].")] = None,
     batch_size: Annotated[str | None, _text("N,...", "[200; 64 for large images; 1 for masks or boxes]")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Images to play of each domain.")] = None,
+    limit: _stream.Limit = None,
     views: Annotated[str, _text("1|2", "2 averages each prediction with the mirrored image's.")] = "1",
     option: arguments.Options = None,
     seed: arguments.Seed = 0,
-    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Run N seeds, counting up from --seed.")] = 1,
+    seeds: _stream.Seeds = 1,
     device: arguments.Device = None,
     load_state: _model.LoadState = None,
     save_state: _model.SaveState = None,
@@ -78,10 +79,12 @@ def evaluate(
     plot: _reports.Plot = None,
     prompt_plot: Annotated[Path | None, _text("FILE", "Draw images before and after the prompt.")] = None,
     prediction_plot: Annotated[Path | None, _text("FILE", "Draw masks or boxes before and after adaptation.")] = None,
+    predictions: _stream.Predictions = None,
 ) -> None:
     """Measure each method's online error, mIoU or mAP on a stream of domains.
 
-    Several values for an option, or for --protocol, --severity, --batch-size or --views, give a row each.
+    Several values for an option, or for --protocol, --concentration, --severity, --batch-size or --views, give a row
+    each.
     """
     names = arguments.names("--method", method)
     entries = [registry().select("method", name) for name in names]
@@ -95,12 +98,13 @@ def evaluate(
     if save_state == arguments.STDOUT:
         raise ShiftplugError("--save-state takes the name of a file, not '-'")
     written = [*outputs.paths, prompt_plot, prediction_plot]
-    read = [*_model.files(model, checkpoint, classes), data, labels, mask_map, class_map]
+    read = [*_model.files(model, checkpoint, classes), data, clean, labels, mask_map, class_map]
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
+    arguments.check_apart_from_data([predictions], [data, clean])
 
     from shiftplug._adaptation.evaluation.class_subset import check_keep_classes
-    from shiftplug._adaptation.evaluation.job import continuing_from, domain_loader
+    from shiftplug._adaptation.evaluation.job import continuing_from, domain_loader, load_clean
     from shiftplug._adaptation.evaluation.sweep import Conditions, MethodConfig, Sweep
     from shiftplug._core.runtime import choose_device
     from shiftplug._reports.run_cache import RunCache
@@ -108,6 +112,9 @@ def evaluate(
     conditions = Conditions(
         protocols=arguments.names("--protocol", protocol),
         rounds=rounds,
+        concentrations=list(dict.fromkeys(arguments.numbers("--concentration", concentration, float) or [None])),
+        shuffle=shuffle,
+        shuffle_domains=shuffle_domains,
         severities=_counts("--severity", severity),
         batch_sizes=_counts("--batch-size", batch_size),
         views=_counts("--views", views),
@@ -131,7 +138,10 @@ def evaluate(
     if load_state is not None:
         configs = continuing_from(load_state, configs, classifier)
 
-    sweep = Sweep(configs, classifier, domain_loader(data, root, corrupt, corruptions, reading), conditions, on)
+    load = domain_loader(data, root, corrupt, corruptions, reading)
+    clean_set = None if clean is None else load_clean(clean, data, root, reading)
+    sweep = Sweep(configs, classifier, conditions.open(classifier, load, clean_set, on), on)
+    sweep.check_predictions(predictions)
     if prompt_plot is not None and not sweep.prompting:
         raise ShiftplugError("--prompt-plot needs a method that has a prompt")
     if prediction_plot is not None and not sweep.streams[0].scorings:
@@ -147,12 +157,15 @@ def evaluate(
         if subset.drawn:
             note(f"Classes drawn with seed {own_seed}: {short_list(subset.names, 15)}")
     reports, finished = [], RunCache()
-    for report, kept in sweep.run(progress_bar, finished, previews=prompt_plot is not None, save_state=save_state):
+    saved: dict[str, Any] = {"previews": prompt_plot is not None, "save_state": save_state, "predictions": predictions}
+    for report, kept in sweep.run(progress_bar, finished, **saved):
         if kept:
             note(f"{report.method}: kept from a command that stopped")
         reports.append(report)
         outputs.keep(reports)
     outputs.write(reports)
+    if seeds > 1 and not shuffle and any(row.is_repeated for table in compare(reports) for row in table.rows):
+        note("A row has no deviation where every seed gave the same errors; --shuffle gives each another order")
     if prompt_plot is not None:
         from shiftplug._reports.prompt_plot import save_prompt_plot
 

@@ -13,7 +13,7 @@ from shiftplug._adaptation.augment import cotta_augment, noise_like
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy, symmetric_cross_entropy
 from shiftplug._adaptation.baselines.multi_scale import VIEWS, averaged_logits, usable_views
 from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
-from shiftplug._models.norm_layers import batch_norms, use_fixed_statistics
+from shiftplug._models.norm_layers import use_stored_statistics
 from shiftplug._models.tasks.choice import SEGMENTATION
 
 
@@ -51,9 +51,7 @@ class CoTTA(GradientMethod[Options], seed_globals=False, tasks=("classification"
     def prepare(self, shape: tuple[int, int, int]) -> None:
         super().prepare(shape)
         if self.options.preset == "segmentation":  # the authors' segmentation code stays in eval mode
-            for layer in batch_norms(self.model):
-                if layer.running_mean is not None:
-                    use_fixed_statistics(layer, None)
+            use_stored_statistics(self.model)
         if self.model.task == SEGMENTATION:
             self.views = usable_views(self.model, self.model.blank_images(shape), VIEWS[: self.options.augmentations])
         self.source = copy.deepcopy(self.model).requires_grad_(False)

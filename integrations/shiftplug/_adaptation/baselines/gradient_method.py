@@ -24,6 +24,10 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return -(target.softmax(dim=1) * logs.masked_fill(logs == -torch.inf, 0)).sum(dim=1)  # a masked class adds nothing
 
 
+def entropy(logits: Tensor) -> Tensor:
+    return cross_entropy(logits, logits)
+
+
 def symmetric_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return (cross_entropy(logits, target) + cross_entropy(target, logits)) / 2
 
@@ -32,6 +36,7 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
     """Uses batch statistics, and trains the norm layers' affine weights unless `trainable` is overridden."""
 
     options_type: type[OptionsT]
+    nesterov = True  # of SGD
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         super().__init__(model, seed=seed)
@@ -76,7 +81,7 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
         if self.options.optimizer == "adam":
             self.optimizer: torch.optim.Optimizer = torch.optim.Adam(weights, lr, foreach=True)
         else:
-            self.optimizer = torch.optim.SGD(weights, lr, momentum=0.9, nesterov=True, foreach=True)
+            self.optimizer = torch.optim.SGD(weights, lr, momentum=0.9, nesterov=self.nesterov, foreach=True)
 
     @property
     def weights(self) -> list[Tensor]:
@@ -85,14 +90,21 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
 
     def descend(self, loss: Tensor) -> None:
         """One step, or none if it would spoil the weights."""
+        self.backward(loss)
+        self.apply_gradients()
+
+    def backward(self, loss: Tensor) -> Tensor:
+        """Give the weights their gradient, and return its length. One that would spoil them is refused."""
         if loss.requires_grad:  # it does not if the model detaches its output
             loss.backward()
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if not (gradients and (norm := nn.utils.get_total_norm(gradients)).isfinite()):
+            self.optimizer.zero_grad()
+            raise ShiftplugError(f"{type(self).__name__}: the gradient is absent or not finite; nothing was learned")
+        return norm
+
+    def apply_gradients(self) -> None:
         try:
-            if not (gradients and nn.utils.get_total_norm(gradients).isfinite()):
-                raise ShiftplugError(
-                    f"{type(self).__name__}: the gradient is absent or not finite; nothing was learned"
-                )
             self.optimizer.step()
         finally:
             self.optimizer.zero_grad()

@@ -13,5 +13,17 @@ class GradientOptions:
     preset: Annotated[
         Literal["cifar", "imagenet", "segmentation"] | None, "Whose defaults; left out, the task and image size choose"
     ] = None
-    optimizer: Annotated[Literal["adam", "sgd"] | None, "sgd has Nesterov momentum 0.9; left out, the preset's"] = None
+    optimizer: Annotated[Literal["adam", "sgd"] | None, "sgd has momentum 0.9; left out, the preset's"] = None
     lr: Annotated[float | None, Ge(0), "The learning rate; left out, the preset's"] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectiveOptions(GradientOptions):
+    entropy_margin: Annotated[float, SHARE, "It learns from images below this share of the highest entropy"] = 0.4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ETAOptions(SelectiveOptions):
+    similarity: Annotated[
+        float | None, Ge(0), "It skips a prediction this like the recent ones, by cosine; left out, the classes choose"
+    ] = None

@@ -9,7 +9,7 @@ from annotated_types import Gt
 from torch import Tensor, nn
 
 from shiftplug._adaptation.augment import jitter_and_move
-from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy, symmetric_cross_entropy
+from shiftplug._adaptation.baselines.gradient_method import GradientMethod, entropy, symmetric_cross_entropy
 from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
 
 _TENDENCY_MOMENTUM = 0.9
@@ -68,7 +68,7 @@ class ROID(GradientMethod[Options], seed_globals=False):
         with torch.no_grad():
             probabilities = logits.softmax(dim=1)
             diversity = _rescaled(1 - F.cosine_similarity(probabilities, self.tendency[None]))
-            certainty = _rescaled(-cross_entropy(logits, logits))
+            certainty = _rescaled(-entropy(logits))
             kept = ~(diversity < diversity.mean())
             importance = (diversity * certainty / self.options.temperature).exp()[kept]
 

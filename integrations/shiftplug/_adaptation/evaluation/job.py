@@ -11,7 +11,7 @@ from torch import nn
 from shiftplug._adaptation.evaluation.domains import load_domains
 from shiftplug._adaptation.evaluation.sweep import MethodConfig
 from shiftplug._adaptation.method import Method
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.plugins.registry import registry
 from shiftplug._data.image_set import ImageSet
 
@@ -37,3 +37,16 @@ def domain_loader(
         )
 
     return lambda severity, seed: load(severity, seed if corrupt else 0)
+
+
+def shared_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the options for reading one set, those that hold for another of the same kind too."""
+    return {name: options[name] for name in ("file_column", "label_column", "pixel_range", "mask_map", "ignore")}
+
+
+def load_clean(clean: str, data: str, root: Path | None, options: Mapping[str, Any]) -> ImageSet:
+    """`options` are those for `data`."""
+    sets = load_domains(clean, root=root, **(options if clean == data else shared_options(options)))
+    if len(sets) > 1:
+        raise ShiftplugError(f"--clean takes one set, and {clean} has several: {short_list(sets)}")
+    return next(iter(sets.values()))

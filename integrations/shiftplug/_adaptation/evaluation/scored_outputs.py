@@ -20,8 +20,11 @@ class ScoredOutputs:
     def record(self) -> dict[str, object]:
         return {"score_on": "present" if self.masked else "all", "outputs": [len(self.present), self.count]}
 
-    def predictions(self, scores: Tensor) -> Tensor:
-        return self.present[scores[:, self.present].argmax(dim=1)] if self.masked else scores.argmax(dim=1)
+    def scored(self, logits: Tensor) -> Tensor:
+        """With minus infinity for the outputs that may not win."""
+        if not self.masked:
+            return logits
+        return torch.full_like(logits, -torch.inf).index_copy_(1, self.present, logits[:, self.present])
 
 
 def check_score_on(score_on: str | None) -> None:

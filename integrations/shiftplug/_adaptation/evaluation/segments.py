@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shiftplug._data.image_set import ImageSet
@@ -30,3 +31,10 @@ class Segment:
     def image(self, place: int) -> tuple[StreamDomain, int]:
         """The domain and the row of the image that is played at `place`."""
         return self.domains[int(self.owners[place])], int(self.rows[place])
+
+    def labels(self) -> Tensor:
+        """The label of each image, in playing order."""
+        labels = torch.empty(len(self.rows), dtype=torch.long)
+        for owner, domain in enumerate(self.domains):
+            labels[self.owners == owner] = domain.data.labels[self.rows[self.owners == owner]].long()
+        return labels

@@ -1,20 +1,20 @@
 """Turns domains into the stream that a method is played, and refuses beforehand what could not be played."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
 from shiftplug._adaptation.evaluation.class_subset import ClassSubset, KeepClasses, check_keep_classes, choose_classes
-from shiftplug._adaptation.evaluation.drift import transitions
 from shiftplug._adaptation.evaluation.metrics.choice import require_packages, scorings_for
 from shiftplug._adaptation.evaluation.metrics.scoring import Scoring
-from shiftplug._adaptation.evaluation.protocols import arrange, check_protocol
+from shiftplug._adaptation.evaluation.orders.drift import transitions
+from shiftplug._adaptation.evaluation.orders.protocols import arrange, check_concentration, check_protocol
 from shiftplug._adaptation.evaluation.scored_outputs import ScoredOutputs, check_score_on, scored_outputs
 from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
 from shiftplug._adaptation.method import Method, class_scores, task_of
@@ -40,7 +40,7 @@ _LABELS = {"classification": "a class for each image", "segmentation": "masks", 
 
 @dataclass(frozen=True)
 class Stream:
-    domains: Sequence[StreamDomain]
+    domains: Sequence[StreamDomain]  # in the order that they were given
     segments: Sequence[Segment]
     samples: Mapping[str, Tensor]  # one image of each shape, under the first domain that has it
     protocol: str
@@ -52,6 +52,15 @@ class Stream:
     outputs: ScoredOutputs | None
     task: Task
     scorings: Mapping[str, Scoring]  # by domain; none for classification
+    classes: int = 0  # a classifier's outputs
+    concentration: float | None = None
+    shuffle: bool = False
+    domain_order: Sequence[int] | None = None  # if they were shuffled
+    clean: "Stream | None" = None  # which is predicted after each segment, and never learned from
+
+    @property
+    def images(self) -> int:
+        return sum(len(segment.rows) for segment in self.segments)
 
     @property
     def batches(self) -> int:
@@ -64,8 +73,12 @@ class Stream:
     def record(self) -> dict[str, Any]:
         settings = ("rounds", "batch_size", "limit", "views", "seed")
         record: dict[str, Any] = {"name": self.protocol} | {name: getattr(self, name) for name in settings}
+        played = [self.domains[index] for index in self.domain_order or range(len(self.domains))]
         if self.protocol == "drift":
-            record["transitions"] = transitions(self.domains)
+            record["transitions"] = transitions(played)
+        if self.domain_order:
+            record["domain_order"] = [domain.name for domain in played]
+        record |= {name: value for name in ("concentration", "shuffle") if (value := getattr(self, name))}
         if self.scorings:
             record["class_map"] = next(iter(self.scorings.values())).class_map.record()
         return record | (self.subset.record() if self.subset else {}) | (self.outputs.record() if self.outputs else {})
@@ -78,6 +91,8 @@ class Stream:
             progress(done, len(waiting))
             data.cache(rows)
             progress(done + 1, len(waiting))
+        if self.clean is not None:
+            self.clean.cache(progress)
 
 
 def _played(domains: Sequence[StreamDomain], segments: Sequence[Segment]) -> list[StreamDomain]:
@@ -108,10 +123,17 @@ def open_stream(
     keep_classes: KeepClasses | None = None,
     score_on: str | None = None,
     class_map: MappingLike | None = None,
+    concentration: float | None = None,
+    shuffle: bool = False,
+    shuffle_domains: bool = False,
+    clean: Data | None = None,
 ) -> Stream:
     """The stream for `method`, and for any other on the same model that `try_method` passes."""
     rounds, keep_classes = check_protocol(protocol, rounds), check_keep_classes(keep_classes)
+    concentration = check_concentration(protocol, concentration)
     check_score_on(score_on)
+    if shuffle and protocol == "video":
+        raise ShiftplugError("the protocol video keeps the order of the frames, so it cannot shuffle them")
     batch_size = None if batch_size is None else whole_number("batch size", batch_size)
     limit = None if limit is None else whole_number("limit", limit)
     seed = whole_number("seed", seed, least=0)
@@ -120,26 +142,19 @@ def open_stream(
     if not isinstance(domains, Mapping) or not domains:
         raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
     model = next((module for module in method.modules() if isinstance(module, Classifier)), None)
-    wanted = Preprocessing() if model is None else model.preprocessing
-
-    opened: list[StreamDomain] = []
     samples: dict[str, Tensor] = {}
-    for name, data in domains.items():
-        with seeded(seed, 0):  # alike for each, so that a domain's images do not depend on which others are played
-            images = as_image_set(data).for_model(wanted)
-            rows = images.frame_order() if protocol == "video" else images.order()
-            sample = images.batch(rows[:1])
-        if all(sample.shape != other.shape for other in samples.values()):
-            samples[str(name)], answer = sample, try_method(method, {str(name): sample})
-        opened.append(StreamDomain(str(name), images, rows))
-        _require_same_task(opened[-1], task := task_of(method, answer))
+    order = "frames" if protocol == "video" else "shuffled" if shuffle else "usual"
+    opened, answer = _opened(method, model, domains, order, seed, samples)
+    task, clean_samples = task_of(method, answer), dict[str, Tensor]()
+    if clean is not None:  # it is labelled and cut with the domains, and set apart below
+        opened += _opened(method, model, {"clean": clean}, "shuffled" if shuffle else "usual", seed, clean_samples)[0]
 
     scored, outputs = None, 0
     if task == CLASSIFICATION:
         if class_map is not None:
             raise ShiftplugError("class_map is for segmentation and detection; name a classifier's with --classes")
         opened = _labelled_for(opened, model, outputs := answer.shape[1])
-        scored = scored_outputs([domain.data for domain in opened], outputs, score_on)
+        scored = scored_outputs([domain.data for domain in opened[: len(domains)]], outputs, score_on)
     else:
         _check_dense_settings(task, protocol, views, keep_classes, score_on)
         require_packages(task)
@@ -151,23 +166,63 @@ def open_stream(
     subset = None
     if keep_classes is not None or protocol == "few-classes":
         with seeded(seed, 3):
-            subset = choose_classes({domain.name: domain.data for domain in opened}, keep_classes, outputs)
+            subset = choose_classes({each.name: each.data for each in opened[: len(domains)]}, keep_classes, outputs)
         opened = [replace(domain, rows=subset.keep(domain.data, domain.rows)) for domain in opened]
     opened = [replace(domain, rows=domain.rows[:limit]) for domain in opened]
-
-    with seeded(seed, 2):
-        segments = arrange(protocol, opened, rounds)
-        for domain in _played(opened, segments):
-            domain.data.check(domain.rows)
-    names = None if model is None else model.classes
-    scorings = {} if task == CLASSIFICATION else scorings_for(task, opened, names, answer, class_map)
-    if batch_size != 1:
-        _require_one_size(opened)
     _, channels, height, width = next(iter(samples.values())).shape
     batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
-    largest = min(batch_size, max(len(segment.rows) for segment in segments)), max(map(torch.numel, samples.values()))
-    check_memory(largest, f"a batch of {largest[0]:,} images", "lower the batch size, or give a smaller size")
-    return Stream(opened, segments, samples, protocol, batch_size, limit, views, seed, subset, scored, task, scorings)
+
+    def stream_of(own: list[StreamDomain], played: list[Segment], own_samples: dict[str, Tensor], name: str) -> Stream:
+        names = None if model is None else model.classes
+        scorings = {} if task == CLASSIFICATION else scorings_for(task, own, names, answer, class_map)
+        settings = name, batch_size, limit, views, seed, subset, scored, task, scorings, outputs
+        return _checked(Stream(own, played, own_samples, *settings))
+
+    opened, apart = opened[: len(domains)], opened[len(domains) :]
+    with seeded(seed, 4):
+        domain_order = torch.randperm(len(opened)).tolist() if shuffle_domains else None
+    with seeded(seed, 2):
+        segments = arrange(protocol, [opened[i] for i in domain_order or range(len(opened))], rounds, concentration)
+        stream = stream_of(opened, segments, samples, protocol)
+        watched = stream_of(apart, arrange("continual", apart, 1, None), clean_samples, "continual") if apart else None
+    return replace(stream, concentration=concentration, shuffle=bool(shuffle), domain_order=domain_order, clean=watched)
+
+
+def _opened(
+    method: Method,
+    model: Classifier | None,
+    domains: Mapping[str, Data],
+    order: str,
+    seed: int,
+    samples: dict[str, Tensor],
+) -> tuple[list[StreamDomain], Any]:
+    """The domains as the model takes them, and one of its answers. `samples` gets an image of each shape."""
+    opened = []
+    for name, data in domains.items():
+        with seeded(seed, 0):  # alike for each, so that a domain's images do not depend on which others are played
+            images = as_image_set(data).for_model(Preprocessing() if model is None else model.preprocessing)
+            rows = images.frame_order() if order == "frames" else images.order()
+            rows = rows[torch.randperm(len(rows))] if order == "shuffled" else rows
+            sample = images.batch(rows[:1])
+        if all(sample.shape != other.shape for other in samples.values()):
+            samples[str(name)], answer = sample, try_method(method, {str(name): sample})
+        opened.append(StreamDomain(str(name), images, rows))
+        _require_same_task(opened[-1], task_of(method, answer))
+    return opened, answer
+
+
+def _checked(stream: Stream) -> Stream:
+    """Refuse one whose images could not be read, or could not share a batch."""
+    for domain in _played(stream.domains, stream.segments):
+        if not len(domain.rows):
+            raise ShiftplugError(f"{domain.name!r} has no image of the classes to keep")
+        domain.data.check(domain.rows)
+    if stream.batch_size != 1:
+        _require_one_size(stream.domains)
+    images = min(stream.batch_size, max(len(segment.rows) for segment in stream.segments))
+    values = max(map(torch.numel, stream.samples.values()))
+    check_memory((images, values), f"a batch of {images:,} images", "lower the batch size, or give a smaller size")
+    return stream
 
 
 def _require_same_task(domain: StreamDomain, task: Task) -> None:
@@ -192,7 +247,7 @@ def _require_one_size(domains: Sequence[StreamDomain]) -> None:
 
 def _check_dense_settings(task: Task, protocol: str, views: int, keep_classes: object, score_on: str | None) -> None:
     by_class = f"needs one class for each image, and {task.name} has {_LABELS[task.name]}"
-    if protocol in ("correlated", "few-classes"):
+    if protocol in ("correlated", "dirichlet", "clips", "few-classes"):
         raise ShiftplugError(f"the protocol {protocol} {by_class}; choose another, such as continual or video")
     for name, value in (("keep_classes", keep_classes), ("score_on", score_on)):
         if value is not None:
@@ -236,10 +291,10 @@ def blaming_the_shape(domain: str, images: Tensor) -> Iterator[None]:
         ) from error
 
 
-def scores_of(method: Method, images: Tensor, stream: Stream, instead: nn.Module | None = None) -> Any:
+def scores_of(method: Method, images: Tensor, stream: Stream, instead: Callable[[Tensor], Any] | None = None) -> Any:
     """The answer that is scored. Both views are predicted by the same state, and only the plain one is learned from.
 
-    The method's own model may answer `instead`.
+    The method's own model, or its `predict`, may answer `instead`.
     """
     if stream.views == 1:
         return _by_class(method, detached((instead or method)(images)))

@@ -28,6 +28,7 @@ from shiftplug._core.plugins.registry import Entry, registry
 from shiftplug._core.provenance import FULL_DATA
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.image_set import ImageSet
+from shiftplug._reports.paths import short_path
 from shiftplug._reports.results import Score, results_json
 from shiftplug._reports.run_cache import RunCache
 from shiftplug._reports.score_groups import each_once, pooled
@@ -171,7 +172,8 @@ class ComparisonJob:
         scorer, origin = self.scorer, self.scorer.test.source.origin
         training = f"Fine-tune ({scorer.recipe.steps} steps) of" if scorer.recipe.fine_tunes else "Linear probe on"
         matched = [cache.backbone for cache in self.caches]
-        names = " and ".join(backbone.name for backbone in matched)
+        names = " and ".join(short_path(backbone.name) for backbone in matched)
         made_for = "" if matched == [scorer.backbone] else f", with sets made for {names}"
-        tested = f"{len(scorer.test):,} {'held-out ' if 'holdout' in origin else ''}images of {origin['source']}"
-        return f"{training} {scorer.backbone.name}{made_for}, tested on {tested}"
+        tested = f"{len(scorer.test):,} {'held-out ' if 'holdout' in origin else ''}images"
+        backbone, data = short_path(scorer.backbone.name), short_path(origin["source"])
+        return f"{training} {backbone}{made_for}, tested on {tested} of {data}"

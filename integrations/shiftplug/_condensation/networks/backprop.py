@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from shiftplug._condensation.networks.architectures import ExternalNetwork
 from shiftplug._condensation.networks.paper import ConvNet
-from shiftplug._condensation.processes import current_processes
 from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.processes import current_processes
 from shiftplug._core.runtime import total_memory, without_autocast
 from shiftplug._models.features import features_and_logits
 from shiftplug._models.norm_layers import batch_norms

@@ -1,9 +1,9 @@
-"""The tables that follow the main one: the other metrics by domain, and the metrics by class."""
+"""The tables that follow the main one: the clean error, the other metrics by domain, and the metrics by class."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shiftplug._reports.columns import Column, class_columns, mean_of, metric_columns
+from shiftplug._reports.columns import Column, class_columns, clean_columns, mean_of, metric_columns
 from shiftplug._reports.comparison import Comparison
 
 _MOST_CLASSES = 20  # across a table: Cityscapes' 19 fit
@@ -18,6 +18,9 @@ class Grid:
 
 def grids(comparison: Comparison, *, each_domain: bool) -> Iterator[Grid]:
     """A class's figure is given for `each_domain`, or else as its mean over the domains that have one."""
+    if clean := clean_columns(comparison):
+        cells = [["method", *(row.label for row in comparison.rows)], *([each.name, *each.cells()] for each in clean)]
+        yield Grid(f"Clean {comparison.rows[0].reports[0].measure} (%) after each domain", cells, 1)
     if others := comparison.metrics[1:]:
         blocks = {name: metric_columns(comparison, name) for name in others}
         yield Grid("Other metrics (%)", _stacked(comparison, "metric", blocks), 2)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shiftplug._adaptation.evaluation.counting.calibration import Calibration, judged
 from shiftplug._adaptation.evaluation.counting.counter import Counter, blocks_of
 from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream
@@ -15,29 +16,42 @@ from shiftplug._reports.versus_source import BLOCKS
 
 
 class ErrorCounter(Counter):
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, *, keeps_logits: bool = False) -> None:
         super().__init__(stream)
         self.wrong: Tally[tuple[str, int]] = Tally()  # by domain and round
         self.blocks = {name: torch.zeros(2, BLOCKS, dtype=torch.long) for name in self.digests}  # wrong, and played
-        self.predictions: list[Tensor] = []  # of this segment
+        self.calibrations = {name: Calibration() for name in self.digests}
+        self.logits: list[Tensor] | None = [] if keeps_logits else None
+        self.labels = torch.zeros(0, dtype=torch.long)  # of this segment, as the next two are
+        self.predictions: list[Tensor] = []
+        self.judged: list[Tensor] = []
+
+    def start(self, segment: Segment) -> None:
+        super().start(segment)
+        self.labels, self.predictions, self.judged = segment.labels(), [], []
 
     def count(self, segment: Segment, images: Tensor, answer: Tensor | None) -> None:
+        """`answer` is logits."""
         if answer is None:
-            self.predictions.append(torch.zeros(len(images), dtype=torch.long))
-        else:
-            outputs = self.stream.outputs
-            self.predictions.append(outputs.predictions(answer) if outputs else answer.argmax(dim=1))
+            return
+        logits = self.stream.outputs.scored(answer) if self.stream.outputs else answer
+        start = len(self.predictions) * self.batch_size
+        self.predictions.append(logits.argmax(dim=1))
+        self.judged.append(judged(logits, self.labels[start : start + len(logits)]))
+        if self.logits is not None:
+            self.logits.append(logits.float())
 
     def finish(self, segment: Segment) -> None:
-        predictions, self.predictions = torch.cat(self.predictions), []
-        wrong = torch.empty_like(predictions)
+        for owner, domain in enumerate(segment.domains):
+            self.digests[domain.name].update(domain.data.labels[segment.rows[segment.owners == owner]].numpy().data)
+        if not self.predictions:
+            return
+        wrong, (confidence, losses) = (torch.cat(self.predictions) != self.labels).long(), torch.cat(self.judged, dim=1)
         for owner, domain in enumerate(segment.domains):
             own = segment.owners == owner
-            labels = domain.data.labels[segment.rows[own]]
-            wrong[own] = (predictions[own] != labels).long()
-            self.digests[domain.name].update(labels.numpy().data)
             self.wrong[domain.name, segment.round] += int(wrong[own].sum())
-            blocks = blocks_of(len(labels))
+            self.calibrations[domain.name].add(confidence[own], losses[own], 1 - wrong[own])
+            blocks = blocks_of(int(own.sum()))
             self.blocks[domain.name].index_add_(1, blocks, torch.stack([wrong[own], torch.ones_like(blocks)]))
         self.batch_errors += [round(100 * int(batch.sum()) / len(batch), 2) for batch in wrong.split(self.batch_size)]
 
@@ -45,6 +59,8 @@ class ErrorCounter(Counter):
         rounds = range(self.stream.rounds)
         return {
             "errors": self._errors(rounds),
+            "calibration_errors": {name: each.error for name, each in self.calibrations.items()},
+            "log_losses": {name: each.mean_loss for name, each in self.calibrations.items()},
             "round_errors": [statistics.fmean(self._errors([index]).values()) for index in rounds],
             "block_errors": {  # a domain with fewer images than blocks has none
                 name: (100 * wrong.double() / played).round(decimals=4).tolist() if played.all() else []

@@ -1,7 +1,7 @@
-"""The processes that share a provider's run under `torchrun`.
+"""The processes that share a run under `torchrun`.
 
-They exchange only images, features and small networks' gradients, so they use gloo and CPU tensors whatever their
-device. Nothing they send is unpickled.
+They exchange only results, images, features and small networks' gradients, so they use gloo and CPU tensors whatever
+their device. Nothing they send is unpickled.
 """
 
 import os
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.locks import launched_rank
 
+_LONGEST_JOB = timedelta(days=30)  # a process that has nothing left to do waits for the others
+
 
 @dataclass(frozen=True)
 class ProcessGroup:
@@ -26,9 +29,17 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     group: Any = None
+    store: Any = None  # for `claims`
 
     def share(self, count: int) -> range:
         return range(self.rank, count, self.size)
+
+    def claims(self, count: int) -> Iterator[int]:
+        """The jobs that this process takes. Each goes to the first that asks. The processes call this once."""
+        if self.size == 1:
+            yield from range(count)
+        while self.size > 1 and (job := self.store.add("claimed", 1) - 1) < count:
+            yield job
 
     def total(self, values: Tensor) -> Tensor:
         if self.size == 1:
@@ -45,14 +56,18 @@ class ProcessGroup:
         sums = self.total(torch.cat([part.flatten() for part in parts])).split([part.numel() for part in parts])
         return [each.view(part.shape).to(part.dtype) for each, part in zip(sums, parts, strict=True)]
 
+    def gathered(self, content: bytes) -> list[bytes]:
+        """What each process gave."""
+        if self.size == 1:
+            return [content]
+        sizes = self.total(len(content) * (torch.arange(self.size) == self.rank)).tolist()
+        values = torch.zeros(sum(sizes), dtype=torch.uint8)
+        values.split(sizes)[self.rank].numpy().data[:] = content
+        return [part.numpy().tobytes() for part in self.total(values).split(sizes)]
+
     def broadcast(self, content: bytes) -> bytes:
         """What the first process gave."""
-        if self.size == 1:
-            return content
-        values = torch.zeros(int(self.total(torch.tensor(len(content) * (self.rank == 0)))), dtype=torch.uint8)
-        if self.rank == 0:
-            values.numpy().data[:] = content
-        return self.total(values).numpy().tobytes()
+        return self.gathered(b"" if self.rank else content)[0]
 
     @contextmanager
     def refusing_together(self) -> Iterator[None]:
@@ -101,3 +116,21 @@ def sharded() -> Iterator[int]:
                 _processes.reset, _processes.set(ProcessGroup(dist.get_rank(), dist.get_world_size(), group))
             )
         yield current_processes().rank
+
+
+@contextmanager
+def sharing_jobs() -> Iterator[ProcessGroup]:
+    """The processes of `torchrun`, for jobs that each does alone. Outside `torchrun`, this process."""
+    if launched_rank() is None:
+        yield _ALONE
+        return
+    from torch.distributed.rendezvous import rendezvous  # a build without torch.distributed lacks it
+
+    store, rank, size = next(rendezvous("env://"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
+    store = dist.PrefixStore(f"shiftplug/{attempt}", store)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_LONGEST_JOB)
+    try:
+        yield ProcessGroup(rank, size, store=store)
+    finally:
+        dist.destroy_process_group()

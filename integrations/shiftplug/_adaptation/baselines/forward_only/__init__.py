@@ -1,0 +1,1 @@
+"""The baselines that correct the model's output, and need no gradients."""

@@ -1,0 +1,1 @@
+"""The baselines that minimise entropy on a selection of each batch."""

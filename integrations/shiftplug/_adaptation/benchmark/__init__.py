@@ -1,0 +1,1 @@
+"""Every method on five kinds of stream, for one table."""

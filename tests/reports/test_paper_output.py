@@ -1,0 +1,101 @@
+"""Tables that can go into a paper as they are."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from shiftplug import adapt, evaluate
+from shiftplug._reports.comparison import compare
+from shiftplug._reports.exports import as_latex, ranking_csv, ranking_latex, ranking_markdown
+from shiftplug._reports.paths import short_path
+from shiftplug._reports.ranking import rank
+from shiftplug._reports.results import read_results
+from support import FIXTURES, TESTS, Net, toy_data
+
+NAMES = ["50% fog_&_$now #1", r"\input{x} ~^<|>", "[café]", "*"]
+
+
+@pytest.mark.parametrize(
+    ("text", "short"),
+    [
+        ("/home/ann/nets.py:build", "nets.py:build"),
+        ("/data/cifar10/test.npz", "cifar10/test.npz"),
+        ("~/photos/val/", "photos/val"),
+        (r"C:\Users\ann\photos", "photos"),
+        ("hf:/models/vit", "hf:vit"),
+        *((same, same) for same in ("hf:google/vit-base", "robustbench:cifar10/Standard", "photos/val", "0.1", "")),
+    ],
+)
+def test_short_paths(text, short):
+    assert short_path(text) == short
+
+
+def test_no_table_names_a_folder_or_counts_threads(run, npz):
+    command = f"evaluate --method source,eata -o calibrate={npz} --model {TESTS}/support.py:Net --data {npz}"
+    status, out, _ = run(f"{command} --markdown a.md --latex a.tex --csv a.csv --plot a.svg --json a.json")
+    assert status == 0
+    for text in (out, *(Path(f"a.{ending}").read_text() for ending in ("md", "tex", "csv", "svg"))):
+        assert "support.py:Net" in text
+        assert not any(hidden in text for hidden in (str(TESTS), str(npz.parent.parent), "thread"))
+    assert all(kept in Path("a.json").read_text() for kept in (str(npz), "thread"))
+
+
+@pytest.fixture
+def source():
+    return evaluate(adapt("source", Net()), dict.fromkeys(NAMES, toy_data()), clean=toy_data())
+
+
+def ranking_of(source, **methods):
+    """Each method is given by its errors: for each stream and seed, those of two domains."""
+
+    def report(name, errors):
+        named = dict(zip(NAMES, errors, strict=False))
+        made_by = source.provenance | {"method": name}
+        return replace(source, errors=named, mean_error=sum(errors) / 2, block_errors={}, provenance=made_by)
+
+    methods["source"] = [[(50, 50), (40, 40)], [(10, 10), (10, 10)]]
+    streams = {"standard": "a", "clean": "b"}
+    runs = {
+        name: {stream: [report(name, errors) for errors in seeds] for stream, seeds in zip(streams, own, strict=True)}
+        for name, own in methods.items()
+    }
+    return rank(runs, streams)
+
+
+def test_a_ranking_by_hand(source):
+    bold, mild = [[(10, 20), (10, 20)], [(10, 18), (10, 14)]], [[(46, 46), (36, 36)], [(10, 10), (10, 10)]]
+    ranking = ranking_of(source, **{"=mild": mild, "bold": bold})
+    rows = {row["method"]: row for row in ranking.records()}
+    keys = "gain", "gain rank", "worst harm", "harm rank"
+    assert {name: [row[key] for key in keys] for name, row in rows.items()} == {
+        "bold": [13.5, 1, 6, 3],  # 30 on one stream, and -3 on the other
+        "=mild": [2, 2, 0, 1],
+        "source": [0, 3, 0, 1],
+    }
+    assert (rows["bold"]["worst harm on"], rows["bold"]["standard sd"]) == (f"clean/{NAMES[1]}", None)
+    assert rows["bold"]["gain sd"] == pytest.approx(float(torch.tensor([15.5, 11.5]).std()))
+    assert "| bold | 15.0 | 13.0 ± 1.4 | +13.5 ± 2.8 | 1 | 6.0! | 3 |" in ranking_markdown(ranking)
+    assert "\n'=mild," in ranking_csv(ranking)
+
+
+def test_the_latex_compiles(source, tmp_path):
+    if shutil.which("pdflatex") is None:
+        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_TEX") else pytest.skip)("needs pdflatex")
+    worse = [[(90, 90), (80, 80)], [(10, 10), (10, 10)]]
+    saved = [read_results(file) for file in sorted(FIXTURES.glob("results-v*.json"))]
+    tables = [as_latex(compare(reports), scores) for reports, scores in [([source], []), *saved]]
+    tables.append(ranking_latex(ranking_of(source, **dict.fromkeys(NAMES, worse))))
+    body = "\\clearpage\n".join(tables)
+    (tmp_path / "paper.tex").write_text(
+        "\\documentclass[twocolumn]{article}\\usepackage{booktabs,graphicx}\\begin{document}\n"
+        f"Text.\n{body}\\end{{document}}\n"
+    )
+    flags = "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape"
+    done = subprocess.run(["pdflatex", *flags, "paper.tex"], cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout[-1500:]
+    assert b"Overfull" not in done.stdout
