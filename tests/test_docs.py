@@ -27,6 +27,7 @@ from videos import write_video
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 SHORTLY = {
     "evaluate": "--limit 4 --size 32",
+    "benchmark": "--limit 4 --size 32 --seeds 1 --method source --corruptions fog",
     "predict": "--limit 4 --size 32",
     "condense": "--ipc 1 -o iterations=1",
     "score": "--epochs 1 --networks 1 --limit 4",
@@ -73,6 +74,7 @@ def _files(run, cache, monkeypatch):
         "README.md",
         "cli.md",
         "benchmark.md",
+        "ranking.md",
         "dc-fast.md",
         "dc-plus.md",
         "dc-pretrained.md",

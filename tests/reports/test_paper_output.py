@@ -85,7 +85,7 @@ def test_a_ranking_by_hand(source):
 
 def test_the_latex_compiles(source, tmp_path):
     if shutil.which("pdflatex") is None:
-        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_TEX") else pytest.skip)("needs pdflatex")
+        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip)("needs pdflatex")
     worse = [[(90, 90), (80, 80)], [(10, 10), (10, 10)]]
     saved = [read_results(file) for file in sorted(FIXTURES.glob("results-v*.json"))]
     tables = [as_latex(compare(reports), scores) for reports, scores in [([source], []), *saved]]
