@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plugin_dc._head import RealBatch
-from plugin_dc._real_data import shuffled_rows
+from plugin_dc._real_data import sample_rows
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backprop
 
@@ -37,7 +37,7 @@ class Features:
     def real(self, network: nn.Module, each: int, read: Callable[[Tensor], Tensor]) -> RealBatch:
         """Of up to `each` images a class. `read` gives the network's input for rows of `data.mixed`."""
         # Every process draws for every class, so that a class's draws do not depend on who has it.
-        rows = [of_class[:each] for of_class in shuffled_rows(self.data)]
+        rows = sample_rows(self.data, each)
         counts = torch.tensor(list(map(len, rows)))
         labels = torch.repeat_interleave(counts)
         own = torch.isin(labels, self.own.cpu())
@@ -61,8 +61,9 @@ class Features:
             found = torch.cat([forward(piece) for piece in self._pieces(inputs)])
             own = own.index_put((self.own,), found.unflatten(0, (len(self.own), -1)))
 
-        def backward(slope: Tensor) -> Tensor:
-            return self.run.total(torch.autograd.grad(own, leaf, slope)[0] if len(self.own) else torch.zeros_like(leaf))
+        def backward(gradient: Tensor) -> Tensor:
+            local = torch.autograd.grad(own, leaf, gradient)[0] if len(self.own) else torch.zeros_like(leaf)
+            return self.run.total(local)
 
         return self.run.total(own.detach()).requires_grad_(), backward
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 Total = Callable[[Tensor], Tensor]
 
-_SHARPNESS = 10  # turns the least-squares outputs, which differ by 1 at most, into logits
+_LOGIT_SCALE = 10  # turns the least-squares outputs, which differ by 1 at most, into logits
 
 
 class RealBatch(NamedTuple):
@@ -77,9 +77,9 @@ def trained_distance(synthetic: Tensor, real: RealBatch, ridge: float) -> tuple[
     with torch.no_grad():
         inverse = _inverse_hessian(features.detach(), ridge)
         weights = inverse(targets.T @ features)
-        real_loss, slope = real.loss_and_gradient(_SHARPNESS * weights)
+        real_loss, real_gradient = real.loss_and_gradient(_LOGIT_SCALE * weights)
     g_syn = _ridge_gradient(weights, features, targets, ridge)
-    difference = g_syn - _SHARPNESS * slope
+    difference = g_syn - _LOGIT_SCALE * real_gradient
     return (difference * inverse(difference)).sum() / 2, real_loss
 
 

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from shiftplug import ClassImages, Run, ShiftplugError
 from shiftplug.toolkit import denormalize, global_generators, seeded
 
-_LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
-_RUNAWAY = 9.0  # how far outside [0, 1] a pixel may lie
-_RUNAWAY_STDS = 50  # and in the data's deviations, if that is less
+_MAX_RECORDED_LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
+_MAX_OVERSHOOT = 9.0  # how far outside [0, 1] a pixel may lie
+_MAX_OVERSHOOT_STDS = 50  # and in the data's deviations, if that is less
 
 
 class Recipe(Protocol):
     """What is done at each place in the loop. Synthetic images are (classes, ipc, C, H, W), and normalised."""
 
     data: ClassImages
-    remedy: str  # for divergence
+    divergence_advice: str  # added to the error if matching diverges
 
     def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
         """A fresh network, and by name whatever `train` will change."""
@@ -28,14 +28,14 @@ class Recipe(Protocol):
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
         """The loss summed over classes, and its gradient with respect to `synthetic`."""
 
-    def rate(self, progress: float) -> float:
+    def learning_rate(self, progress: float) -> float:
         """The images' learning rate, when this share of the run is done."""
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """What happens to the network between two steps of the images."""
 
 
-def cosine_rate(first: float, progress: float) -> float:
+def cosine_decay(first: float, progress: float) -> float:
     return first * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -56,7 +56,7 @@ def learn(
     A provider that kept work of its own before the loop gives its steps, and what the checkpoint must go on holding.
     `lasting_state` is what the recipe itself carries from one iteration to the next.
     """
-    losses = torch.zeros(min(iterations, _LOSSES), 2, dtype=torch.float64)  # a sum and a count
+    losses = torch.zeros(min(iterations, _MAX_RECORDED_LOSSES), 2, dtype=torch.float64)  # a sum and a count
     run_state: dict[str, Any] = {"images": synthetic, "image_sgd": optimizer, "losses": losses, **(lasting_state or {})}
     done = run.restore(**run_state) - earlier_steps if run.restore() > earlier_steps else 0
     run_state |= earlier_state or {}
@@ -71,11 +71,11 @@ def learn(
                 run.restore(**network_state)
             for step in range(done % outer + 1, outer + 1):
                 loss, synthetic.grad = recipe.match(network, synthetic)
-                optimizer.param_groups[0]["lr"] = recipe.rate(done / total)
+                optimizer.param_groups[0]["lr"] = recipe.learning_rate(done / total)
                 optimizer.step()
                 if step < outer:
                     recipe.train(network, synthetic)
-                _check_finite([loss, synthetic, *network.parameters()], iteration + 1, step, recipe.remedy, run)
+                _check_finite(recipe, [loss, synthetic, *network.parameters()], iteration + 1, step, run)
                 warned = warned or _warn_of_runaway(recipe, synthetic, iteration + 1)
                 losses[iteration * len(losses) // iterations] += torch.tensor([float(loss), len(synthetic)])
                 done += 1
@@ -88,17 +88,19 @@ def _warn_of_runaway(recipe: Recipe, synthetic: Tensor, iteration: int) -> bool:
     data = recipe.data
     pixels = denormalize(synthetic.detach().flatten(0, 1), data.mean, data.std)
     low, high = float(pixels.min()), float(pixels.max())
-    if max(-low, high - 1) < min(_RUNAWAY, _RUNAWAY_STDS * max(data.std)):
+    if max(-low, high - 1) < min(_MAX_OVERSHOOT, _MAX_OVERSHOOT_STDS * max(data.std)):
         return False
     warnings.warn(
         f"the pixels have run away: at iteration {iteration} they span {low:.3g} to {high:.3g}, and real ones 0 to 1; "
-        f"lower image_lr from {recipe.rate(0):g}",
+        f"lower image_lr from {recipe.learning_rate(0):g}",
         stacklevel=1,
     )
     return True
 
 
-def _check_finite(tensors: list[Tensor], iteration: int, step: int, remedy: str, run: Run) -> None:
+def _check_finite(recipe: Recipe, tensors: list[Tensor], iteration: int, step: int, run: Run) -> None:
     if not torch.stack([tensor.detach().sum() for tensor in tensors]).isfinite().all():
         kept = f"; {run.checkpoint} has the last good state" if run.checkpoint and iteration + step > 2 else ""
-        raise ShiftplugError(f"matching diverged at iteration {iteration}, step {step}; {remedy}{kept}")
+        raise ShiftplugError(
+            f"matching diverged at iteration {iteration}, step {step}; {recipe.divergence_advice}{kept}"
+        )

@@ -1,6 +1,7 @@
 """What every recipe does with the real images before it matches on them."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,14 @@ def check_packable(data: ClassImages) -> None:
         raise ShiftplugError("pack needs images of 2 x 2 pixels or more")
 
 
-def shuffled_rows(data: ClassImages) -> list[Tensor]:
-    """Each class's rows of `data.mixed`, in a random order."""
-    return [rows[torch.randperm(len(rows))] for rows in torch.arange(sum(data.counts)).split(list(data.counts))]
+def sample_rows(data: ClassImages, most: int) -> list[Tensor]:
+    """For each class, up to `most` different rows of `data.mixed`, drawn with the global generator."""
+    starts = accumulate(data.counts[:-1], initial=0)
+    return [start + torch.randperm(count)[:most] for start, count in zip(starts, data.counts, strict=True)]
 
 
 def jittered(images: Tensor) -> Tensor:
-    """For a start. Equal images would get equal gradients, and stay equal."""
+    """Add a little noise to the initial images. Equal images would get equal gradients, and stay equal."""
     return images + _JITTER * torch.randn(images.shape).to(images)
 
 
@@ -44,7 +46,7 @@ def freeze_norms(network: nn.Module, data: ClassImages, whitening: Whitening | N
 
 @torch.no_grad()
 def is_blind_to_scale(network: nn.Module, shape: Sequence[int]) -> bool:
-    """As instance norm makes it. `network` is on the CPU."""
+    """Whether scaling the input leaves the logits unchanged, as with instance norm. `network` is on the CPU."""
     probe = torch.randn(2, *shape)
     logits = network.eval()(probe)
     return bool((network(2 * probe) - logits).norm() <= 1e-3 * logits.norm())

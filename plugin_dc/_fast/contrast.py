@@ -8,7 +8,7 @@ from shiftplug import ClassImages
 from shiftplug.toolkit import normalize
 
 _SAMPLE = 64  # real images of each class
-_ALIKE = 0.125  # the spread of the classes' brightness, in deviations of a pixel, below which it says little
+_MAX_BRIGHTNESS_STD = 0.125  # between classes, in normalised pixels; below it, brightness says little about the class
 
 
 @torch.no_grad()
@@ -28,7 +28,7 @@ def with_real_contrast(synthetic: Tensor, data: ClassImages, network: nn.Module)
         [torch.stack([_rms(each).mean(), each.mean(), each.min(), each.max()]) for each in real], dim=1
     )
     synthetic = synthetic * rms.view(-1, 1, 1, 1, 1) / _rms(synthetic).clamp(min=1e-6)
-    if synthetic.shape[1] == 1 and brightness.std() < _ALIKE:
+    if synthetic.shape[1] == 1 and brightness.std() < _MAX_BRIGHTNESS_STD:
         synthetic = synthetic.clamp(low.min(), high.max())
         synthetic = synthetic - synthetic.mean((2, 3, 4), keepdim=True) + brightness.mean()
     return synthetic

@@ -7,27 +7,28 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt
 
+from plugin_dc._options import Amp, Pack, Ridge, Trained, Untrained, check_match_weights
+
 Arch = Annotated[str | Callable[..., Any], "The network to match on: a name, timm:NAME or FILE.py:FACTORY"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FastOptions:
     iterations: Annotated[int | None, Ge(0), "Fresh networks, which trade time for accuracy; left out, by ipc"] = None
-    pack: Annotated[bool, "Store four half-size images in each slot"] = False
+    pack: Pack = False
     arch: Arch = "convnet-narrow"
     outer: Annotated[int, Gt(0), "Image steps on each network and its real batch"] = 2
     real_batch: Annotated[int, Gt(0), "Real images of a class, for each network"] = 32
     init: Annotated[Literal["centres", "real", "noise"], "What the synthetic images start as"] = "centres"
     image_lr: Annotated[float, Gt(0), "Adam's first rate for the images"] = 0.03
-    untrained: Annotated[float, Ge(0), "The weight of the match before the last layer is trained"] = 1.0
-    trained: Annotated[float, Ge(0), "The weight of the match after it is trained"] = 1.0
-    ridge: Annotated[float, Ge(1e-3), "The weight decay of that training"] = 0.3
+    untrained: Untrained = 1.0
+    trained: Trained = 1.0
+    ridge: Ridge = 0.3
     smooth: Annotated[float, Ge(0), "The weight of the images' total variation"] = 1.0
-    amp: Annotated[bool | None, "Take real features in bfloat16; left out, where that suits the CPU"] = None
+    amp: Amp = None
 
     def __post_init__(self) -> None:
-        if not (self.untrained or self.trained):
-            raise ValueError("untrained and trained cannot both be 0, since nothing would be matched")
+        check_match_weights(self.untrained, self.trained)
 
 
 def iterations_for(images: int) -> int:

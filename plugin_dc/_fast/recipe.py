@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from plugin_dc._fast.options import FastOptions
 from plugin_dc._features import Features
 from plugin_dc._head import weighted_distance
-from plugin_dc._loop import cosine_rate
+from plugin_dc._loop import cosine_decay
 from plugin_dc._real_data import freeze_norms
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import normalize, unpack
@@ -19,7 +19,7 @@ from shiftplug.toolkit import normalize, unpack
 class FastRecipe:
     """A network's real features are computed once, and serve all its steps."""
 
-    remedy = "lower image_lr"
+    divergence_advice = "lower image_lr"
 
     def __init__(self, data: ClassImages, fresh: Callable[[], nn.Module], options: FastOptions, run: Run) -> None:
         self.data, self.fresh, self.options, self.run = data, fresh, options, run
@@ -39,11 +39,11 @@ class FastRecipe:
             features / real.unit, real, options.untrained, options.trained, options.ridge
         )
         gradient = backward(torch.autograd.grad(distance, features)[0])
-        rough = options.smooth * variation(slots)
-        return len(slots) * (loss + rough).detach(), gradient + torch.autograd.grad(rough, slots)[0]
+        smoothness_loss = options.smooth * variation(slots)
+        return len(slots) * (loss + smoothness_loss).detach(), gradient + torch.autograd.grad(smoothness_loss, slots)[0]
 
-    def rate(self, progress: float) -> float:
-        return cosine_rate(self.options.image_lr, progress)
+    def learning_rate(self, progress: float) -> float:
+        return cosine_decay(self.options.image_lr, progress)
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """Only the last layer is trained, and `match` does that anew at each step."""

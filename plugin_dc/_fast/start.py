@@ -11,7 +11,7 @@ from plugin_dc._real_data import jittered
 from shiftplug import ClassImages
 from shiftplug.toolkit import normalize, pack
 
-_VALUES = 2**22  # of one class that k-means is given: 1,365 CIFAR images
+_K_MEANS_VALUES = 2**22  # of one class that k-means is given: 1,365 CIFAR images
 
 
 def first_images(data: ClassImages, ipc: int, options: FastOptions) -> Tensor:
@@ -20,7 +20,7 @@ def first_images(data: ClassImages, ipc: int, options: FastOptions) -> Tensor:
         return torch.randn(len(data), ipc, *data.shape)
     count, found = 4 * ipc if options.pack else ipc, []
     for label in range(len(data)):
-        size = count if options.init == "real" else max(4 * count, _VALUES // math.prod(data.shape))
+        size = count if options.init == "real" else max(4 * count, _K_MEANS_VALUES // math.prod(data.shape))
         images = centres(normalize(data.sample(label, size).cpu(), data.mean, data.std), count)
         found.append(pack(images) if options.pack else images)
     return jittered(torch.stack(found))

@@ -11,7 +11,7 @@ from shiftplug.toolkit import Whitening, denormalize, normalize, pack, unpack
 _SAMPLE_VALUES = 2**24  # that the whitening is fitted to: 5,461 CIFAR images
 _CACHED_VALUES = 2**28  # half a gigabyte. Larger data is whitened batch by batch.
 _PIECE_VALUES = 2**20
-_TELLING_COLOUR = 1 / 3  # of the mean colour's variance. The class explains 0.1 in CIFAR-10, and 0.5 in EuroSAT.
+_MIN_EXPLAINED_SHARE = 1 / 3  # of the mean colour's variance. The class explains 0.1 in CIFAR-10, and 0.5 in EuroSAT.
 
 
 def explained_share(values: Tensor, labels: Tensor) -> float:
@@ -34,7 +34,7 @@ class Inputs:
         self.rms = 1.0 if whiten else float(sample.square().mean().sqrt())  # of the real inputs
         if not whiten:
             return
-        keep_mean = explained_share(sample.mean((2, 3)).cpu(), labels.cpu()) > _TELLING_COLOUR
+        keep_mean = explained_share(sample.mean((2, 3)).cpu(), labels.cpu()) > _MIN_EXPLAINED_SHARE
         # A packed set has no fine detail. Whitening would amplify that of the test images, so it removes it instead.
         self.whitening = Whitening.fit(sample, half_size=packed, keep_mean=keep_mean)
         if count * size <= _CACHED_VALUES:

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Gt
 
+from plugin_dc._options import Amp, Pack
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlusOptions:
     iterations: Annotated[int | None, Ge(0), "Steps of the images; left out, by the size of the set"] = None
-    pack: Annotated[bool, "Store four half-size images in each slot"] = False
+    pack: Pack = False
     soft_labels: Annotated[bool, "Learn each image's label too"] = False
     whiten: Annotated[bool | None, "Make the set for whitened input; left out, unless images are mostly blank"] = None
     flip: Annotated[bool | None, "A mirrored image keeps its class; left out, unless classes face one way"] = None
@@ -24,4 +26,4 @@ class PlusOptions:
         float | None, Ge(0), "The weight of matching the classes' mean features; left out, by networks"
     ] = None
     ridge: Annotated[float | None, Ge(1e-3), "The weight decay of the last layer; left out, by networks"] = None
-    amp: Annotated[bool | None, "Take real features in bfloat16; left out, where that suits the CPU"] = None
+    amp: Amp = None

@@ -11,7 +11,7 @@ from plugin_dc._plus.inputs import Inputs
 from plugin_dc._plus.options import PlusOptions
 from plugin_dc._plus.recipe import PlusRecipe
 from plugin_dc._plus.settings import resolve_settings, training_for
-from plugin_dc._real_data import check_classes, check_packable, is_blind_to_scale, jittered, shuffled_rows
+from plugin_dc._real_data import check_classes, check_packable, is_blind_to_scale, jittered, sample_rows
 from shiftplug import ClassImages, CondensedSet, Run
 from shiftplug.toolkit import check_options, network_factory, seeded
 
@@ -54,6 +54,6 @@ def dc_plus(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
 
 def _first_images(inputs: Inputs, each: int) -> Tensor:
     """Random real ones, each with a mean square of 1, so that the rate means the same for all."""
-    rows = torch.stack([of_class[torch.arange(each) % len(of_class)] for of_class in shuffled_rows(inputs.data)])
+    rows = torch.stack([of_class[torch.arange(each) % len(of_class)] for of_class in sample_rows(inputs.data, each)])
     images = jittered(inputs.real(rows.flatten()))
     return (images / images.square().mean((1, 2, 3), keepdim=True).sqrt()).unflatten(0, rows.shape)

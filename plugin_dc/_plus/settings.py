@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from plugin_dc._plus.looks import faces_one_way, is_mostly_blank
+from plugin_dc._plus.image_statistics import faces_one_way, is_mostly_blank
 from plugin_dc._plus.options import PlusOptions
 from shiftplug import ClassImages
 from shiftplug.toolkit import may_flip
 
 # With fewer images of a class, a network that has trained on them is a worse guide than an untrained one: its
 # features depend on each image so much that the last layer's gradient misleads.
-_ENOUGH_TO_TRAIN = 8
+_MIN_IMAGES_FOR_POOL = 8
 _TINY_SET = 20  # images. With fewer, mirroring and CutMix gain nothing.
 _SMALL_SET = 200  # images
 _REAL_IMAGES = 600  # in a step, at least. Their sampling is most of the gradient's noise.
@@ -36,8 +36,8 @@ def resolve_settings(options: PlusOptions, data: ClassImages, each: int) -> Sett
     """`each` is the images of a class, once unpacked."""
     images = each * len(data)
     flip = may_flip(data.classes) and not faces_one_way(data) if options.flip is None else options.flip
-    networks = (4 if each >= _ENOUGH_TO_TRAIN else 0) if options.networks is None else options.networks
-    small = images // (4 if options.pack else 1) <= _SMALL_SET  # as stored. A larger set gets less care, to save time.
+    networks = (4 if each >= _MIN_IMAGES_FOR_POOL else 0) if options.networks is None else options.networks
+    small = images // (4 if options.pack else 1) <= _SMALL_SET  # as stored. Larger sets get fewer steps, to save time.
     mirrored = flip and small and images >= _TINY_SET
     fitted = images * (1 + mirrored)  # by the regression
     if networks:

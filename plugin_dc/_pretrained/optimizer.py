@@ -28,7 +28,7 @@ class NaturalSGD(torch.optim.Optimizer):
         super().__init__([images], {"lr": 0.0})
         self.images, self.free, self.colours, self.bounds = images, free, colours, bounds
         side = math.sqrt(images.shape[-2] * images.shape[-1])
-        self.reach = contrast.view(-1, 1, 1, 1, 1) * min(1, math.sqrt(_FULL_STEP_SIDE / side))
+        self.step_scale = contrast.view(-1, 1, 1, 1, 1) * min(1, math.sqrt(_FULL_STEP_SIDE / side))
         self.spectrum = natural_spectrum(*images.shape[-2:]).to(images.device)
 
     @torch.no_grad()
@@ -40,7 +40,7 @@ class NaturalSGD(torch.optim.Optimizer):
         momentum = self.state[images].setdefault("momentum", torch.zeros_like(images))
         momentum.lerp_(direction, 1 - _MOMENTUM)
         noise = math.sqrt((1 - _MOMENTUM) / (1 + _MOMENTUM))  # what is left of unrelated directions
-        images.sub_(self.param_groups[0]["lr"] / noise * self.reach * momentum).clamp_(*self.bounds)
+        images.sub_(self.param_groups[0]["lr"] / noise * self.step_scale * momentum).clamp_(*self.bounds)
 
 
 def natural_spectrum(height: int, width: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt
 
+from plugin_dc._options import Ridge, Trained, Untrained, check_match_weights
 from shiftplug import BackboneOptions
 
 
@@ -16,15 +17,14 @@ class PretrainedOptions(BackboneOptions):
     view_images: Annotated[int, Ge(0), "Those of them that are also matched in distorted views; 0 for none"] = 32
     init: Annotated[Literal["auto", "mosaic", "central"], "What the synthetic images start as"] = "auto"
     image_lr: Annotated[float, Gt(0), "The first step's size, as a share of a real image's contrast"] = 0.03
-    untrained: Annotated[float, Ge(0), "The weight of the match before the head is trained"] = 0.3
-    trained: Annotated[float, Ge(0), "The weight of the match after it is trained"] = 1.0
-    ridge: Annotated[float, Ge(1e-3), "The weight decay of that training"] = 0.3
+    untrained: Untrained = 0.3
+    trained: Trained = 1.0
+    ridge: Ridge = 0.3
 
     def __post_init__(self) -> None:
         if not self.backbone:
             raise ValueError("backbone cannot be empty; to condense for training from scratch, choose dc-fast")
-        if not (self.untrained or self.trained):
-            raise ValueError("untrained and trained cannot both be 0, since nothing would be matched")
+        check_match_weights(self.untrained, self.trained)
 
 
 def iterations_for(ipc: int, backbones: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from plugin_dc._pretrained.views import DISTORTED, ViewedBackbone
+from plugin_dc._real_data import sample_rows
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backbone, normalize, seeded
 
@@ -29,11 +30,10 @@ class RealImages:
     def __init__(self, data: ClassImages, backbones: Sequence[Backbone], most: int, most_viewed: int, run: Run) -> None:
         self.data, self.backbones, self.run = data, backbones, run
         with seeded(run.seed, 0):
-            drawn = [torch.randperm(count)[:most] for count in data.counts]
-        starts = torch.tensor([0, *data.counts[:-1]]).cumsum(0)
+            drawn = sample_rows(data, most)
         self.counts = [len(own) for own in drawn]
         self.labels = torch.repeat_interleave(torch.tensor(self.counts))
-        self.rows = torch.cat(drawn) + starts[self.labels]
+        self.rows = torch.cat(drawn)
         self.viewed = torch.cat([torch.arange(count) < most_viewed for count in self.counts])
         self.are_bytes = all(_are_bytes(data.images(label, torch.tensor([0]))) for label in range(len(data)))
         self.networks = [[ViewedBackbone(each, view, data.shape) for view in DISTORTED] for each in backbones]

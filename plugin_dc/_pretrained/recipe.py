@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plugin_dc._loop import cosine_rate
+from plugin_dc._loop import cosine_decay
 from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._pretrained.real_images import RealImages
 from plugin_dc._pretrained.target import Target
@@ -15,27 +15,27 @@ from shiftplug import Run
 from shiftplug.toolkit import denormalize
 
 _PLAIN_SHARE = 1 / 3  # of the iterations; the others are distorted
-_FINISH = 0.25  # the last share of them, which sees the images exactly as a probe will
+_FINAL_SHARE = 0.25  # the last share of them, which sees the images exactly as a probe will
 
 
 class PretrainedRecipe:
     """Each iteration's network is one of the backbones, in one of the views. Only a linear head on it is trained."""
 
-    remedy = "check the backbone's weights and preprocessing"
+    divergence_advice = "check the backbone's weights and preprocessing"
 
     def __init__(self, real: RealImages, options: PretrainedOptions, run: Run) -> None:
         self.data, self.real, self.options, self.run = real.data, real, options, run
         self.plain = [ViewedBackbone(each, PLAIN, real.data.shape) for each in real.backbones]
 
     def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
-        real, self.is_finishing = self.real, progress >= 1 - _FINISH
-        turn, view = (int(torch.randint(len(choices), ())) for choices in (real.backbones, DISTORTED))
-        self.backbone = real.backbones[turn]
+        real, self.is_finishing = self.real, progress >= 1 - _FINAL_SHARE
+        index, view = (int(torch.randint(len(choices), ())) for choices in (real.backbones, DISTORTED))
+        self.backbone = real.backbones[index]
         if torch.rand(()) < _PLAIN_SHARE or self.is_finishing or not real.viewed.any():
-            network, features, labels = self.plain[turn], real.features[turn], real.labels
+            network, features, labels = self.plain[index], real.features[index], real.labels
         else:
-            network = real.networks[turn][view]
-            features, labels = real.view_features[turn][:, view], real.labels[real.viewed]
+            network = real.networks[index][view]
+            features, labels = real.view_features[index][:, view], real.labels[real.viewed]
         self.target = Target(features.to(self.run.device), labels, self.options)
         return network, {}
 
@@ -59,16 +59,16 @@ class PretrainedRecipe:
         if held:
             features[pieces[0]] = held[0][1].detach()
 
-        loss, slope = self.target.distance(self.run.total(features).unflatten(0, synthetic.shape[:2]))
+        loss, feature_gradient = self.target.distance(self.run.total(features).unflatten(0, synthetic.shape[:2]))
         gradient = torch.zeros_like(images)
         for piece in pieces:
             given, found = held.pop() if held else forward(piece)
-            gradient[piece] = torch.autograd.grad(found, given, slope.flatten(0, 1)[piece])[0]
+            gradient[piece] = torch.autograd.grad(found, given, feature_gradient.flatten(0, 1)[piece])[0]
         gradient = self.run.total(gradient) * images.new_tensor(self.data.std).view(-1, 1, 1)
         return len(synthetic) * loss, gradient.view_as(synthetic)
 
-    def rate(self, progress: float) -> float:
-        return cosine_rate(self.options.image_lr, progress)
+    def learning_rate(self, progress: float) -> float:
+        return cosine_decay(self.options.image_lr, progress)
 
     def train(self, network: nn.Module, synthetic: Tensor) -> None:
         """Only the head is trained, and `match` does that anew at each step."""

@@ -10,8 +10,8 @@ from plugin_dc._pretrained.real_images import RealImages
 from plugin_dc._pretrained.warps import pixel_centres, warp
 from shiftplug.toolkit import central_rows, herded_rows
 
-_LEAST_KEPT = 0.8  # of the central images' accuracy; mosaics keep less where a class is a shape that fills its image
-_NEARLY = 0.02  # black or white, as a share of an image's range
+_MIN_RATIO = 0.8  # of the mosaics' accuracy to the central images'; it is lower where a shape fills its image
+_TOLERANCE = 0.02  # for black or white, as a share of an image's range
 _TILE_ZOOM = 0.75  # so a tile shows the middle two thirds of its image
 _SEAM = 0.07  # of a side, over which two tiles fade into each other
 
@@ -27,7 +27,7 @@ def first_images(real: RealImages, ipc: int, init: str, seed: int) -> Tensor:
         if len(own) >= 4 * ipc:
             fours = own[herded_rows(features, 4 * ipc)].split(4)
             mosaics[label] = torch.stack([mosaic(real.images(four)) for four in fours])
-    if init == "auto" and nearest_accuracy(mosaics[:, 0], real) < _LEAST_KEPT * nearest_accuracy(central[:, 0], real):
+    if init == "auto" and nearest_accuracy(mosaics[:, 0], real) < _MIN_RATIO * nearest_accuracy(central[:, 0], real):
         return central
     return mosaics
 
@@ -44,7 +44,7 @@ def nearest_accuracy(images: Tensor, real: RealImages) -> float:
 
 def black_or_white(images: Tensor) -> Tensor:
     """Which pixels are, (..., 1, H, W). They are paper, ink or padding, on which any texture is foreign to the data."""
-    margin = _NEARLY * (images.amax((-3, -2, -1), keepdim=True) - images.amin((-3, -2, -1), keepdim=True))
+    margin = _TOLERANCE * (images.amax((-3, -2, -1), keepdim=True) - images.amin((-3, -2, -1), keepdim=True))
     return (images <= margin).all(-3, keepdim=True) | (images >= 1 - margin).all(-3, keepdim=True)
 
 

@@ -21,7 +21,7 @@ from shiftplug.toolkit import Backprop, draw_dsa, normalize, train_epoch
 class PublishedRecipe:
     """The published recipe, for the networks of `fresh`, of which `network` is one."""
 
-    remedy = "lower image_lr or network_lr"
+    divergence_advice = "lower image_lr or network_lr"
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class PublishedRecipe:
         )
         return network, {"network": network, "network_sgd": self.sgd}
 
-    def rate(self, progress: float) -> float:
+    def learning_rate(self, progress: float) -> float:
         return self.settings.image_lr
 
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from plugin_dc._real_data import check_classes
 from shiftplug import ClassImages, Run, ShiftplugError
 from shiftplug.toolkit import Backprop, may_flip
 
-# Compiling costs up to a minute, and saves about a tenth of the ConvNet's pass on a CPU. That has paid by 2^29 pixels,
+# Compiling costs up to a minute, and saves about a tenth of the ConvNet's pass on a CPU. It pays off from 2^29 pixels,
 # or half a million small images. The paper's other networks gain nothing.
 _COMPILE_PIXELS = 2**29
 
@@ -28,7 +28,7 @@ class Settings:
 
 
 def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.Module, run: Run) -> Settings:
-    """Nothing here depends on a timing or on the steps left, so a resumed run settles as it first did."""
+    """Nothing here depends on a timing or on the steps left, so a resumed run gets the same values."""
     device = run.device
     check_classes(data)
     if options.cuda_graphs and device.type != "cuda":
@@ -42,9 +42,8 @@ def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.
     compiles = bool(options.compile)
     gains = options.arch == "convnet" and device.type == "cpu" and pixels >= _COMPILE_PIXELS
     if options.compile is None and gains and not Backprop(amp=options.amp).in_c(network, data.shape, device):
-        run.progress(
-            run.restore(), options.iterations * outer
-        )  # a checkpoint of another run is refused before the wait
+        # Restoring first refuses another run's checkpoint before the slow compilation.
+        run.progress(run.restore(), options.iterations * outer)
         compiles = _can_compile(network, torch.zeros(chunk, *data.shape), options.amp)
     # `vmap` knows every layer of the paper's networks, but not every layer of anybody's.
     batches = options.cuda_graphs or (
@@ -62,7 +61,7 @@ def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.
 
 
 def _can_compile(network: nn.Module, images: Tensor, amp: bool) -> bool:
-    """Nobody asked for it, so a machine without a working compiler just goes on."""
+    """The user did not ask to compile, so a failure is only a warning."""
     try:
         labels = torch.zeros(len(images), dtype=torch.long)
         Backprop(chunk=len(images), compile=True, amp=amp).gradients(network, images, labels)

@@ -145,7 +145,7 @@ import os, signal, sys
 import shiftplug._condensation.checkpoints as checkpoints
 from shiftplug.cli._app import main
 
-checkpoints.SECONDS, keep, pid = 0, checkpoints.RunCheckpoint.keep, os.getpid()
+checkpoints.SAVE_SECONDS, keep, pid = 0, checkpoints.RunCheckpoint.keep, os.getpid()
 checkpoints.RunCheckpoint.keep = lambda self, step, state: keep(self, step, state) if step < 4 else os.kill(pid, 9)
 main(sys.argv[1:])
 """

@@ -21,7 +21,7 @@ from shiftplug._core.tensor_files import load_optimizer_state, read_tensors, wri
 
 FORMAT = "shiftplug.checkpoint"
 VERSION = 1
-SECONDS = 10.0  # between writes
+SAVE_SECONDS = 10.0  # between writes
 
 _TOO_LONG_TO_SHOW = {"data": "the data differs", "backbones": "the backbone's weights or preprocessing differ"}
 
@@ -110,7 +110,7 @@ class RunCheckpoint:
                 for name, part in parts.items()
                 for key, value in _tensors(part).items()
             }
-            if perf_counter() - self._written >= SECONDS:
+            if perf_counter() - self._written >= SAVE_SECONDS:
                 self.write()
 
     def write(self) -> None:
@@ -120,7 +120,7 @@ class RunCheckpoint:
 
     @contextmanager
     def saved_on_failure(self) -> Iterator[None]:
-        """If the block fails or is interrupted, write the last state. If it ends, the file has done its job."""
+        """If the block fails or is interrupted, write the last state. If it succeeds, delete the file."""
         try:
             yield
         except BaseException:

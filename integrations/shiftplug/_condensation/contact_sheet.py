@@ -23,7 +23,7 @@ def draw_sheet(small: CondensedSet, path: Path, file_name: str) -> None:
 
 
 def _is_unmarked_sheet(path: Path, out: Path) -> bool:
-    """Version 0.1 did not mark its sheets. One is known by having the very pixels that its set gives."""
+    """A sheet from version 0.1 has no marker. It is recognised by drawing its set again and comparing the pixels."""
     text = picture_text(path) or {}
     if SUBJECT_KEY in text or not str(text.get("Software")).startswith("Matplotlib"):
         return False

@@ -22,7 +22,7 @@ from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.score_plots import save_loss_plot
 
-_LARGE = 128  # pixels a side
+_LARGE_SIDE = 128  # pixels
 _MANY_FILES = 1000
 
 
@@ -86,7 +86,7 @@ def _check_size(train: ImageSet, advice: ProviderAdvice) -> None:
         _, height, width = training_shape(train)
     except TooLargeToTrain as error:  # a size alone would lead to a set that is of no use to a pretrained network
         raise ShiftplugError(f"{error}; or, for a pretrained network, choose {advice.for_pretrained}") from None
-    if "size" not in train.origin and max(height, width) > _LARGE:
+    if "size" not in train.origin and max(height, width) > _LARGE_SIDE:
         warnings.warn(
             f"the images are {height} x {width}, and the time grows with the pixels; see --size", stacklevel=1
         )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def base_name(file: Path) -> str:
-    """Its name without its ending. In `run0.5`, the ".5" is no ending."""
+    """Its name without the extension. In `run0.5`, the ".5" is not an extension."""
     return file.stem if file.suffix[1:].isalpha() else file.name
 
 

@@ -59,8 +59,8 @@ class Run:
 
     seed: int
     device: torch.device
-    progress: Progress  # call it with the steps done and the steps in all
-    checkpoint: Path | None  # where unfinished work may be kept, if anywhere
+    progress: Progress
+    checkpoint: Path | None
     _state: RunCheckpoint = field(
         default_factory=lambda: RunCheckpoint(None, {}, ProcessGroup()), repr=False, compare=False
     )

@@ -21,7 +21,7 @@ _OPTIONS = [field.name for field in fields(BackboneOptions)]
 @dataclass(frozen=True)
 class RunBackbones:
     loaded: list[Backbone]
-    managed: bool  # False for a provider whose options, whatever their names, are its own business
+    managed: bool  # False if the provider's options are passed on unchanged, even one called `backbone`
 
     @classmethod
     def of(cls, declared: type | None, options: Mapping[str, Any], device: torch.device) -> Self:

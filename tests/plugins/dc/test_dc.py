@@ -273,6 +273,6 @@ def test_without_a_compiler_only_a_run_that_asked_for_one_stops(monkeypatch):
 
 def test_a_long_runs_losses_are_averaged_in_groups(monkeypatch):
     each = plugin_dc.condense(toy_data(), ipc=1, iterations=4, arch="mlp").provenance["loss"]
-    monkeypatch.setattr("plugin_dc._loop._LOSSES", 2)
+    monkeypatch.setattr("plugin_dc._loop._MAX_RECORDED_LOSSES", 2)
     grouped = plugin_dc.condense(toy_data(), ipc=1, iterations=4, arch="mlp").provenance["loss"]
     assert grouped == pytest.approx([sum(each[:2]) / 2, sum(each[2:]) / 2], abs=2e-3)

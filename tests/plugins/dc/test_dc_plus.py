@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import shiftplug
 from plugin_dc._head import ridge_weights
+from plugin_dc._plus.image_statistics import blank_share, faces_one_way, facing_agreement
 from plugin_dc._plus.inputs import Inputs, explained_share
-from plugin_dc._plus.looks import blank_share, faces_one_way, facing_agreement
 from plugin_dc._plus.options import PlusOptions
 from plugin_dc._plus.pool import NetworkPool
 from plugin_dc._plus.recipe import PlusRecipe
@@ -61,7 +61,7 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
     network = recipe.begin(0)[0]
     loss, gradient = recipe.match(network, synthetic)
 
-    leaves = [each.clone().requires_grad_() for each in (synthetic, recipe.labels, recipe.log_sharpness)]
+    leaves = [each.clone().requires_grad_() for each in (synthetic, recipe.labels, recipe.log_scale)]
     images, labels = data.mixed(torch.arange(18))
     real = network[:-1](inputs.whitening(normalize(images, data.mean, data.std)))
     seen, targets = inputs.whitening(inputs.whitening.invert(leaves[0].flatten(0, 1))), leaves[1] - 1 / 3
@@ -73,7 +73,7 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
     apart = features.view(-1, 3, each, features.shape[1]).mean((0, 2)) - real.view(3, 6, -1).mean(1) / unit
     plain = F.cross_entropy(leaves[2].exp() * real / unit @ weights.T, labels) + 0.7 * apart.square().sum() / 3
     assert float(loss) == pytest.approx(3 * plain.item(), rel=1e-2)
-    found = gradient, recipe.labels.grad, recipe.log_sharpness.grad
+    found = gradient, recipe.labels.grad, recipe.log_scale.grad
     for ours, expected in zip(found, torch.autograd.grad(plain, leaves), strict=True):
         assert (ours - expected).norm() < 3e-2 * expected.norm()
 
@@ -158,20 +158,20 @@ def test_cached_real_images_are_those_whitened_anew(monkeypatch):
 
 @pytest.mark.parametrize("each", [1, 8], ids=["dsa", "cutmix"])
 def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(each, monkeypatch):
-    monkeypatch.setattr("plugin_dc._plus.pool._LIFE", 4)
+    monkeypatch.setattr("plugin_dc._plus.pool._RESET_STEPS", 4)
     fresh, made, iteration = network_factory("mlp", (1, 4, 4), 2), [], -1
     settings = resolve_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), each)
     pool = NetworkPool(lambda: made.append(iteration) or fresh(), settings, 1, CPU)
     for iteration in range(14):
         before = [network[1].weight.clone() for network in pool.networks]
-        pool.take_turn(iteration, torch.randn(2, 1, 4, 4), torch.eye(2)).requires_grad_(False)
+        pool.train_next(iteration, torch.randn(2, 1, 4, 4), torch.eye(2)).requires_grad_(False)
         same = [network[1].weight.equal(old) for network, old in zip(pool.networks, before, strict=True)]
         assert same == [iteration % 2 == 1, iteration % 2 == 0]
     assert made == [-1, -1, 5, 8, 13]
 
 
 def test_a_run_that_stops_as_a_network_starts_anew_gives_the_unbroken_set(monkeypatch, tmp_path):
-    monkeypatch.setattr("plugin_dc._plus.pool._LIFE", 4)
+    monkeypatch.setattr("plugin_dc._plus.pool._RESET_STEPS", 4)
     options = {"iterations": 7, "networks": 2, "soft_labels": True, "arch": "support:Net"}
     for last in (1, 3, 4):
 

@@ -26,7 +26,7 @@ from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._core.limits import check_ipc, check_memory, check_training_shape
 from shiftplug._core.plugins.registry import Entry, registry
 from shiftplug._core.provenance import FULL_DATA
-from shiftplug._core.runtime import Progress, ProgressBar
+from shiftplug._core.runtime import Progress, ProgressBar, no_progress
 from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.paths import short_path
 from shiftplug._reports.results import Score, results_json
@@ -147,7 +147,7 @@ class ComparisonJob:
             return torch.tensor(kept.provenance["answers"], dtype=torch.bool)
         slow = run.is_real or self.settings.recipe.fine_tunes
         with bar() as progress:
-            right = run.answers(progress if slow else lambda done, total: None)
+            right = run.answers(progress if slow else no_progress)
         if self.settings.recipe.fine_tunes:
             score = run.score_of(right)
             self.finished.keep(key, replace(score, provenance=score.provenance | {"answers": right.int().tolist()}))

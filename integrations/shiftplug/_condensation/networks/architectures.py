@@ -67,9 +67,8 @@ def network_factory(arch: Arch, shape: Shape, classes: int) -> Callable[[], nn.M
         build = _builder(arch, shape, classes)
 
         def fresh() -> nn.Module:
-            network = ExternalNetwork(copy.deepcopy(build())).to(
-                "cpu", torch.float32
-            )  # a factory may return one object
+            # Copied, since a factory may return the same object every time.
+            network = ExternalNetwork(copy.deepcopy(build())).to("cpu", torch.float32)
             if any(map(nn.parameter.is_lazy, network.parameters())):
                 _count_outputs(network, arch, shape)
             return network.train()
@@ -109,7 +108,7 @@ def _paper_network(arch: str, shape: Shape, classes: int) -> nn.Module:
 
 @torch.no_grad()
 def _count_outputs(network: nn.Module, arch: Arch, shape: Shape) -> int:
-    """The number of outputs."""
+    """It runs one forward pass, which also initialises any lazy layers."""
     try:
         return network.eval()(torch.zeros(2, *shape)).shape[1]
     except Exception as error:

@@ -66,7 +66,7 @@ def warn_unless_made_for_backbone(
 
 
 def warn_if_near_chance(made: SetRecord, network: str, accuracy: float, classes: int, advise: bool = True) -> None:
-    """Near is less than half as high again as guessing, and within 10 points of it."""
+    """Near chance means below 1.5 times the accuracy of guessing, and within 10 points of it."""
     chance = 100 / classes
     if classes > 1 and accuracy < chance + min(chance / 2, 10):
         advice = "; `shiftplug compare` shows what a pretrained model gets from this data" if advise else ""

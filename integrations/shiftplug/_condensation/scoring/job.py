@@ -10,7 +10,7 @@ from shiftplug._condensation.scoring.pretrained.runs import BackboneRun
 from shiftplug._condensation.scoring.runs import ScoringRun
 from shiftplug._condensation.scoring.trainers import SetTrainer
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.sets.files import Numbers, read_sets
+from shiftplug._condensation.sets.files import ChannelValues, read_sets
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.load import has_test_split
 from shiftplug._data.parts import ReadOptions
@@ -19,7 +19,7 @@ from shiftplug._reports.results import Score
 from shiftplug._reports.run_cache import RunCache
 
 
-def sets_in(files: Sequence[Path], mean: Numbers, std: Numbers, data: str) -> Iterator[CondensedSet | Path]:
+def sets_in(files: Sequence[Path], mean: ChannelValues, std: ChannelValues, data: str) -> Iterator[CondensedSet | Path]:
     """Every set in `files`. One whose normalisation is neither recorded nor given gets that of the named `data`.
 
     A folder of class folders is given as it is, since how its images are read depends on the network.

@@ -127,7 +127,7 @@ def plan(
     random_from: Data | None,
     amp: bool,
 ) -> list[ScoringRun]:
-    """A trial of each set, for its epochs, on each architecture. Whatever is wrong with any is refused here."""
+    """A run of each set, for its epochs, on each architecture. Whatever is wrong with any is refused here."""
     for arch in archs:
         check_arch(arch)
     check_augment(augment)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.sets.contents import (
+    FIELDS,
     SetContents,
     fields_of,
     has_own_training,
@@ -78,7 +79,7 @@ def read_dc_file(content: Any, path: Path) -> tuple[list[tuple[Tensor, Tensor]],
         return list(sets), _from_name(path)
     own = json.loads(content["shiftplug"])
     check_version(own["version"], VERSION)
-    return list(sets), {key: own[key] for key in ("classes", "mean", "std", "provenance")} | training_arguments(content)
+    return list(sets), {key: own[key] for key in FIELDS} | training_arguments(content)
 
 
 def _is_set(pair: Any) -> bool:

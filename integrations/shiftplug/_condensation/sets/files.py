@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from shiftplug._condensation.moments import denormalize
 from shiftplug._condensation.paths import base_name
 from shiftplug._condensation.sets.contents import FIELDS, SetContents, training_arguments
 from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, usual_name
@@ -16,7 +17,7 @@ from shiftplug._core.tensor_files import read_tensors
 from shiftplug._data.readers.npz_archive import is_npz, is_npz_export, open_npz, read_npz_export
 
 T = TypeVar("T")
-Numbers = Sequence[float] | None
+ChannelValues = Sequence[float] | None
 
 FORMAT = "shiftplug.condensed-set"
 # 2 has packed sets, and 3 a training of their own. A set is written in the oldest version that can hold it.
@@ -29,7 +30,11 @@ _KINDS = (
 
 
 def read_sets(
-    build: Callable[..., T], path: PathLike, mean: Numbers, std: Numbers, usual: tuple[Numbers, Numbers] = (None, None)
+    build: Callable[..., T],
+    path: PathLike,
+    mean: ChannelValues,
+    std: ChannelValues,
+    usual: tuple[ChannelValues, ChannelValues] = (None, None),
 ) -> list[T]:
     """Every set in the file. `mean` and `std` are for a file that does not record them, and `usual` a last resort."""
     if (mean is None) != (std is None):
@@ -43,7 +48,10 @@ def read_sets(
 
 
 def _read_any(
-    build: Callable[..., T], path: PathLike, given: tuple[Numbers, Numbers], usual: tuple[Numbers, Numbers]
+    build: Callable[..., T],
+    path: PathLike,
+    given: tuple[ChannelValues, ChannelValues],
+    usual: tuple[ChannelValues, ChannelValues],
 ) -> list[T]:
     file = Path(path).expanduser()
     try:
@@ -70,7 +78,7 @@ def _read_any(
 
 
 def _from_pytorch_file(
-    file: Path, given: tuple[Numbers, Numbers], usual: tuple[Numbers, Numbers]
+    file: Path, given: tuple[ChannelValues, ChannelValues], usual: tuple[ChannelValues, ChannelValues]
 ) -> list[dict[str, Any]]:
     if isinstance(content := load_tensors(file), torch.Tensor):
         sets, fields = read_tensor_pair(content, file)
@@ -78,15 +86,14 @@ def _from_pytorch_file(
     else:
         sets, fields = read_dc_file(content, file)
     found = fields.get("mean"), fields.get("std")
-    choices = [found] if "classes" in fields else [given, found, usual]  # a record of our own is no guess
+    choices = [found] if "classes" in fields else [given, found, usual]  # values that our export recorded come first
     mean, std = next((pair for pair in choices if pair[0] is not None), found)
     if mean is None or std is None:
         raise ShiftplugError("its images are normalised, and its name does not tell the data set; give mean and std")
     if {images.shape[1] for images, _ in sets} != {len(mean), len(std)} or len(mean) != len(std):
         raise ShiftplugError(f"its images have {sets[0][0].shape[1]} channels; give a mean and a std for each")
-    shift, scale = (torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
     return [
-        fields | {"images": images.float() * scale + shift, "labels": labels, "mean": mean, "std": std}
+        fields | {"images": denormalize(images.float(), mean, std), "labels": labels, "mean": mean, "std": std}
         for images, labels in sets
     ]
 

@@ -19,7 +19,7 @@ from shiftplug._data.layouts.listing import CLUTTER
 _UNSAFE = re.compile(
     r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"/\\|?*]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)', re.I
 )
-_LONGEST = 200  # bytes of a name; file systems take 255
+_MAX_NAME_BYTES = 200  # file systems take 255
 
 
 def clipped_share(images: Tensor) -> float:
@@ -30,7 +30,7 @@ def clipped_share(images: Tensor) -> float:
 
 def safe_name(name: str) -> str:
     """`name` as one part of a path, which any system can hold."""
-    return _UNSAFE.sub("_", _UNSAFE.sub("_", name).encode()[:_LONGEST].decode(errors="ignore"))
+    return _UNSAFE.sub("_", _UNSAFE.sub("_", name).encode()[:_MAX_NAME_BYTES].decode(errors="ignore"))
 
 
 def folder_names(classes: dict[int, str]) -> dict[int, str]:

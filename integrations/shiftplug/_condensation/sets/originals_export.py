@@ -1,4 +1,4 @@
-"""Copies the files that a selected set took. The set's record of them may come from anybody."""
+"""Copies the files that a selected set took. The set's record of them is untrusted input."""
 
 import re
 import shutil
@@ -17,8 +17,8 @@ from shiftplug._models.deployed.digests import file_digest
 
 SELECTION_VERSION = 1
 
-_DEEPEST = 4  # folders between the data and its class folders, as in data/2024/images/train
-_INSTEAD = "export it as imagefolder"
+_MAX_DEPTH = 4  # folders between the data and its class folders, as in data/2024/images/train
+_ADVICE = "export it as imagefolder"
 
 
 def file_sha256(path: Path) -> str:
@@ -40,7 +40,7 @@ def copy_originals(small: SetContents, path: Path, data: PathLike | None) -> Non
     if changed := [file for file, sha256 in zip(files, hashes, strict=True) if file_sha256(folder / file) != sha256]:
         raise ShiftplugError(
             f"{len(changed)} of the set's files in {folder} changed after they were selected: "
-            f"{short_list(changed, 3)}; select again, or {_INSTEAD}"
+            f"{short_list(changed, 3)}; select again, or {_ADVICE}"
         )
     with class_folders(small, path) as folders:
         taken: dict[int, set[str]] = {label: set() for label in folders}
@@ -52,9 +52,9 @@ def _recorded_files(small: SetContents) -> tuple[str, list[str], list[str]]:
     """The folder, the paths from it and their hashes."""
     if (record := small.provenance.get("selected")) is None:
         raise ShiftplugError(
-            f"this set does not record any original files: it is synthetic, or from an earlier release; {_INSTEAD}"
+            f"this set does not record any original files: it is synthetic, or from an earlier release; {_ADVICE}"
         )
-    damaged = ShiftplugError(f"the set's record of its original files is damaged; {_INSTEAD}")
+    damaged = ShiftplugError(f"the set's record of its original files is damaged; {_ADVICE}")
     if not (isinstance(record, dict) and isinstance(record.get("version"), int)):
         raise damaged
     try:
@@ -62,13 +62,13 @@ def _recorded_files(small: SetContents) -> tuple[str, list[str], list[str]]:
     except ShiftplugError as error:
         raise ShiftplugError(f"cannot read the set's record of its original files: {error}") from None
     if "files" not in record:
-        raise ShiftplugError(f"this set was selected from arrays or a Dataset, and not from image files; {_INSTEAD}")
+        raise ShiftplugError(f"this set was selected from arrays or a Dataset, and not from image files; {_ADVICE}")
     folder, files, hashes = record.get("folder"), record["files"], record.get("sha256", [])
     if not (isinstance(folder, str) and all(_is_texts(each, len(small.labels)) for each in (files, hashes))):
         raise damaged
     for file in files:
         if PurePath(file).anchor or ".." in PurePath(file).parts or ending(file) not in IMAGE_ENDINGS:
-            raise ShiftplugError(f"the set names {file!r}, which is not an image inside its data's folder; {_INSTEAD}")
+            raise ShiftplugError(f"the set names {file!r}, which is not an image inside its data's folder; {_ADVICE}")
     return folder, files, hashes
 
 
@@ -80,14 +80,14 @@ def _is_file(path: Path) -> bool:
     """A plain one: reading a pipe or a device might never end."""
     try:
         return path.is_file()
-    except OSError:  # its name is too long, or a folder on the way is closed
+    except OSError:  # its name is too long, or a parent folder cannot be read
         return False
 
 
 def _moved_folder(data: Path, recorded: str, files: Sequence[str]) -> Path:
     """`data` is what `condense` would be given now. The files may lie further down, as in its `train`."""
     data = data.parent if _is_file(data) else data  # a table of labels
-    parts = [part for part in re.split(r"[/\\:]", recorded) if part.strip(".")][-_DEEPEST:]
+    parts = [part for part in re.split(r"[/\\:]", recorded) if part.strip(".")][-_MAX_DEPTH:]
     places = [data.joinpath(*parts[start:]) for start in range(len(parts), -1, -1)]
     return max(places, key=lambda place: sum(_is_file(place / file) for file in files))
 

@@ -15,7 +15,7 @@ from shiftplug._data.transforms import uniform, warp
 from shiftplug._models.backbones.backbone import Backbone
 
 BATCH_SIZE = 8
-LEARNING_RATE = 1e-5  # of Adam, falling along a cosine. At 5e-5 DINOv2 forgets half of what it knew.
+LEARNING_RATE = 1e-5  # of Adam, with cosine decay. It is low, to preserve the pretrained features.
 _LEAST_SIDE = 0.7  # of a crop, as a share of the image's
 
 

@@ -25,7 +25,7 @@ def fit_probe(features: Tensor, outputs: Tensor) -> ProbeHead:
     from sklearn.linear_model import LogisticRegression  # slow to import
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The number of unique classes")  # one image a class is no mistake here
+        warnings.filterwarnings("ignore", "The number of unique classes")  # one image per class is expected
         fitted = LogisticRegression(**PROBE, max_iter=1000).fit(F.normalize(features).double().numpy(), outputs.numpy())
     weight, bias = torch.from_numpy(fitted.coef_).float(), torch.from_numpy(fitted.intercept_).float()
     if len(weight) == 1:  # of two classes, it gives the difference of the logits

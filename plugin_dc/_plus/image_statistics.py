@@ -5,9 +5,9 @@ from torch import Tensor
 
 from shiftplug import ClassImages
 
-_MOSTLY_BLANK = 2 / 3  # of the pixels: 0.8 in MNIST, and 0.5 in Fashion-MNIST
+_MIN_BLANK_SHARE = 2 / 3  # of the pixels: 0.8 in MNIST, and 0.5 in Fashion-MNIST
 _BLANK_SAMPLE = 100  # images
-_ONE_WAY = 0.1  # see `facing_agreement`
+_MIN_FACING_AGREEMENT = 0.1  # see `facing_agreement`
 _FACING_SAMPLE = 16  # images of each class
 
 
@@ -20,7 +20,7 @@ def blank_share(images: Tensor) -> float:
 def is_mostly_blank(data: ClassImages) -> bool:
     """Whitening harms thin strokes on a plain background. So does CutMix, which counts an empty box by its area."""
     sample, _ = data.mixed(torch.arange(_BLANK_SAMPLE) * sum(data.counts) // _BLANK_SAMPLE)
-    return blank_share(sample.cpu()) > _MOSTLY_BLANK
+    return blank_share(sample.cpu()) > _MIN_BLANK_SHARE
 
 
 def facing_agreement(images: Tensor) -> float:
@@ -36,4 +36,4 @@ def faces_one_way(data: ClassImages) -> bool:
         data.images(label, (torch.arange(_FACING_SAMPLE) * count // _FACING_SAMPLE).unique())
         for label, count in enumerate(data.counts)
     )
-    return sum(facing_agreement(images.cpu()) for images in samples) / len(data) > _ONE_WAY
+    return sum(facing_agreement(images.cpu()) for images in samples) / len(data) > _MIN_FACING_AGREEMENT
