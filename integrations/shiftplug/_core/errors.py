@@ -28,7 +28,7 @@ class ShiftplugError(ValueError):
 
 
 class WrongKindOfFile(ShiftplugError):
-    """Whoever catches it adds the kinds that are read."""
+    """The file has another format. The caller that catches this lists the supported formats."""
 
 
 def memory_failure(error: BaseException | None) -> BaseException | None:

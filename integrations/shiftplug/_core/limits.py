@@ -15,7 +15,7 @@ MEMORY_SHARE = 0.25  # of the machine's, for anything that is held whole: workin
 
 
 class TooLargeToTrain(ShiftplugError):
-    """Whoever catches it may add another way out."""
+    """The images are too large to train on. The caller that catches this may add more advice."""
 
 
 def check_ipc(ipc: object) -> int:

@@ -1,4 +1,4 @@
-"""The records that say what made a result. They are saved as JSON, and docs/formats.md explains each key."""
+"""The records that say what made a result. They are saved as JSON, and docs/reference/formats.md explains each key."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 

@@ -1,1 +1,1 @@
-"""Reading images and labels, whatever they are for."""
+"""Reading images, labels, masks, boxes and video frames, whatever they are for."""

@@ -58,7 +58,7 @@ def _read(path: Path, by_id: bool) -> list[str]:
     if path.suffix.lower() in (".csv", ".tsv") and lines:
         return _from_table(lines, by_id)
     numbered = [(found[1], found[2]) for line in lines if (found := _NUMBERED.fullmatch(line))]
-    if len(numbered) == len(lines) and _count_up([int(index) for index, _ in numbered], by_id):
+    if len(numbered) == len(lines) and _are_valid_indices([int(index) for index, _ in numbered], by_id):
         return _in_order(numbered, by_id)
     return lines
 
@@ -112,7 +112,7 @@ def _is_category(entry: Any) -> bool:
     return isinstance(entry, Mapping) and type(entry.get("id")) is int and "name" in entry
 
 
-def _count_up(indices: list[int], by_id: bool) -> bool:
+def _are_valid_indices(indices: list[int], by_id: bool) -> bool:
     if by_id:
         return len(set(indices)) == len(indices) and all(0 <= index <= _LARGEST_ID for index in indices)
     return sorted(indices) in (list(range(len(indices))), list(range(1, len(indices) + 1)))
@@ -120,7 +120,7 @@ def _count_up(indices: list[int], by_id: bool) -> bool:
 
 def _in_order(pairs: Iterable[tuple[Any, Any]], by_id: bool) -> list[str]:
     numbered = sorted((int(index), _entry(name)) for index, name in pairs)
-    if not _count_up([index for index, _ in numbered], by_id):
+    if not _are_valid_indices([index for index, _ in numbered], by_id):
         raise ShiftplugError("its indices have a gap or a repeat; give one name for each of 0, 1, 2, ...")
     if by_id and (names := dict(numbered)):
         return [names.get(index, NO_CLASS) for index in range(max(names) + 1)]

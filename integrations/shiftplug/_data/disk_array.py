@@ -16,8 +16,8 @@ from shiftplug._core.errors import ShiftplugError
 
 MEMORY_BYTES = 2**26  # more than this goes to a file
 PIECE_VALUES = 2**20  # read at once
-# Up to this many bytes are read and not mapped, which is ten times as quick for a small image. Windows cannot read at
-# an offset without moving the position that threads share.
+# Up to this many bytes are read and not mapped, since making a map costs more than reading a small image. Windows
+# cannot read at an offset without moving the position that threads share.
 _READ_BYTES = 2**30 if hasattr(os, "preadv") else 0
 
 

@@ -120,7 +120,7 @@ def _by_wnid(numbers: dict[str, int], model: ModelClasses) -> dict[str, int]:
 
 
 def _warn_of_other_orders(numbers: dict[str, int]) -> None:
-    """A model was taught the order of whichever library listed its training folders."""
+    """A model's outputs are in the class order of the library that listed its training folders."""
     ours = classes_of(numbers)
     orders = {"torchvision's ImageFolder": sorted(ours), "timm": natsorted(ours, key=str.lower)}
     if not (others := {library: order for library, order in orders.items() if order != ours}):

@@ -18,6 +18,7 @@ Numbers = float | Sequence[float]
 
 # As timm's "center" and "squash", but transformers rounds the sides and the crop's corner in another way.
 HF_CROP_MODES = ("hf-center", "hf-squash")
+GREY_WEIGHTS = (0.299, 0.587, 0.114)  # of red, green and blue, as Pillow converts colour to grey
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,19 +85,19 @@ def words(name: str) -> list[str]:
     return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+", name)]
 
 
-def squeezed(name: str) -> str:
+def compact_name(name: str) -> str:
     """`File Name`, `file_name` and `fileName` are all filename."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def loosely(text: str) -> str:
+def normalised_text(text: str) -> str:
     """A typed value, without what typing varies: case, full-width letters, spaces, and a full stop."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def split_name(cell: str) -> str:
     """One spelling for each split that a column of them has."""
-    return _SPLIT_OF.get(loosely(cell), loosely(cell))
+    return _SPLIT_OF.get(normalised_text(cell), normalised_text(cell))
 
 
 def split_in(name: str) -> str | None:
@@ -125,22 +125,22 @@ def splits_among(names: Iterable[str]) -> dict[str, str]:
 
 def is_wrapper(name: str) -> bool:
     """Whether a folder's name says only that it holds images."""
-    return squeezed(name) in _WRAPPERS
+    return compact_name(name) in _WRAPPERS
 
 
 def lies_beside_images(name: str) -> bool:
-    return squeezed(name) in _BESIDE_IMAGES
+    return compact_name(name) in _BESIDE_IMAGES
 
 
 def best_columns(names: Iterable[str], groups: Iterable[set[str]]) -> list[str]:
     """Those of `names` that are in the first group to have any."""
     listed = list(names)
-    return next(filter(None, ([name for name in listed if squeezed(name) in group] for group in groups)), [])
+    return next(filter(None, ([name for name in listed if compact_name(name) in group] for group in groups)), [])
 
 
 def choose_column(columns: Sequence[str], asked: str, flag: str, source: str) -> int:
     """The place of the column that a user has named."""
-    for spelling in (str, squeezed):
+    for spelling in (str, compact_name):
         if (wanted := spelling(str(asked))) in (spelt := list(map(spelling, columns))):
             return spelt.index(wanted)
     raise ShiftplugError(f"{source} has no column {asked!r}; {flag} takes one of {short_list(columns, 10)}")

@@ -1,1 +1,1 @@
-"""Classifiers from RobustBench, timm, torchvision and users' own code."""
+"""Models from RobustBench, timm, torchvision, Hugging Face, exported files and users' own code."""

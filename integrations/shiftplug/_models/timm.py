@@ -15,7 +15,7 @@ from shiftplug._models.classifier import NO_HEAD
 _CLIP_WIDTHS = (512, 640, 768, 1024, 1280)
 
 
-def mend_hub_support() -> None:
+def _patch_hub_support() -> None:
     """RobustBench holds timm at 1.0.9, which gives up on huggingface-hub 2 for lack of a function used to upload.
 
     This hands it the two names that it needs to download.
@@ -34,7 +34,7 @@ def build_timm(
     """With timm's pretrained weights, or else shaped to take `weights`."""
     import timm  # slow to import
 
-    mend_hub_support()
+    _patch_hub_support()
     if ":" not in name and not timm.is_model(name):  # "hf-hub:" and the like are timm's to judge
         raise ShiftplugError(f"timm has no model {name!r}; timm.list_models(pretrained=True) gives the names")
     if needs_head and weights is None and ":" not in name and _is_backbone(name):

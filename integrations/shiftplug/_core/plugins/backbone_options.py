@@ -12,7 +12,7 @@ from shiftplug._core.plugins.registry import Entry
 
 @runtime_checkable
 class Module(Protocol):
-    """A `torch.nn.Module`, told without importing torch."""
+    """A `torch.nn.Module`, recognised without importing torch."""
 
     def named_modules(self) -> Any: ...
 

@@ -1,4 +1,4 @@
-"""What both contracts are written with. A line is a function, and its docstring is what it promises."""
+"""Assertions for the method and provider contracts. Each line of a contract is a function; its docstring states it."""
 
 import random
 from collections.abc import Callable, Mapping

@@ -14,7 +14,7 @@ from shiftplug._core.errors import ShiftplugError, describe_error, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._data.annotations.base import IGNORED
 from shiftplug._data.labels import MAX_LABEL
-from shiftplug._data.spellings import best_columns, loosely
+from shiftplug._data.spellings import best_columns, normalised_text
 
 MappingLike = PathLike | Mapping[Any, Any] | Sequence[Any]
 Pairs = list[tuple[Any, Any]]
@@ -128,11 +128,11 @@ def _below_the_header(rows: list[list[str]], sources: Sequence[str]) -> list[lis
 
 def _is_header(row: Sequence[str], sources: Sequence[str]) -> bool:
     has_a_value = any(_NUMBER.match(cell) or _COLOUR.match(cell) for cell in row)
-    return not (has_a_value or row[0].startswith("#")) and loosely(row[0]) not in map(loosely, sources)
+    return not (has_a_value or row[0].startswith("#")) and normalised_text(row[0]) not in map(normalised_text, sources)
 
 
 def _means_no_class(cell: Any, names: Sequence[str]) -> bool:
-    return (text := loosely(str(cell))) in _NO_CLASS and text not in map(loosely, names)
+    return (text := normalised_text(str(cell))) in _NO_CLASS and text not in map(normalised_text, names)
 
 
 def _values(cell: Any, names: Sequence[str]) -> Iterable[int]:
@@ -149,10 +149,10 @@ def _values(cell: Any, names: Sequence[str]) -> Iterable[int]:
 
 
 def _number(cell: Any, names: Sequence[str]) -> int:
-    text = loosely(str(cell))
+    text = normalised_text(str(cell))
     if _NUMBER.fullmatch(text) and float(text) <= MAX_LABEL and float(text).is_integer():
         return int(float(text))
-    if text in (known := list(map(loosely, names))):
+    if text in (known := list(map(normalised_text, names))):
         return known.index(text)
     named = short_list(name for name in names if not name.isdecimal())
     raise ShiftplugError(

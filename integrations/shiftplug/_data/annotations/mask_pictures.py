@@ -7,7 +7,7 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations.masks import Values, as_values, from_colours
 
 _JPEG_NOISE = 48  # how far from black or white the compression of a binary mask may leave a pixel
-_DARK = 64  # greys below this are too dark to be meant for the eye
+_MIN_VISIBLE_GREY = 64  # greys below this are too dark to be meant for the eye
 
 
 def mask_values(mask: Image.Image, name: str) -> Values:
@@ -44,6 +44,6 @@ def _from_palette(mask: Image.Image) -> Values:
     if len(palette) <= indices.max() or (palette != palette[:, :1]).any():
         return indices
     greys, used = palette[:, 0], palette[np.unique(indices), 0]
-    if len(set(used)) < len(used) or not ((greys < _DARK) | (greys == 255)).all():
+    if len(set(used)) < len(used) or not ((greys < _MIN_VISIBLE_GREY) | (greys == 255)).all():
         return indices
     return greys[indices]

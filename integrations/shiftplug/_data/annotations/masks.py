@@ -59,8 +59,8 @@ class Masks(Annotations):
             self.ignored = {value for value in _WHITES if value >= len(names) and value not in (self.mapping or ())}
         if self.mapping is not None and options.mask_map is not None:
             # Cityscapes' own tables, and their copies, write "ignored" as the class 255.
-            nowhere = {255} if 254 not in self.mapping.values() else set()
-            self.mapping = {value: IGNORED if to in nowhere else to for value, to in self.mapping.items()}
+            ignore_index = {255} if 254 not in self.mapping.values() else set()
+            self.mapping = {value: IGNORED if to in ignore_index else to for value, to in self.mapping.items()}
             fit = self._names_fit(names, self.mapping, options.mask_map)
             self.classes = list(names if fit else map(str, range(max(self.mapping.values()) + 1)))
         elif white is not None:
@@ -163,9 +163,9 @@ class Masks(Annotations):
 
 
 def distinct(values: Values) -> list[int]:
-    """In rising order."""
+    """The unique values, in ascending order."""
     if values.dtype.kind in "bu" and values.itemsize <= 2:
-        return np.bincount(values.ravel()).nonzero()[0].tolist()  # several times faster than sorting
+        return np.bincount(values.ravel()).nonzero()[0].tolist()  # linear time, whereas `unique` sorts
     return np.unique(values).tolist()
 
 

@@ -18,7 +18,7 @@ from shiftplug._data.arrays import as_images
 from shiftplug._data.frames.frame import Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
 from shiftplug._data.frames.paths import ImageFiles, Playlist
 from shiftplug._data.image_set import as_float
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing
 from shiftplug._data.readers.deep_pixels import Range, as_eight_bits
 from shiftplug._data.spellings import FILE_COLUMNS, IMAGE_ENDINGS, best_columns, ending
 
@@ -130,5 +130,5 @@ def _from_numbers(values: np.ndarray[Any, Any], name: str, to: Preprocessing) ->
     own = as_float(as_images(values[None], name))
     images, size = to.resize(own), (own.shape[2], own.shape[3])
     if to.channels == 1 and images.shape[1] == 3:
-        return Pixels(torch.tensordot(torch.tensor([0.299, 0.587, 0.114]), images[0], 1)[None], size)  # as Pillow does
+        return Pixels(torch.tensordot(torch.tensor(GREY_WEIGHTS), images[0], 1)[None], size)
     return Pixels(images[0].expand(to.channels or -1, -1, -1).clone(), size)  # the caller may fill its buffer again

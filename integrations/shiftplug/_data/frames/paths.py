@@ -20,7 +20,7 @@ from shiftplug._data.readers.deep_pixels import Range, Values, deep_values, usua
 from shiftplug._data.readers.image_files import open_image, why_unreadable
 from shiftplug._data.spellings import IMAGE_ENDINGS, VIDEO_ENDINGS, ending
 
-_RANGE_SAMPLE = 32  # images, spread over a folder, that tell black and white
+_RANGE_SAMPLE = 32  # images, spread over a folder, from which the pixel range is estimated
 
 
 class ImageFiles:

@@ -109,7 +109,7 @@ class Layout:
             return chosen
         if self.has_both_splits:
             return self.of_split("test") or [self.choose("test")]  # which says that it has no labels
-        # With masks or boxes, `train` beside `day` and `dusk` is what the model has learnt from.
+        # With masks or boxes, `train` beside `day` and `dusk` is the model's training data.
         return [part for part in self.labelled if not (part.task and part.split == "train")] or self.labelled
 
     def require_labels(self) -> None:

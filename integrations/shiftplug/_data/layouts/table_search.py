@@ -12,9 +12,9 @@ from shiftplug._data.tables.columns import Head, read_head
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
 _MOST_TABLES = 30  # in a folder; more are one for each image, such as captions or boxes
-_OF_LABELS = {"label", "labels", "annotation", "annotations", "metadata", "truth", "gt", "solution"}
-_OF_CLASSES = {"classes", "names", "map", "mapping", "categories", "wnids", "words", "synsets"}
-_NEVER = {"submission", "predictions", "readme", "license", "licence"}  # a sample submission has made-up labels
+_LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "truth", "gt", "solution"}
+_CLASS_LIST_WORDS = {"classes", "names", "map", "mapping", "categories", "wnids", "words", "synsets"}
+_IGNORED_WORDS = {"submission", "predictions", "readme", "license", "licence"}  # a sample submission has made-up labels
 SPREADSHEETS = ("xlsx", "xls", "ods", "numbers")
 
 
@@ -22,8 +22,8 @@ def _words(path: Path) -> set[str]:
     return set(words(path.stem))
 
 
-def _has_a_telling_name(path: Path) -> bool:
-    return bool(_words(path) & _OF_LABELS or split_in(path.stem))
+def _name_suggests_labels(path: Path) -> bool:
+    return bool(_words(path) & _LABEL_WORDS or split_in(path.stem))
 
 
 def _candidates(folder: Folder) -> Iterator[Path]:
@@ -34,8 +34,8 @@ def _candidates(folder: Folder) -> Iterator[Path]:
     ):
         found = [place.path / name for name in place.entries.others if ending(name) in (*TABLE_ENDINGS, *SPREADSHEETS)]
         if len(found) > _MOST_TABLES:
-            found = [path for path in found if ending(path.name) != "txt" or _words(path) & _OF_LABELS][:_MOST_TABLES]
-        yield from (path for path in found if not _words(path) & _NEVER)
+            found = [path for path in found if ending(path.name) != "txt" or _words(path) & _LABEL_WORDS][:_MOST_TABLES]
+        yield from (path for path in found if not _words(path) & _IGNORED_WORDS)
 
 
 def _head(path: Path, images: Images, options: ReadOptions) -> Head | None:
@@ -53,15 +53,15 @@ def search_tables(folder: Folder, options: ReadOptions, *, only_sure: bool) -> t
     sure: list[Head] = []
     others: list[Head] = []
     for path in _candidates(folder):
-        is_plain_text = ending(path.name) == "txt" and not _has_a_telling_name(path)
+        is_plain_text = ending(path.name) == "txt" and not _name_suggests_labels(path)
         try:
             head = None if only_sure and is_plain_text else _head(path, images, options)
         except ShiftplugError as error:
             faults += [] if is_plain_text else [str(error)]
             continue
-        if head is not None and (head.has_endings or not _words(path) & _OF_CLASSES):
-            (sure if head.names_its_labels or _has_a_telling_name(path) else others).append(head)
-        elif head is None and _words(path) & _OF_LABELS and not only_sure:
+        if head is not None and (head.has_endings or not _words(path) & _CLASS_LIST_WORDS):
+            (sure if head.names_its_labels or _name_suggests_labels(path) else others).append(head)
+        elif head is None and _words(path) & _LABEL_WORDS and not only_sure:
             faults.append(_names_no_image(path, images))
 
     found, own = LabelledFiles(images, options, takes_lists=only_sure), split_in(folder.real.name)

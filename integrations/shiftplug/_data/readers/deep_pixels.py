@@ -15,7 +15,7 @@ from shiftplug._data.arrays import OVERSHOOT
 Values = np.ndarray[Any, Any]
 Range = tuple[float, float]
 
-_BLACK, _DIM = 1 / 16, 1 / 4  # the brightest pixel, as a share of the range: 12 and 14 bits of 16
+_NEARLY_BLACK_SHARE, _DARK_SHARE = 1 / 16, 1 / 4  # the brightest pixel, as a share of the range: 12 and 14 bits of 16
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -67,17 +67,17 @@ def usual_range(images: Iterable[Values], source: str, *, strict: bool = True) -
         colour, kind = values[..., :3] if values.ndim == 3 else values, values.dtype
         if (finite := colour[np.isfinite(colour)]).size:
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
-        if kind.kind == "u" and kind.itemsize == 2 and high > _DIM * 65535:
+        if kind.kind == "u" and kind.itemsize == 2 and high > _DARK_SHARE * 65535:
             break
     white = 65535 if kind.kind != "f" else 1 if high <= 1 + OVERSHOOT else 255
     slack = OVERSHOOT * white if kind.kind == "f" else 0
     inside = -slack <= low and high <= white + slack
-    if inside and (high > _DIM * white or high <= 0):
+    if inside and (high > _DARK_SHARE * white or high <= 0):
         return 0, white
     found = f"{source} has {kind.name} pixels from {low:g} to {high:g}"
     likely = f"0,{2 ** int(high).bit_length() - 1}" if kind.kind != "f" and low >= 0 else f"{low:g},{high:g}"
     way_out = f"give the values of black and white, as in --pixel-range {likely}" if strict else "scale it to bytes"
-    looks = "clipped" if not inside else "dark" if high > _BLACK * white else "nearly black"
+    looks = "clipped" if not inside else "dark" if high > _NEARLY_BLACK_SHARE * white else "nearly black"
     problem = f"{found}, which would be {looks} on the range from 0 to {white}; {way_out}"
     if strict and looks != "dark":
         raise ShiftplugError(problem)

@@ -65,7 +65,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size if turned and image.format != "TIFF" else (image.height, image.width)  # Pillow turns a TIFF's
 
 
-def _on_a_ground(image: Image.Image) -> Image.Image:
+def _on_background(image: Image.Image) -> Image.Image:
     """White, as in a viewer; but black under a drawing that is all white."""
     layer = image.convert("RGBA")
     shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer)
@@ -83,7 +83,7 @@ def as_bytes(image: Image.Image, to: Preprocessing, range_of: Callable[[Values],
     mode = "L" if to.channels == 1 or (to.channels is None and is_grey(image)) else "RGB"
     values = deep_values(image)
     image = ImageOps.exif_transpose(image) if values is None else as_eight_bits(values, range_of(values))
-    image = (_on_a_ground(image) if image.has_transparency_data else image).convert(mode)
+    image = (_on_background(image) if image.has_transparency_data else image).convert(mode)
     return torch.from_numpy(np.atleast_3d(np.array(to.resize(image)))).permute(2, 0, 1)
 
 

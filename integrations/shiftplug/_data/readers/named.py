@@ -23,11 +23,9 @@ NAMED_SETS = {
 
 
 def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
-    """Read a data set from `root`, and download it first if it is not there."""
+    """Read the "train" or "test" split of a data set from `root`, and download it first if it is not there."""
     from torchvision import datasets  # slow to import
 
-    if split not in ("train", "test"):
-        raise ShiftplugError(f"{name} has no split {split!r}; it has train and test")
     torchvision_name, mean, std = NAMED_SETS[name]
     kind, folder = getattr(datasets, torchvision_name), cache_folder(root)
     try:

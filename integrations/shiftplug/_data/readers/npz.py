@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._core.limits import check_images
-from shiftplug._data import disk_array as disk_array
+from shiftplug._data import disk_array
 from shiftplug._data.arrays import ArraySet, as_images, as_names, with_labels
 from shiftplug._data.image_set import Findings
 from shiftplug._data.parts import Part, ReadOptions, refused
@@ -97,9 +97,9 @@ def _read(path: Path, images: str, labels: str | None, pixel_range: Range | None
 
 def _images(archive: NpzArchive, key: str, pixel_range: Range | None) -> Tensor | disk_array.DiskArray:
     convert = partial(as_images, source=archive.source, pixel_range=pixel_range)
-    with archive.member(key) as (member, (shape, by_column, dtype)):
+    with archive.member(key) as (member, (shape, fortran_order, dtype)):
         large = math.prod(shape) * dtype.itemsize > disk_array.MEMORY_BYTES
-        if large and len(shape) in (3, 4) and not by_column:
+        if large and len(shape) in (3, 4) and not fortran_order:
             check_images(shape[0], shape[1:], archive.source)
             room = math.prod(shape) * (1 if dtype.kind in "ui" and pixel_range is None else 4)
             return disk_array.DiskArray(map(convert, _pieces(member, shape, dtype)), room)

@@ -18,7 +18,7 @@ from shiftplug._core.limits import check_memory
 
 # What marks an .npz that a condensed set was exported as
 EXPORT_FORMAT = "shiftplug.npz-export"
-EXPORT_VERSION = 2  # is for a set with a training of its own; others are written as version 1
+EXPORT_VERSION = 2  # only for a set with its own training settings; others are written as version 1
 
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether it is in Fortran order, and the type
 
@@ -35,13 +35,13 @@ class NpzArchive(NpzFile):
         info = self.zip.getinfo(f"{key}.npy")
         with self.zip.open(info) as member:
             read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-            shape, by_column, dtype = read(member)
+            shape, fortran_order, dtype = read(member)
             if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) > info.file_size:
                 raise ShiftplugError(
                     f"{self.source} is damaged: its {key!r} claims the shape {shape}, in {info.file_size:,} bytes; "
                     "save it again"
                 )
-            yield member, (shape, by_column, dtype)
+            yield member, (shape, fortran_order, dtype)
 
     def __getitem__(self, key: str) -> Any:
         with self.member(key) as (_, (shape, _, dtype)):

@@ -19,7 +19,7 @@ from shiftplug._core.locks import in_turn
 _TIMEOUT = 15  # seconds of silence
 _TRIES = 5  # in a row that get no further
 _WAIT = 0.5  # seconds before the second of them; it doubles for each later one
-_BUSY = (408, 429, 500, 502, 503, 504)
+_RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def download(url: str, path: Path, md5: str | None = None, *, sha256: str | None = None) -> None:
@@ -77,7 +77,7 @@ class _Transfer:
 
     def finish(self) -> None:
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._may_pass),
+            retry=tenacity.retry_if_exception(self._is_transient),
             after=self._count_failure,
             stop=lambda _: self.failures >= _TRIES,
             wait=lambda _: _WAIT * 2 ** (self.failures - 1),
@@ -89,10 +89,10 @@ class _Transfer:
             if self.bar.live.is_started:
                 self.bar.stop()
 
-    def _may_pass(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         """A host that has never answered is given up at once."""
         if isinstance(error, HTTPError):
-            return error.code in _BUSY
+            return error.code in _RETRY_STATUSES
         if isinstance(error, URLError | TimeoutError):
             return self.answered
         return isinstance(error, HTTPException | ConnectionError | ssl.SSLError)

@@ -10,7 +10,7 @@ import torch
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.labels import Labels, class_name, from_names, is_label
-from shiftplug._data.spellings import loosely
+from shiftplug._data.spellings import normalised_text
 
 NO_LABEL = "rows with no label"
 _MISSING = {"", "-1", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "\\N"}
@@ -60,7 +60,7 @@ def plain_label(cell: str) -> str:
 def _usual_spellings(commonest_first: Iterable[str]) -> dict[str, str]:
     """`Cat` and `cat` are one class. Single letters are not, since `A` and `a` are classes of handwriting."""
     first: dict[str, str] = {}
-    usual = {text: first.setdefault(loosely(text), text) if len(text) > 1 else text for text in commonest_first}
+    usual = {text: first.setdefault(normalised_text(text), text) if len(text) > 1 else text for text in commonest_first}
     if merged := [f"{text!r} as {other!r}" for text, other in usual.items() if text != other and text not in _MISSING]:
         warnings.warn(
             f"labels that differ only in case, spaces or a full stop are read alike: {short_list(merged)}", stacklevel=1

@@ -17,9 +17,9 @@ from shiftplug._data.spellings import (
     SPLIT_COLUMNS,
     best_columns,
     choose_column,
+    compact_name,
     ending,
     split_in,
-    squeezed,
 )
 from shiftplug._data.tables.cells import plain_label
 from shiftplug._data.tables.rows import HEAD_ROWS, Row, Table, readings
@@ -87,7 +87,7 @@ def read_head(path: Path, is_image: IsImage, options: ReadOptions) -> Head | Non
 
 
 def _named(header: Sequence[str], options: ReadOptions) -> list[str]:
-    groups = FILE_COLUMNS if options.file_column is None else [{squeezed(options.file_column)}]
+    groups = FILE_COLUMNS if options.file_column is None else [{compact_name(options.file_column)}]
     return [name for name in header if best_columns([name], groups)]
 
 
@@ -97,9 +97,9 @@ def _hits(rows: Sequence[Row], column: int, is_image: IsImage) -> int:
 
 def _find_header(rows: Sequence[Row], column: int, is_image: IsImage, options: ReadOptions) -> tuple[int | None, int]:
     """The index of the header, if there is one, and of the first row of data. Rows above them are a title."""
-    known = _KNOWN | {squeezed(name) for name in (options.file_column, options.label_column) if name}
+    known = _KNOWN | {compact_name(name) for name in (options.file_column, options.label_column) if name}
     data = [column < len(cells) and (looks_like_a_file(cells[column]) or is_image(cells[column])) for _, cells in rows]
-    familiar = [0 if data[at] else sum(squeezed(cell) in known for cell in row[1]) for at, row in enumerate(rows)]
+    familiar = [0 if data[at] else sum(compact_name(cell) in known for cell in row[1]) for at, row in enumerate(rows)]
     first = data.index(True)
     width = max(len(cells) for _, cells in rows[first : first + 5])
     above = [at for at in range(len(rows) - 1) if familiar[at] and len(rows[at][1]) >= min(width, 2)]
@@ -145,7 +145,7 @@ def _file_column(head: Head, options: ReadOptions) -> int:
 
 
 def _counts_rows(head: Head, column: int) -> bool:
-    return squeezed(head.header[column]) in ("", "index", "unnamed0", "row", "no")
+    return compact_name(head.header[column]) in ("", "index", "unnamed0", "row", "no")
 
 
 def _label_columns(head: Head, free: Sequence[int]) -> tuple[list[int], int | None]:

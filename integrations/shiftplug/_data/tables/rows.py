@@ -14,7 +14,7 @@ from shiftplug._data.spellings import ending
 from shiftplug._data.tables.cells import as_cell
 
 TABLE_ENDINGS = ("csv", "tsv", "txt", "jsonl", "ndjson", "parquet")
-HEAD_ROWS = 300  # that the columns are told from
+HEAD_ROWS = 300  # the first rows, from which the columns are recognised
 _SPACES, _LAST_SPACE = " ", "last space"
 _SEPARATORS = (",", "\t", ";", "|", _SPACES, _LAST_SPACE)  # the last is for `my photo.jpg 3`
 
@@ -95,7 +95,7 @@ def open_parquet(path: Path) -> Any:
     try:
         return parquet.ParquetFile(path.open("rb"), buffer_size=2**20, pre_buffer=False)
     except Exception as error:  # Arrow has several
-        raise ShiftplugError(f"cannot read {path} as parquet; fetch or save it again ({one_line(error)})") from error
+        raise _parquet_error(path, error) from error
 
 
 def parquet_batches(path: Path, columns: list[str] | None, size: int) -> Iterator[Any]:
@@ -103,9 +103,13 @@ def parquet_batches(path: Path, columns: list[str] | None, size: int) -> Iterato
     try:
         yield from file.iter_batches(size, columns=columns, use_threads=False)
     except Exception as error:
-        raise ShiftplugError(f"cannot read {path} as parquet; fetch or save it again ({one_line(error)})") from error
+        raise _parquet_error(path, error) from error
     finally:
         file.close(force=True)
+
+
+def _parquet_error(path: Path, error: Exception) -> ShiftplugError:
+    return ShiftplugError(f"cannot read {path} as parquet; fetch or save it again ({one_line(error)})")
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

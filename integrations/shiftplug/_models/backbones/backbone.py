@@ -14,16 +14,15 @@ from shiftplug._core.random_state import new_generator
 from shiftplug._core.records import json_safe
 from shiftplug._core.runtime import gradients_enabled, without_autocast
 from shiftplug._data.image_set import as_float
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing
 from shiftplug._models.backbones.readout import Readout, find_readout
 from shiftplug._models.batches import channels_last, input_channels
 from shiftplug._models.deployed.digests import weights_hash
 from shiftplug._models.deployed.opaque import opaque_format, require_gradients
 from shiftplug._models.load import USUAL_SIZES
 
-_BATCH_PIXELS = 2**20  # 20 images of 224 x 224, for which a ResNet-50 takes about 300 MB
+_BATCH_PIXELS = 2**20  # 20 images of 224 x 224
 _ACCELERATOR_BATCH_PIXELS = 2**22
-_GREY = (0.299, 0.587, 0.114)  # as Pillow converts colour
 
 
 class Backbone(nn.Module):
@@ -79,7 +78,7 @@ class Backbone(nn.Module):
         """The features of `images`. Without `fit` they go in at their own size, which not every network takes."""
         images = self.fit(images) if fit else images
         if images.shape[1] == 3 and self.preprocessing.channels == 1:
-            images = (images * images.new_tensor(_GREY).view(3, 1, 1)).sum(1, keepdim=True)
+            images = (images * images.new_tensor(GREY_WEIGHTS).view(3, 1, 1)).sum(1, keepdim=True)
         images = images.expand(-1, self._probe_shape[0], -1, -1)
         try:
             return self._readout(self.network, (images - self.mean) / self.std)

@@ -7,7 +7,7 @@ import safetensors.torch
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike
-from shiftplug._models.checkpoints.unpickling import ZIP, load_torch_file
+from shiftplug._models.checkpoints.unpickling import DAMAGED, ZIP, load_torch_file
 
 
 def file_format(path: PathLike) -> str:
@@ -31,7 +31,4 @@ def read_file(path: PathLike) -> Any:
         except ShiftplugError as error:
             raise ShiftplugError(f"checkpoint {path} {error}") from error
         except Exception as error:
-            raise ShiftplugError(
-                f"checkpoint {path} is cut short, or is not a PyTorch or safetensors file; fetch or save it again "
-                f"({one_line(error)})"
-            ) from error
+            raise ShiftplugError(f"checkpoint {path} {DAMAGED} ({one_line(error)})") from error

@@ -80,7 +80,7 @@ def _load_weights(network: nn.Module, weights: Mapping[str, Any], path: PathLike
         result = network.load_state_dict(inside, strict=False)
     except RuntimeError as error:  # shapes
         raise ShiftplugError(f"checkpoint {path} does not fit the model: {one_line(error)}") from error
-    extra = [*result.unexpected_keys, *(key for key in outside if not _weighs_classes(key, outside[key], state))]
+    extra = [*result.unexpected_keys, *(key for key in outside if not _is_class_weight(key, outside[key], state))]
     faults = {"it lacks": result.missing_keys, "the model has no": extra}
     if found := [f"{fault} {short_list(keys, 3)}" for fault, keys in faults.items() if keys]:
         raise ShiftplugError(f"checkpoint {path} does not fit the model: {'; '.join(found)}")
@@ -91,7 +91,7 @@ def _has_unread(value: Any, depth: int = 4) -> bool:
     return isinstance(value, Unread) or (depth > 0 and any(_has_unread(each, depth - 1) for each in inner))
 
 
-def _weighs_classes(key: str, value: Any, state: Mapping[str, Any]) -> bool:
+def _is_class_weight(key: str, value: Any, state: Mapping[str, Any]) -> bool:
     """A loss of any name has a `weight` with one number for each output. A layer that followed would have more."""
     layers = [each for each in state.values() if isinstance(each, Tensor) and each.ndim > 1]
     is_weight = last_part(key) == "weight" and isinstance(value, Tensor)

@@ -26,7 +26,7 @@ def describe_checkpoint(path: PathLike) -> list[tuple[str, str]]:
     else:
         rows += [("taken", f"{taken.name}; choose with --weights")] * (len(sets) > 1)
         rows += _figures(taken.tensors, ordered=kind != "safetensors")
-    if beside := _beside(content, sets):
+    if beside := _other_keys(content, sets):
         rows.append(("beside them", short_list(beside, 12)))
     return [(label, "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)) for label, text in rows]
 
@@ -54,7 +54,7 @@ def _is_head(key: str) -> bool:
     return f".{key}".endswith((".fc.weight", ".head.weight", ".classifier.weight"))
 
 
-def _beside(content: Mapping[Any, Any], sets: list[WeightSet]) -> list[str]:
+def _other_keys(content: Mapping[Any, Any], sets: list[WeightSet]) -> list[str]:
     holders = {each.place[0] for each in sets if each.place}
     at_top = {key for each in sets if not each.place for key in each.tensors}
     inner = [key for key in sets[0].entries if key not in sets[0].tensors] if sets[0].place else []

@@ -17,7 +17,7 @@ from shiftplug._core.errors import ShiftplugError
 
 ZIP, PICKLE = b"PK\x03\x04", b"\x80"  # how the two formats begin
 
-_DAMAGED = "is cut short, or is not a PyTorch or safetensors file; fetch or save it again"
+DAMAGED = "is cut short, or is not a PyTorch or safetensors file; fetch or save it again"
 
 # Nothing runs whatever these say. They only tell a file of settings, which is read, from one of code, which is refused.
 _CODE = re.compile(
@@ -45,15 +45,15 @@ class Unread(dict[Any, Any]):
     def __init__(self, *arguments: object) -> None:
         """Unpickling comes here only where the file asks for a call."""
         if not _MAKES_DATA.fullmatch(self.kind):
-            raise _holds(f"a call of {self.kind}")
+            raise _unsafe_error(f"a call of {self.kind}")
 
     def __call__(self, *arguments: object) -> None:
-        raise _holds("a call of a method")
+        raise _unsafe_error("a call of a method")
 
     def __setstate__(self, state: object) -> None:
         parameters = state.get("_parameters") if isinstance(state, dict) else None
         if isinstance(parameters, dict) and any(isinstance(each, Tensor) for each in parameters.values()):
-            raise _holds("a whole model")
+            raise _unsafe_error("a whole model")
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)  # an Enum may be a key
@@ -63,12 +63,12 @@ class Unread(dict[Any, Any]):
     def add(self, item: object) -> None: ...
 
 
-def _holds(what: str) -> ShiftplugError:
+def _unsafe_error(what: str) -> ShiftplugError:
     shown = "".join(filter(str.isprintable, what[:80]))
     return ShiftplugError(f"holds pickled objects, which could run code ({shown}); save only model.state_dict()")
 
 
-def _makers() -> dict[str, Callable[..., Any]]:
+def _safe_constructors() -> dict[str, Callable[..., Any]]:
     """New functions for each file, since a pickle can set attributes on whatever it is handed."""
     utils: Any = torch._utils
     return {
@@ -86,12 +86,12 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         kind = f"{module}.{name}"
         if _CODE.fullmatch(kind):
-            raise _holds(kind)
+            raise _unsafe_error(kind)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if kind == "torch.storage.UntypedStorage":
             return SimpleNamespace(dtype=torch.uint8)
-        return _makers().get(kind) or type("Unread", (Unread,), {"kind": kind})
+        return _safe_constructors().get(kind) or type("Unread", (Unread,), {"kind": kind})
 
     def load(self) -> Any:
         if hasattr(self, "persistent_load"):
@@ -117,7 +117,7 @@ def load_torch_file(file: IO[bytes]) -> Any:
     except ShiftplugError:
         raise
     except Exception as error:  # PyTorch's own message advises loading the file unsafely
-        raise ShiftplugError(_DAMAGED) from error
+        raise ShiftplugError(DAMAGED) from error
 
 
 def _load(file: IO[bytes]) -> Any:
@@ -126,12 +126,12 @@ def _load(file: IO[bytes]) -> Any:
     if head == ZIP:
         # Without `weights_only`, PyTorch would hand such a file to `torch.jit.load`.
         if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
-            raise _holds("a TorchScript model")
+            raise _unsafe_error("a TorchScript model")
         file.seek(0)
     elif head.startswith(PICKLE):
         file = io.BytesIO(file.read())  # a real file would first be tried as a tar archive, and unpacked
     else:
-        raise ShiftplugError(_DAMAGED)
+        raise ShiftplugError(DAMAGED)
     try:
         # PyTorch's own safe reader knows more kinds of tensor, such as sparse and quantised ones.
         with torch.serialization.safe_globals([argparse.Namespace]):

@@ -8,9 +8,9 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.outputs import as_logits
 from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
-from shiftplug._models.tasks.task import Detections, part_of
+from shiftplug._models.tasks.task import DETECTION_KEYS, Detections, part_of
 
-BOX_OUTPUTS = ("boxes", "scores", "labels")
+BOX_OUTPUTS = DETECTION_KEYS  # the names of an exported detector's outputs
 BEFORE_ARGMAX = "export it with the scores of each class, before the argmax"
 
 

@@ -16,7 +16,7 @@ _KEEPS_VALUES |= {"cat", "stack", "select", "slice", "index", "clamp", "quantize
 _KEEPS_VALUES |= {"permute", "upsample_bilinear2d", "upsample_nearest2d", "upsample_nearest_exact2d"}
 
 
-class _Watch(TorchDispatchMode):
+class _EndingTracker(TorchDispatchMode):
     """Unlike a hook, it also sees the operations of TorchScript and of quantised layers."""
 
     def __init__(self) -> None:
@@ -35,6 +35,6 @@ def output_and_ending(network: nn.Module, run: Callable[[], Any]) -> tuple[Any, 
     """What `run`, a pass through `network`, gives, and the last operation that changed its values."""
     if isinstance(network, DeployedNetwork) and network.ending is not None:
         return run(), network.ending
-    with _Watch() as watch:
+    with _EndingTracker() as tracker:
         output = run()
-    return output, (watch.endings.get(output) if isinstance(output, Tensor) else None) or "logits"
+    return output, (tracker.endings.get(output) if isinstance(output, Tensor) else None) or "logits"

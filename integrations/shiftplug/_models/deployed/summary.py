@@ -19,7 +19,11 @@ def describe_model_file(path: Path) -> list[tuple[str, str]] | None:
         return None
     if loader is load_onnx:
         model = read_onnx(path)
-        rows = [("format", "ONNX"), ("input", _ends(model.graph.input)), ("output", _ends(model.graph.output))]
+        rows = [
+            ("format", "ONNX"),
+            ("input", _names_and_shapes(model.graph.input)),
+            ("output", _names_and_shapes(model.graph.output)),
+        ]
         return rows + _frozen({entry.key: entry.value for entry in model.metadata_props})
     kind = "an exported program" if loader is load_exported else "TorchScript"
     with zipfile.ZipFile(path) as archive:
@@ -27,7 +31,7 @@ def describe_model_file(path: Path) -> list[tuple[str, str]] | None:
     return [("format", f"{kind}, which can run code and was not loaded"), *(_frozen(own[0]) if own else [])]
 
 
-def _ends(values: Any) -> str:
+def _names_and_shapes(values: Any) -> str:
     shapes = (", ".join(str(side.dim_value or "any") for side in each.type.tensor_type.shape.dim) for each in values)
     return short_list(f"{each.name} ({shape})" for each, shape in zip(values, shapes, strict=True))
 

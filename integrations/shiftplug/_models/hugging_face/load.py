@@ -15,7 +15,7 @@ from shiftplug._models.class_names import ClassNames, imagenet_names, listed_nam
 from shiftplug._models.hugging_face import dense
 from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor
 
-_SAME_NAMES = 0.9  # lists of ImageNet's classes differ in a few words
+_MIN_MATCHING_SHARE = 0.9  # lists of ImageNet's classes differ in a few words
 
 
 def build_hugging_face(
@@ -124,7 +124,7 @@ def hugging_face_names(id2label: dict[Any, str] | None) -> ClassNames:
         return own
     pairs = zip(names[len(background) :], imagenet.names, strict=True)
     same = sum(name.partition(",")[0].replace("_", " ").lower() == other.lower() for name, other in pairs)
-    return ClassNames(names, background + imagenet.ids) if same >= _SAME_NAMES * len(names) else own
+    return ClassNames(names, background + imagenet.ids) if same >= _MIN_MATCHING_SHARE * len(names) else own
 
 
 def _to_bgr(network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -1,1 +1,1 @@
-"""What a model is for: how its output is read, how unsure that is, and how it moves with the image."""
+"""A model's task: how to read its output, measure its uncertainty, and flip or warp it with the image."""

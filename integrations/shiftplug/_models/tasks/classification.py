@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._models.outputs import as_logits
-from shiftplug._models.tasks.task import Task, entropy, is_scores, part_of
+from shiftplug._models.tasks.task import Task, entropy, is_scores, main_output
 from shiftplug._models.tasks.warp import Warp
 
 
@@ -17,11 +17,11 @@ class Classification(Task):
     name = "classification"
 
     def recognises(self, output: Any, images: Tensor) -> bool:
-        logits = _logits_in(output)
+        logits = main_output(output, "logits")
         return isinstance(logits, Tensor) and (logits.ndim <= 2 or _is_one_pixel(logits))
 
     def read(self, output: Any, images: Tensor, network: nn.Module) -> Tensor:
-        logits = _logits_in(output)
+        logits = main_output(output, "logits")
         return logits.flatten(1) if _is_one_pixel(logits) else as_logits(output, images.shape[0])
 
     def uncertainty(self, answer: Tensor) -> Tensor:
@@ -35,11 +35,6 @@ class Classification(Task):
 
     def predictions(self, answer: Tensor, size: Sequence[int] | None = None) -> Tensor:
         return answer.argmax(dim=1)
-
-
-def _logits_in(output: Any) -> Any:
-    output = output if (named := part_of(output, "logits")) is None else named
-    return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def _is_one_pixel(logits: Any) -> bool:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._models.tasks.task import Detections, Task, described, is_scores, part_of
+from shiftplug._models.tasks.task import DETECTION_KEYS, Detections, Task, described, is_scores, part_of
 from shiftplug._models.tasks.warp import Warp
 
-_KEYS = ("boxes", "scores", "labels")
-_LEAST = 1e-6  # keeps a score's logarithm finite
+_EPSILON = 1e-6  # keeps a score's logarithm finite
 
 
 class Detection(Task):
@@ -24,7 +23,7 @@ class Detection(Task):
 
     def read(self, output: Any, images: Tensor, network: nn.Module) -> Detections:
         if _is_listed(output) and len(output) == images.shape[0]:
-            return [{key: found[key] for key in _KEYS} for found in output]
+            return [{key: found[key] for key in DETECTION_KEYS} for found in output]
         logits, boxes = part_of(output, "logits", "pred_logits"), part_of(output, "pred_boxes")
         if not (is_scores(logits, 3) and is_scores(boxes, 3)):
             raise ShiftplugError(
@@ -38,8 +37,8 @@ class Detection(Task):
         entropies = []
         for found in answer:
             scores = torch.cat([found["scores"].float(), found["scores"].new_full((1,), 0.5).float()])
-            weights = torch.cat([scores[:-1], scores.new_full((1,), _LEAST)])
-            p = scores.clamp(_LEAST, 1 - _LEAST)
+            weights = torch.cat([scores[:-1], scores.new_full((1,), _EPSILON)])
+            p = scores.clamp(_EPSILON, 1 - _EPSILON)
             entropies.append(-(weights * (p * p.log() + (1 - p) * (1 - p).log())).sum() / weights.sum())
         return torch.stack(entropies)
 
@@ -70,7 +69,7 @@ class Detection(Task):
 def _is_listed(output: Any) -> bool:
     if not (isinstance(output, list | tuple) and output):
         return False
-    return all(isinstance(found, Mapping) and all(key in found for key in _KEYS) for found in output)
+    return all(isinstance(found, Mapping) and all(key in found for key in DETECTION_KEYS) for found in output)
 
 
 def _stated_classes(network: nn.Module) -> int | None:
@@ -89,4 +88,4 @@ def _from_queries(logits: Tensor, boxes: Tensor, images: Tensor, *, sigmoid: boo
         labels, corners = pairs % logits.shape[2], corners.take_along_dim(pairs[..., None] // logits.shape[2], dim=1)
     else:
         scores, labels = logits.float().softmax(dim=2)[..., :-1].max(dim=2)
-    return [dict(zip(_KEYS, found, strict=True)) for found in zip(corners, scores, labels, strict=True)]
+    return [dict(zip(DETECTION_KEYS, found, strict=True)) for found in zip(corners, scores, labels, strict=True)]

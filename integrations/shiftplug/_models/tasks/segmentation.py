@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._models.tasks.task import Task, described, entropy, is_scores, part_of
+from shiftplug._models.tasks.task import Task, described, entropy, is_scores, main_output, part_of
 from shiftplug._models.tasks.warp import Warp
 
+_LOGITS_NAMES = ("logits", "out")  # in transformers, and in torchvision
 _LEAST_SCORE = 1e-6  # of a class that no query claims
 
 
@@ -23,13 +24,13 @@ class Segmentation(Task):
         """Three dimensions may also be a transformer's tokens, so they count only at the size of the images."""
         if part_of(output, "masks_queries_logits") is not None:
             return True
-        logits = _logits_in(output)
+        logits = main_output(output, *_LOGITS_NAMES)
         return is_scores(logits, 4) or (is_scores(logits, 3) and logits.shape[1:] == images.shape[2:])
 
     def read(self, output: Any, images: Tensor, network: nn.Module) -> Tensor:
         if (masks := part_of(output, "masks_queries_logits")) is not None:
             return _from_queries(part_of(output, "class_queries_logits"), masks)
-        logits, count = _logits_in(output), images.shape[0]
+        logits, count = main_output(output, *_LOGITS_NAMES), images.shape[0]
         if is_scores(logits, 2, 3):  # `.squeeze()` removed the one class, the one image, or both
             logits = logits[:, None] if count > 1 else logits.reshape(1, -1, *logits.shape[-2:])
         if not (is_scores(logits, 4) and logits.shape[0] == count):
@@ -52,18 +53,12 @@ class Segmentation(Task):
     def predictions(self, answer: Tensor, size: Sequence[int] | None = None) -> Tensor:
         if size is not None and tuple(size) != tuple(answer.shape[2:]):
             answer = F.interpolate(_finite(answer.float()), tuple(size), mode="bilinear")
-        return answer.max(dim=1).indices  # on a CPU, several times faster than argmax
+        return answer.max(dim=1).indices  # the same as argmax, which is slower on a CPU
 
 
 def _finite(logits: Tensor) -> Tensor:
     """Blending a masked class's -inf would give NaN."""
     return logits.clamp(min=torch.finfo(logits.dtype).min / 2)
-
-
-def _logits_in(output: Any) -> Any:
-    """transformers calls them "logits", and torchvision "out". Auxiliary heads come after the first."""
-    output = output if (named := part_of(output, "logits", "out")) is None else named
-    return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def _from_queries(classes: Tensor, masks: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What every task says."""
+"""The interface of a task, and helpers for reading a model's output."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shiftplug._models.tasks.warp import Warp
 
 Detections = list[dict[str, Tensor]]  # for each image: `boxes` as x1, y1, x2, y2 in pixels, `scores` and `labels`
+DETECTION_KEYS = ("boxes", "scores", "labels")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ def part_of(output: Any, *names: str) -> Any:
     """The first of these items or attributes that `output` has, or None."""
     found = (output.get(name) if isinstance(output, Mapping) else getattr(output, name, None) for name in names)
     return next((each for each in found if each is not None), None)
+
+
+def main_output(output: Any, *names: str) -> Any:
+    """The first of the parts `names`, or else `output` itself. Of a tuple or list, the first: the rest is auxiliary."""
+    output = output if (named := part_of(output, *names)) is None else named
+    return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def described(output: Any) -> str:

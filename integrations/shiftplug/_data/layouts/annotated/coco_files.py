@@ -10,22 +10,22 @@ from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers.annotated.coco import looks_like_coco, read_coco
 from shiftplug._data.spellings import ending, is_wrapper, lies_beside_images, split_in, words
 
-_TELLING = {"instances", "coco"}
-_PLAIN = {*_TELLING, "annotations", "annotation", "labels", "default", "detection", "result"}
+_COCO_WORDS = {"instances", "coco"}
+_GENERIC_WORDS = {*_COCO_WORDS, "annotations", "annotation", "labels", "default", "detection", "result"}
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
 _MOST_FILES = 30  # with more, there is one for each image
 
 
 def is_coco(path: Path) -> bool:
-    """One whose name says so is, so that what is wrong with it gets reported."""
-    return looks_like_coco(path) or (ending(path.name) == "json" and bool(_TELLING & set(words(path.stem))))
+    """A file that is named like COCO JSON counts even if it is malformed, so that its error is reported."""
+    return looks_like_coco(path) or (ending(path.name) == "json" and bool(_COCO_WORDS & set(words(path.stem))))
 
 
 def find_coco(folder: Folder, options: ReadOptions) -> Found:
     paths = []
     for place in (folder, *filter(_holds_annotations, folder.entries.folders)):
         own = [place.path / name for name in place.entries.others if ending(name) == "json"]
-        paths += [path for path in own if len(own) <= _MOST_FILES or _PLAIN & set(words(path.stem))]
+        paths += [path for path in own if len(own) <= _MOST_FILES or _GENERIC_WORDS & set(words(path.stem))]
     paths = [path for path in paths if not _OTHER_TASKS & set(words(path.stem)) and is_coco(path)]
     if not (paths := list(filter(looks_like_coco, paths)) or paths):
         return Found()
@@ -61,7 +61,9 @@ def _holds_annotations(folder: Folder) -> bool:
 
 def _set_name(path: Path) -> str:
     """`instances_val2017` is val2017."""
-    return "_".join(part for part in path.stem.replace(".", "_").split("_") if part and part.lower() not in _PLAIN)
+    return "_".join(
+        part for part in path.stem.replace(".", "_").split("_") if part and part.lower() not in _GENERIC_WORDS
+    )
 
 
 def _subfolders(folder: Folder) -> list[Folder]:
@@ -75,12 +77,12 @@ def _image_folders(path: Path, folder: Folder) -> list[Path]:
     """The likeliest first, since two splits may use the same file names."""
     name = _set_name(path).casefold()
 
-    def unlikeness(sub: Folder) -> tuple[bool, bool, bool]:
+    def rank(sub: Folder) -> tuple[bool, bool, bool]:
         own = [part.casefold() for part in sub.path.relative_to(folder.path).parts]
         same_split = split_in(name) is not None and split_in(name) in map(split_in, own)
         return name not in own, not same_split, not is_wrapper(sub.name)
 
     ordered = sorted(
-        [folder, *_subfolders(folder)], key=lambda sub: (True, True, False) if sub is folder else unlikeness(sub)
+        [folder, *_subfolders(folder)], key=lambda sub: (True, True, False) if sub is folder else rank(sub)
     )
     return list(dict.fromkeys([*(sub.path for sub in ordered), path.parent]))

@@ -2,7 +2,7 @@
 
 import re
 
-from shiftplug._data.spellings import is_wrapper, split_in, squeezed, words
+from shiftplug._data.spellings import compact_name, is_wrapper, split_in, words
 
 # Where a folder has several kinds of masks, an earlier group wins.
 _MASK_WORDS = (
@@ -19,8 +19,8 @@ _MARKED = re.compile(rf"^(?:(?:{_MARKS})(?:[ _.-]+|(?=\d)))?(.+?)(?:[ _.-]+(?:{_
 _MASK_SUFFIX = re.compile(r".+[ _.-](?:mask|seg|segmentation|gt|label)")
 
 
-def _meant(name: str) -> str:
-    return "".join(word for word in words(name) if word not in _FILLERS) or squeezed(name)
+def _without_fillers(name: str) -> str:
+    return "".join(word for word in words(name) if word not in _FILLERS) or compact_name(name)
 
 
 def mask_rank(images: str, masks: str) -> int | None:
@@ -28,7 +28,7 @@ def mask_rank(images: str, masks: str) -> int | None:
 
     `masks` goes with `images`, and `train_masks` with `train_images` or `train`. `face_mask` and `face` are classes.
     """
-    own, other = _meant(images), _meant(masks)
+    own, other = _without_fillers(images), _without_fillers(masks)
     rests = {own.removesuffix(word) for word in _IMAGE_WORDS} | {own.removeprefix(word) for word in _IMAGE_WORDS}
     rests = (rests - {own}) | ({""} if is_wrapper(images) else set()) | ({own} if split_in(images) else set())
     return min(
@@ -39,12 +39,14 @@ def mask_rank(images: str, masks: str) -> int | None:
 def belongs_to_a_set(name: str) -> bool:
     """Whether a folder's name is usual beside those of images and masks. `button` beside `image` and `label` is not."""
     known = {*_RANKS, *_IMAGE_WORDS, *_ALSO_BESIDE}
-    return is_wrapper(name) or _meant(name) in known or bool(split_in(name) or known.intersection(words(name)))
+    return (
+        is_wrapper(name) or _without_fillers(name) in known or bool(split_in(name) or known.intersection(words(name)))
+    )
 
 
 def without_image_words(name: str) -> str:
     """`train_images` is train, and `images` is nothing."""
-    if is_wrapper(name) or _meant(name) in _IMAGE_WORDS:
+    if is_wrapper(name) or _without_fillers(name) in _IMAGE_WORDS:
         return ""
     return re.sub(rf"(?i)^({'|'.join(_IMAGE_WORDS)})[ _.-]+|[ _.-]*({'|'.join(_IMAGE_WORDS)})$", "", name)
 

@@ -16,7 +16,7 @@ from shiftplug._data.layouts.folders import FolderReader
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers.annotated.coco import CocoFile
-from shiftplug._data.spellings import IMAGE_ENDINGS, ending, is_wrapper, loosely, splits_among
+from shiftplug._data.spellings import IMAGE_ENDINGS, ending, is_wrapper, normalised_text, splits_among
 
 _DEPTH = 3  # of the folders above a set: a wrapper, a domain and a split
 
@@ -81,7 +81,7 @@ def are_classes(classified: Sequence[Part], reader: FolderReader, found: Found, 
 
 
 def _share_a_name(folders: set[str], classes: Sequence[str]) -> bool:
-    return not set(map(loosely, folders)).isdisjoint(map(loosely, classes))
+    return not set(map(normalised_text, folders)).isdisjoint(map(normalised_text, classes))
 
 
 def with_other_reading(parts: Sequence[Part], found: Found) -> list[Part]:

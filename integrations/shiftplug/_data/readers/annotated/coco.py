@@ -16,12 +16,12 @@ from shiftplug._core.limits import check_memory
 from shiftplug._data.annotations.boxes import Boxes, from_coco
 from shiftplug._data.image_set import Findings
 from shiftplug._data.labels import MAX_LABEL, class_name, is_label
-from shiftplug._data.readers.annotated.files import AnnotatedFiles, size_and_turn
+from shiftplug._data.readers.annotated.files import AnnotatedFiles, size_and_orientation
 from shiftplug._data.readers.deep_pixels import Range
 
 Records = list[dict[str, Any]]
 
-_PEEK = 1 << 16  # bytes at each end of a file
+_PEEK_BYTES = 1 << 16  # bytes at each end of a file
 _PARSED_BYTES = 4  # of memory, for each byte of JSON
 _LISTS = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _KEYS = {"images": ("id", "file_name"), "categories": ("id",), "annotations": ("image_id",)}
@@ -32,8 +32,8 @@ def looks_like_coco(path: Path) -> bool:
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
-        head = file.read(_PEEK)
-        file.seek(max(path.stat().st_size - _PEEK, len(head)))
+        head = file.read(_PEEK_BYTES)
+        file.seek(max(path.stat().st_size - _PEEK_BYTES, len(head)))
         text = (head + file.read()).replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff \t\r\n")
     has_classes = '"categories"' in text or '"category_id"' in text
     return text.startswith("{") and has_classes and _LISTS.search(text) is not None
@@ -100,15 +100,15 @@ class _CocoBoxes(Boxes):
         return self.sizes[row]
 
     def _checked_size(self, file: Path, height: Any, width: Any) -> tuple[int, int]:
-        size, turn = size_and_turn(file)
+        size, orientation = size_and_orientation(file)
         stated = tuple(str(side).removesuffix(".0") for side in (height, width)) if height and width else None
         if stated not in (None, own := tuple(map(str, size))):
-            turned = turn > 4 and stated == own[::-1]
+            turned = orientation > 4 and stated == own[::-1]
             way_out = "remove the image's EXIF rotation" if turned else "use the images that were annotated"
             raise ShiftplugError(
                 f"{file} is {size[0]} x {size[1]}, but {self.path} has boxes for {height} x {width}; {way_out}"
             )
-        if turn > 1 and (turn < 5 or stated is None or size[0] == size[1]):
+        if orientation > 1 and (orientation < 5 or stated is None or size[0] == size[1]):
             warnings.warn(f"{file} has an EXIF rotation; its boxes are taken to be of the upright image", stacklevel=1)
         return size
 

@@ -50,10 +50,10 @@ class AnnotatedFiles(FileSet):
         return 1
 
 
-def size_and_turn(path: Path) -> tuple[tuple[int, int], int]:
+def size_and_orientation(path: Path) -> tuple[tuple[int, int], int]:
     """An image's upright height and width, and its EXIF orientation, which is 1 if it is stored upright."""
     with open_image(path) as image:
         if ending(path.name) == "png":  # its tags may follow its pixels
             image.load()
-        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
-        return upright_size(image), turn if turn in range(2, 9) else 1
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return upright_size(image), orientation if orientation in range(2, 9) else 1

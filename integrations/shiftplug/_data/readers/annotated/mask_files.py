@@ -8,7 +8,7 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations.mask_pictures import mask_values
 from shiftplug._data.annotations.masks import MaskOptions, Masks, Values
-from shiftplug._data.readers.annotated.files import size_and_turn
+from shiftplug._data.readers.annotated.files import size_and_orientation
 from shiftplug._data.readers.image_files import open_image
 
 
@@ -38,10 +38,10 @@ class MaskFiles(Masks):
 
 
 def _shared_size(image: Path, mask: Path) -> tuple[int, int]:
-    (size, turn), (mask_size, mask_turn) = size_and_turn(image), size_and_turn(mask)
+    (size, orientation), (mask_size, mask_orientation) = size_and_orientation(image), size_and_orientation(mask)
     # A mask with no tag may have been drawn on the upright image or on the stored one. Only its size can tell.
-    drawn_upright = size == mask_size and size[0] != size[1] and turn > 4 and mask_turn == 1
-    if turn != mask_turn and sorted(size) == sorted(mask_size) and not drawn_upright:
+    drawn_upright = size == mask_size and size[0] != size[1] and orientation > 4 and mask_orientation == 1
+    if orientation != mask_orientation and sorted(size) == sorted(mask_size) and not drawn_upright:
         raise ShiftplugError(
             f"{image} and its mask {mask} differ in EXIF rotation, so they may not line up; "
             "save both the same way up, with no orientation tag"
