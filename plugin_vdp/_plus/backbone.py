@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from plugin_vdp._plus.answers import doubts, joined, unmasked
+from shiftplug.toolkit import batch_norms
 
 Watch = Callable[[int, Tensor], None]  # a layer's index, and its features with the channels second
 
@@ -50,6 +51,16 @@ def chunk_size(images: Tensor) -> int:
     return max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images[0].numel(), 1)
 
 
+def norms_with_statistics(model: nn.Module) -> list[Any]:
+    """The BatchNorm layers that store a mean and a variance."""
+    return [layer for layer in batch_norms(model) if layer.running_mean is not None]
+
+
+def stored_statistics(norms: list[Any]) -> Tensor:
+    """A row of means and one of variances, with the channels of all layers side by side."""
+    return torch.stack([torch.cat([m.running_mean for m in norms]), torch.cat([m.running_var for m in norms])]).float()
+
+
 class Backbone:
     """Statistics are two rows, of means and variances, with the channels of every watched layer side by side.
 
@@ -63,7 +74,7 @@ class Backbone:
         self.model = model
         self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
         modules = [] if logits_only else list(model.modules())
-        self.norms = [m for m in modules if isinstance(m, _BatchNorm) and m.running_mean is not None]
+        self.norms = [] if logits_only else norms_with_statistics(model)
         self.layers: list[Any] = [*self.norms] or [m for m in modules if isinstance(m, nn.Conv2d | nn.Linear)]
         self.widths = [layer.num_features if self.norms else len(layer.weight) for layer in self.layers]
 
@@ -71,8 +82,7 @@ class Backbone:
         """BatchNorm's own statistics. Without it, those of standardised features."""
         if not self.norms:
             return torch.tensor([[0.0], [1.0]]).repeat(1, sum(self.widths)).to(self._device)
-        means, variances = [m.running_mean for m in self.layers], [m.running_var for m in self.layers]
-        return torch.stack([torch.cat(means), torch.cat(variances)]).float()
+        return stored_statistics(self.norms)
 
     def calibrated(self, clean: Tensor) -> Tensor:
         """The statistics of clean images, as the model meets them."""
@@ -95,7 +105,7 @@ class Backbone:
     def measure(self, images: Tensor, unmeasured: Tensor, from_depth: float = 0) -> tuple[Tensor, Tensor]:
         """The logits, and the statistics of the images. Layers before `from_depth` keep those of `unmeasured`."""
         if not self.layers:
-            return self._judged(images), unmeasured
+            return self._logits_or_doubts(images), unmeasured
         found, depths = list(unmeasured.split(self.widths, dim=1)), self.depths()
 
         def note(index: int, features: Tensor) -> None:
@@ -104,7 +114,7 @@ class Backbone:
                 found[index] = moments(features.clone() if features.requires_grad and not self.norms else features)
 
         with self._watched(note):
-            return self._judged(images), torch.cat(found, dim=1)
+            return self._logits_or_doubts(images), torch.cat(found, dim=1)
 
     def blend(
         self, images: Tensor, earlier: Tensor, weight: float, share: float, depth: float = 1
@@ -121,7 +131,7 @@ class Backbone:
                 _use(self.layers[index], stored[index].lerp(own[index], share))
 
         with self._watched(use_blend):
-            return self._judged(images), torch.cat(own, dim=1)
+            return self._logits_or_doubts(images), torch.cat(own, dim=1)
 
     def depths(self) -> list[float]:
         """Of each watched layer, from 0 to 1."""
@@ -131,7 +141,7 @@ class Backbone:
     def _device(self) -> torch.device:
         return self.model.get_buffer("mean").device
 
-    def _judged(self, images: Tensor) -> Tensor:
+    def _logits_or_doubts(self, images: Tensor) -> Tensor:
         answer = self._run(images)
         return unmasked(answer) if isinstance(answer, Tensor) and answer.ndim == 2 else doubts(answer)
 

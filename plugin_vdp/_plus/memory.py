@@ -10,7 +10,7 @@ from plugin_vdp._plus.learning.stages import Collecting, Domain
 from plugin_vdp._plus.routing.repeats import Scenes
 from plugin_vdp._plus.routing.shot import Shot
 
-LATEST = 64  # distinct images, whose predicted classes are kept
+KEPT_PREDICTIONS = 64  # the predicted classes of the latest distinct images
 _MAX_HELD_VALUES = 2**26  # in the images that all domains hold together: 256 MB
 MIN_ESTABLISHED = 8  # distinct images. A domain with fewer is forgotten first, and as soon as it is rare:
 _RARE_SHARE = 0.03  # it is then a few odd images, and would draw more of them away from their own domain
@@ -43,7 +43,7 @@ class Memory:
         return mean**3 / (square + 1e-12)
 
     def with_predictions(self, logits: Tensor) -> "Memory":
-        return replace(self, predictions=torch.cat([self.predictions, logits.argmax(1)])[-LATEST:])
+        return replace(self, predictions=torch.cat([self.predictions, logits.argmax(1)])[-KEPT_PREDICTIONS:])
 
     def with_domain(self, domain: Domain) -> "Memory":
         """With `domain` in place of its earlier self."""

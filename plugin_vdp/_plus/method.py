@@ -16,13 +16,14 @@ from plugin_vdp._plus.dense.learner import DenseLearner
 from plugin_vdp._plus.dense.views import view_size, views_of
 from plugin_vdp._plus.frozen.module import frozen
 from plugin_vdp._plus.learning.classes import are_varied
-from plugin_vdp._plus.learning.forward_only import ForwardLearner, look_of
+from plugin_vdp._plus.learning.forward_only import ForwardLearner
 from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
+from plugin_vdp._plus.learning.look import look_of
 from plugin_vdp._plus.learning.stages import Settled
 from plugin_vdp._plus.memory import Memory
 from plugin_vdp._plus.options import FOR_FRAMES, PRESETS, Images, Options, Part
 from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, has_changed, known_domains, relit, route
+from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, after_light_change, has_changed, known_domains, route
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN
 from plugin_vdp._plus.routing.signature import signatures_of
 from plugin_vdp._plus.state import MemoryModule
@@ -162,14 +163,15 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
                     if self.view:
                         answers, memory = self._adapted_to_frames(memory, frames[start:end], *some)
                     else:
-                        answers, memory = self._adapted_to(memory, *some)
+                        answers, memory = self._adapted_to_images(memory, *some)
                     logits.append(answers)
                 if before is not None:
-                    memory, start = relit(memory, images[end : end + 1], signatures[end : end + 1], before), end
+                    memory = after_light_change(memory, images[end : end + 1], signatures[end : end + 1], before)
+                    start = end
         return joined(logits), replace(memory, shot=shot)
 
-    def _adapted_to(self, earlier: Memory, images: Tensor, signatures: Tensor) -> tuple[Tensor, Memory]:
-        """The same, for frames between which no shot changes its look."""
+    def _adapted_to_images(self, earlier: Memory, images: Tensor, signatures: Tensor) -> tuple[Tensor, Memory]:
+        """For a classifier. No shot changes its look within these images."""
         threshold, budget, logits = self.options.threshold, self.options.work * len(images), None
         batch = Batch.of(images, signatures, earlier)
         memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
@@ -180,11 +182,10 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             if are_varied(memory.with_predictions(logits[batch.distinct]).predictions, logits.shape[1]):
                 (memory, numbers), logits = route(earlier, batch, threshold), None
 
-        if waiting := [domain for domain, _ in domains_of(memory, numbers) if has_work(domain)]:
-            memory = reduce(Memory.with_progress, self._learner(memory).share_out(waiting, budget), memory)
-        if logits is None or waiting:
-            logits = answered(self.backbone, memory, numbers, images)
-        return logits, memory.with_predictions(logits[batch.distinct])
+        learned = self._after_learning(memory, numbers, budget)
+        if logits is None or learned is not memory:
+            logits = answered(self.backbone, learned, numbers, images)
+        return logits, learned.with_predictions(logits[batch.distinct])
 
     def _adapted_to_frames(
         self, earlier: Memory, frames: Tensor, views: Tensor, signatures: Tensor
@@ -192,16 +193,20 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         """For segmentation and detection. No count of classes tells a change of scene from a small shift."""
         batch = Batch.of(views, signatures, earlier, dense=True)
         memory, numbers = route(earlier, batch, CLASS_TOLERANCE * self.options.threshold)
-        if waiting := [domain for domain, _ in domains_of(memory, numbers) if has_work(domain)]:
-            worked_on = self._learner(memory).share_out(waiting, self.options.work * len(frames))
-            memory = reduce(Memory.with_progress, worked_on, memory)
+        memory = self._after_learning(memory, numbers, self.options.work * len(frames))
         return answered(self.backbone, memory, numbers, frames), memory
+
+    def _after_learning(self, memory: Memory, numbers: Tensor, budget: int) -> Memory:
+        """After at most `budget` passes of work on the batch's domains. If none has work, it is `memory` itself."""
+        if waiting := [domain for domain, _ in domains_of(memory, numbers) if has_work(domain)]:
+            return reduce(Memory.with_progress, self._learner(memory).share_out(waiting, budget), memory)
+        return memory
 
     def _learner(self, memory: Memory) -> Learner:
         given = self.backbone, self.reference.float(), self.options, self.preset, memory.agnostic, self.generator
         if self.view:
-            of_one_size = () if self.view == self.frame_shape[1:] else ("pattern", "peaks")
-            return DenseLearner(*given, skipped=of_one_size, guard=FrameGuard(self._task))
+            skipped_parts = () if self.view == self.frame_shape[1:] else ("pattern", "peaks")
+            return DenseLearner(*given, skipped=skipped_parts, guard=FrameGuard(self._task))
         return Learner(*given) if self.backbone.layers else ForwardLearner(*given)
 
     def build_frozen(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:

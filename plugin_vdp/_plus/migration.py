@@ -15,7 +15,7 @@ from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, route
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.signature import signatures_of
 
-_STAND_INS = 256  # the most signatures that are drawn for a domain
+_MAX_DRAWN_SIGNATURES = 256  # for one domain
 _BLOCKINESS = (0.2, 0.25)  # a mean and a variance that cover any domain, for the feature that these versions lack
 
 # Version 1 has these names in place of version 2's.
@@ -60,7 +60,7 @@ def _prompt(saved: Mapping[str, Tensor], at: str) -> Prompt:
 
 def _members(saved: Mapping[str, Tensor], at: str) -> Group:
     """Only the signatures' mean and variance were saved, so draws that have just those stand in for them."""
-    size = min(max(int(saved[f"{at}count"]), 2), _STAND_INS)
+    size = min(max(int(saved[f"{at}count"]), 2), _MAX_DRAWN_SIGNATURES)
     moments = torch.stack([saved[f"{at}mean"], saved[f"{at}variance"]])
     mean, variance = torch.cat([moments, torch.tensor(_BLOCKINESS)[:, None]], dim=1)
     draws = torch.randn(size, len(mean), generator=torch.Generator().manual_seed(0))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plugin_vdp._plus.learning.stages import Collecting, Domain
-from plugin_vdp._plus.memory import LATEST, MIN_ESTABLISHED, Memory
+from plugin_vdp._plus.memory import KEPT_PREDICTIONS, MIN_ESTABLISHED, Memory
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN, assign, updated_shares
 from plugin_vdp._plus.routing.repeats import Scenes
@@ -61,7 +61,7 @@ def known_domains(memory: Memory, images: Tensor, dense: bool = False) -> Tensor
     return _numbers(memory, Batch.of(images, signatures_of(images), memory, dense))
 
 
-def relit(memory: Memory, frame: Tensor, signature: Tensor, before: Tensor) -> Memory:
+def after_light_change(memory: Memory, frame: Tensor, signature: Tensor, before: Tensor) -> Memory:
     """The memory once a shot has changed its look. The domain that fits `frame`, or a new one, takes the stream over.
 
     The shot had the signature `before`. Scenes are forgotten, so that a return to that look is noticed too.
@@ -99,7 +99,7 @@ def _likeliest(memory: Memory, like: Tensor, signature: Tensor) -> Domain | None
 def has_changed(memory: Memory, new: int, tolerance: float) -> bool:
     """Whether the latest images of a common domain are over `tolerance` from its earlier ones."""
     common = (domain for domain in memory.domains if domain.share > _COMMON_SHARE)
-    return any(d.members.change(max(round(new * d.share), LATEST), tolerance) is not None for d in common)
+    return any(d.members.change(max(round(new * d.share), KEPT_PREDICTIONS), tolerance) is not None for d in common)
 
 
 def _numbers(memory: Memory, batch: Batch) -> Tensor:

@@ -12,17 +12,14 @@ from torch import Tensor
 
 from plugin_vdp._plus.dense.guard import FrameGuard
 from plugin_vdp._plus.dense.search import PARTS, suggested
-from plugin_vdp._plus.learning.forward_only import look_gain, look_of
 from plugin_vdp._plus.learning.guard import Trial
 from plugin_vdp._plus.learning.learner import Learner, Progress
+from plugin_vdp._plus.learning.look import look_gain, look_of
 from plugin_vdp._plus.learning.stages import Collecting, Comparing, Domain, Measuring, Searching, Settled
 from plugin_vdp._plus.prompt.transform import Prompt, split
 from plugin_vdp._plus.routing.group import MAX_MEMBERS
 
-_SHARE, _EARLY_DEPTH = (
-    0.5,
-    0.25,
-)  # of the domain's own statistics; and the layers that a detector's training left frozen
+_EARLY_DEPTH = 0.25  # the layers that a detector's training leaves frozen
 # Whitening in full makes a detector surer of blurred frames than half of it does, but less often right.
 _SHARPENING = {"segmentation": 1.0, "detection": 0.5}
 # A detector's statistics are mostly its pretraining's. Even clean frames are far from them, so a repair shows less.
@@ -73,18 +70,18 @@ class DenseLearner(Learner):
     def _after_search(self, domain: Domain, stage: Searching) -> Domain:
         """Frames that need no repair get no steps: on clean ones, those make the model surer and no better.
 
-        Nor does a detector: most hold the statistics of their pretraining, and steps towards those gained nothing.
+        Nor does a detector: most hold the statistics of their pretraining, and steps towards those do not help.
         """
         winner = self._winner(stage.trials)
         can_learn = self.options.steps and self.backbone.layers and self.guard.task == "segmentation"
         if can_learn and winner.prompt.changes_images and self._is_whole_round(domain, stage.images):
-            return self._start_round(self._meanwhile(domain, winner), winner.prompt)
+            return self._start_round(self._with_interim_prompt(domain, winner), winner.prompt)
         return self._before_statistics(domain, stage.images, winner)
 
     def _after_comparing(self, domain: Domain, stage: Comparing, winner: Trial) -> Domain:
         return self._before_statistics(domain, stage.images, winner)
 
-    def _meanwhile(self, domain: Domain, winner: Trial) -> Domain:
+    def _with_interim_prompt(self, domain: Domain, winner: Trial) -> Domain:
         """Statistics suit the prompt that they were measured behind, so the two stay until both can be replaced."""
         return domain if len(domain.statistics) else self._answering_with(domain, winner)
 
@@ -92,11 +89,11 @@ class DenseLearner(Learner):
         if not (self.backbone.norms and self._is_whole_round(domain, images)) or self.options.without == "statistics":
             return self._after_statistics(self._answering_with(domain, winner), images)
         fresh = Trial.of(winner.prompt)
-        return replace(self._meanwhile(domain, winner), stage=Measuring(images, winner.logits, fresh, fresh))
+        return replace(self._with_interim_prompt(domain, winner), stage=Measuring(images, winner.logits, fresh, fresh))
 
     def _measure(self, domain: Domain, stage: Measuring, budget: int) -> Progress:
         """In the early layers; and in all of them, if the frames needed a prompt. Late ones can erase a subject."""
-        share = 1.0 if self.options.without == "blend" else _SHARE
+        share = self._statistics_share
         if len(stage.early.logits) < len(stage.images):
             early, cost = self._continued_blend(stage.early, stage.images, budget, share, _EARLY_DEPTH)
             return replace(domain, stage=replace(stage, early=early)), cost

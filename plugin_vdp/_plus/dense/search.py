@@ -8,7 +8,7 @@ from plugin_vdp._plus.prompt.suggest import suggest
 from plugin_vdp._plus.prompt.transform import Prompt, split
 
 _REPAIRS = ("lost", "pattern", "peaks", "denoise")
-_OF_THE_CAMERA, _MIN_FRAMES = ("pattern", "peaks"), 4  # in fewer, a scene's own stripes would be taken for these
+_SENSOR_REPAIRS, _MIN_FRAMES = ("pattern", "peaks"), 4  # in fewer, a scene's own stripes would be taken for these
 _TONES = ("whiten", "stretch", "stretch whiten", "exposure whiten", "levels", "levels whiten")
 # Filling pixels hides some of the noise from the denoiser. And in the dark, noise shows only once the tone is set.
 PARTS = (*_REPAIRS, "not lost", *_TONES, "denoise", "agnostic")
@@ -16,7 +16,7 @@ PARTS = (*_REPAIRS, "not lost", *_TONES, "denoise", "agnostic")
 
 def suggested(part: str, prompt: Prompt, sample: Tensor, agnostic: Tensor, sharpening: float = 1) -> Prompt | None:
     """None if there is nothing new to try. `sharpening` is the share of the gains by frequency that whitening keeps."""
-    if part in _OF_THE_CAMERA and len(sample) < _MIN_FRAMES:
+    if part in _SENSOR_REPAIRS and len(sample) < _MIN_FRAMES:
         return None
     if part == "not lost":
         return replace(prompt, lost=prompt.lost[:0]) if len(prompt.lost) and prompt.denoise else None

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from plugin_vdp._plus.routing.signature import JPEG_BLOCK
+
 _MAX_PIXELS = 2**19
 _SIDE_MULTIPLE = 64  # which any network's strides divide
-_BLOCK = 8  # JPEG's grid stays where it was
 
 
 @torch.no_grad()
@@ -33,7 +34,8 @@ def views_of(frames: Tensor, size: Sequence[int]) -> Tensor:
     for dim, wanted in enumerate(size, start=2):
         side = frames.shape[dim]
         if side > wanted:
-            frames = frames.narrow(dim, (side - wanted) // (2 * _BLOCK) * _BLOCK, wanted).contiguous()
+            start = (side - wanted) // (2 * JPEG_BLOCK) * JPEG_BLOCK  # so that JPEG's grid stays where it was
+            frames = frames.narrow(dim, start, wanted).contiguous()
         elif side < wanted:
             places = torch.arange(wanted, device=frames.device) % (2 * side)
             frames = frames.index_select(dim, places.minimum(2 * side - 1 - places))

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugin_vdp._plus.frozen.median import median
-from plugin_vdp._plus.frozen.tables import Tables, in_turn
+from plugin_vdp._plus.frozen.tables import Tables, map_in_chunks
 from plugin_vdp._plus.prompt.denoise import HALVE_FROM, MEDIAN_DEVIATIONS, PATCH, thresholds
 from plugin_vdp._plus.prompt.spectrum import dct_matrix, mix_channels
 
 _MARGIN = PATCH - 1
-_MAX_TURN = 2**16  # values
+_MAX_SCAN_VALUES = 2**16  # in one step of the exported loop
 
 
 class Denoiser(Tables):
@@ -48,10 +48,10 @@ class Denoiser(Tables):
         padded = F.pad(F.pad(planes, (_MARGIN,) * 4, mode="reflect").flatten(2), (0, width + _MARGIN))
         bands = F.conv1d(padded.view(-1, 1, padded.shape[2]), self.waves, dilation=width)  # (plane, wave down, place)
         limits, averaging = self._limits(bands, channels, width), self.averaging_across.repeat(bands.shape[0], 1, 1, 1)
-        if torch.compiler.is_compiling() and bands.shape[1:].numel() > _MAX_TURN:  # a turn for each band
+        if torch.compiler.is_compiling() and bands.shape[1:].numel() > _MAX_SCAN_VALUES:  # a step for each band
             limits = torch.stack([limits] * PATCH, dim=1)
             bands, limits, averaging = (each.flatten(0, 1)[:, None] for each in (bands, limits, averaging))
-        (removed,) = in_turn(self._removed_across, bands, limits, averaging)
+        (removed,) = map_in_chunks(self._removed_across, bands, limits, averaging)
         noise = F.conv1d(removed.reshape(-1, PATCH, removed.shape[2]), self.averaging, dilation=width)
         return noise[..., : down * width].reshape(-1, channels, down, width)[..., :across]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from plugin_vdp._plus.dense.views import views_of
 from plugin_vdp._plus.frozen.parts import parts_of
-from plugin_vdp._plus.frozen.tables import MIN_TURN, Tables, in_turn
+from plugin_vdp._plus.frozen.tables import MIN_SCAN_VALUES, Tables, map_in_chunks
 from plugin_vdp._plus.frozen.waves import Waves
 from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.routing.mixture import fit, gaussians, outlier_limits, probation_penalty
@@ -64,7 +64,7 @@ class WhereNeeded(Tables):
 
     def _on_all(self, images: Tensor, places: Tensor, needs: Tensor) -> Tensor:
         """A graph has no shapes that depend on values. The blend is exact, and faster than ONNX Runtime's Where."""
-        if images.shape[1:].numel() >= MIN_TURN:  # it has just one image
+        if images.shape[1:].numel() >= MIN_SCAN_VALUES:  # it has just one image
             return self.part(images, places)
         share = needs.float().view(-1, 1, 1, 1)
         return images * (1 - share) + self.part(images, places) * share
@@ -93,7 +93,7 @@ class ImageFilter(nn.Module):
         )
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return in_turn(self._filtered, images)
+        return map_in_chunks(self._filtered, images)
 
     def places(self, images: Tensor) -> Tensor:
         if self.router is None:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from plugin_vdp._plus.backbone import norms_with_statistics, stored_statistics
 from plugin_vdp._plus.frozen.tables import Tables
-from shiftplug.toolkit import batch_norms
 
 
 class DomainStatistics(Tables):
@@ -19,8 +19,8 @@ class DomainStatistics(Tables):
     shifts: Tensor
 
     def __init__(self, model: nn.Module, statistics: Sequence[Tensor]) -> None:
-        layers = _layers(model)
-        stored = torch.cat([torch.stack([layer.running_mean, layer.running_var]) for layer in layers], dim=1).float()
+        layers = norms_with_statistics(model)
+        stored = stored_statistics(layers)
         mean, variance = torch.stack([each if len(each) else stored for each in statistics]).unbind(1)
         eps, weight, bias = (
             torch.cat([_per_channel(layer, name, default) for layer in layers])
@@ -30,7 +30,7 @@ class DomainStatistics(Tables):
         super().__init__(scales=scales, shifts=bias - mean * scales)
 
     def forward(self, model: nn.Module, images: Tensor, places: Tensor) -> Tensor:
-        layers = _layers(model)
+        layers = norms_with_statistics(model)
         widths = [layer.num_features for layer in layers]
         scales, shifts = (table.index_select(0, places).split(widths, dim=1) for table in (self.scales, self.shifts))
         with _PerImage({id(layer.running_mean): each for layer, *each in zip(layers, scales, shifts, strict=True)}):
@@ -58,13 +58,9 @@ class _PerImage(TorchFunctionMode):
 
 def use_statistics(model: nn.Module, statistics: Tensor) -> None:
     """Make them the model's own, which a runtime then folds into the convolutions."""
-    layers = _layers(model)
+    layers = norms_with_statistics(model)
     for layer, own in zip(layers, statistics.split([layer.num_features for layer in layers], dim=1), strict=True):
         layer.running_mean, layer.running_var = (row.to(layer.running_mean, copy=True) for row in own)
-
-
-def _layers(model: nn.Module) -> list[Any]:
-    return [layer for layer in batch_norms(model) if layer.running_mean is not None]
 
 
 def _per_channel(layer: Any, name: str, default: float) -> Tensor:

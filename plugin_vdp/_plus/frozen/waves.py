@@ -19,9 +19,8 @@ class _Side(Tables):
     With B blocks, the waves numbered j or -j modulo 2B are a class: they share cos a, and sin a but for its sign.
     """
 
-    between: (
-        Tensor  # (2B, B): for each class, cos a and sin a. The first has the waves 0 and B modulo 2B, with no sines
-    )
+    # (2B, B): for each class, cos a and sin a. The first has the waves 0 and B modulo 2B, with no sines
+    between: Tensor
     within: Tensor  # (B, waves in a class, twice the pixels in a block); or the whole matrix, for one block
 
     def __init__(self, size: int, device: torch.device) -> None:

@@ -46,7 +46,7 @@ class Descent:
         step_size: int,
         backbone: Backbone,
         alignment: Alignment,
-        unsure: Callable[[Tensor], Tensor] = uncertainty,
+        uncertainty_of: Callable[[Tensor], Tensor] = uncertainty,
     ) -> "Descent":
         """With the gradients of some of the next step's `step_size` images. The latest ones stand in for the rest."""
         repaired, thetas = self.start.repair(images), self.theta.repeat(len(images), 1).requires_grad_()
@@ -56,7 +56,7 @@ class Descent:
             weight = len(images) / step_size if len(self.statistics) else 1
             statistics = pooled(self.statistics, statistics, weight) if weight < 1 else statistics
             distance = alignment.distances(statistics) @ alignment.late
-            loss = distance * len(images) / weight + _UNCERTAINTY_WEIGHT * unsure(logits).sum()
+            loss = distance * len(images) / weight + _UNCERTAINTY_WEIGHT * uncertainty_of(logits).sum()
         if loss.requires_grad:  # it does not if the model detaches its input
             loss.backward()
         if thetas.grad is None or not thetas.grad.isfinite().all():

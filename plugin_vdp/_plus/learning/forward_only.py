@@ -14,11 +14,11 @@ from plugin_vdp._plus.answers import centred_logits, uncertainty
 from plugin_vdp._plus.backbone import chunk_size
 from plugin_vdp._plus.learning import guard
 from plugin_vdp._plus.learning.descent import Descent
-from plugin_vdp._plus.learning.guard import Trial
+from plugin_vdp._plus.learning.guard import Trial, lower_bound
 from plugin_vdp._plus.learning.learner import Learner, Progress
+from plugin_vdp._plus.learning.look import look_gain, look_of
 from plugin_vdp._plus.learning.stages import Domain
 from plugin_vdp._plus.prompt.transform import Adjustment, split
-from plugin_vdp._plus.routing.signature import signatures_of, usual_deviations
 
 _CERTAINTY_WEIGHT, _SPREAD_WEIGHT, _SIZE_WEIGHT = 8.0, 2.0, 2.0
 _MARGIN, _MARGIN_ERRORS = 0.1, 1.5  # the gain that leaves the plain input, beyond that many standard errors
@@ -27,7 +27,6 @@ _MIN_SPREAD = 0.85  # of the spread before; with less, a prompt may be surer onl
 _MIN_LOOK_GAIN, _MIN_LOOK_IMAGES = 0.2, 8  # on clean images, of one class or of many, no part gained over 0.07
 _MAX_LOSS_FOR_A_LOOK = 0.015  # in certainty: about one standard error
 _MIN_CERTAINTY_GAIN, _LARGE_GAIN = 0.015, 1.0  # a learned prompt needs one of the two
-_USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
 _PROBE = 0.7  # the length of a finite difference, in the units of `directions`. Shorter ones drown in int8's rounding
 _STEP_SCALE = 3.0  # a step's length for each unit of `lr`
 _RECENT_LOGITS = 64  # rows, which give the mean that a few new ones are spread about
@@ -90,31 +89,6 @@ def _has_collapsed(logits: Tensor, over: Tensor) -> bool:
     return bool(spread < _MIN_SPREAD * before)
 
 
-def lower_bound(gains: Tensor, errors: float, usual_deviation: float = _USUAL_DEVIATION) -> float:
-    """Their mean, less that many standard errors."""
-    squares = float((gains - gains.mean()).square().sum()) + _USUAL_WEIGHT * usual_deviation**2
-    return float(gains.mean()) - errors * math.sqrt(squares / (len(gains) - 1 + _USUAL_WEIGHT) / len(gains))
-
-
-def look_of(images: Tensor) -> Tensor:
-    """The mean and the variance of their signatures, as two rows."""
-    signatures = signatures_of(images.float())
-    return torch.stack([signatures.mean(0), signatures.var(0, correction=0)])
-
-
-def look_distance(look: Tensor, clean: Tensor) -> float:
-    """Between the mean signatures: the root mean square, in the clean images' deviations."""
-    variance = clean[1] + (usual_deviations(clean.shape[1], clean.device) / 2).square()
-    return float(((look[0] - clean[0]).square() / variance).mean().sqrt())
-
-
-def look_gain(trial: Trial, over: Trial, clean: Tensor) -> float | None:
-    """How much nearer it looks to the clean images. None if there are none, or they have other channels."""
-    if trial.statistics.shape != clean.shape:
-        return None
-    return look_distance(over.statistics, clean) - look_distance(trial.statistics, clean)
-
-
 @dataclass(frozen=True)
 class ForwardLearner(Learner):
     """Of its `Descent`, `pending` has a row of slopes for each image, and `statistics` has the latest logits."""
@@ -129,13 +103,13 @@ class ForwardLearner(Learner):
         return least_gain(trial.logits, over.logits, errors=0.5) + self._nearer_to_clean(trial, over)
 
     def _is_clearly_better(self, trial: Trial, plain: Trial) -> bool:
-        """The logits say so; or it looks far more like the clean images, and the logits do not object."""
+        """The logits say so; or it looks far more like the clean images, and the logits are not clearly worse."""
         surer = guard.certainty_gain(trial.logits, plain.logits)
         if surer > -_MAX_CERTAINTY_LOSS and least_gain(trial.logits, plain.logits, _MARGIN_ERRORS) > _MARGIN:
             return True
-        objects = surer < -_MAX_LOSS_FOR_A_LOOK or _has_collapsed(trial.logits, plain.logits)
+        is_worse = surer < -_MAX_LOSS_FOR_A_LOOK or _has_collapsed(trial.logits, plain.logits)
         enough = len(trial.logits) >= _MIN_LOOK_IMAGES
-        return enough and not objects and self._nearer_to_clean(trial, plain) > _MIN_LOOK_GAIN
+        return enough and not is_worse and self._nearer_to_clean(trial, plain) > _MIN_LOOK_GAIN
 
     def _has_learned(self, learned: Trial, searched: Trial) -> bool:
         """More contrast makes logits larger whether or not it helps, so a small gain must also be one in certainty."""

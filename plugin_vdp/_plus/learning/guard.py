@@ -25,6 +25,7 @@ _MAX_PROMPTED_LOSS = 0.02  # in information: behind a prompt, statistics help on
 _MIN_PLAIN_GAIN = 0.05  # in information, from statistics where no prompt was needed: the images may be clean
 _MIN_MANY_CLASS_GAIN = 0.15  # the same, among hundreds of classes
 _MAX_CERTAINTY_LOSS = 0.055  # statistics that erase a subject leave the model less sure than this
+_USUAL_DEVIATION, _USUAL_WEIGHT = 1.0, 2  # of an image's gain: it stands in, as that many images, while there are few
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,10 @@ def predicts_better(logits: Tensor, than: Tensor) -> bool:
 
 def statistics_help(blended: Trial, before: Tensor) -> bool:
     """Whether the images' own statistics improve on the logits `before`. It is fair only if the classes are varied."""
-    information = information_gain(blended.logits, before)
+    gained = information_gain(blended.logits, before)
     if can_be_counted(before):
-        return information > (-_MAX_PROMPTED_LOSS if blended.prompt.changes_images else _MIN_PLAIN_GAIN)
-    return information > _MIN_MANY_CLASS_GAIN and certainty_gain(blended.logits, before) > -_MAX_CERTAINTY_LOSS
+        return gained > (-_MAX_PROMPTED_LOSS if blended.prompt.changes_images else _MIN_PLAIN_GAIN)
+    return gained > _MIN_MANY_CLASS_GAIN and certainty_gain(blended.logits, before) > -_MAX_CERTAINTY_LOSS
 
 
 def certainty_gain(logits: Tensor, over: Tensor) -> float:
@@ -107,3 +108,9 @@ def information(logits: Tensor) -> Tensor:
     """The entropy of the mean prediction, less the mean entropy. It compares fairly only where the classes are even."""
     probabilities = standardised_softmax(logits)
     return entropy(probabilities.mean(0)) - entropy(probabilities).mean()
+
+
+def lower_bound(gains: Tensor, errors: float, usual_deviation: float = _USUAL_DEVIATION) -> float:
+    """Their mean, less that many standard errors."""
+    squares = float((gains - gains.mean()).square().sum()) + _USUAL_WEIGHT * usual_deviation**2
+    return float(gains.mean()) - errors * math.sqrt(squares / (len(gains) - 1 + _USUAL_WEIGHT) / len(gains))

@@ -32,8 +32,8 @@ from plugin_vdp._plus.prompt.transform import FAMILIES, Prompt, split
 _GRADIENT_COST = 2  # in passes of the model
 _MIN_PART_GAIN = 0.05  # for a smaller one, the steps do better without the part
 _MIN_PER_IMAGE_GAIN = 0.25  # exposure that is set for each image also takes away some of what it shows
-_SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
-_RARE = (16, 0.1)  # a domain with fewer images and a smaller share may be a few odd ones, and gets no work
+_STATISTICS_SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
+_RARE_IMAGES, _RARE_SHARE = 16, 0.1  # a domain below both may be a few odd images, and gets no work
 _MAX_SAMPLE_VALUES = 2**24  # in the images that a domain holds while it learns
 _MIN_SAMPLE = 4  # images, however large
 
@@ -48,7 +48,7 @@ def has_work(domain: Domain) -> bool:
             ready = domain.members.is_full
         case stage:
             ready = not isinstance(stage, Settled)
-    rare = len(domain.members) < _RARE[0] and domain.share < _RARE[1]
+    rare = len(domain.members) < _RARE_IMAGES and domain.share < _RARE_SHARE
     return ready and not rare and len(domain.members.images) > 0
 
 
@@ -77,6 +77,10 @@ class Learner:
     @cached_property
     def alignment(self) -> Alignment:
         return Alignment.of(self.backbone, self.reference, self.min_depth)
+
+    @property
+    def _statistics_share(self) -> float:
+        return 1.0 if self.options.without == "blend" else _STATISTICS_SHARE
 
     def share_out(self, domains: list[Domain], budget: int) -> list[Domain]:
         """The domains after at most `budget` passes of one image through the model.
@@ -192,7 +196,7 @@ class Learner:
         return replace(domain, stage=Measuring(stage.images, winner.logits, fresh, fresh))
 
     def _measure(self, domain: Domain, stage: Measuring, budget: int) -> Progress:
-        share = 1.0 if self.options.without == "blend" else _SHARE
+        share = self._statistics_share
         if len(stage.blended.logits) < len(stage.images):
             blended, cost = self._continued_blend(stage.blended, stage.images, budget, share, depth=1)
             return replace(domain, stage=replace(stage, blended=blended)), cost

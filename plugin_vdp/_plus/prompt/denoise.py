@@ -64,11 +64,11 @@ def _shrunk_in_strips(padded: Tensor, filters: Tensor, counts: torch.Size) -> Te
     """The same result. A whole frame's coefficients would take sixteen times its memory."""
     waves, margin = dct_matrix(PATCH, padded.device).tolist(), PATCH - 1
     noise = _one_wave(padded[:, 0], waves[-1]).abs_().unflatten(0, counts)
-    deviation = noise[..., margin:-margin, margin:-margin].flatten(2).median(2).values / MEDIAN_DEVIATIONS
+    deviation = _deviation(noise[..., margin:-margin, margin:-margin])
     centred, slope = _line(_one_wave(padded[:: counts[1], 0], waves[0])[:, None], noise)
     strips, rows = [], max(_CHUNK // padded[:, :, 0].numel(), 4 * PATCH)
     for top in range(0, padded.shape[2] - 2 * margin, rows):
-        threshold = _on_line(deviation[..., None, None], centred[:, :, top : top + rows + margin], slope)
+        threshold = _on_line(deviation, centred[:, :, top : top + rows + margin], slope)
         strips.append(_shrunk(F.conv2d(padded[:, :, top : top + rows + 2 * margin], filters), threshold))
     return torch.cat(strips, dim=1)
 

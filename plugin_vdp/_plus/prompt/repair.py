@@ -8,10 +8,10 @@ from plugin_vdp._plus.prompt.denoise import denoise, noise_level
 from plugin_vdp._plus.prompt.spectrum import dct, frequencies, inverse_dct
 
 LEVELS = 32  # of a pixel's value; pure black and pure white each have their own
-_LOST = 0.75  # a level is filled if this share of its pixels is unrelated to their neighbours
-_LOST_IF_CLIPPED = 0.25
+_MIN_LOST_SHARE = 0.75  # a level is filled if this share of its pixels is unrelated to their neighbours
+_MIN_LOST_SHARE_IF_CLIPPED = 0.25
 _LOST_SIDE = 128  # of the middle of a larger image, which is enough to find its lost pixels
-_PEAK = 8  # a wave is damped above this many times the median power at its frequency
+_MIN_PEAK_RATIO = 8  # a wave is damped above this many times the median power at its frequency
 
 
 def find_lost(images: Tensor, *, clipped: bool = False) -> Tensor:
@@ -31,7 +31,8 @@ def find_lost(images: Tensor, *, clipped: bool = False) -> Tensor:
         miss = ((images - guess).abs() * (1 - lost)).sum() / (1 - lost).sum().clamp(min=1) + 1e-3
         lost = chance_lost(images, guess, shares[levels], miss)
         shares = lost.flatten() @ members / (members.sum(0) + 1)
-    least = F.pad(torch.full_like(shares[2:], _LOST), (1, 1), value=_LOST_IF_CLIPPED if clipped else _LOST)
+    at_the_ends = _MIN_LOST_SHARE_IF_CLIPPED if clipped else _MIN_LOST_SHARE
+    least = F.pad(torch.full_like(shares[2:], _MIN_LOST_SHARE), (1, 1), value=at_the_ends)
     return torch.cat([shares * (shares > least), miss[None]])
 
 
@@ -83,7 +84,7 @@ def find_peaks(images: Tensor) -> Tensor:
     rings = (frequencies(images)[2] * min(images.shape[2:])).round().long()
     by_ring = power.flatten(1)[:, rings.flatten().argsort()].split(rings.flatten().bincount().tolist(), dim=1)
     usual = torch.stack([ring.median(1).values if ring.numel() else ring.sum(1) for ring in by_ring], dim=1)[:, rings]
-    return ((_PEAK * usual + 1e-12) / (power + 1e-12)).clamp(max=1)
+    return ((_MIN_PEAK_RATIO * usual + 1e-12) / (power + 1e-12)).clamp(max=1)
 
 
 def damp_peaks(images: Tensor, gains: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from plugin_vdp._plus.routing.signature import usual_deviations
 
-_FIRST, _LAST = 256, 128  # signatures that are kept. The first stay for good, so that a slow drift shows against them
-MAX_MEMBERS = _FIRST + _LAST
+_KEPT_FIRST, _KEPT_LAST = 256, 128  # signatures. The first are not trimmed, so that a slow drift shows against them
+MAX_MEMBERS = _KEPT_FIRST + _KEPT_LAST
 _PRIOR_IMAGES = 3  # the weight of the usual deviations beside a group's own
 _MIN_DEVIATION = 0.08  # so that a flicker in a very steady feature is no shift
 _STANDARD_ERRORS = 4  # that sampling may add to a distance
@@ -52,11 +52,13 @@ class Group:
 
     def trimmed(self, images: int) -> "Group":
         """With a bounded number of signatures, and at most `images` images."""
-        images = min(images, _LAST)
+        images = min(images, _KEPT_LAST)
         if len(self) <= MAX_MEMBERS and len(self.images) <= images:
             return self
-        start = max(len(self) - _LAST, _FIRST)
-        arrivals, signatures = (torch.cat([each[:_FIRST], each[start:]]) for each in (self.arrivals, self.signatures))
+        start = max(len(self) - _KEPT_LAST, _KEPT_FIRST)
+        arrivals, signatures = (
+            torch.cat([each[:_KEPT_FIRST], each[start:]]) for each in (self.arrivals, self.signatures)
+        )
         return Group(arrivals, signatures, self.images[max(len(self.images) - images, 0) :].clone())
 
     @cached_property

@@ -7,16 +7,17 @@ from plugin_vdp._plus.routing.group import Group
 
 NO_DOMAIN = -1
 
-_MEMORY = 8  # the weight of the earlier shares, in images
+_PRIOR_IMAGES = 8  # the weight of the earlier shares, in images
 _ABSENT_SHARE = 1e-3  # of a domain that has been away, so that a clear image of it is routed there at once
-_DEGREES = 8  # of Student's t: one odd feature should not decide
+_DEGREES_OF_FREEDOM = 8  # of Student's t: one odd feature should not decide
 _TEMPERATURE = 2  # the features overlap, so together they are too sure
-_OUTLIER = (7.0, 4.2)  # deviations: an image is no member if one feature is past the first, or two are past the second
+_OUTLIER_DEVIATIONS = (7.0, 4.2)  # an outlier has one feature past the first, or two past the second
 _ALLOWANCE = 0.4  # more than that, for a domain that fills the stream: an odd image is then most likely its own
 _MIN_ALLOWANCE_BATCH = 16  # distinct images; in a smaller batch, an odd one may be the first sign of a shift
-_PROBATION = (16, 0.3)  # a group with fewer images and a smaller share takes only what fits no other group.
-# That spares one with no share at all, which filled the stream until the light changed.
-_ROUNDS = 6  # of expectation maximisation
+# A group below both takes only the images that fit no other group. A share of 0 is exempt: that group filled the stream
+# until the light changed.
+_PROBATION_IMAGES, _PROBATION_SHARE = 16, 0.3
+_EM_ROUNDS = 6  # of expectation maximisation
 
 
 def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Tensor) -> Tensor:
@@ -24,12 +25,12 @@ def assign(groups: list[Group], shares: Tensor, signatures: Tensor, weights: Ten
     if not groups:
         return torch.full((len(signatures),), NO_DOMAIN, device=signatures.device)
     mean, variance, sizes = gaussians(groups)
-    allowance = _ALLOWANCE * (shares * (sizes >= _PROBATION[0])) ** 2 * (weights.sum() >= _MIN_ALLOWANCE_BATCH)
+    allowance = _ALLOWANCE * (shares * (sizes >= _PROBATION_IMAGES)) ** 2 * (weights.sum() >= _MIN_ALLOWANCE_BATCH)
     surprise, outside = fit(signatures, mean, variance, outlier_limits(allowance))
     surprise += probation_penalty(sizes, shares)
     likelihood = (surprise / (-2 * _TEMPERATURE)).masked_fill(outside, -1e9)
     strays, present = outside.all(1), shares
-    for _ in range(_ROUNDS if len(groups) > 1 else 0):
+    for _ in range(_EM_ROUNDS if len(groups) > 1 else 0):
         members = (likelihood + (present + _ABSENT_SHARE).log()).softmax(1)
         present = updated_shares(shares, (weights * ~strays) @ members, weights.sum())
     return (likelihood + (present + _ABSENT_SHARE).log()).argmax(1).masked_fill(strays, NO_DOMAIN)
@@ -43,20 +44,21 @@ def gaussians(groups: list[Group]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def outlier_limits(allowance: Tensor) -> Tensor:
-    return allowance.new_tensor(_OUTLIER) * (1 + allowance[:, None])
+    return allowance.new_tensor(_OUTLIER_DEVIATIONS) * (1 + allowance[:, None])
 
 
 def probation_penalty(sizes: Tensor, shares: Tensor) -> Tensor:
-    return 1e3 * ((sizes < _PROBATION[0]) & (shares < _PROBATION[1]) & (shares > 0))
+    return 1e3 * ((sizes < _PROBATION_IMAGES) & (shares < _PROBATION_SHARE) & (shares > 0))
 
 
 def fit(signatures: Tensor, mean: Tensor, variance: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     """For each image and group: how unlikely the image is there, and whether it is too far out to be a member."""
     squares = (signatures[:, None] - mean).square() / variance
     outside = (squares.topk(2).values > limits.square()).any(2)
-    return (_DEGREES + 1) * (squares / _DEGREES).log1p().sum(2) + variance.log().sum(1), outside
+    distance = (_DEGREES_OF_FREEDOM + 1) * (squares / _DEGREES_OF_FREEDOM).log1p().sum(2)
+    return distance + variance.log().sum(1), outside
 
 
 def updated_shares(shares: Tensor, counts: Tensor, total: Tensor) -> Tensor:
     """After `total` more images, of which each domain had `counts`."""
-    return (_MEMORY * shares + counts) / (_MEMORY + total)
+    return (_PRIOR_IMAGES * shares + counts) / (_PRIOR_IMAGES + total)

@@ -14,7 +14,7 @@ _THUMBNAIL_SIDE = 8
 _SAME_PICTURE, _STILL = 0.85, 0.95  # correlations of thumbnails: the shot goes on; and the camera has not moved
 _SAME_LOOK, _OTHER_LOOK = 0.3, 0.7  # between signatures: the root mean square, in usual deviations
 _MIN_FRAMES = 4  # of the same look, that show it to be a video
-_LASTING = 3  # frames of another look, so that a flash is no shift
+_MIN_CHANGED_FRAMES = 3  # of another look, so that a flash is no shift
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,9 @@ class Shot:
 
     def followed(self, images: Tensor, signatures: Tensor) -> tuple["Shot", list[tuple[int, Tensor]]]:
         """The shot after `images`. Also each frame at which a change has lasted, with the signature before it."""
-        thumbnails, deviations = (
-            thumbnails_of(images, _THUMBNAIL_SIDE),
-            usual_deviations(signatures.shape[1], images.device),
-        )
-        if not self.frames > 1 and len(images) > 1 and (thumbnails[1:] * thumbnails[:-1]).sum(1).max() < _STILL:
+        thumbnails = thumbnails_of(images, _THUMBNAIL_SIDE)
+        deviations = usual_deviations(signatures.shape[1], images.device)
+        if self.frames <= 1 and len(images) > 1 and (thumbnails[1:] * thumbnails[:-1]).sum(1).max() < _STILL:
             return Shot(thumbnails[-1], signatures[-1], 1, 0), []  # no video
         shot, changes = self, []
         for index, (thumbnail, signature) in enumerate(zip(thumbnails, signatures, strict=True)):
@@ -43,11 +41,11 @@ class Shot:
             # The last feature, for JPEG's blocks, jumps whenever an edge in the picture crosses their grid.
             distance = float(((signature - shot.signature) / deviations)[:-1].square().mean().sqrt())
             if distance > _OTHER_LOOK and shot.frames >= _MIN_FRAMES:
-                if shot.changed + 1 < _LASTING:
+                if shot.changed + 1 < _MIN_CHANGED_FRAMES:
                     shot = Shot(shot.thumbnail, shot.signature, shot.frames, shot.changed + 1)
                 else:
                     changes.append((index, shot.signature))
-                    shot = Shot(thumbnail, signature, _LASTING, 0)
+                    shot = Shot(thumbnail, signature, _MIN_CHANGED_FRAMES, 0)
             elif correlation > _STILL:
                 shot = Shot(shot.thumbnail, shot.signature, shot.frames + (distance < _SAME_LOOK), 0)
             else:

@@ -8,7 +8,7 @@ from torch import Tensor
 from plugin_vdp._plus.prompt.spectrum import band_means, bands, dct, frequencies
 
 _CHUNK = 2**20  # values at once
-_BLOCK = 8  # pixels
+JPEG_BLOCK = 8  # pixels
 
 
 def signatures_of(images: Tensor) -> Tensor:
@@ -63,6 +63,6 @@ def _blockiness(images: Tensor) -> Tensor:
     grey, jumps = reduce(torch.add, images.unbind(1)) / images.shape[1], []  # ONNX Runtime's mean is slower
     for profile in (grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)):
         strength = (profile + 1e-3).log()
-        jumps.append((2 * strength[:, 1:-1] - strength[:, :-2] - strength[:, 2:])[:, _BLOCK - 2 :: _BLOCK])
+        jumps.append((2 * strength[:, 1:-1] - strength[:, :-2] - strength[:, 2:])[:, JPEG_BLOCK - 2 :: JPEG_BLOCK])
     between = torch.cat(jumps, dim=1)
     return between.sum(1, keepdim=True) / max(between.shape[1], 1)
