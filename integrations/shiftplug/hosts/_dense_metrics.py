@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from shiftplug._adaptation.evaluation.metrics.boxes import coco_metric
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations import IGNORED
 from shiftplug._models.tasks.choice import SEGMENTATION
@@ -37,10 +38,7 @@ class BoxMetric:
     def __init__(self, found: Any) -> None:
         if not find_spec("faster_coco_eval"):
             raise ShiftplugError('scoring detection needs faster_coco_eval; pip install "shiftplug[metrics]"')
-        from torchmetrics.detection import MeanAveragePrecision
-
-        self.metric = MeanAveragePrecision(backend="faster_coco_eval").to(found[0]["boxes"].device)
-        self.metric.warn_on_many_detections = False
+        self.metric = coco_metric().to(found[0]["boxes"].device)
 
     def update(self, found: Any, targets: Any) -> None:
         if not all(isinstance(each, dict) and {"boxes", "labels"} <= each.keys() for each in targets):

@@ -58,18 +58,24 @@ class BoxScoring(Scoring):
         return str([*map(int, target["size"]), *(target[key].tolist() for key in _TRUTH)]).encode()
 
 
-def _evaluate(tallies: Sequence[Tally], *, by_class: bool) -> dict[str, Tensor]:
+def coco_metric(**settings: Any) -> Any:
+    """The `MeanAveragePrecision` of torchmetrics, with COCO's thresholds and any further `settings`."""
     from torchmetrics.detection import MeanAveragePrecision
 
     metric = MeanAveragePrecision(
-        # COCO's own. torchmetrics' defaults are float32, where a recall of exactly 0.1 falls short of its threshold.
+        # COCO's own. torchmetrics' defaults are float32, where a recall of exactly 0.6 falls short of its threshold.
         iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
         rec_thresholds=np.linspace(0, 1, 101).tolist(),
-        extended_summary=by_class,
         backend="faster_coco_eval",
-        sync_on_compute=False,  # a host's other processes have their own streams
+        **settings,
     )
     metric.warn_on_many_detections = False
+    return metric
+
+
+def _evaluate(tallies: Sequence[Tally], *, by_class: bool) -> dict[str, Tensor]:
+    # No synchronising: a host's other processes have their own streams.
+    metric = coco_metric(extended_summary=by_class, sync_on_compute=False)
     # Boxes of a class that no frame has count toward nothing, and most of a detector's unsure boxes are such.
     present = {label for _, truth in tallies for label in truth["labels"]}
     metric.update([_tensors(found, present) for found, _ in tallies], [_tensors(own, present) for _, own in tallies])
