@@ -19,8 +19,8 @@ FRAMES = 3  # for masks and boxes, whose images are large
 _TOLERANCE = 1e-3
 _USUAL_LOGIT = 10  # larger ones round in proportion
 _DEPLOYED_TOLERANCE = 0.05  # of the largest answer: in int8 or float16, the last bit of a pixel can move it by a step
-_PIXELS, _DEPLOYED_PIXELS = 0.001, 0.02  # the share that may change class, as those on an edge do
-_BOXES = 0.01  # of a score, and of the frame's longer side
+_PIXEL_TOLERANCE, _DEPLOYED_PIXEL_TOLERANCE = 0.001, 0.02  # the share that may change class, as those on an edge do
+_BOX_TOLERANCE = 0.01  # of a score, and of the frame's longer side
 
 
 def generated_images(shape: tuple[int, ...], count: int = IMAGES) -> Tensor:
@@ -66,7 +66,8 @@ def mask_difference(run: Callable[[Tensor], Tensor], module: nn.Module, images: 
         mean = float(_differences(found, expected).mean())
         _at_most(_allowed(module, expected), mean, f"scores differ from the frozen module's by {mean:.2g} on average")
         shares.append(float((_mask(found, ending) != _mask(expected, ending)).float().mean((1, 2)).max()))
-    allowed = max(_DEPLOYED_PIXELS if opaque_format(module) else _PIXELS, 1.5 / expected[0, 0].numel())  # one may tie
+    tolerance = _DEPLOYED_PIXEL_TOLERANCE if opaque_format(module) else _PIXEL_TOLERANCE
+    allowed = max(tolerance, 1.5 / expected[0, 0].numel())  # one pixel may tie
     return _at_most(allowed, max(shares), f"masks differ from the frozen module's in {max(shares):.2%} of the pixels")
 
 
@@ -84,13 +85,13 @@ def box_difference(run: Callable[[Tensor], Any], module: nn.Module, images: Tens
             torch.cat([each["boxes"][0] / max(image.shape[2:]), each["scores"][0, :, None]], dim=1).float()
             for each in (found, expected)
         )
-        apart = (ours[:, None] - theirs).abs().amax(2)
-        apart = apart.masked_fill(expected["labels"][0, :, None] != found["labels"][0], 1)
-        nearest = torch.cat([apart, apart.new_ones(len(ours), 1)], dim=1).amin(1)
+        pairwise = (ours[:, None] - theirs).abs().amax(2)
+        pairwise = pairwise.masked_fill(expected["labels"][0, :, None] != found["labels"][0], 1)
+        nearest = torch.cat([pairwise, pairwise.new_ones(len(ours), 1)], dim=1).amin(1)
         distances.append(nearest[ours[:, 4].argsort(descending=True)[: (len(ours) + 1) // 2]])
         distances.append(torch.tensor([float(len(theirs) != len(ours))]))
     difference = float(torch.cat(distances).max())
-    return _at_most(_BOXES, difference, f"boxes differ from the frozen module's by {difference:.2g}")
+    return _at_most(_BOX_TOLERANCE, difference, f"boxes differ from the frozen module's by {difference:.2g}")
 
 
 def _differences(found: Tensor, expected: Tensor) -> Tensor:

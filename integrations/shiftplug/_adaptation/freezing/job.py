@@ -2,9 +2,10 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
@@ -52,6 +53,20 @@ class Written:
     difference: float  # from the frozen module
 
 
+@dataclass(frozen=True)
+class _Export:
+    """What a file holds, and how it is checked. The task decides both."""
+
+    module: nn.Module
+    output: str  # "logits", "probabilities", "boxes" or "prompted"
+    difference: Callable[[Callable[[Tensor], Any], nn.Module, Tensor], float]  # one of those in `check`
+    batch: int | None = None  # None if it is free
+    keys: Sequence[str] = ()  # of the answer, if it is a dict
+
+    def output_shapes(self, answer: Any) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(each.shape[1:]) for name, each in (answer if self.keys else {self.output: answer}).items()}
+
+
 def write_frozen(
     method: Method,
     out: Path,
@@ -65,47 +80,42 @@ def write_frozen(
     """For images of `size`, or else of the size that the method met. It is checked on some of `data`, if given."""
     suffix, frozen = out.suffix.lower(), method.freeze(domain=domain, prompt_only=prompt_only)
     check_exportable(frozen, suffix)
-    shape, known = _shape(method, size), method.model.task
-    found = (
-        None
-        if known and method.model.output_form
-        else method.model.find_task_and_form(method.model.blank_images(shape))
-    )
-    task, form = found or (known or CLASSIFICATION, method.model.output_form or OutputForm())
-    gives_boxes = task == DETECTION and not prompt_only
-    if gives_boxes:
-        check_exportable_detector(frozen)
-        frozen = OneFrameDetector(frozen)
+    shape = _shape(method, size)
+    task, form = _task_and_form(method.model, shape)
+    export = _Export(frozen, "prompted", check.largest_difference) if prompt_only else _with_model(frozen, task, form)
     images = _images(method, shape, data, task)
-    example = images[: 1 if gives_boxes else 2]
+    example = images[: export.batch or 2]  # two leave the batch size free
     with torch.no_grad():
-        answers = frozen(example)
+        answer = export.module(example)
 
-    output = (
-        "prompted"
-        if prompt_only
-        else "boxes"
-        if gives_boxes
-        else "logits"
-        if form.ending == "logits"
-        else "probabilities"
-    )
-    metadata = _metadata(method, shape, task) | {"output": output, "domain": domain}
+    metadata = _metadata(method, shape, task) | {"output": export.output, "domain": domain}
     if not method.batches:
         note("The state has met no images, so nothing that was learned is in the file")
     note("Exporting and checking; this can take a minute or two")
-    with _exporting(suffix, output):
-        content = _content(frozen, example, suffix, output, json_safe(metadata))
-        run = check.runner(content, suffix)
-        if gives_boxes:
-            difference = check.box_difference(run, frozen, images)
-        elif task == SEGMENTATION and not prompt_only:
-            difference = check.mask_difference(run, frozen, images, form.ending)
-        else:
-            difference = check.largest_difference(run, frozen, images)
+    with _exporting(suffix, export.output):
+        content = _content(export, example, suffix, json_safe(metadata))
+        difference = export.difference(check.runner(content, suffix), export.module, images)
     write_atomically(out, content)
-    shapes = {name: tuple(each.shape[1:]) for name, each in (answers if gives_boxes else {output: answers}).items()}
-    return Written(shape, 1 if gives_boxes else None, shapes, len(content), difference)
+    return Written(shape, export.batch, export.output_shapes(answer), len(content), difference)
+
+
+def _task_and_form(model: Classifier, shape: tuple[int, ...]) -> tuple[Task, OutputForm]:
+    """If the model does not know both yet, it is run on blank images."""
+    task, form = model.task, model.output_form
+    if task and form:
+        return task, form
+    found = model.find_task_and_form(model.blank_images(shape))
+    return found or (task or CLASSIFICATION, model.output_form or OutputForm())
+
+
+def _with_model(frozen: nn.Module, task: Task, form: OutputForm) -> _Export:
+    if task == DETECTION:
+        check_exportable_detector(frozen)
+        return _Export(OneFrameDetector(frozen), "boxes", check.box_difference, batch=1, keys=BOX_OUTPUTS)
+    output = "logits" if form.ending == "logits" else "probabilities"
+    if task == SEGMENTATION:
+        return _Export(frozen, output, partial(check.mask_difference, ending=form.ending))
+    return _Export(frozen, output, check.largest_difference)
 
 
 def _shape(method: Method, size: tuple[int, int] | None) -> tuple[int, ...]:
@@ -147,11 +157,11 @@ def _metadata(method: Method, shape: tuple[int, ...], task: Task) -> dict[str, A
     }
 
 
-def _content(frozen: nn.Module, example: Tensor, suffix: str, output: str, metadata: dict[str, Any]) -> bytes:
+def _content(export: _Export, example: Tensor, suffix: str, metadata: dict[str, Any]) -> bytes:
     if suffix != ".onnx":
-        return as_pt2(frozen, example, metadata)
+        return as_pt2(export.module, example, metadata)
     texts = {key: each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()}
-    return as_onnx(frozen, example, BOX_OUTPUTS if output == "boxes" else [output], texts)
+    return as_onnx(export.module, example, export.keys or [export.output], texts)
 
 
 @contextmanager
