@@ -27,7 +27,7 @@ from shiftplug._reports.error_plots import save_stream_picture
 from shiftplug._reports.own_files import free_path, shows
 from shiftplug._reports.results import Report, Score
 
-# These and the providers are chosen with their owner, so that another plugin's use of a name cannot stop the demo.
+# Methods and providers are asked for as `shiftplug:NAME`, so another plugin with the same name cannot stop the demo.
 METHODS = ("source", "norm", "vdp", "vdp-plus")
 
 _TRAINING_IMAGES = 1197  # of 1,797

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shiftplug._data.image_set import ImageSet
 
-_244 = 244 / 224  # ImageNet-C's elastic lengths are shares of 244 pixels, on images of 224
+_ELASTIC_UNIT = 244 / 224  # ImageNet-C's elastic lengths are shares of 244 pixels, on images of 224
 
 CONSTANTS: dict[str, dict[str, Sequence[float | tuple[float, ...]]]] = {
     "gaussian_noise": {"cifar": [0.04, 0.06, 0.08, 0.09, 0.10], "imagenet": [0.08, 0.12, 0.18, 0.26, 0.38]},
@@ -67,11 +67,11 @@ CONSTANTS: dict[str, dict[str, Sequence[float | tuple[float, ...]]]] = {
             (1, 0.1, 0.03, 0.03),
         ],
         "imagenet": [
-            (_244, 2, 0.7, 0.1),
-            (_244, 2, 0.08, 0.2),
-            (_244, 0.05, 0.01, 0.02),
-            (_244, 0.07, 0.01, 0.02),
-            (_244, 0.12, 0.01, 0.02),
+            (_ELASTIC_UNIT, 2, 0.7, 0.1),
+            (_ELASTIC_UNIT, 2, 0.08, 0.2),
+            (_ELASTIC_UNIT, 0.05, 0.01, 0.02),
+            (_ELASTIC_UNIT, 0.07, 0.01, 0.02),
+            (_ELASTIC_UNIT, 0.12, 0.01, 0.02),
         ],
     },
     "pixelate": {"cifar": [0.95, 0.9, 0.85, 0.75, 0.65], "imagenet": [0.6, 0.5, 0.4, 0.3, 0.25]},

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from torch import Tensor
-
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
 
 Row = TypedDict(
@@ -20,22 +18,11 @@ Row = TypedDict(
     },
 )
 
-
-class MaskRow(TypedDict):
-    file: str | None
-    frame: int
-    mask: Tensor
-    mask_file: str | None
-    confidence: float
-    changed: float
-    domain: int | None
-
-
-_OF_A_BOX = ("label", "class", "confidence", "x1", "y1", "x2", "y2")
+_BOX_COLUMNS = ("label", "class", "confidence", "x1", "y1", "x2", "y2")
 COLUMNS = {
     CLASSIFICATION.name: tuple(Row.__annotations__),
-    SEGMENTATION.name: tuple(key for key in MaskRow.__annotations__ if key != "mask"),
-    DETECTION.name: ("file", "frame", *_OF_A_BOX, "changed", "domain"),
+    SEGMENTATION.name: ("file", "frame", "mask_file", "confidence", "changed", "domain"),
+    DETECTION.name: ("file", "frame", *_BOX_COLUMNS, "changed", "domain"),
 }
 
 
@@ -46,5 +33,5 @@ def flat_rows(row: Mapping[str, Any], task: str) -> list[dict[str, Any]]:
         found = zip(row["labels"].tolist(), row["classes"], row["scores"].tolist(), row["boxes"].tolist(), strict=True)
         for label, name, score, corners in found:
             cells = label, name, round(score, 4), *(round(corner, 2) for corner in corners)
-            boxes.append(dict(zip(_OF_A_BOX, cells, strict=True)))
+            boxes.append(dict(zip(_BOX_COLUMNS, cells, strict=True)))
     return [{key: box.get(key, row.get(key)) for key in COLUMNS[task]} for box in boxes or [{}]]

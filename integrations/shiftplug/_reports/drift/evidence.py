@@ -17,7 +17,7 @@ RELIABILITY = (
     "The other 28 got no clear sign: adapting helped in 16 of those, and did harm in 12, once by 45 points of error."
 )
 
-_MIN_FRAMES, _MIN_SHOTS = 64, 8  # fewer were not measured: the least were 96 frames, and 16 scenes
+_MIN_FRAMES, _MIN_SHOTS = 64, 8  # the benchmark's shortest streams have 96 frames, and 16 scenes
 _FEW_CHANGED = 0.01
 
 

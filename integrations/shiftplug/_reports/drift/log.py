@@ -19,7 +19,7 @@ from shiftplug._reports.drift.timeline import FrameTimes, Timeline
 MAX_PARTS = 40  # on the page: the first, and the latest
 
 _MAX_PENDING = 1024  # frames; a shift can be placed this far back
-_FADE = 3 * MIN_FRAMES  # a change that goes on within this many frames is still the same shift
+_FADE_FRAMES = 3 * MIN_FRAMES  # a change that goes on within this many frames is still the same shift
 _PICTURE_SIDE = 224
 _WORDED_ERRORS = 3.0  # between different scenes, a measure is worded if it moved by this many standard errors
 
@@ -138,7 +138,7 @@ class DriftLog:
             return
         self._settle(shift.row)
         part, first = self.parts[-1], self.pending[0].place
-        if part.shift and part.totals.frames < _FADE and _goes_on(part.shift, shift):
+        if part.shift and part.totals.frames < _FADE_FRAMES and _goes_on(part.shift, shift):
             part.shift, part.totals = Shift(0, part.shift.before, shift.after, part.shift.within_shot), Totals()
             return
         self.shifts += 1

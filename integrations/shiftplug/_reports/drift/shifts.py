@@ -17,10 +17,11 @@ MIN_FRAMES = 16  # that a change must last
 _SAME_SHOT = 0.7  # the least correlation between the thumbnails of one frame and the next
 _ROW_MEANS = 0.7  # how much of them is removed: a bright sky makes any two photographs alike
 _FLAT = 1e-3  # a thumbnail with less contrast than this is like any other such one
-_STANDARD_ERRORS, _OF_ONE_SHOT = 4.0, 3.0  # a change needs the first; and the second more, since odd scenes are common
-_REACH = 3.5  # usual deviations that one scene counts for at most: photographs have heavy tails
-_LASTING = 250  # frames
-_BLANK = math.log(25)  # in brightness, as under a lens cap
+_STANDARD_ERRORS = 4.0  # that a change needs
+_EXTRA_ERRORS = 3.0  # on top of those, divided by the number of shots: odd scenes are common
+_CLIP_DEVIATIONS = 3.5  # usual deviations that one scene counts for at most: photographs have heavy tails
+_MIN_ODD_SCENE_FRAMES = 250  # that a change must last if it is one odd scene
+_BLANK_CHANGE = math.log(25)  # in brightness, as under a lens cap
 
 Rows = NDArray[np.float64]
 
@@ -105,12 +106,14 @@ def _within_shot(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift 
 def _across_shots(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
     """Otherwise it must be more than a change of subject could explain. One odd scene must last, or be blank."""
     centre = earlier.mean if earlier.frames > len(rows) // 2 else np.median(rows[: len(rows) // 2 + 1], axis=0)
-    reach = _REACH * np.array(USUAL_DEVIATIONS)
+    reach = _CLIP_DEVIATIONS * np.array(USUAL_DEVIATIONS)
     if found := _significant_split(earlier, rows.clip(centre - reach, centre + reach), cuts):
         before = earlier.plus(rows[: found.row], cuts[: found.row]).mean
         return Shift(found.row, before.tolist(), rows[found.row :].mean(0).tolist(), within_shot=False)
     found = _significant_split(earlier, rows, cuts)
-    if found and (len(rows) - found.row >= _LASTING or abs(found.after[0] - found.before[0]) > _BLANK):
+    if found and (
+        len(rows) - found.row >= _MIN_ODD_SCENE_FRAMES or abs(found.after[0] - found.before[0]) > _BLANK_CHANGE
+    ):
         return found
     return None
 
@@ -120,7 +123,7 @@ def _significant_split(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> 
         return None
     before = earlier.plus(rows[: found.row], cuts[: found.row])
     after = Totals().plus(rows[found.row :], cuts[found.row :])
-    needed = _STANDARD_ERRORS + _OF_ONE_SHOT / min(before.shots, after.shots)
+    needed = _STANDARD_ERRORS + _EXTRA_ERRORS / min(before.shots, after.shots)
     moved = (np.abs(after.mean - before.mean) >= LEAST_CHANGES) & (before.standard_errors_to(after) > needed)
     if not moved.any():
         return None
