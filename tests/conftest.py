@@ -87,7 +87,7 @@ def reference():
         if root and (path := Path(root).expanduser() / part).exists():
             return path
         stop = pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip
-        stop(f"needs {part} of the reference data in $SHIFTPLUG_TEST_DATA; see docs/development.md")
+        stop(f"needs {part} of the reference data in $SHIFTPLUG_TEST_DATA; see docs/results/data-sets.md")
 
     return find
 

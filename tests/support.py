@@ -23,6 +23,7 @@ from shiftplug.toolkit import seeded
 
 TESTS = Path(__file__).parent
 ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 
 # With those of the example plugin, for tests that have its fixture
 METHODS = [entry.name for entry in registry().entries if entry.kind == "method"] + ["tint"]
@@ -121,13 +122,13 @@ def host(name):
     if find_spec(name) is None:
         if os.environ.get("SHIFTPLUG_REQUIRE_HOSTS"):
             pytest.fail(f"needs {name}")
-        pytest.skip(f"needs the host {name}; see docs/development.md", allow_module_level=True)
+        pytest.skip(f"needs the host {name}; see docs/project/development.md", allow_module_level=True)
     return importlib.import_module(f"shiftplug.hosts.{name}")
 
 
 def snippets(page, heading, language="python"):
     """The code in a section of the manual."""
-    section = (ROOT / "docs" / page).read_text().partition(f"# {heading}\n")[2]
+    section = PAGES[page].read_text().partition(f"# {heading}\n")[2]
     return re.findall(rf"```{language}\n(.*?)```", section.partition("\n## ")[0], re.DOTALL)
 
 

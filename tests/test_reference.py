@@ -4,11 +4,13 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
 
+import cifar_streams
 import plain_dc
 import shiftplug
 from plugin_dc._published.matching import Pair, image_gradients
@@ -19,8 +21,7 @@ from support import ROOT
 @pytest.fixture(scope="module")
 def resnet20(reference):
     checkpoint = reference("weights/cifar10_resnet20.th")
-    shared = Path(os.environ.get("SHIFTPLUG_SHARED", ROOT.parent / "shared"))
-    spec = f"{reference(shared.resolve() / 'cifar_resnet.py')}:resnet20"
+    spec = f"{ROOT}/benchmarks/resnet20.py:ResNet20"
     return shiftplug.load_model(spec, checkpoint=checkpoint, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
@@ -44,6 +45,15 @@ def test_the_stream_errors(chosen, limit, source, norm, tent, levels, resnet20, 
     assert error["vdp-plus"] <= 20
     # Not by standing still: the teacher adds some grey levels to the image.
     assert sum(methods["vdp"].teacher.parameters()).square().mean().sqrt() > levels / 255
+
+
+def test_the_benchmarks_script_makes_the_reference_streams(reference):
+    test = np.load(reference("cifar10/test.npz"))
+    for folder, make in (("stream", cifar_streams.stream), ("video", cifar_streams.video)):
+        for number, (name, images, labels) in enumerate(make(test["images"], test["labels"], 0), start=1):
+            saved = np.load(reference(f"{folder}/{number}_{name}.npz"))
+            assert np.array_equal(images, saved["images"]), name
+            assert np.array_equal(labels, saved["labels"])
 
 
 def test_vdp_plus_spares_clean_images_and_bears_runs_of_one_class(resnet20, reference):

@@ -1,1 +1,1 @@
-"""`vdp-plus`, which is ours and not the paper's. docs/vdp-plus.md explains it. This file imports no torch."""
+"""`vdp-plus`, which is ours and not the paper's. docs/methods/vdp-plus.md explains it. This file imports no torch."""

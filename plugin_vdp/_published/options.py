@@ -1,4 +1,4 @@
-"""The options of `vdp`. docs/vdp.md gives the reason for each default. Imports no torch."""
+"""The options of `vdp`. docs/methods/vdp.md gives the reason for each default. Imports no torch."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 @pytest.fixture
 def repo():
     if "SHIFTPLUG_TTA_REPO" not in os.environ:
-        pytest.skip("needs a checkout in $SHIFTPLUG_TTA_REPO; see docs/development.md")
+        pytest.skip("needs a checkout in $SHIFTPLUG_TTA_REPO; see docs/project/development.md")
     return Path(os.environ["SHIFTPLUG_TTA_REPO"]).resolve()
 
 

@@ -1,4 +1,4 @@
-"""The plain records of a comparison. They are saved as JSON, and docs/formats.md explains each key."""
+"""The plain records of a comparison. They are saved as JSON, and docs/reference/formats.md explains each key."""
 
 from typing import TypedDict
 

@@ -1,0 +1,97 @@
+site_name: shiftplug
+strict: true
+use_directory_urls: false # so that site/index.html works as a plain file
+exclude_docs: _site/
+hooks: [docs/_site/generate.py]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, toc: { permalink: true }]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., integrations]
+          options:
+            extensions: [docs/_site/examples.py]
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_options: { warn_unknown_params: false } # a dataclass's fields may be inherited
+
+nav:
+  - index.md
+  - Walkthroughs:
+      - walkthroughs/camera.md
+      - walkthroughs/choose-a-method.md
+      - walkthroughs/write-a-method.md
+      - walkthroughs/condense-photographs.md
+      - walkthroughs/condense-from-scratch.md
+  - Adaptation:
+      - adaptation/evaluate.md
+      - adaptation/benchmark.md
+      - adaptation/predict.md
+      - adaptation/freeze.md
+      - adaptation/segmentation-detection.md
+  - Methods:
+      - methods/all-methods.md
+      - methods/source.md
+      - methods/norm.md
+      - methods/tent.md
+      - methods/pseudo-label.md
+      - methods/eata.md
+      - methods/rdumb.md
+      - methods/sar.md
+      - methods/deyo.md
+      - methods/roid.md
+      - methods/cotta.md
+      - methods/rotta.md
+      - methods/lame.md
+      - methods/neo.md
+      - methods/vptta.md
+      - methods/vdp.md
+      - methods/vdp-plus.md
+  - Condensation:
+      - condensation/condense.md
+      - condensation/score.md
+      - condensation/compare.md
+  - Ways to condense:
+      - providers/real-images.md
+      - providers/dc.md
+      - providers/dsa.md
+      - providers/dc-fast.md
+      - providers/dc-plus.md
+      - providers/dc-pretrained.md
+  - Results:
+      - results/data-sets.md
+      - results/adaptation.md
+      - results/condensation.md
+  - Reference:
+      - reference/models.md
+      - reference/inputs.md
+      - reference/commands.md
+      - reference/python.md
+      - reference/hosts.md
+      - reference/plugins.md
+      - reference/api.md
+      - reference/formats.md
+  - The project:
+      - project/upgrading.md
+      - project/hardware.md
+      - project/architecture.md
+      - project/development.md
