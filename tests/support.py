@@ -100,6 +100,16 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def entropy(logits):
+    return torch.distributions.Categorical(logits=logits).entropy()
+
+
 def random_state():
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
     numpy = np.random.get_state()

@@ -20,6 +20,12 @@ from support import METHODS, Net, assert_same, batches, drifting, scenes, toy_da
 pytestmark = pytest.mark.filterwarnings("ignore:the test images are those")
 
 BRIEFLY = {"dc-fast": "-o iterations=1", "dc": "-o iterations=1 -o outer=2 -o inner=1"}
+UNGUARDED = {  # an untrained network is sure of no image, and nothing can help it
+    **{name: {"entropy_margin": 1} for name in ("eata", "rdumb", "sar")},
+    "deyo": {"entropy_margin": 1, "plpd": -1},
+    "rotta": {"update_every": 16},
+    "vdp-plus": {"without": "guard"},
+}
 
 
 def condensed(run, data, provider, flags):
@@ -49,8 +55,7 @@ def test_a_method_adapts_or_refuses_and_never_drops_out(name, norm):
     network[5].register_forward_hook(lambda layer, given, made: assert_same(made, given[0]))
     stream = [0.3 * scenes(16, seed=seed)[0] for seed in range(4)]
     try:
-        unguarded = {"without": "guard"} if name == "vdp-plus" else {}  # nothing can help an untrained network
-        method = shiftplug.adapt(name, network, **unguarded)
+        method = shiftplug.adapt(name, network, **UNGUARDED.get(name, {}))
     except shiftplug.ShiftplugError:
         assert not isinstance(network[1], nn.BatchNorm2d)
     else:

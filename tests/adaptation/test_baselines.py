@@ -11,7 +11,7 @@ from torch import nn
 from shiftplug import ShiftplugError, adapt
 from shiftplug._adaptation.baselines.gradient_method import cross_entropy, symmetric_cross_entropy
 from shiftplug._adaptation.baselines.roid import soft_likelihood_ratio
-from support import Net, assert_same, batches, snapshot
+from support import Net, assert_same, batches, descend, entropy, snapshot
 
 LEARNERS = ["pseudo-label", "tent", "cotta", "roid"]
 
@@ -30,16 +30,6 @@ def on_batch_statistics(model):
 
 def affine(model):
     return [*model[1].parameters(), *model[7].parameters()]
-
-
-def descend(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-
-def entropy(logits):
-    return torch.distributions.Categorical(logits=logits).entropy()
 
 
 def test_the_losses_by_hand():

@@ -15,7 +15,7 @@ from shiftplug._adaptation.baselines.rotta import robust_batch_norm
 from shiftplug._adaptation.baselines.selective.deyo import shuffled_patches
 from shiftplug._adaptation.baselines.selective.selective_method import lower_norm_parameters
 from shiftplug.toolkit import norm_parameters
-from support import Net, assert_same, drifting, scenes, snapshot
+from support import Net, assert_same, descend, drifting, entropy, scenes, snapshot
 
 HIGHEST = math.log(6)
 
@@ -33,16 +33,6 @@ def stream():
 def on_batch_statistics(model):
     own = copy.deepcopy(model).train()
     return own, norm_parameters(own)
-
-
-def descend(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-
-def entropy(logits):
-    return torch.distributions.Categorical(logits=logits).entropy()
 
 
 def close(actual, expected):

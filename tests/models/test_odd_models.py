@@ -40,7 +40,17 @@ def played(name, model, stream):
     return method, torch.cat([method(images) for images in stream])
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", ["lame", "neo"])
+def test_a_last_layer_of_one_output_serves_as_one_of_two_does(name, trained):
+    model, stream = trained
+    one, two = (nn.Sequential(*model[:-1], nn.Linear(12, outputs)).requires_grad_(False) for outputs in (1, 2))
+    for own, other in zip(one[-1].parameters(), two[-1].parameters(), strict=True):
+        other.copy_(torch.cat([0 * own, own]))
+    expected = played(name, two, stream)[1].diff()
+    torch.testing.assert_close(played(name, one, stream)[1], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if name != "lame"])  # it needs a last linear layer
 def test_one_logit_adapts_as_the_two_classes_and_stays_one_logit(name, trained):
     model, stream = trained
     two = played(name, Ending(model, lambda x: torch.stack([0 * x[:, 0], x[:, 0]], 1)), stream)[1]

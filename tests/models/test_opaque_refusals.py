@@ -9,7 +9,21 @@ from shiftplug._core.records import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
-METHODS = {"norm", "tent", "pseudo-label", "roid", "cotta", "vptta", "vdp", "eata", "rdumb", "sar", "deyo", "rotta", "lame"}
+METHODS = {
+    "norm",
+    "tent",
+    "pseudo-label",
+    "roid",
+    "cotta",
+    "vptta",
+    "vdp",
+    "eata",
+    "rdumb",
+    "sar",
+    "deyo",
+    "rotta",
+    "lame",
+}
 
 
 @pytest.mark.parametrize(

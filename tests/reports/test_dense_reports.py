@@ -85,7 +85,7 @@ def test_only_results_with_metrics_have_the_new_version():
     plain = asdict(shiftplug.evaluate(Recorder(), {"one": numbered([0, 1])}))
     old, new = (json.loads(results_json(evaluate=items)) for items in ([plain], [plain, asdict(REPORTS[0])]))
     assert (old["version"], new["version"], new["evaluate"][0]) == (1, 3, old["evaluate"][0])
-    assert list(old["evaluate"][0])[-2:] == ["block_errors", "versus_source"]
+    assert not old["evaluate"][0].keys() & {"task", "metrics"}
     assert [Report(**item).task for item in new["evaluate"]] == ["classification", "segmentation"]
     metrics = [row["metric"] for row in csv.DictReader(io.StringIO(as_csv(compare([Report(**plain), REPORTS[0]]))))]
     assert metrics[:2] == ["error", "mIoU"]

@@ -17,6 +17,7 @@ _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severit
 _UNSAID = (
     ("rounds", 1),
     ("keep_classes", None),
+    ("earlier_batches", 0),
     ("concentration", None),
     ("shuffle", None),
     ("shuffle_domains", None),
