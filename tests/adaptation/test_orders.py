@@ -99,13 +99,14 @@ def test_shuffled_domains_keep_their_own_errors(protocol):
 
 
 def test_seeds_that_could_not_differ_have_no_deviation(run):
-    command = f"evaluate --method source,norm {MODEL} --data toy.npz --batch-size 4 --seeds 3 --csv - --limit 11"
+    command = f"evaluate --method source,norm {MODEL} --data toy.npz --batch-size 4 --seeds 5 --csv -"
     _, out, errors = run(command)
     assert "mean sd" not in out
     assert "+/-" not in errors
     assert "--shuffle gives each another order" in errors
     _, out, errors = run(f"{command} --shuffle")
-    assert float([*csv.DictReader(io.StringIO(out))][1]["mean sd"]) > 0
+    source, norm = csv.DictReader(io.StringIO(out))
+    assert (source["mean sd"], float(norm["mean sd"]) > 0) == ("", True)  # only norm depends on the order
 
 
 def test_the_seeds_of_shuffled_domains_share_a_row(run):
