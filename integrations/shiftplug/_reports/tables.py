@@ -66,11 +66,20 @@ def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> lis
 
 
 def ranking_tables(ranking: Ranking, width: int = UNLIMITED) -> list[Table]:
-    tables = list(_folded(ranking.grid("+/-"), width))
+    grid = ranking.grid("+/-")
+    methods, *figures = grid.columns
+    tables = list(_folded(replace(grid, columns=[methods, *map(_lined_up, figures)]), width))
     _add_caption(tables[-1], ranking.title, ranking.legend, ranking.caption, width)
     if harms := [(name, harm.where) for name, harm in zip(ranking.methods, ranking.harms, strict=True) if harm.where]:
         tables.append(table("Where the worst harm is", ["method", "stream/domain"], harms, left=2))
     return tables
+
+
+def _lined_up(column: Sequence[str]) -> list[str]:
+    """Spaces stand in for a shorter deviation or mark, so that the digits of the means line up."""
+    name, *cells = column
+    tails = [len(cell.lstrip("+-0123456789.")) for cell in cells]
+    return [name, *(cell + " " * (max(tails) - tail) for cell, tail in zip(cells, tails, strict=True))]
 
 
 def _add_caption(made: Table, title: str, legend: str, caption: str, width: int) -> None:
