@@ -158,13 +158,27 @@ def test_a_segmenter_is_ranked_by_its_own_metric(run):
         ("--concentration 0", "concentration must be"),
         ("--seeds 999", "more than 10,000 cells"),
         ("--out toy.npz", "cannot write"),
-        ("--clean . --out results", "would lie within the data"),
+        ("--clean . --out results", "lies in the data"),
         ("--clean missing", "missing"),
     ],
 )
 def test_bad_input_is_refused_before_any_cell(flags, cause, run, played):
     status, _, errors = run(f"{SHORT} {flags}")
     assert (status, cause in errors.splitlines()[-1], played, OUT.exists()) == (1, True, [], False)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("table.tex", "My own table"), ("results.json", '{"format": "shiftplug.results"}')]
+)
+def test_another_file_in_the_folder_is_not_replaced(name, text, run, played):
+    Path(name).write_text(text)
+    status, _, errors = run(f"{SHORT} --out .")
+    assert (status, f"{name} is not from an earlier run" in errors, played, Path(name).read_text()) == (
+        1,
+        True,
+        [],
+        text,
+    )
 
 
 def test_processes_with_folders_of_their_own_share_the_cells(run, played):

@@ -4,16 +4,17 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
 
 SUBJECT_KEY = "shiftplug"  # in a PNG's text: what the picture shows
 
 _OWN_CONTENT = re.compile(
     rb'"format": ?"shiftplug\.|/Creator \(Matplotlib|<dc:title>Matplotlib|Software\0Matplotlib|'
-    rb"\A(method,|provider,data,|Online error \(|Test accuracy \(|% Needs \\usepackage)"
+    rb"\A(method,|provider,data,|Online (error|mIoU|mAP) \(|Test accuracy \(|% Needs \\usepackage)"
 )
 _SEARCHED = 2**24  # bytes
 
@@ -61,6 +62,19 @@ def check_replaceable(path: Path, data_folders: list[Path]) -> None:
     for folder in filter(target.is_relative_to, data_folders):
         if target.is_file() and not _looks_own(target):
             raise ShiftplugError(f"{path} is a file of the data in {folder}; choose another name, or delete it")
+
+
+def check_outside_data(out: PathLike | None, data: Iterable[PathLike | None]) -> None:
+    """Refuse a folder of outputs within the data, where the next run would take it for a class or a domain."""
+    for folder in (Path(each).expanduser().resolve() for each in data if each):
+        if out is not None and folder.is_dir() and Path(out).expanduser().resolve().is_relative_to(folder):
+            raise ShiftplugError(f"{out} lies in the data, where it would be read as a class; choose another")
+
+
+def check_own(path: Path, mark: bytes = b"") -> None:
+    """Refuse an output that the user did not name, if it would replace anything but one of ours that has `mark`."""
+    if (target := path.expanduser()).is_file() and not (_looks_own(target) and mark in target.read_bytes()):
+        raise ShiftplugError(f"{path} is not from an earlier run of this command; move it, or choose another folder")
 
 
 def check_apart_from_images(picture: Path, data_folders: list[Path]) -> None:

@@ -100,13 +100,5 @@ def check_outputs(
         claim(path)
 
 
-def check_apart_from_data(folders: Sequence[Path | None], data: Sequence[str | None]) -> None:
-    """Refuse a folder of outputs within the data, where the next run would take it for a class or a domain."""
-    for folder in filter(None, folders):
-        for own in filter(os.path.isdir, map(_resolved, filter(None, data))):
-            if _resolved(folder).is_relative_to(own):
-                raise ShiftplugError(f"{folder} would lie within the data in {own}; choose another folder")
-
-
 def _resolved(path: str | Path) -> Path:
     return Path(path).expanduser().resolve()

@@ -13,6 +13,7 @@ from shiftplug._core.files import write_atomically
 from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.exports import ranking_csv, ranking_latex, ranking_markdown
+from shiftplug._reports.own_files import check_outside_data, check_own
 from shiftplug._reports.ranking import rank
 from shiftplug._reports.tables import ranking_tables
 from shiftplug._reports.versus_source import with_versus_source
@@ -94,7 +95,11 @@ def benchmark(
     reading |= _data.mask_options(mask_map, ignore) | {"split": split}
     read = [*_model.files(model, checkpoint, classes), data, clean, video, labels, mask_map, class_map]
     arguments.check_outputs([out / name for name in (_RESULTS, *_TABLES)], inputs=read)
-    arguments.check_apart_from_data([out, predictions], [data, clean, video])
+    for folder in (out, predictions):
+        check_outside_data(folder, [data, clean, video])
+    check_own(out / _RESULTS, b'"benchmark": [')
+    for name in _TABLES:
+        check_own(out / name, b"harm rank")
 
     from shiftplug._adaptation.benchmark import streams as benchmark_streams
     from shiftplug._adaptation.benchmark.cells import Cells

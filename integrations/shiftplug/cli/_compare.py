@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from shiftplug._condensation.comparison.out_folder import check_apart_from_data
 from shiftplug._condensation.comparison.providers import DEFAULT_BACKBONE, provider_to_compare
 from shiftplug._condensation.scoring.pretrained.recipe import recipe_for
 from shiftplug._core.plugins.option_pairs import parse_options
 from shiftplug._core.text import printable
+from shiftplug._reports.own_files import check_outside_data
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _backbone, _data, _model
 from shiftplug.cli._output import console, note, progress_bar, show, write_results
@@ -67,7 +67,7 @@ def compare(
     models = [*_backbone.files(backbone, checkpoint), *_backbone.files(score_on, None)]
     arguments.check_outputs([json_file, plot], inputs=[data, labels, *models])
     if out is not None:
-        check_apart_from_data(out, [data])
+        check_outside_data(out, [data])
 
     from shiftplug._condensation.comparison.job import ComparisonJob, Settings
     from shiftplug._condensation.comparison.splits import train_and_test

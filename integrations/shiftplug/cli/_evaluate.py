@@ -11,6 +11,7 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.comparison import compare
+from shiftplug._reports.own_files import check_outside_data
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data, _model, _reports, _stream
 from shiftplug.cli._output import note, progress_bar
@@ -101,7 +102,7 @@ def evaluate(
     read = [*_model.files(model, checkpoint, classes), data, clean, labels, mask_map, class_map]
     arguments.check_outputs([*written, save_state], inputs=read)
     arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
-    arguments.check_apart_from_data([predictions], [data, clean])
+    check_outside_data(predictions, [data, clean])
 
     from shiftplug._adaptation.evaluation.class_subset import check_keep_classes
     from shiftplug._adaptation.evaluation.job import continuing_from, domain_loader, load_clean

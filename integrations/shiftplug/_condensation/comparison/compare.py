@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from shiftplug._condensation.comparison.job import ComparisonJob, Settings
-from shiftplug._condensation.comparison.out_folder import check_apart_from_data
 from shiftplug._condensation.comparison.providers import DEFAULT_BACKBONE, provider_to_compare
 from shiftplug._condensation.comparison.splits import train_and_test
 from shiftplug._condensation.scoring.pretrained.recipe import recipe_for
@@ -17,6 +16,7 @@ from shiftplug._core.runtime import Progress, no_progress
 from shiftplug._data.datasets import Data
 from shiftplug._data.preprocessing import Numbers, Size
 from shiftplug._models.backbones.load import BackboneSpec
+from shiftplug._reports.own_files import check_outside_data
 from shiftplug._reports.set_comparison.result import SetComparison
 
 
@@ -98,7 +98,7 @@ def compare(
         out=out,
     )
     if out is not None and isinstance(data, str | os.PathLike):
-        check_apart_from_data(out, [data])
+        check_outside_data(out, [data])
     job = ComparisonJob(*train_and_test(data, test, {"holdout": holdout}), settings)
     found = job.run(lambda _: nullcontext(no_progress), progress or no_progress)
     job.close()

@@ -13,7 +13,7 @@ from torch import Tensor
 from shiftplug._condensation.comparison import providers
 from shiftplug._condensation.comparison.kept_sets import KeptSets
 from shiftplug._condensation.comparison.makers import SetMaker
-from shiftplug._condensation.comparison.out_folder import check_apart_from_data, results_path
+from shiftplug._condensation.comparison.out_folder import results_path
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
 from shiftplug._condensation.scoring.pretrained.features import FeatureCache
 from shiftplug._condensation.scoring.pretrained.images import BackboneImages
@@ -28,6 +28,7 @@ from shiftplug._core.plugins.registry import Entry, registry
 from shiftplug._core.provenance import FULL_DATA
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.image_set import ImageSet
+from shiftplug._reports.own_files import check_outside_data
 from shiftplug._reports.paths import short_path
 from shiftplug._reports.results import Score, results_json
 from shiftplug._reports.run_cache import RunCache
@@ -76,7 +77,7 @@ class ComparisonJob:
             refuse_small_classes([train.classes[label] for label in present], counts, self.ipcs[-1])
         out = None if settings.out is None else Path(settings.out).expanduser()
         if out is not None:
-            check_apart_from_data(out, [train.origin["source"], test.origin["source"]])
+            check_outside_data(out, [train.origin["source"], test.origin["source"]])
         self.results = None if out is None else results_path(out)
 
         matched = backbones_on(settings.device, settings.backbone, settings.loading)

@@ -1,19 +1,12 @@
 """The folder in which a comparison leaves its sets and results."""
 
 import json
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.files import PathLike, check_writable
+from shiftplug._core.files import check_writable
 from shiftplug._reports.own_files import free_path
-
-
-def check_apart_from_data(out: PathLike, sources: Iterable[PathLike]) -> None:
-    for folder in (Path(source).expanduser().resolve() for source in sources):
-        if folder.is_dir() and Path(out).expanduser().resolve().is_relative_to(folder):
-            raise ShiftplugError(f"{out} lies in the data, where its pictures would be read as a class; choose another")
 
 
 def results_path(out: Path) -> Path:
