@@ -5,16 +5,19 @@ exclude_docs: _site/
 hooks: [docs/_site/generate.py]
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.footer]
+  name: readthedocs
+  highlightjs: false # it would be fetched from the internet
+extra_css: [style.css]
 
 validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
 
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, toc: { permalink: true }]
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
+  - tables
 
 plugins:
   - search

@@ -1,6 +1,6 @@
 """What each ingredient of `dc-fast` or `dc-plus` adds, on 3,000 held-out training images. No test image is read.
 
-python benchmarks/dc_ablation.py dc-plus $SHIFTPLUG_TEST_DATA/cifar10 --ipc 10 --arch convnet-narrow
+python benchmarks/dc_ablation.py dc-plus $D/cifar10 --ipc 10 --arch convnet-narrow
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Makes a `dc-fast` set with an earlier commit of this repository, and then with the working tree, and times both.
 
-python benchmarks/dc_fast.py $SHIFTPLUG_TEST_DATA/cifar10 --ipc 10 --beside 33397c6 --out fast-10.safetensors
+python benchmarks/dc_fast.py $D/cifar10 --ipc 10 --beside 33397c6 --out fast-10.safetensors
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The time and peak memory of `dc-pretrained` at ipc 1, on a folder of classes and on ten copies of each of its images.
 
-python benchmarks/dc_pretrained.py $SHIFTPLUG_TEST_DATA/imagewoof/train
+python benchmarks/dc_pretrained.py $D/imagewoof/train
 """
 
 import argparse

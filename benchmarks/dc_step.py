@@ -1,6 +1,6 @@
 """Times `dc`'s outer step beside the plain loop's, turn by turn in one process.
 
-python benchmarks/dc_step.py $SHIFTPLUG_TEST_DATA/cifar10 --ipc 10 -o compile=true
+python benchmarks/dc_step.py $D/cifar10 --ipc 10 -o compile=true
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A small BatchNorm network for Fashion-MNIST. Run as a script, this trains it on the first 50,000 training images.
 
-python benchmarks/fashion_net.py $SHIFTPLUG_TEST_DATA $SHIFTPLUG_TEST_DATA/weights/fashion_net.safetensors
+python benchmarks/fashion_net.py $D $D/weights/fashion_net.safetensors
 """
 
 import argparse

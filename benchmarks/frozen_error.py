@@ -1,6 +1,6 @@
 """The error of frozen methods beside that of the live ones, on images that neither had met.
 
-python benchmarks/frozen_error.py --model SPEC --checkpoint F --mean M --std S --data $SHIFTPLUG_TEST_DATA/stream
+python benchmarks/frozen_error.py --model SPEC --checkpoint F --mean M --std S --data $D/stream
 
 A method adapts to the first images of each domain in turn. The live error is that of `predict` on the next ones.
 A method with domains is frozen once, at the end; any other is frozen after each domain.

@@ -1,6 +1,6 @@
 """What a frozen prompt adds to the time of ResNet-18 at 224 pixels, in ONNX Runtime on one core.
 
-python benchmarks/frozen_prompt.py --photos $SHIFTPLUG_TEST_DATA/photos
+python benchmarks/frozen_prompt.py --photos $D/photos
 
 Each prompt is that of one domain among several in a file, so routing is included. The file takes turns with the plain
 model, and the clock is the process's CPU time.

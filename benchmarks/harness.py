@@ -1,6 +1,6 @@
 """What `evaluate` costs beyond the method: its time over a bare loop, and its memory as domains are added.
 
-python benchmarks/harness.py --model SPEC --checkpoint F --mean M --std S --data $SHIFTPLUG_TEST_DATA/cifar10
+python benchmarks/harness.py --model SPEC --checkpoint F --mean M --std S --data $D/cifar10
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How well each figure that needs no labels predicts what adapting truly gains.
 
-python benchmarks/label_free_evidence.py $SHIFTPLUG_TEST_DATA --model SPEC --checkpoint F --mean M --std S
+python benchmarks/label_free_evidence.py $D --model SPEC --checkpoint F --mean M --std S
 
 A case is one method on one stream. Margins are chosen on the tuning streams, and judged on the others. It reads
 `other/`, which other_shifts.py writes.

@@ -1,6 +1,6 @@
 """The time and memory of a large frame under `vdp-plus`, once it has learned, over those under `source`.
 
-python benchmarks/large_frames.py $SHIFTPLUG_TEST_DATA/camvid/day/images --model SPEC --mean M --std S
+python benchmarks/large_frames.py $D/camvid/day/images --model SPEC --mean M --std S
 """
 
 import argparse

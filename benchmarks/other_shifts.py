@@ -1,6 +1,6 @@
 """Writes a stream of fourteen shifts that are not among the 15 corruptions, on grey or colour test images.
 
-python benchmarks/other_shifts.py $SHIFTPLUG_TEST_DATA/cifar10 $SHIFTPLUG_TEST_DATA/other
+python benchmarks/other_shifts.py $D/cifar10 $D/other
 """
 
 import argparse

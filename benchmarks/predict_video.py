@@ -1,6 +1,6 @@
 """`shiftplug predict` on 720p videos that darken half-way: the shifts that it reports, and its peak memory.
 
-python benchmarks/predict_video.py $SHIFTPLUG_TEST_DATA/photos videos/ --model SPEC --size 32
+python benchmarks/predict_video.py $D/photos videos/ --model SPEC --size 32
 
 Flags that it does not know go to the command. The videos are made once, and kept with the outputs.
 """

@@ -1,6 +1,6 @@
 """The streams that `shiftplug evaluate` cannot play: real darkness without labels, a lens cap, and large frames.
 
-python benchmarks/real_streams.py darkness $SHIFTPLUG_TEST_DATA/lol --model timm:resnet18.a1_in1k
+python benchmarks/real_streams.py darkness $D/lol --model timm:resnet18.a1_in1k
 """
 
 import argparse

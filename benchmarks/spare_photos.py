@@ -1,6 +1,6 @@
 """Copies the last photographs in playing order to a flat folder, so that calibration shares none with a short run.
 
-python benchmarks/spare_photos.py $SHIFTPLUG_TEST_DATA/photos $SHIFTPLUG_TEST_DATA/spare
+python benchmarks/spare_photos.py $D/photos $D/spare
 """
 
 import argparse

@@ -1,13 +1,12 @@
 """The manual's code runs, shortened, on tiny files of the names that it uses. Its links lead somewhere.
 
-The snippets of hosts.md and plugins.md are run by those subjects' own tests.
+The snippets of hosts.md and plugins.md are run by those subjects' own tests, and the walkthroughs by theirs.
 """
 
 import functools
 import json
 import re
 import shlex
-import shutil
 import struct
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,11 +19,11 @@ import typer
 import dense_nets
 import shiftplug
 from annotated import save
+from shiftplug._core.plugins.options import list_options
+from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import app
-from support import ROOT, Net, batches, drifting, scenes, toy_data, write_folder
-from videos import write_video
+from support import PAGES, ROOT, Net, batches, toy_data, write_folder
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 SHORTLY = {
     "evaluate": "--limit 4 --size 32",
     "benchmark": "--limit 4 --size 32 --seeds 1 --method source --corruptions fog",
@@ -71,21 +70,18 @@ def _files(run, cache, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        "cli.md",
+        "evaluate.md",
         "benchmark.md",
-        "ranking.md",
+        "condense.md",
+        "score.md",
+        "compare.md",
         "dc-fast.md",
         "dc-plus.md",
         "dc-pretrained.md",
-        "scoring.md",
-        "compare.md",
-        "condensation.md",
     ],
 )
 def test_the_commands_run(page, run):
-    # RobustBench's weights and the official corruptions are downloads. The walkthrough's test runs `freeze`.
-    runnable = [words for words in commands(page) if "cifar10-c" not in words and words[0] != "freeze"]
+    runnable = [words for words in commands(page) if "cifar10-c" not in words]  # that is a download
     assert runnable
     for words in runnable:
         line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
@@ -140,7 +136,6 @@ def python_of(_files, monkeypatch):
     vit = Net()
     vit[1], vit[7] = torch.nn.GroupNorm(1, 8), torch.nn.LayerNorm(8)
     scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1, 32)[0], "train": toy_data()}
-    scope["frames"] = sorted(Path("val").rglob("*.png"))[:2]
     scope["test_images"] = toy_data()[0] / 255
     shiftplug.provide("dc-fast", toy_data()).save("small.safetensors")
 
@@ -150,13 +145,6 @@ def python_of(_files, monkeypatch):
         return SimpleNamespace(**scope)
 
     return run
-
-
-def test_the_readme_adapts_on_each_frame_and_normalises_a_set(python_of):
-    left = python_of("README.md")
-    assert (left.method.batches, left.logits.shape) == (2, (1, 1000))
-    mean, std = torch.tensor([left.small.mean, left.small.std]).view(2, 3, 1, 1)
-    torch.testing.assert_close(left.images * std + mean, left.small.images)
 
 
 def test_the_python_page_evaluates_resumes_and_scores(python_of, capsys):
@@ -182,29 +170,12 @@ def test_the_vdp_plus_page_describes_its_first_domain(python_of, capsys):
     assert capsys.readouterr().out.startswith("domain 1; ")
 
 
-def test_the_walkthrough_goes_from_a_video_to_a_served_model(run):
-    model, (images, labels) = drifting(1)[0], scenes(120)
-    torch.onnx.export(model, (images[:2],), "model.onnx", dynamic_shapes=({0: torch.export.Dim("n")},), verbose=False)
-    spoilt = torch.where(torch.rand_like(images) < 0.1, 0, images)
-    write_video("camera.mp4", torch.cat([images[:40], spoilt]), "libx264rgb", "rgb24")
-    write_folder(Path("labelled"), (255 * spoilt).round().byte(), labels, "012345")
-    predict, *rest = map(shlex.join, commands("deploy.md"))
-    assert [run(line)[0] for line in (f"{predict} -o without=denoise", *rest)] == [0, 0, 0]  # it is slow to export
-
-    served = []
-    for file in sorted(Path("labelled").rglob("*.png"))[::4]:
-        shutil.copy(file, "frame.png")
-        exec(*blocks("deploy.md", "python"), left := {"print": lambda label: None})
-        served.append(int(left["logits"].argmax()) == int(file.parent.name))
-    assert sum(served) / len(served) > float((model(spoilt).argmax(1) == labels).float().mean()) + 0.3
-
-
 def test_the_condensation_page_shards_in_one_process_too(python_of):
-    left = python_of("condensation.md")
+    left = python_of("condense.md")
     assert (left.rank, left.small.provenance["processes"], left.small.labels.tolist()) == (0, 1, [0, 1, 2])
 
 
-@pytest.mark.parametrize("words", [words for words in commands("results.md") if "..." not in words], ids=" ".join)
+@pytest.mark.parametrize("words", commands("adaptation.md") + commands("condensation.md"), ids=" ".join)
 def test_the_commands_behind_the_results_have_real_flags(words):
     command = typer.main.get_command(app).commands[words[0]]
     flags = {flag for parameter in command.params for flag in parameter.opts}
@@ -219,3 +190,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_each_script_that_the_results_name_is_there():
+    text = "".join(PAGES[page].read_text() for page in ("data-sets.md", "adaptation.md", "condensation.md"))
+    scripts = {path.name for folder in ("benchmarks", "examples") for path in (ROOT / folder).glob("*.py")}
+    assert {"cifar_streams.py"} <= set(re.findall(r"\w+\.py\b", text)) <= scripts
+    assert not [page for page, path in PAGES.items() if "../shared" in path.read_text()]
+
+
+@pytest.mark.parametrize("entry", registry().entries, ids=lambda entry: entry.name)
+def test_each_method_and_provider_has_a_page_with_its_options(entry):
+    if (page := f"{entry.name}.md") not in PAGES:
+        assert (entry.kind, f"| `{entry.name}` |" in PAGES["real-images.md"].read_text()) == ("provider", True)
+    elif f"<!-- options: {entry.name} -->" not in (text := PAGES["dc.md" if page == "dsa.md" else page].read_text()):
+        assert [name for name in list_options(entry.options) if not re.search(f"`{name}[`=]", text)] == []

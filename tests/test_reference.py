@@ -1,8 +1,6 @@
 """Both jobs on real data. These skip without the reference data."""
 
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest

@@ -13,7 +13,7 @@ from shiftplug._adaptation.evaluation.online import evaluate
 from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._adaptation.method import adapt
 from shiftplug._adaptation.prediction.job import PredictionJob
-from shiftplug._condensation.job import save_with_contact_sheet
+from shiftplug._condensation.command.job import save_with_contact_sheet
 from shiftplug._condensation.networks.training import train_epoch
 from shiftplug._condensation.provide import provide
 from shiftplug._condensation.scoring.score import score
@@ -23,8 +23,8 @@ from shiftplug._core.extras import can_write_onnx
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.arrays import ArraySet, from_arrays
-from shiftplug._reports.error_plots import save_stream_picture
 from shiftplug._reports.own_files import free_path, shows
+from shiftplug._reports.plots.error_plots import save_stream_picture
 from shiftplug._reports.results import Report, Score
 
 # Methods and providers are asked for as `shiftplug:NAME`, so another plugin with the same name cannot stop the demo.

@@ -59,7 +59,7 @@ def test_sets_of_like_names_keep_a_sheet_each(run):
 @pytest.mark.parametrize(("drawn_with", "sheets"), [(0, ["set.png"]), (1, ["set.2.png", "set.png"])])
 def test_an_unmarked_sheet_is_replaced_only_if_it_shows_the_set_beside_it(drawn_with, sheets, run, monkeypatch):
     with monkeypatch.context() as released:
-        released.setattr("shiftplug._reports.pictures.SUBJECT_KEY", "Comment")
+        released.setattr("shiftplug._reports.plots.pictures.SUBJECT_KEY", "Comment")
         run(f"{CONDENSE} set.safetensors --seed {drawn_with}")
     shiftplug.provide("random", shiftplug.load_data("toy.npz"), ipc=1).save("set.safetensors")
     run(f"{CONDENSE} set.safetensors --seed 2")

@@ -12,7 +12,8 @@ import shiftplug
 from shiftplug import ShiftplugError
 from shiftplug._condensation.contract import LINES, ProviderUnderTest
 from shiftplug._condensation.coresets import farthest_first, herd
-from shiftplug.toolkit import central_rows, class_features, load_backbone, tiny_backbone
+from shiftplug._condensation.features import class_features
+from shiftplug.toolkit import central_rows, load_backbone, tiny_backbone
 from support import Net, assert_same, toy_data, write_folder
 
 TINY = "shiftplug.toolkit:tiny_backbone"

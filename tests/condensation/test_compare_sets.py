@@ -34,7 +34,7 @@ def backbone():
 
 @pytest.fixture
 def compare(backbone, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.job.draw_sheet", lambda *_: None)  # it takes longer than the rest
+    monkeypatch.setattr("shiftplug._condensation.command.job.draw_sheet", lambda *_: None)  # it is slow
 
     def compare(data=TRAIN, test=TEST, **how):
         return shiftplug.compare(

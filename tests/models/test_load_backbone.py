@@ -12,7 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from shiftplug import ShiftplugError, load_model
-from shiftplug.toolkit import load_backbone, load_backbones, tiny_backbone
+from shiftplug._models.backbones.load import load_backbones
+from shiftplug.toolkit import load_backbone, tiny_backbone
 from support import Net, assert_same, random_state, snapshot
 
 TINY = "shiftplug.toolkit:tiny_backbone"

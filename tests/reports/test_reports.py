@@ -13,9 +13,9 @@ from PIL import Image
 
 import shiftplug
 from shiftplug._adaptation.evaluation.previews import preview_prompt
-from shiftplug._reports import error_plots as plots
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.exports import as_csv, as_latex, as_markdown
+from shiftplug._reports.plots import error_plots as plots
 from support import ROOT, assert_same, batches
 
 EVALUATE = "evaluate --model support:Net --data toy.npz --batch-size 6 --method"

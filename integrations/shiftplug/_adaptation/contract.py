@@ -29,6 +29,7 @@ from shiftplug._core.plugins.contract import (
     snapshot,
 )
 from shiftplug._core.random_state import new_generator, seeded
+from shiftplug._models.tasks.task import DETECTION_KEYS
 
 _NOT_DECLARED = "is all that it learns in parameters, buffers and optimizers?"
 
@@ -76,7 +77,7 @@ class MethodUnderTest:
 
 
 def _is_boxes(found: Any) -> bool:
-    if not (isinstance(found, dict) and all(type(found.get(key)) is Tensor for key in ("boxes", "scores", "labels"))):
+    if not (isinstance(found, dict) and all(type(found.get(key)) is Tensor for key in DETECTION_KEYS)):
         return False
     return bool(found["boxes"].shape == (*found["scores"].shape, 4) == (*found["labels"].shape, 4))
 

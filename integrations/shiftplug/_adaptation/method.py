@@ -24,7 +24,7 @@ from shiftplug._core.provenance import ModelRecord
 from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._core.runtime import gradients_enabled, without_autocast, without_autocast_cache
 from shiftplug._core.tensor_files import read_tensors, write_tensors
-from shiftplug._models.batches import channels_last, doubt_about, naming_wrong_shape
+from shiftplug._models.batches import batch_warning, channels_last, naming_wrong_shape
 from shiftplug._models.classifier import Classifier, describe_model, with_task
 from shiftplug._models.compiled import uncompiled_copy
 from shiftplug._models.outputs import OutputForm
@@ -268,7 +268,7 @@ class Method(LearnedState, nn.Module):
         low, high = torch.stack(batch.aminmax()).cpu().tolist()  # one pass, and NaN carries through it
         if not (math.isfinite(low) and math.isfinite(high)):
             raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
-        if not self._warned_of_batch and (doubt := doubt_about(batch.shape, low, high)):
+        if not self._warned_of_batch and (doubt := batch_warning(batch.shape, low, high)):
             warnings.warn(doubt, stacklevel=1)
             vars(self)["_warned_of_batch"] = True
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import overload
 
 import torch
 import torch.nn.functional as F
@@ -16,33 +15,14 @@ from shiftplug._models.backbones.backbone import Backbone
 _K_MEANS_STARTS = 4
 
 
-@overload
-def class_features(backbone: Backbone, data: ClassImages, label: int) -> Tensor: ...
-@overload
-def class_features(backbone: Sequence[Backbone], data: ClassImages, label: int) -> list[Tensor]: ...
-def class_features(backbone: Backbone | Sequence[Backbone], data: ClassImages, label: int) -> Tensor | list[Tensor]:
-    """The features of one class's images. Each image is read once, and only a batch of them is in memory.
-
-    Args:
-        backbone: One, or a sequence of them.
-        data: The real images.
-        label: The class.
-
-    Returns:
-        Features (N, width) on the CPU, in the order of `data.images(label)`. For a sequence, a list of those.
-
-    Example:
-        >>> class_features(tiny_backbone(), shiftplug.ClassImages(train), 0).shape
-        torch.Size([6, 32])
-    """
-    backbones = [backbone] if isinstance(backbone, Backbone) else backbone
+def class_features(backbones: Sequence[Backbone], data: ClassImages, label: int) -> list[Tensor]:
+    """Each backbone's features of one class, on the CPU. An image is read once, and only a batch is in memory."""
     found: list[list[Tensor]] = [[] for _ in backbones]
     for rows in torch.arange(data.counts[label]).split(min(each.batch_size(data.shape[1:]) for each in backbones)):
         images = data.images(label, rows)
         for each, pieces in zip(backbones, found, strict=True):
             pieces.append(each.embed(images).cpu())
-    features = [torch.cat(pieces) for pieces in found]
-    return features[0] if isinstance(backbone, Backbone) else features
+    return [torch.cat(pieces) for pieces in found]
 
 
 def unit_length(features: Tensor | Sequence[Tensor]) -> Tensor:

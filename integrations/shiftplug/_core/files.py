@@ -1,5 +1,6 @@
 """Where files are kept, and writing them so that none is ever left half-written."""
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -16,6 +17,11 @@ PathLike = str | os.PathLike[str]
 def cache_folder(root: PathLike | None = None) -> Path:
     """`root`, or else where downloads and regenerated images are kept."""
     return Path(root or os.environ.get("SHIFTPLUG_CACHE") or "~/.cache/shiftplug").expanduser()
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def check_writable(path: PathLike, room: int = 1) -> None:

@@ -16,7 +16,7 @@ class BatchShapeError(ShiftplugError):
     """The model failed on a batch that is plainly not of its shape."""
 
 
-def doubt_about(shape: Sequence[int], low: float, high: float) -> str | None:
+def batch_warning(shape: Sequence[int], low: float, high: float) -> str | None:
     """What looks wrong with a batch that has this `shape` and range. A model may have been made for such batches."""
     found = f"the batch has values from {low:.3g} to {high:.3g}"
     if high > _HIGHEST_NORMALISED or (high > _HIGHEST and low >= 0):

@@ -21,7 +21,7 @@ from shiftplug._core.provenance import ModelRecord, ModelSource
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import read_image
-from shiftplug._models.batches import doubt_about, input_channels, naming_wrong_shape
+from shiftplug._models.batches import batch_warning, input_channels, naming_wrong_shape
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.compiled import unwrapped
 from shiftplug._models.deployed.digests import weights_hash
@@ -110,7 +110,7 @@ class Classifier(nn.Module):
         """Only the first, since reading a value makes an accelerator wait."""
         self.checks_next_batch, doubt = False, None
         with suppress(RuntimeError, AttributeError):  # it is empty, has no values to read, or is no tensor
-            doubt = doubt_about(images.shape, *map(float, images.detach().aminmax()))
+            doubt = batch_warning(images.shape, *map(float, images.detach().aminmax()))
         if doubt:
             warnings.warn(doubt, stacklevel=1)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from shiftplug._core.text import printable
 from shiftplug._reports.columns import Columns, class_columns, clean_columns, columns_of, mean_of, metric_columns
 from shiftplug._reports.comparison import Comparison
-from shiftplug._reports.dense.grids import grids
+from shiftplug._reports.grids import grids
 from shiftplug._reports.ranking import Ranking
 from shiftplug._reports.records import ScoreFields
 from shiftplug._reports.score_groups import score_grid, text_columns

@@ -7,7 +7,7 @@ from typing import Any
 
 from shiftplug._reports.columns import MEASURES, Column, Figure, column_of
 from shiftplug._reports.comparison import subject_of
-from shiftplug._reports.dense.grids import Grid
+from shiftplug._reports.grids import Grid
 from shiftplug._reports.records import ReportFields
 from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, compared, is_source, marks
 

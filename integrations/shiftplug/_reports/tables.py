@@ -14,7 +14,7 @@ from rich.text import Text
 from shiftplug._core.text import printable
 from shiftplug._reports.columns import Column, columns_of
 from shiftplug._reports.comparison import compare
-from shiftplug._reports.dense.grids import Grid, grids
+from shiftplug._reports.grids import Grid, grids
 from shiftplug._reports.ranking import Ranking
 from shiftplug._reports.records import ReportFields, ScoreFields
 from shiftplug._reports.score_groups import score_grid, text_columns

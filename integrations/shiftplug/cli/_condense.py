@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import shiftplug
-from shiftplug._condensation.paths import checkpoint_path, contact_sheet_path
+from shiftplug._condensation.command.paths import checkpoint_path, contact_sheet_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_ipc
 from shiftplug._core.plugins.option_pairs import parse_options
@@ -19,7 +19,7 @@ from shiftplug.cli._output import console, note, progress_bar, show, write_resul
 from shiftplug.cli._reports import check_picture
 
 if TYPE_CHECKING:
-    from shiftplug._condensation.advice import ProviderAdvice
+    from shiftplug._condensation.command.advice import ProviderAdvice
 
 
 def condense(
@@ -57,7 +57,7 @@ def condense(
         [out, json_file, plot], inputs=[data, labels], side_files=[contact_sheet_path(out), checkpoint_path(out)]
     )
 
-    from shiftplug._condensation.job import condense_to_file
+    from shiftplug._condensation.command.job import condense_to_file
 
     train = shiftplug.load_data(data, split="train", root=root, size=sides, **reading)
     saved = condense_to_file(

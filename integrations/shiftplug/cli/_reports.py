@@ -67,10 +67,10 @@ class Outputs:
             elif path is not None:
                 write_atomically(path, written(comparisons, scores).encode(errors="backslashreplace"))
         if self.plot is not None and reports:
-            from shiftplug._reports.error_plots import save_error_plot
+            from shiftplug._reports.plots.error_plots import save_error_plot
 
             save_error_plot(comparisons, self.plot)
         elif self.plot is not None:
-            from shiftplug._reports.score_plots import save_accuracy_plot
+            from shiftplug._reports.plots.score_plots import save_accuracy_plot
 
             save_accuracy_plot(scores, self.plot)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import shiftplug
-from shiftplug._condensation.paths import labels_path
+from shiftplug._condensation.command.paths import labels_path
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._condensation.scoring.pretrained.recipe import recipe_for, refuse_mixed_settings
 from shiftplug._core.errors import ShiftplugError

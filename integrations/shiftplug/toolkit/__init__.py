@@ -4,7 +4,7 @@ from shiftplug._adaptation.augment import cotta_augment, cotta_view
 from shiftplug._adaptation.method import task_of
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._condensation.coresets import herded_rows
-from shiftplug._condensation.features import central_rows, class_features
+from shiftplug._condensation.features import central_rows
 from shiftplug._condensation.moments import denormalize, normalize
 from shiftplug._condensation.networks.architectures import build_network, network_factory
 from shiftplug._condensation.networks.augment import draw_dsa, may_flip, warp_cutmix
@@ -16,7 +16,7 @@ from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
 from shiftplug._models.backbones.backbone import Backbone
-from shiftplug._models.backbones.load import load_backbone, load_backbones
+from shiftplug._models.backbones.load import load_backbone
 from shiftplug._models.backbones.tiny import tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
 from shiftplug._models.tasks.task import Task
@@ -33,7 +33,6 @@ __all__ = [
     "central_rows",
     "check_options",
     "choose_preset",
-    "class_features",
     "cotta_augment",
     "cotta_view",
     "denormalize",
@@ -41,7 +40,6 @@ __all__ = [
     "global_generators",
     "herded_rows",
     "load_backbone",
-    "load_backbones",
     "may_flip",
     "network_factory",
     "norm_parameters",

@@ -19,7 +19,7 @@ from plugin_vdp._plus.learning.descent import Descent
 from plugin_vdp._plus.prompt.transform import split
 from plugin_vdp._plus.state import _SCHEMA
 from shiftplug import Method, ShiftplugError, adapt
-from shiftplug._reports import prompt_plot as plots
+from shiftplug._reports.plots import prompt_plot as plots
 from shiftplug.toolkit import sample_images, seeded
 from support import FIXTURES, Net, assert_same, batches, scenes, snapshot, write_folder
 

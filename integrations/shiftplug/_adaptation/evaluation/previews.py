@@ -11,8 +11,8 @@ from shiftplug._adaptation.evaluation.stream import Stream, inspect, scores_of
 from shiftplug._adaptation.method import Method
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.tasks.choice import CLASSIFICATION
-from shiftplug._reports.dense.prediction_plot import FramePreview, shrunk
-from shiftplug._reports.prompt_plot import PromptPreview
+from shiftplug._reports.plots.prediction_plot import FramePreview, shrunk
+from shiftplug._reports.plots.prompt_plot import PromptPreview
 
 MOST_DOMAINS = 16  # in a picture
 

@@ -24,7 +24,7 @@ from shiftplug._core.runtime import Progress, ProgressBar, no_progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.paths import short_path
-from shiftplug._reports.prompt_plot import PromptPreview
+from shiftplug._reports.plots.prompt_plot import PromptPreview
 from shiftplug._reports.results import Report
 from shiftplug._reports.run_cache import RunCache, code_fingerprint, key_digest, package_fingerprint
 

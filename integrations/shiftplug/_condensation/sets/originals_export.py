@@ -11,9 +11,8 @@ from typing import Any
 from shiftplug._condensation.sets.contents import SetContents
 from shiftplug._condensation.sets.folder_export import class_folders, inside, safe_name
 from shiftplug._core.errors import ShiftplugError, check_version, short_list
-from shiftplug._core.files import PathLike
+from shiftplug._core.files import PathLike, file_digest
 from shiftplug._data.spellings import IMAGE_ENDINGS, ending
-from shiftplug._models.deployed.digests import file_digest
 
 SELECTION_VERSION = 1
 

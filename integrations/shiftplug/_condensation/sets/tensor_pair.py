@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shiftplug._condensation.paths import labels_path
+from shiftplug._condensation.command.paths import labels_path
 from shiftplug._condensation.sets.dc_file import load_tensors
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile
 from shiftplug._core.limits import check_memory

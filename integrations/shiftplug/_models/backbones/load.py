@@ -88,22 +88,7 @@ def load_backbones(
     std: Numbers | None = None,
     size: Size | None = None,
 ) -> list[Backbone]:
-    """Load one backbone or several, as `load_backbone` does.
-
-    Args:
-        specs: One, a sequence, or text with commas between specs. None gives an empty list.
-        checkpoint: A file of weights. It needs a single backbone.
-        mean: For every backbone, in place of its own.
-        std: Likewise.
-        size: Likewise.
-
-    Returns:
-        The backbones, in order.
-
-    Example:
-        >>> [each.name for each in load_backbones("nets.py:build, shiftplug.toolkit:tiny_backbone")]
-        ['nets.py:build', 'shiftplug.toolkit:tiny_backbone']
-    """
+    """As `load_backbone`, for a sequence of specs, text with commas between them, or None. A checkpoint needs one."""
     listed = _listed(specs)
     if not listed and any(value is not None for value in (checkpoint, mean, std, size)):
         raise ShiftplugError("a backbone's checkpoint, mean, std or size is given, but no backbone; name one")

@@ -7,7 +7,6 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +14,6 @@ from torch import Tensor, nn
 
 from shiftplug._core.records import fingerprint
 from shiftplug._models.deployed.kinds import is_exported, is_fixed_script
-
-
-def file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
 
 
 def weights_hash(model: nn.Module, saved: str | None = None) -> str:

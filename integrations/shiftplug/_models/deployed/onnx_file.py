@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, short_list
+from shiftplug._core.files import file_digest
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.deployed.answers import BOX_OUTPUTS
-from shiftplug._models.deployed.digests import file_digest
 from shiftplug._models.deployed.metadata import read_metadata
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.deployed.onnx_graph import ending_of, gives_boxes, image_input, scores_output

@@ -12,9 +12,9 @@ from pathlib import Path, PurePosixPath
 import torch
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
+from shiftplug._core.files import file_digest
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.class_names import ClassNames
-from shiftplug._models.deployed.digests import file_digest
 from shiftplug._models.deployed.metadata import read_metadata
 from shiftplug._models.deployed.sealed import SealedNetwork
 

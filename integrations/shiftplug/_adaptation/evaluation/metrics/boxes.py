@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shiftplug._adaptation.evaluation.metrics.scoring import Figures, Scoring, percent
+from shiftplug._models.tasks.task import DETECTION_KEYS
 
 Boxes = dict[str, Any]
 Tally = tuple[dict[str, list[Any]], dict[str, list[Any]]]  # a frame's boxes, and its truth
@@ -22,7 +23,7 @@ class BoxScoring(Scoring):
     unit = "object"
 
     def prediction(self, answer: Boxes, played_size: Sequence[int], target: Boxes) -> Boxes:
-        boxes, scores, labels = (answer[key].detach().cpu() for key in ("boxes", "scores", "labels"))
+        boxes, scores, labels = (answer[key].detach().cpu() for key in DETECTION_KEYS)
         down, across = (int(own) / played for own, played in zip(target["size"], played_size, strict=True))
         boxes = boxes.double() * torch.tensor([across, down, across, down], dtype=torch.float64)
         labels = self.class_map.classes_of(labels.long())

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shiftplug._core.files import PathLike
 from shiftplug._core.text import printable
-from shiftplug._reports.pictures import save_figure, wrap_caption
+from shiftplug._reports.plots.pictures import save_figure, wrap_caption
 
 _LONGEST_SIDE = 640  # pixels that are kept of a frame
 _INCHES = 3.0  # of a panel's width

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from shiftplug._core.text import printable
 from shiftplug._reports.columns import Column, class_columns, metric_columns
 from shiftplug._reports.comparison import Comparison
-from shiftplug._reports.dense.grids import class_means
+from shiftplug._reports.grids import class_means
 
 
 def bar_panels(comparison: Comparison) -> list[tuple[str, list[Column]]]:

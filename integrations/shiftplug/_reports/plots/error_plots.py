@@ -12,8 +12,8 @@ from torch import Tensor
 from shiftplug._core.files import PathLike
 from shiftplug._core.text import printable
 from shiftplug._reports.comparison import Comparison, Row
-from shiftplug._reports.dense.class_plot import bar_panels, draw_bars
-from shiftplug._reports.pictures import draw_images, save_figure, wrap_caption
+from shiftplug._reports.plots.class_plot import bar_panels, draw_bars
+from shiftplug._reports.plots.pictures import draw_images, save_figure, wrap_caption
 from shiftplug._reports.records import ReportFields, mean_of_known
 
 _POINTS = 200  # on a line; a longer stream's batches are averaged in groups

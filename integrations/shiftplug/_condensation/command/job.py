@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from shiftplug._condensation.advice import ProviderAdvice, are_photographs
 from shiftplug._condensation.checkpoints import claimed_checkpoint
-from shiftplug._condensation.contact_sheet import draw_sheet, sheet_path
-from shiftplug._condensation.paths import checkpoint_path
+from shiftplug._condensation.command.advice import ProviderAdvice, are_photographs
+from shiftplug._condensation.command.contact_sheet import draw_sheet, sheet_path
+from shiftplug._condensation.command.paths import checkpoint_path
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.stored_images import training_shape
@@ -20,7 +20,7 @@ from shiftplug._core.processes import sharded
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
-from shiftplug._reports.score_plots import save_loss_plot
+from shiftplug._reports.plots.score_plots import save_loss_plot
 
 _LARGE_SIDE = 128  # pixels
 _MANY_FILES = 1000

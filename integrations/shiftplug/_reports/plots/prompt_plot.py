@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shiftplug._core.files import PathLike
 from shiftplug._core.text import printable
-from shiftplug._reports.pictures import draw_images, save_figure, wrap_caption
+from shiftplug._reports.plots.pictures import draw_images, save_figure, wrap_caption
 
 _MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
 _LONGEST_NAME = 18  # that fits over a picture

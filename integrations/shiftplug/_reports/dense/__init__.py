@@ -1,1 +1,0 @@
-"""What only segmentation and detection have: several metrics, figures by class, and pictures of predictions."""

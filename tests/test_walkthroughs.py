@@ -1,0 +1,157 @@
+"""The walkthroughs and the README run on the sample files, and print the lines that they show.
+
+Numbers differ between machines, so a line must match apart from those; each test then checks what its page claims.
+The long commands are shortened, except under `pytest -m slow`.
+"""
+
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+
+import shiftplug
+from shiftplug._core.plugins.registry import registry
+from shiftplug.cli._app import main
+from shiftplug.toolkit import seeded
+from support import PAGES, ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+NUMBER = r"[-+]?\d[\d,]*\.?\d*(?:e-\d+)?"
+FIGURE = rf"{NUMBER}(?: \+/- {NUMBER})?!*"  # whether it has a deviation or a mark depends on the numbers too
+SHORTLY = {
+    "benchmark": "--seeds 2 --limit 24",
+    "compare": "--size 32 --draws 3 -o iterations=2 -o view_images=1",
+    "condense": "-o iterations=20",
+    "condense --provider": "-o iterations=2 -o view_images=1 -o backbone_size=32",
+    "score": "--epochs 30",
+    "score small/train": "--size 32",
+}
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    with seeded(0):
+        runpy.run_path(ROOT / "examples/make_samples.py")["main"](folder := tmp_path_factory.mktemp("all") / "samples")
+    return folder
+
+
+@pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["shortened", "whole"])
+def shortened(request):
+    return request.param
+
+
+@pytest.fixture
+def follow(samples, shortened, tmp_path, monkeypatch, capsys):
+    """Runs a page, and gives what each of its commands and programs printed."""
+    monkeypatch.chdir(shutil.copytree(samples, tmp_path / "samples"))
+
+    def run(line):
+        program, *words = shlex.split(line)
+        if program == "pip":  # into a folder of this test's own
+            flags = "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"
+            subprocess.run([sys.executable, "-m", "pip", "install", *flags, Path(words[-1]).resolve()], check=True)
+            monkeypatch.syspath_prepend(tmp_path / "site")
+            registry.cache_clear()
+        else:
+            shortly = SHORTLY.get(" ".join(words[:2]), SHORTLY.get(words[0], "")) if shortened else ""
+            assert main([*words, *shortly.split()]) == 0, capsys.readouterr().err
+
+    def follow(page):
+        printed, text = [], PAGES[page].read_text().replace("\\\n", "")
+        for before, language, block in re.findall(r"(.*?)```(\w+)\n(.*?)```", text, re.DOTALL):
+            if file := re.findall(r"`(\w+/\w+\.(?:py|toml))`", before) if language in ("python", "toml") else None:
+                Path(file[-1]).parent.mkdir(exist_ok=True)
+                Path(file[-1]).write_text(block)
+            elif language == "python":
+                exec(block, {})
+                printed.append(capsys.readouterr().out)
+            elif language == "text":
+                assert_shown(block.splitlines(), printed[-1])
+            elif block.startswith("pip install --editable"):
+                run(block)
+            for command, *shown in map(str.splitlines, block.split("$ ")[1:] if language == "console" else ()):
+                run(command)
+                printed.append("".join(capsys.readouterr()))
+                assert_shown(shown, printed[-1])
+        return printed
+
+    yield follow
+    registry.cache_clear()
+
+
+def assert_shown(shown, printed):
+    """Each line that is `shown` was printed, in any order. Three dots stand for any text."""
+
+    def form(line):
+        return re.sub(FIGURE, "#", " ".join(line.split()))
+
+    lines = list(map(form, printed.splitlines()))
+    for line in filter(None, shown):
+        pattern = ".*".join(map(re.escape, re.split(r" ?\.\.\. ?", form(line))))
+        assert any(re.fullmatch(pattern, each) for each in lines), f"{line!r} is not in\n{printed}"
+
+
+def figures(printed, name):
+    """The means in the table's row that starts with `name`."""
+    row = next(line for line in printed.splitlines() if line.startswith(f"{name} "))
+    return [float(re.match(NUMBER, each)[0]) for each in re.findall(rf"(?<= ){FIGURE}(?= |$)", row)]
+
+
+def test_a_line_that_was_not_printed_is_noticed():
+    assert_shown(["tent  3.0 +/- 1.0  2.5!! ..."], "header\ntent 14.2 0.1 and more")
+    for wrong in ("tent 3.0", "norm 3.0 2.5 ...", "head"):
+        with pytest.raises(AssertionError, match="is not in"):
+            assert_shown([wrong], "header\ntent 14.2 0.1 and more")
+
+
+def test_the_camera(follow):
+    predicted, measured, _, served = follow("camera.md")
+    assert "shift 1 at 0:08.0" in predicted
+    source, adapted = (figures(measured, name)[0] for name in ("source", "vdp-plus"))
+    assert adapted < 10 < source
+    assert int(served.split()[0]) > 0.9 * 197
+
+
+def test_choosing_a_method(follow):
+    tried, ranked = follow("choose-a-method.md")
+    assert figures(tried, "norm")[0] < figures(tried, "source")[0] - 10
+    assert figures(ranked, "source")[5] == 0 < figures(ranked, "vdp-plus")[5]  # the gain
+    assert all(Path(name).is_file() for name in ("errors.png", "table/table.md", "table/table.tex", "table/table.csv"))
+
+
+def test_writing_a_method(follow):
+    checked, searched, ranked = follow("write-a-method.md")
+    assert "All 18 lines hold" in checked
+    assert figures(searched, "stretch rate=1.0")[0] < figures(searched, "stretch rate=0.1")[0]
+    assert figures(ranked, "stretch")[5] > 0  # the gain
+    assert "stretch & " in Path("paper/table.tex").read_text()
+
+
+def test_condensing_photographs(follow, shortened, reference, monkeypatch):
+    for folder in reference("eurosat").glob("*/*"):
+        (own := Path("photos", *folder.parts[-2:])).mkdir(parents=True)
+        for file in sorted(folder.iterdir())[: 4 if shortened else None]:
+            shutil.copy(file, own)
+    if shortened:
+        create = timm.create_model
+        monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **rest: create("resnet10t", **rest))
+    _, compared, *_ = follow("condense-photographs.md")
+    assert len(list(Path("small/train").glob("*/*.png"))) == 10
+    assert shortened or figures(compared, "dc-pretrained")[2] > figures(compared, "central")[2] + 10
+
+
+def test_condensing_for_training_from_scratch(follow):
+    *_, trained = follow("condense-from-scratch.md")
+    assert len(shiftplug.CondensedSet.load("small.safetensors")) == 10
+    assert int(trained.split()[0]) > 0.7 * 300
+
+
+def test_the_readme(follow):
+    assert follow("README.md")[-1].strip() == "torch.Size([1, 10])"
