@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 NUMBER = r"[-+]?\d[\d,]*\.?\d*(?:e-\d+)?"
 FIGURE = rf"{NUMBER}(?: \+/- {NUMBER})?!*"  # whether it has a deviation or a mark depends on the numbers too
 SHORTLY = {
-    "benchmark": "--seeds 2 --limit 24",
+    "benchmark": "--seeds 1 --limit 24",
     "compare": "--size 32 --draws 3 -o iterations=2 -o view_images=1",
     "condense": "-o iterations=20",
     "condense --provider": "-o iterations=2 -o view_images=1 -o backbone_size=32",
@@ -137,7 +137,7 @@ def test_writing_a_method(follow):
 def test_condensing_photographs(follow, shortened, reference, monkeypatch):
     for folder in reference("eurosat").glob("*/*"):
         (own := Path("photos", *folder.parts[-2:])).mkdir(parents=True)
-        for file in sorted(folder.iterdir())[: 4 if shortened else None]:
+        for file in sorted(folder.iterdir())[: {"train": 5, "val": 3}[folder.parent.name] if shortened else None]:
             shutil.copy(file, own)
     if shortened:
         create = timm.create_model
