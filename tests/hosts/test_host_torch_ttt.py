@@ -23,7 +23,7 @@ def test_an_engine_gives_the_error_of_evaluate(name, mode, engine):
     model, domains = drifting()
     (report, expected), built = (
         evaluated(name, model, domains),
-        engine("shiftplug:tent" if name == "tent" else name)(model),
+        engine(f"shiftplug:{name}" if name in ("tent", "eata", "deyo") else name)(model),
     )
     with mode():
         logits = {key: [built(batch)[0] for batch in images.split(8)] for key, (images, _) in domains.items()}
