@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import shiftplug
-from shiftplug._condensation.command.paths import checkpoint_path, contact_sheet_path
+from shiftplug._condensation.sets.paths import checkpoint_path, contact_sheet_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_ipc
 from shiftplug._core.plugins.option_pairs import parse_options

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import shiftplug
-from shiftplug._condensation.command.paths import labels_path
+from shiftplug._condensation.sets.paths import labels_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import shiftplug
-from shiftplug._condensation.command.paths import labels_path
 from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._condensation.scoring.pretrained.recipe import recipe_for, refuse_mixed_settings
+from shiftplug._condensation.sets.paths import labels_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _backbone, _data, _model, _reports

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from shiftplug._condensation.command.paths import contact_sheet_path
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.paths import contact_sheet_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._reports.own_files import SUBJECT_KEY, free_path, picture_text, shows
 from shiftplug._reports.plots.score_plots import save_contact_sheet

@@ -10,9 +10,9 @@ from typing import Any, cast
 from shiftplug._condensation.checkpoints import claimed_checkpoint
 from shiftplug._condensation.command.advice import ProviderAdvice, are_photographs
 from shiftplug._condensation.command.contact_sheet import draw_sheet, sheet_path
-from shiftplug._condensation.command.paths import checkpoint_path
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.paths import checkpoint_path
 from shiftplug._condensation.stored_images import training_shape
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import TooLargeToTrain

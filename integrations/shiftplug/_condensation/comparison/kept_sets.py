@@ -9,8 +9,8 @@ from pathlib import Path
 
 from shiftplug._condensation.checkpoints import claimed_checkpoint
 from shiftplug._condensation.command.job import save_with_contact_sheet
-from shiftplug._condensation.command.paths import checkpoint_path
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.paths import checkpoint_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder, check_writable
 from shiftplug._core.records import json_safe

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from shiftplug._condensation.command.paths import base_name
 from shiftplug._condensation.moments import denormalize
 from shiftplug._condensation.sets.contents import FIELDS, SetContents, training_arguments
 from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, usual_name
+from shiftplug._condensation.sets.paths import base_name
 from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
 from shiftplug._core.files import PathLike

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shiftplug._condensation.command.paths import labels_path
 from shiftplug._condensation.sets.dc_file import load_tensors
+from shiftplug._condensation.sets.paths import labels_path
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile
 from shiftplug._core.limits import check_memory
 from shiftplug._core.provenance import SetRecord
