@@ -47,7 +47,7 @@ def _commands(group: Any, before: str = "") -> Iterator[str]:
 def _api(module: str) -> str:
     """Read without importing, since a host need not be installed."""
     names = griffe.load(module, search_paths=[ROOT, ROOT / "integrations"], submodules="." in module).exports or []
-    return "\n".join(f"::: {module}.{name}" for name in names)
+    return "\n".join(f"::: {module}.{name}" for name in sorted(map(str, names), key=str.swapcase))  # functions first
 
 
 def _options(name: str) -> str:

@@ -160,7 +160,7 @@ def _latex_tables(tables: Iterable[_Table]) -> str:
         lines += [
             r"\begin{table*}",
             rf"\caption{{{caption}}}",
-            r"\centering",
+            r"\smallskip\centering",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # only a wide table is scaled
             rf"\begin{{tabular}}{{{'l' * left}{'r' * (len(grid[0]) - left)}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),

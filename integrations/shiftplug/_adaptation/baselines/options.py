@@ -11,7 +11,8 @@ SHARE = Interval(ge=0, le=1)
 @dataclass(frozen=True, kw_only=True)
 class GradientOptions:
     preset: Annotated[
-        Literal["cifar", "imagenet", "segmentation"] | None, "Whose defaults; left out, the task and image size choose"
+        Literal["cifar", "imagenet", "segmentation"] | None,
+        "Which published defaults to use; left out, the task and the image size choose",
     ] = None
     optimizer: Annotated[Literal["adam", "sgd"] | None, "sgd has momentum 0.9; left out, the preset's"] = None
     lr: Annotated[float | None, Ge(0), "The learning rate; left out, the preset's"] = None
