@@ -34,6 +34,7 @@ def test_eight_threads_on_one_method(name, calls, monkeypatch):
     model, stream = classifier(3), drifting_stream()
     weights, before, method = snapshot(model), global_state(), quickly(name, model)
     statistics = {key: value for key, value in snapshot(method.model).items() if "running" in key}
+    statistics = {} if name == "rotta" else statistics  # it learns them
 
     def call(number):
         work = (method, method.predict, method, method.inspect)[number % 4]

@@ -175,7 +175,7 @@ def test_an_exported_folder_scores_as_its_set_does(names, backbone, tmp_path):
     small.export(tmp_path / "out", "imagefolder")
     result = score(tmp_path / "out", test, backbone=backbone)
     assert result.accuracy == score(small, test, backbone=backbone).accuracy
-    assert str(tmp_path / "out") in str(result)
+    assert (result.provenance["set"]["file"], "\nout " in str(result)) == (str(tmp_path / "out"), True)
 
 
 def test_a_set_for_the_other_kind_of_training_is_pointed_out(backbone, small):
