@@ -25,7 +25,7 @@ from shiftplug.cli._app import app
 from support import PAGES, ROOT, Net, batches, toy_data, write_folder
 
 SHORTLY = {
-    "evaluate": "--limit 4 --size 32",
+    "evaluate": "--limit 4 --size 32 --seeds 1",
     "benchmark": "--limit 4 --size 32 --seeds 1 --method source --corruptions fog",
     "predict": "--limit 4 --size 32",
     "condense": "--ipc 1 -o iterations=1",

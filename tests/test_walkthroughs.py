@@ -4,6 +4,7 @@ Numbers differ between machines, so a line must match apart from those; each tes
 The long commands are shortened, except under `pytest -m slow`.
 """
 
+import os
 import re
 import runpy
 import shlex
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import timm
+from filelock import FileLock
 
 import shiftplug
 from shiftplug._core.plugins.registry import registry
@@ -30,6 +32,7 @@ SHORTLY = {
     "compare": "--size 32 --draws 3 -o iterations=2 -o view_images=1",
     "condense": "-o iterations=20",
     "condense --provider": "-o iterations=2 -o view_images=1 -o backbone_size=32",
+    "evaluate": "--limit 100",
     "score": "--epochs 30",
     "score small/train": "--size 32",
 }
@@ -37,8 +40,11 @@ SHORTLY = {
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    with seeded(0):
-        runpy.run_path(ROOT / "examples/make_samples.py")["main"](folder := tmp_path_factory.mktemp("all") / "samples")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "samples"  # the workers share it
+    with FileLock(f"{folder}.lock"), seeded(0):
+        if not folder.exists():
+            runpy.run_path(ROOT / "examples/make_samples.py")["main"](folder)
     return folder
 
 

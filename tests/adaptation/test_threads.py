@@ -25,8 +25,8 @@ def quickly(name, model):
 @pytest.mark.parametrize(
     ("name", "calls"),
     [
-        *((name, 1000 if name == "vdp-plus" else 64) for name in NAMES),
-        *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in NAMES if name != "vdp-plus"),
+        *((name, 200 if name == "vdp-plus" else 64) for name in NAMES),
+        *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in NAMES),
     ],
 )
 def test_eight_threads_on_one_method(name, calls, monkeypatch):

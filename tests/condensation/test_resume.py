@@ -197,6 +197,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_processes_share_the_classes_and_the_first_ones_checkpoint(run):
     options = BRIEFLY | {"arch": "support:Net", "device": "cpu"}
     interrupted("dsa", "checkpoint0", 4, **options)

@@ -140,10 +140,12 @@ def recipes():
 @pytest.mark.parametrize(
     ("recipe", "count", "row"),
     [
-        ("table2", 8, "roid protocol=continual"),
-        ("table3", 8, "tent protocol=reset"),
+        pytest.param("table2", 8, "roid protocol=continual", marks=pytest.mark.slow),
+        pytest.param("table3", 8, "tent protocol=reset", marks=pytest.mark.slow),
         ("table7", 8, "vdp specific=false agnostic=true threshold=0.02"),
-        ("figure4 --benchmark cifar10", 19, "vdp size=3 placement=random distance=-6"),
+        pytest.param(
+            "figure4 --benchmark cifar10", 19, "vdp size=3 placement=random distance=-6", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_each_recipe_runs_to_its_table(recipe, count, row, recipes, run, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """The finished runs of a command, so that the same command does not repeat them."""
 
+import functools
 import hashlib
 import inspect
 import json
@@ -27,6 +28,7 @@ def code_fingerprint(module: nn.Module) -> dict[str, str]:
     return found
 
 
+@functools.cache  # an edit does not reach the code that this process has loaded
 def package_fingerprint(kind: type) -> str:
     """A hash of the Python files of the package that defines `kind`, since a method's work may lie in any of them."""
     package = sys.modules.get(kind.__module__.partition(".")[0])
