@@ -29,9 +29,9 @@ def code_fingerprint(module: nn.Module) -> dict[str, str]:
 
 
 @functools.cache  # an edit does not reach the code that this process has loaded
-def package_fingerprint(kind: type) -> str:
-    """A hash of the Python files of the package that defines `kind`, since a method's work may lie in any of them."""
-    package = sys.modules.get(kind.__module__.partition(".")[0])
+def package_fingerprint(module: str) -> str:
+    """A hash of the Python files of the package that holds `module`, since a method's work may lie in any of them."""
+    package = sys.modules.get(module.partition(".")[0])
     digest = hashlib.sha256()
     for folder in getattr(package, "__path__", ()) if getattr(package, "__file__", None) else ():
         for file in sorted(Path(folder).rglob("*.py")):

@@ -217,7 +217,7 @@ class Sweep:
         if (id(config), seed) not in self._made_by:
             method = config.build(self.model, seed, self.device) if method is None else method
             state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
-            code = code_fingerprint(method), package_fingerprint(type(method))
+            code = code_fingerprint(method), package_fingerprint(type(method).__module__)
             self._made_by[id(config), seed] = json_safe([method.provenance, state, code])
         return self._made_by[id(config), seed]
 
