@@ -51,13 +51,20 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        return f"Online {self.metrics[0]} (%), higher is better" if self.metrics else "Online error (%)"
+        return title_of(self.rows[0].reports[0])
 
     @property
     def legend(self) -> str:
-        """What the marks mean, if there are any."""
-        legend = METRIC_LEGEND if self.metrics else LEGEND
-        return legend if any(mark for row in self.rows for mark in row.marks.values()) else ""
+        return legend_of(self.rows[0].reports[0], (mark for row in self.rows for mark in row.marks.values()))
+
+
+def title_of(report: ReportFields) -> str:
+    return f"Online {report.measure} (%)" + (", higher is better" if report.metrics else "")
+
+
+def legend_of(report: ReportFields, shown: Iterable[str]) -> str:
+    """What the marks mean, if any are `shown`."""
+    return (METRIC_LEGEND if report.metrics else LEGEND) if any(shown) else ""
 
 
 def compare(reports: Iterable[ReportFields]) -> list[Comparison]:

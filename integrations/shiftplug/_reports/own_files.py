@@ -71,7 +71,7 @@ def check_outside_data(out: PathLike | None, data: Iterable[PathLike | None]) ->
             raise ShiftplugError(f"{out} lies in the data, where it would be read as a class; choose another")
 
 
-def check_own(path: Path, mark: bytes = b"") -> None:
+def check_own(path: Path, mark: bytes) -> None:
     """Refuse an output that the user did not name, if it would replace anything but one of ours that has `mark`."""
     if (target := path.expanduser()).is_file() and not (_looks_own(target) and mark in target.read_bytes()):
         raise ShiftplugError(f"{path} is not from an earlier run of this command; move it, or choose another folder")

@@ -2,14 +2,14 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from shiftplug._reports.columns import MEASURES, Column, Figure, column_of
-from shiftplug._reports.comparison import subject_of
+from shiftplug._reports.comparison import legend_of, subject_of, title_of
 from shiftplug._reports.grids import Grid
 from shiftplug._reports.records import ReportFields
-from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, compared, is_source, marks
+from shiftplug._reports.versus_source import compared, is_source, marks
 
 Runs = Mapping[str, Sequence[ReportFields]]  # of one method: by stream, a report for each seed
 
@@ -76,8 +76,8 @@ def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
         return column_of([methods[method][stream] for method in order], name, figure, format)
 
     lead = next(iter(streams))
-    first, measures = source[lead][0], [column(name, lead, *rest) for name, *rest in MEASURES]  # type: ignore[arg-type]
-    measures = [each for each in measures if any(mean is not None for mean in each.means)]
+    first = source[lead][0]
+    measures = [column(name, lead, figure, format) for name, figure, format in MEASURES]
     seeds = len(source[lead])
     caption = [
         subject_of(first),
@@ -85,17 +85,21 @@ def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
         "one seed" if seeds == 1 else f"mean and deviation of {seeds} seeds",
         f"the columns after harm rank are of the {lead} stream",
     ]
-    legend = (METRIC_LEGEND if first.metrics else LEGEND) if any(harm.mark for harm in harms) else ""
-    gain = Column("gain", [statistics.fmean(gains[method]) for method in order], [], "+z.1f")
+    gain = Column(
+        "gain",
+        [statistics.fmean(gains[method]) for method in order],
+        [_deviation(gains[method]) for method in order],
+        "+z.1f",
+    )
     return Ranking(
-        title=f"Online {first.measure} (%)" + (", higher is better" if first.metrics else ""),
+        title=title_of(first),
         caption="; ".join(caption),
-        legend=legend,
+        legend=legend_of(first, (harm.mark for harm in harms)),
         methods=order,
         streams=[column(name, name, lambda report: report.shown(report.mean_error)) for name in streams],
-        gain=replace(gain, deviations=[_deviation(gains[method]) for method in order]),
+        gain=gain,
         harms=harms,
-        measures=measures,
+        measures=[each for each in measures if any(mean is not None for mean in each.means)],
     )
 
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shiftplug._core.text import printable
-from shiftplug._reports.columns import Column, columns_of
+from shiftplug._reports.columns import columns_of
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.grids import Grid, grids
 from shiftplug._reports.ranking import Ranking
@@ -40,23 +40,14 @@ def _cell(text: str) -> Text | Padding:
     return Padding(Text(text[:-spaces]), (0, spaces, 0, 0)) if spaces else Text(text)
 
 
-def _aligned(column: Column) -> list[str]:
-    """The name and the cells. Spaces stand in for a shorter mark, so that the digits line up."""
-    marks = column.marks or [""] * len(column.means)
-    widest = max(map(len, marks))
-    return [
-        printable(column.name),
-        *(cell + " " * (widest - len(mark)) for cell, mark in zip(column.cells(), marks, strict=True)),
-    ]
-
-
 def error_tables(reports: Sequence[ReportFields], width: int = UNLIMITED) -> list[Table]:
     """A row for each method and a column for each domain, continued in further tables past `width`."""
     tables: list[Table] = []
     for comparison in compare(reports):
         own = columns_of(comparison)
         labels = ["method", *(row.label for row in comparison.rows)]
-        columns = [labels, ["mean", *own.mean.cells("+/-")], *map(_aligned, (*own.domains, *own.rest))]
+        figures = [_lined_up([column.name, *column.cells()]) for column in (*own.domains, *own.rest)]
+        columns = [labels, ["mean", *own.mean.cells("+/-")], *figures]
         note = ", regenerated" if comparison.regenerated else ""
         tables += _folded(Grid(title := comparison.title + note, columns, 1), width)
         _add_caption(tables[-1], title, comparison.legend, comparison.caption, width)

@@ -1,6 +1,5 @@
 """`shiftplug benchmark`"""
 
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,6 +19,7 @@ from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data, _model, _stream
 from shiftplug.cli._output import console, note, progress_bar, show, write_results
+from shiftplug.hosts._names import methods
 
 if TYPE_CHECKING:
     from shiftplug._adaptation.benchmark.cells import Cells
@@ -86,7 +86,8 @@ def benchmark(
 
     The same command goes on from its finished cells. Under torchrun, the processes share the cells.
     """
-    names = _installed() if method is None else arguments.names("--method", method)
+    installed = [entry.name if alone else entry.full_name for entry, alone in methods()]
+    names = installed if method is None else arguments.names("--method", method)
     if not any(name.rpartition(":")[2] == "source" for name in names):
         names.insert(0, "source")
     sweeps = sweep_options([registry().select("method", name) for name in names], option, most=_stream.MAX_RUNS)
@@ -157,13 +158,6 @@ def benchmark(
     if processes.rank:
         return 0
     return _write(cells, {name: benchmark_streams.describe(own[0]) for name, own in opened.items()}, out)
-
-
-def _installed() -> list[str]:
-    """Each method's name; with its owner, if two have that name."""
-    methods = [entry for entry in registry().entries if entry.kind == "method"]
-    owners = Counter(entry.name for entry in methods)
-    return [entry.full_name if owners[entry.name] > 1 else entry.name for entry in methods]
 
 
 def _write(cells: "Cells", streams: dict[str, str], out: Path) -> int:

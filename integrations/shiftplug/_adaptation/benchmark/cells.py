@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shiftplug._adaptation.evaluation.predictions import has_predictions
 from shiftplug._adaptation.evaluation.stream import Stream
 from shiftplug._adaptation.evaluation.sweep import MethodConfig, Sweep
 from shiftplug._core.errors import ShiftplugError, describe_error
@@ -85,7 +86,7 @@ class Cells:
         own = [
             number
             for number, report in self.outcomes.items()
-            if isinstance(report, Report) and (folder / report.provenance.get("predictions", "")).is_file()
+            if isinstance(report, Report) and has_predictions(report, folder)
         ]
         saved = {number for numbers in self._from_each(own) for number in numbers}
         self.outcomes = {number: outcome for number, outcome in self.outcomes.items() if number in saved}

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from shiftplug._adaptation.evaluation.stream import Stream
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike, check_writable, write_atomically
 from shiftplug._core.limits import check_memory
+from shiftplug._reports.results import Report
 
 FORMAT = "shiftplug.logits"
 VERSION = 1
@@ -23,6 +25,11 @@ def check_predictions(stream: Stream, path: PathLike) -> None:
         raise ShiftplugError("only a classifier's predictions are saved here; shiftplug predict saves masks and boxes")
     check_memory((stream.images, stream.classes), f"the logits of {stream.images:,} images", "give a limit")
     check_writable(path, 4 * stream.images * stream.classes)
+
+
+def has_predictions(report: Report, folder: Path) -> bool:
+    """Whether the run saved its predictions, and they are still in `folder`."""
+    return (folder / report.provenance.get("predictions", "")).is_file()
 
 
 def save_predictions(path: PathLike, stream: Stream, logits: Tensor, provenance: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
 from shiftplug._adaptation.evaluation.counting.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.online import play, read_through, surroundings
-from shiftplug._adaptation.evaluation.predictions import check_predictions
+from shiftplug._adaptation.evaluation.predictions import check_predictions, has_predictions
 from shiftplug._adaptation.evaluation.previews import FrameAlbum, preview_prompt
 from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
@@ -171,7 +171,7 @@ class Sweep:
         kept: Report | None = None if finished.is_empty() else finished.find(self._key(config, stream))
         if kept is None or any(kept.provenance.get(name) != record for name, record in self.data(stream).items()):
             return None
-        return kept if predictions is None or (predictions / kept.provenance.get("predictions", "")).is_file() else None
+        return kept if predictions is None or has_predictions(kept, predictions) else None
 
     def keep(self, config: MethodConfig, stream: Stream, report: Report, finished: RunCache) -> None:
         finished.keep(self._key(config, stream), report)
