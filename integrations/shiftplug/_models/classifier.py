@@ -91,6 +91,11 @@ class Classifier(nn.Module):
         """Whether only forward passes can be relied on: gradients do not reach the image, or hooks miss its layers."""
         return opaque_format(self.network) is not None
 
+    @property
+    def reduces_labels(self) -> bool:
+        """Whether it was trained with `do_reduce_labels`: a mask's value k + 1 is output k, and 0 is unlabelled."""
+        return getattr(self.network, "reduces_labels", False)
+
     def forward(self, images: Tensor) -> Any:
         if self.refusal:
             raise ShiftplugError(self.refusal)

@@ -13,7 +13,7 @@ from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, sho
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
 from shiftplug._models.hugging_face import dense
-from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor
+from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor, reduces_labels
 
 _MIN_MATCHING_SHARE = 0.9  # lists of ImageNet's classes differ in a few words
 
@@ -56,6 +56,7 @@ def _dense_model(
     with _reading(f"the image processor of hf:{name}"):
         processor = transformers.AutoImageProcessor.from_pretrained(_place(name), trust_remote_code=False)
         preprocessing, bgr, resize = measure_dense_processor(processor, getattr(config, "num_channels", None) or 3)
+    vars(network)["reduces_labels"] = reduces_labels(processor)
     if resize is not None and not has_size:
         network.register_forward_pre_hook(resize)
     if bgr:
