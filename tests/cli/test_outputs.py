@@ -1,23 +1,26 @@
 """What a command writes never costs the user a file, and two runs never write the same one."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, _demo
+from shiftplug._core.files import write_atomically
 from shiftplug._core.locks import claimed, in_turn
-from shiftplug._reports.own_files import picture_text
 from shiftplug.cli._demo import PROVIDERS
-from support import toy_data, write_folder
+from support import Net, toy_data, write_folder
 
 CONDENSE = "condense --provider random --data toy.npz --ipc 1 --out"
 EVALUATE = "evaluate --model support:Net --method source --data"
+PREDICT = "predict --model support:Net --method source --data pets/a"
 
 
 def photograph(name):
@@ -36,7 +39,7 @@ def everything():
 def test_a_sheet_gives_way_to_a_photograph_and_replaces_only_itself(run):
     before = photograph("cat.png")
     for seed in (0, 1):
-        status, out, err = run(f"{CONDENSE} cat.safetensors --seed {seed} --json -")
+        status, out, err = run(f"{CONDENSE} cat.safetensors --seed {seed} --json - --overwrite")
         assert (status, json.loads(out)["condense"][0]["sheet"]) == (0, "cat.2.png")
         assert "warning: cat.png holds something else" in err
     assert (listing(), Path("cat.png").read_bytes()) == (["cat.2.png", "cat.png", "cat.safetensors"], before)
@@ -45,7 +48,7 @@ def test_a_sheet_gives_way_to_a_photograph_and_replaces_only_itself(run):
 def test_sets_of_like_names_keep_a_sheet_each(run):
     for name in ("run0.1", "run0.5", "small.safetensors", "small"):
         assert run(f"{CONDENSE} {name}")[0] == 0
-    sheets = {path.name: picture_text(path)["shiftplug"].strip("'") for path in Path().glob("*.png")}
+    sheets = {path.name: Image.open(path).info["shiftplug"].strip("'") for path in Path().glob("*.png")}
     assert sheets == {
         "run0.1.png": "run0.1",
         "run0.5.png": "run0.5",
@@ -56,40 +59,113 @@ def test_sets_of_like_names_keep_a_sheet_each(run):
     assert sorted(map(str, Path().glob("run*.npz"))) == ["run0.1.npz", "run0.5.npz"]
 
 
-@pytest.mark.parametrize(("drawn_with", "sheets"), [(0, ["set.png"]), (1, ["set.2.png", "set.png"])])
-def test_an_unmarked_sheet_is_replaced_only_if_it_shows_the_set_beside_it(drawn_with, sheets, run, monkeypatch):
-    with monkeypatch.context() as released:
-        released.setattr("shiftplug._reports.plots.pictures.SUBJECT_KEY", "Comment")
-        run(f"{CONDENSE} set.safetensors --seed {drawn_with}")
-    shiftplug.provide("random", shiftplug.load_data("toy.npz"), ipc=1).save("set.safetensors")
-    run(f"{CONDENSE} set.safetensors --seed 2")
-    assert listing() == [*sheets, "set.safetensors"]
+@pytest.fixture
+def files(run):
+    """Data, a set, a model with its weights, a state and results."""
+    write_folder(Path("pets"), *toy_data(), "abc")
+    shiftplug.provide("random", toy_data(), ipc=1).save("set")
+    Path("nets.py").write_text("from support import Net\n")
+    torch.save(Net().state_dict(), "best.pt")
+    shiftplug.adapt("source", Net()).save("state")
+    assert run(f"{EVALUATE} toy.npz --json r.json")[0] == 0
 
 
 @pytest.mark.parametrize(
-    ("command", "cause"),
+    ("command", "name"),
     [
-        (f"{CONDENSE} holiday.jpg", "an image that shiftplug did not draw"),
-        ("export set --format npz --out holiday.jpg", "an image that shiftplug did not draw"),
-        (f"{EVALUATE} pets --plot pets/a/000.png", "an image that shiftplug did not draw"),
-        (f"{EVALUATE} pets --csv pets/labels.csv", "a file of the data"),
-        (f"{CONDENSE} pets/labels.csv --data pets", "a file of the data"),
-        (f"{CONDENSE} pets/a/set.safetensors --data pets", "among the data's images"),
+        *((f"{EVALUATE} toy.npz --{flag}", "mine") for flag in ("json", "csv", "markdown", "latex", "save-state")),
+        (f"{EVALUATE} toy.npz --plot", "mine.png"),
+        (PREDICT + " --out", "mine.csv"),
+        (PREDICT + " --out new.csv --save-state", "mine"),
+        (PREDICT + " --out new.csv --report", "mine.html"),
+        (CONDENSE, "mine"),
+        (CONDENSE + " new --json", "mine"),
+        ("export set --format npz --out", "mine.npz"),
+        ("score set --data pets --holdout 0.5 --arch mlp --epochs 1 --csv", "mine"),
+        ("report r.json --json", "mine"),
+        ("freeze state --model support:Net --size 8 --out", "mine.pt2"),
     ],
 )
-def test_an_output_that_is_a_photograph_or_a_part_of_the_data_is_refused(command, cause, run):
-    photograph("holiday.jpg")
-    (write_folder(Path("pets"), *toy_data(), "abc") / "labels.csv").write_text("file,label\n")
-    shiftplug.provide("random", toy_data(), ipc=1).save("set")
+def test_an_existing_file_needs_overwrite(command, name, run, files):
+    Path(name).write_text("a week of work")
     before = everything()
-    status, _, err = run(command)
-    assert (status, cause in err, everything()) == (1, True, before)
+    status, _, err = run(f"{command} {name}")
+    assert (status, err, everything()) == (
+        1,
+        f"error: {name} exists; choose another name, or add --overwrite\n",
+        before,
+    )
+    if not command.startswith(("freeze", "score")):
+        assert run(f"{command} {name} --overwrite")[0] == 0
+        assert Path(name).read_bytes() != b"a week of work"
 
 
-def test_our_own_files_inside_the_data_folder_are_replaced(run):
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{EVALUATE} toy.npz --csv ./pets/../toy.npz",
+        f"{EVALUATE} toy.npz --checkpoint best.pt --save-state best.pt",
+        f"{EVALUATE} toy.npz --checkpoint best.pt --save-state hard-link",
+        f"{EVALUATE} toy.npz --checkpoint best.pt --save-state soft-link",
+        f"{EVALUATE} toy.npz --model nets.py:Net --csv nets.py",
+        f"{EVALUATE} toy.npz --model nets:Net --csv nets.py",
+        f"{EVALUATE} toy.npz --model hf:pets --csv pets/config.json",
+        f"{EVALUATE} toy.npz --load-state state --json state",
+        f"{EVALUATE} toy.npz --load-state state --save-state state --json state",
+        f"{EVALUATE} pets --method eata -o eata.calibrate=toy.npz --csv toy.npz",
+        f"{EVALUATE} toy.npz --method eata -o calibrate=pets --plot pets/a/000.png",
+        f"{EVALUATE} pets --csv pets/config.json",
+        f"{EVALUATE} pets --plot linked.png",
+        f"{CONDENSE} nets.py --provider dc-pretrained -o backbone=support:Net,nets.py:Net",
+        f"{CONDENSE} best.pt --provider dc-pretrained -o backbone_checkpoint=best.pt",
+        "score set --data toy.npz --arch mlp,nets.py:Net --csv nets.py",
+        "export set --format npz --out set",
+        "report r.json --json r.json",
+    ],
+)
+def test_an_input_is_never_replaced(command, run, files):
+    os.link("best.pt", "hard-link")
+    Path("soft-link").symlink_to("best.pt")
+    Path("pets/config.json").write_text("{}")
+    photograph("linked.png")
+    Path("pets/a/link.png").symlink_to("../../linked.png")
+    before = everything()
+    status, _, err = run(f"{command} --overwrite")
+    assert (status, " input " in err, everything()) == (1, True, before)
+
+
+def test_a_state_is_replaced_only_by_the_run_that_continues_it(run):
+    command = "evaluate --model support:Net --method tent --data toy.npz --checkpoint best.pt --save-state state"
+    torch.save(Net().state_dict(), "best.pt")
+    assert [run(f"{command} {more}")[0] for more in ("", "", "--load-state ./state")] == [0, 1, 0]
+
+
+def test_earlier_results_are_kept_beside_the_new_ones(run):
+    command, earlier = f"{EVALUATE} toy.npz --json r.json", []
+    for seed in range(3):
+        assert run(f"{command} --seed {seed}")[0] == 0
+        earlier.append(Path("r.json").read_bytes())
+    assert run(f"{command} --model support:missing")[0] == 1
+    assert run(f"{command} --overwrite")[0] == 0
+    assert listing() == ["r.json", "r.json.1", "r.json.2"]
+    assert [Path(f"r.json.{number}").read_bytes() for number in (1, 2)] == earlier[:2]
+
+
+def test_an_empty_file_may_be_filled(run):
+    Path("made-by-mktemp").touch()
+    assert run(f"{EVALUATE} toy.npz --csv made-by-mktemp")[0] == 0
+
+
+def test_a_picture_may_not_join_a_class(run):
     write_folder(Path("pets"), *toy_data(), "abc")
-    outputs = "--json pets/r.json --csv pets/r.csv --markdown pets/r.md --latex pets/r.tex --plot pets/r.svg"
-    assert [run(f"{EVALUATE} pets {outputs}")[0] for _ in range(2)] == [0, 0]
+    status, _, err = run(f"{CONDENSE} pets/a/set.safetensors --data pets")
+    assert (status, "among the data's images" in err) == (1, True)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+def test_only_its_owner_can_read_a_private_file(tmp_path):
+    write_atomically(tmp_path / "file", b"frames", private=True)
+    assert (tmp_path / "file").stat().st_mode & 0o077 == 0
 
 
 def test_the_demo_keeps_the_files_that_it_finds(run, monkeypatch):

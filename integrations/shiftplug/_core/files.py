@@ -40,14 +40,15 @@ def check_writable(path: PathLike, room: int = 1) -> None:
         raise ShiftplugError(f"cannot write {path}: its disk {needs}; make room, or choose another place")
 
 
-def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
-    """Write beside `path`, then rename over it. Missing folders are made."""
+def write_atomically(path: PathLike, content: bytes | Iterable[bytes], *, private: bool = False) -> None:
+    """Write beside `path`, then rename over it. Missing folders are made. Only its owner can read a `private` file."""
     check_writable(path, len(content) if isinstance(content, bytes) else 1)
     target = Path(path).expanduser().resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
+        partial.touch(0o600 if private else 0o666, exist_ok=False)
+        with partial.open("wb") as file:
             file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())

@@ -18,12 +18,18 @@ from shiftplug._core.records import json_safe
 
 
 def write_tensors(
-    path: PathLike, name: str, version: int, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]
+    path: PathLike,
+    name: str,
+    version: int,
+    tensors: Mapping[str, Tensor],
+    fields: Mapping[str, Any],
+    *,
+    private: bool = False,
 ) -> None:
     metadata = {"format": name, "version": str(version)} | {key: json.dumps(json_safe(v)) for key, v in fields.items()}
     # Copies, since safetensors refuses tensors that share memory.
     copies = {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()}
-    write_atomically(path, safetensors.torch.save(copies, metadata))
+    write_atomically(path, safetensors.torch.save(copies, metadata), private=private)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from shiftplug.cli import (
     _report,
     _score,
 )
-from shiftplug.cli._arguments import holding_outputs
+from shiftplug.cli._overwriting import holding_outputs
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

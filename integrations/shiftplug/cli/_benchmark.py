@@ -12,13 +12,14 @@ from shiftplug._core.files import write_atomically
 from shiftplug._core.plugins.option_pairs import sweep_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._reports.exports import ranking_csv, ranking_latex, ranking_markdown
-from shiftplug._reports.own_files import check_outside_data, check_own
+from shiftplug._reports.own_files import check_outside_data
 from shiftplug._reports.ranking import rank
 from shiftplug._reports.tables import ranking_tables
 from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data, _model, _stream
 from shiftplug.cli._output import console, note, progress_bar, show, write_results
+from shiftplug.cli._overwriting import check_outputs, holds
 from shiftplug.hosts._names import methods
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ def benchmark(
         "shiftplug-benchmark"
     ),
     predictions: _stream.Predictions = None,
+    overwrite: arguments.Overwrite = False,
 ) -> int:
     """Rank every method that suits a model, on five kinds of stream.
 
@@ -94,13 +96,11 @@ def benchmark(
     preprocessing = _model.preprocessing(mean, std, size)
     reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     reading |= _data.mask_options(mask_map, ignore) | {"split": split}
-    read = [*_model.files(model, checkpoint, classes), data, clean, video, labels, mask_map, class_map]
-    arguments.check_outputs([out / name for name in (_RESULTS, *_TABLES)], inputs=read)
+    read = [model, checkpoint, classes, data, clean, video, labels, mask_map, class_map, *(option or ())]
+    marks = {out / _RESULTS: b'"benchmark": [', **{out / name: b"harm rank" for name in _TABLES}}
+    check_outputs(list(marks), read, overwrite=overwrite, own=[path for path in marks if holds(path, marks[path])])
     for folder in (out, predictions):
         check_outside_data(folder, [data, clean, video])
-    check_own(out / _RESULTS, b'"benchmark": [')
-    for name in _TABLES:
-        check_own(out / name, b"harm rank")
 
     from shiftplug._adaptation.benchmark import streams as benchmark_streams
     from shiftplug._adaptation.benchmark.cells import Cells

@@ -13,6 +13,7 @@ from shiftplug._reports.own_files import check_outside_data
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _backbone, _data, _model
 from shiftplug.cli._output import console, note, progress_bar, show, write_results
+from shiftplug.cli._overwriting import check_outputs
 from shiftplug.cli._reports import Plot, check_picture
 
 
@@ -54,6 +55,7 @@ def compare(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the sets and the results here.")] = None,
     json_file: arguments.Json = None,
     plot: Plot = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Say whether condensing is worth it for a pretrained model. The same command resumes an interrupted run.
 
@@ -64,8 +66,8 @@ def compare(
     loading = _model.preprocessing(mean, std, size) | {"checkpoint": checkpoint}
     reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     check_picture(plot)
-    models = [*_backbone.files(backbone, checkpoint), *_backbone.files(score_on, None)]
-    arguments.check_outputs([json_file, plot], inputs=[data, labels, *models])
+    read = [data, labels, backbone, checkpoint, score_on, *(option or ())]
+    check_outputs([json_file, plot], read, overwrite=overwrite, results=json_file)
     if out is not None:
         check_outside_data(out, [data])
 

@@ -16,6 +16,7 @@ from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data
 from shiftplug.cli._output import console, note, progress_bar, show, write_results
+from shiftplug.cli._overwriting import check_outputs
 from shiftplug.cli._reports import check_picture
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def condense(
     device: arguments.Device = None,
     json_file: arguments.Json = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Plot the loss: .png, .pdf or .svg.")] = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Turn a training set into a few images a class. The same command resumes an interrupted run."""
     options = parse_options(registry().select("provider", provider), option)
@@ -53,9 +55,8 @@ def condense(
     if out == arguments.STDOUT or not out.name:
         raise ShiftplugError(f"--out takes the name of a file, not {str(out)!r}")
     check_picture(plot)
-    arguments.check_outputs(
-        [out, json_file, plot], inputs=[data, labels], side_files=[contact_sheet_path(out), checkpoint_path(out)]
-    )
+    read, beside = [data, labels, *(option or ())], [contact_sheet_path(out), checkpoint_path(out)]
+    check_outputs([out, json_file, plot], read, overwrite=overwrite, results=json_file, side_files=beside)
 
     from shiftplug._condensation.command.job import condense_to_file
 

@@ -11,6 +11,7 @@ from shiftplug._reports.tables import error_tables, score_table
 from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, progress_bar, show, write_results
+from shiftplug.cli._overwriting import check_outputs, claim
 
 PROVIDERS: dict[str, dict[str, Any]] = {"random": {}, "dc-fast": {"iterations": 100}}
 
@@ -21,11 +22,12 @@ def demo(
     seed: arguments.Seed = 0,
     device: arguments.Device = None,
     json_file: arguments.Json = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Run each job on scikit-learn's digits, with nothing to download."""
     files = [out / "drift.png", *(out / f"{name}.{ending}" for name in PROVIDERS for ending in ("png", "safetensors"))]
-    arguments.check_outputs([json_file], side_files=files)
-    arguments.claim(files[0])
+    check_outputs([json_file], overwrite=overwrite, results=json_file, side_files=files)
+    claim(files[0])
 
     from shiftplug._core.runtime import choose_device
     from shiftplug._demo import compare_methods, compare_providers, deploy, digits, train_classifier

@@ -15,6 +15,7 @@ from shiftplug._reports.own_files import check_outside_data
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data, _model, _reports, _stream
 from shiftplug.cli._output import note, progress_bar
+from shiftplug.cli._overwriting import check_outputs, same_file
 from shiftplug.cli._stream import MAX_RUNS
 
 
@@ -81,6 +82,7 @@ def evaluate(
     prompt_plot: Annotated[Path | None, _text("FILE", "Draw images before and after the prompt.")] = None,
     prediction_plot: Annotated[Path | None, _text("FILE", "Draw masks or boxes before and after adaptation.")] = None,
     predictions: _stream.Predictions = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Measure each method's online error, mIoU or mAP on a stream of domains.
 
@@ -98,10 +100,10 @@ def evaluate(
     _reports.check_picture(prediction_plot)
     if save_state == arguments.STDOUT:
         raise ShiftplugError("--save-state takes the name of a file, not '-'")
-    written = [*outputs.paths, prompt_plot, prediction_plot]
-    read = [*_model.files(model, checkpoint, classes), data, clean, labels, mask_map, class_map]
-    arguments.check_outputs([*written, save_state], inputs=read)
-    arguments.check_outputs(written, inputs=[load_state])  # a state may be continued in place
+    own = [save_state] if same_file(save_state, load_state) else []  # a state may be continued in place
+    read = [model, checkpoint, classes, data, clean, labels, mask_map, class_map, None if own else load_state]
+    written = [*outputs.paths, prompt_plot, prediction_plot, save_state]
+    check_outputs(written, [*read, *(option or ())], overwrite=overwrite, own=own, results=json_file)
     check_outside_data(predictions, [data, clean])
 
     from shiftplug._adaptation.evaluation.class_subset import check_keep_classes

@@ -11,6 +11,7 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli._output import console, show
+from shiftplug.cli._overwriting import check_outputs, claim
 
 
 def export(
@@ -24,6 +25,7 @@ def export(
     index: Annotated[int | None, typer.Option(min=0, metavar="N", help="Which set, if FILE has several [0].")] = None,
     mean: arguments.SetMean = None,
     std: arguments.SetStd = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Write a condensed set for other tools: images, the files that it took, arrays, or the DC authors' results."""
     if out == arguments.STDOUT:
@@ -37,9 +39,9 @@ def export(
     if out is None:
         out = export_path(small, file, format)
     if format in ("imagefolder", "originals"):
-        arguments.claim(out)
+        claim(out)
     else:
-        arguments.check_outputs([out], inputs=[file, labels_path(file)])
+        check_outputs([out], [file, labels_path(file), data], overwrite=overwrite)
     small.export(out, format, data=data)
 
     clipped = clipped_share(small.images) if format == "imagefolder" else 0

@@ -12,6 +12,7 @@ from shiftplug._reports.tables import table
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _model
 from shiftplug.cli._output import console, note, show
+from shiftplug.cli._overwriting import check_outputs
 
 
 def _text(metavar: str, help: str) -> Any:
@@ -34,6 +35,7 @@ def freeze(
     domain: Annotated[int | None, _text("N", "Treat every image as of this domain [each image's own].")] = None,
     prompt_only: Annotated[bool, typer.Option("--prompt-only", help="Write just the image filter.")] = False,
     data: Annotated[str | None, _text("NAME_OR_PATH", "Also check the file on a few of these images.")] = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Write an adapted method as one ONNX or .pt2 file. The file learns no more, and runs without shiftplug."""
     if out.suffix.lower() not in (".onnx", ".pt2"):
@@ -41,7 +43,7 @@ def freeze(
     if out.suffix.lower() == ".onnx" and not can_write_onnx():
         raise ShiftplugError('writing ONNX needs an extra: pip install "shiftplug[onnx]"')
     preprocessing = _model.preprocessing(mean, std, size)
-    arguments.check_outputs([out], inputs=[state, data, *_model.files(model, checkpoint, classes)])
+    check_outputs([out], [state, data, model, checkpoint, classes], overwrite=overwrite)
 
     from shiftplug._adaptation.freezing.job import write_frozen
 

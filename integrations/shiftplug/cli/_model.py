@@ -39,8 +39,3 @@ def preprocessing(mean: str | None, std: str | None, size: str | None) -> dict[s
         "std": numbers("--std", std, float),
         "size": numbers("--size", size, int),
     }
-
-
-def files(model: str, checkpoint: Path | None, classes: Path | None) -> list[str | Path | None]:
-    """What a model may be read from, and so no output may replace."""
-    return [model, model, model.rpartition(":")[0], checkpoint, classes]

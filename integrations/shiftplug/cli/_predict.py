@@ -12,6 +12,7 @@ from shiftplug._core.plugins.registry import registry
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data, _model
 from shiftplug.cli._output import note, progress_bar
+from shiftplug.cli._overwriting import check_outputs, same_file
 
 _LISTED_SHIFTS = 10
 
@@ -40,7 +41,7 @@ def predict(
     ] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the drift report, an .html.")] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace --out, and start from the first frame.")
+        bool, typer.Option("--overwrite", help="Replace outputs that exist, and start from the first frame.")
     ] = False,
     root: arguments.Root = None,
     pixel_range: _data.PixelRange = None,
@@ -78,11 +79,13 @@ def predict(
     from shiftplug._data.frames.paths import Playlist
     from shiftplug._data.parts import ReadOptions
 
-    read = [*_model.files(model, checkpoint, classes), *data]
+    own = [save_state] if same_file(save_state, load_state) else []  # a state may be continued in place
+    read = [model, checkpoint, classes, *data, *(option or ()), None if own else load_state]
     check_out(out, overwrite=True)
     side_files = [] if out == arguments.STDOUT else [checkpoint_of(out)]
-    arguments.check_outputs([out, report, save_state], inputs=read, side_files=side_files)
-    arguments.check_outputs([out, report], inputs=[load_state])  # a state may be continued in place
+    if not overwrite and side_files and side_files[0].expanduser().exists():
+        own += [out, report, save_state]
+    check_outputs([out, report, save_state], read, overwrite=overwrite, own=own, side_files=side_files)
     check_out(out, overwrite=overwrite)
     playlist = Playlist(data, ReadOptions(pixel_range=ends).black_and_white)
 

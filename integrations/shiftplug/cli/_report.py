@@ -8,6 +8,7 @@ import typer
 from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _reports
+from shiftplug.cli._overwriting import check_outputs
 
 
 def report(
@@ -18,10 +19,11 @@ def report(
     markdown: _reports.Markdown = None,
     latex: _reports.Latex = None,
     plot: _reports.Plot = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Join saved runs of `evaluate` or `score` in one table, in any format."""
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
-    arguments.check_outputs(outputs.paths, inputs=files)
+    check_outputs(outputs.paths, files, overwrite=overwrite, results=json_file)
 
     from shiftplug._reports.results import read_results
 

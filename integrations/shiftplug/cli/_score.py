@@ -14,6 +14,7 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _backbone, _data, _model, _reports
 from shiftplug.cli._output import note, progress_bar
+from shiftplug.cli._overwriting import check_outputs
 
 
 def score(
@@ -73,6 +74,7 @@ def score(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Plot accuracy against ipc: .png, .pdf or .svg.")
     ] = None,
+    overwrite: arguments.Overwrite = False,
 ) -> None:
     """Train fresh networks or pretrained models on condensed sets, and test them on real images."""
     files, whole = list(dict.fromkeys(files or [])), whole or whole_epochs is not None
@@ -87,7 +89,7 @@ def score(
     reading = _data.read_options(holdout, layout, labels, file_column, label_column, pixel_range)
     outputs = _reports.Outputs(json_file, csv, markdown, latex, plot)
     inputs = [*files, *(labels_path(file) for file in files if file.name), data, labels]
-    arguments.check_outputs(outputs.paths, inputs=[*inputs, *_backbone.files(backbone, checkpoint)])
+    check_outputs(outputs.paths, [*inputs, arch, backbone, checkpoint], overwrite=overwrite, results=json_file)
 
     from shiftplug._condensation.networks.architectures import check_arch
     from shiftplug._condensation.scoring.job import holdout_of, run_all, sets_in

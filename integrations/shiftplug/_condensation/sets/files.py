@@ -103,5 +103,5 @@ def export_path(small: SetContents, file: Path, format: str) -> Path:
     ending = {"npz": ".npz", "originals": "-originals"}.get(format, "-images")
     name = usual_name(small) if format == "dc" else f"{base_name(file)}{ending}"
     if (out := file.with_name(name)).expanduser().is_file():  # it may be the very data that the set was made from
-        raise ShiftplugError(f"{out} exists; name it with --out to replace it, or choose another name")
+        raise ShiftplugError(f"{out} exists; choose another name with --out, or give this one with --overwrite")
     return out
