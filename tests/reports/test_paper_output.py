@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from shiftplug import adapt, evaluate
+from shiftplug._core.paths import short_path
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.exports import as_latex, ranking_csv, ranking_latex, ranking_markdown
-from shiftplug._reports.paths import short_path
 from shiftplug._reports.ranking import rank
 from shiftplug._reports.results import read_results
 from support import FIXTURES, TESTS, Net, toy_data

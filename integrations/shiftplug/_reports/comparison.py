@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
+from shiftplug._core.paths import short_path
 from shiftplug._core.provenance import DataOrigin
-from shiftplug._reports.paths import short_path
 from shiftplug._reports.records import ReportFields, all_alike
 from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, marks, with_versus_source
 

@@ -1,46 +1,16 @@
 """The finished runs of a command, so that the same command does not repeat them."""
 
-import functools
-import hashlib
-import inspect
-import json
-import sys
 import warnings
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder, write_atomically
-from shiftplug._core.records import json_safe
+from shiftplug._core.fingerprints import code_fingerprint as code_fingerprint
+from shiftplug._core.fingerprints import key_digest
 from shiftplug._reports.results import Report, Score, read_results, results_json
-
-
-def code_fingerprint(module: nn.Module) -> dict[str, str]:
-    """Its layers, and a hash of each file that defines one, so that a run is repeated once its code is edited."""
-    found = {"layers": str(module)}
-    for kind in {type(layer) for layer in module.modules()}:
-        with suppress(TypeError, OSError):  # it has no file
-            found[inspect.getfile(kind)] = hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
-    return found
-
-
-@functools.cache  # an edit does not reach the code that this process has loaded
-def package_fingerprint(module: str) -> str:
-    """A hash of the Python files of the package that holds `module`, since a method's work may lie in any of them."""
-    package = sys.modules.get(module.partition(".")[0])
-    digest = hashlib.sha256()
-    for folder in getattr(package, "__path__", ()) if getattr(package, "__file__", None) else ():
-        for file in sorted(Path(folder).rglob("*.py")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()
-
-
-def key_digest(key: object) -> str:
-    return hashlib.sha256(json.dumps(json_safe(key), sort_keys=True).encode()).hexdigest()
 
 
 class RunCache:

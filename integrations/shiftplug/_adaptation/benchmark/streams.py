@@ -13,9 +13,9 @@ from shiftplug._adaptation.evaluation.orders.clips import CLIP_FRAMES
 from shiftplug._adaptation.evaluation.stream import Stream, open_stream
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.paths import short_path
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.readers.named import NAMED_SETS
-from shiftplug._reports.paths import short_path
 
 Domains = Mapping[str, ImageSet]
 

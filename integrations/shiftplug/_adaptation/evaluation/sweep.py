@@ -19,14 +19,16 @@ from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
 from shiftplug._adaptation.method import Method, adapt
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.fingerprints import code_fingerprint, key_digest
+from shiftplug._core.paths import short_path
+from shiftplug._core.plugins.registry import registry
 from shiftplug._core.records import fingerprint, json_safe
 from shiftplug._core.runtime import Progress, ProgressBar, no_progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.image_set import ImageSet
-from shiftplug._reports.paths import short_path
 from shiftplug._reports.plots.prompt_plot import PromptPreview
 from shiftplug._reports.results import Report
-from shiftplug._reports.run_cache import RunCache, code_fingerprint, key_digest, package_fingerprint
+from shiftplug._reports.run_cache import RunCache
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,7 @@ class Sweep:
         if (id(config), seed) not in self._made_by:
             method = config.build(self.model, seed, self.device) if method is None else method
             state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
-            code = code_fingerprint(method), package_fingerprint(type(method).__module__)
+            code = code_fingerprint(method, registry().select("method", config.name))
             self._made_by[id(config), seed] = json_safe([method.provenance, state, code])
         return self._made_by[id(config), seed]
 

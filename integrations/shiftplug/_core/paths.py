@@ -1,0 +1,40 @@
+"""Records without absolute paths, for files that people share and for titles."""
+
+import re
+from pathlib import PureWindowsPath
+from typing import Any
+
+from shiftplug._core.records import json_safe
+
+_SOURCE_PREFIX = re.compile(r"[a-z]{2,}:(?=[/~]|[A-Za-z]:[/\\])(?!//)")  # as in hf:/models/vit
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
+_BEFORE_PATH = re.compile(r",(?=\s*(?:[a-z]{2,}:)?(?:~?/|[A-Za-z]:[/\\]))")  # a comma in a list of paths
+
+
+def short_path(text: str) -> str:
+    """An absolute path's last name, after its folder's if it only names a split: cifar10/test.npz. Other text stays."""
+    prefix = found[0] if (found := _SOURCE_PREFIX.match(text)) else ""
+    path = PureWindowsPath(text.removeprefix(prefix))  # it reads both kinds of separator
+    if not (path.root or text.removeprefix(prefix).startswith("~/")):
+        return text
+    names = [name for name in path.parts[1:] if name] or [path.drive.rpartition("\\")[2]]
+    return prefix + "/".join(names[-2:] if _SPLIT.search(names[-1].partition(".")[0]) else names[-1:])
+
+
+def without_paths(record: Any) -> Any:
+    """A copy of `record` that JSON can hold, with `short_path` of each value: /a/nets.py:build is nets.py:build.
+
+    Two files can have one short name, so compare records by their hashes. Leave out class names, such as /m/01g317.
+    """
+
+    def shorten(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shorten(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [shorten(each) for each in value]
+        if isinstance(value, str):
+            first, *others = _BEFORE_PATH.split(value)
+            return ",".join([short_path(first), *(short_path(each.strip()) for each in others)])
+        return value
+
+    return shorten(json_safe(record))
