@@ -73,11 +73,17 @@ def content_fingerprint(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return json_safe(value)
     text = os.fspath(value)
-    if os.path.exists(path := os.path.expanduser(text.removeprefix("hf:"))):
-        return key_digest([Path(path).resolve().name, _path_digest(Path(path))])
+    if path := _existing(text.removeprefix("hf:")):
+        return key_digest([path.name, _path_digest(path)])
     if "," in text:
         return [content_fingerprint(each.strip()) for each in text.split(",")]
     return key_digest([text.rpartition(":")[2], code_fingerprint(text)]) if _spec_files(text) else text
+
+
+def _existing(text: str) -> Path | None:
+    with suppress(OSError, RuntimeError, ValueError):  # most text is no path at all
+        return Path(text).expanduser().resolve(strict=True) if text else None
+    return None
 
 
 def _path_digest(path: Path) -> Any:
@@ -134,38 +140,30 @@ def _places(top: str) -> list[Path]:
 
 
 def _spec_files(spec: str) -> list[Path]:
-    """The code that `file.py:factory` or `package.module:factory` names."""
+    """The user's code that `file.py:factory` or `package.module:factory` names."""
     place = spec.rpartition(":")[0]
     if place.endswith(".py"):
-        return [Path(file).resolve() for file in [os.path.expanduser(place)] if os.path.isfile(file)]
-    is_module = all(map(str.isidentifier, place.split("."))) and place not in (
-        "hf",
-        "robustbench",
-        "timm",
-        "torchvision",
-    )
-    return _module_files(place, Path.cwd()) if is_module else []
+        return [file] if (file := _existing(place)) else []
+    return _module_files(place, Path.cwd()) if all(map(str.isidentifier, place.split("."))) else []
 
 
 def _module_files(name: str, folder: Path) -> list[Path]:
-    """The files that `import name` runs, with `folder` first on the path."""
+    """The files that `import name` runs, with `folder` first on the path. An installed library has none."""
     parts = name.split(".")
     for root in [folder, *(place.parent for place in _places(parts[0]))]:
         stems = [root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
         candidates = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
-        if files := [file for file in candidates if os.path.isfile(file)]:
-            return files
+        if files := [file for file in candidates if os.access(file, os.R_OK)]:
+            return [file for file in files if not _is_installed(file)]
     return []
 
 
 def _is_installed(file: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts) or file.is_relative_to(
-        Path(os.__file__).parent
-    )
+    return file.is_relative_to(Path(os.__file__).parent) or bool({"site-packages", "dist-packages"} & set(file.parts))
 
 
 def _local_imports(file: Path) -> Iterator[Path]:
-    """The modules that `file` imports anywhere in its text, other than those of installed libraries."""
+    """The modules that `file` imports, anywhere in its text."""
     if file.suffix != ".py" or _is_installed(file):
         return
     root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
@@ -178,8 +176,6 @@ def _local_imports(file: Path) -> Iterator[Path]:
                 case ast.ImportFrom():
                     folder = file.parents[node.level - 1] if node.level else root
                     names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
-                case ast.Call(
-                    ast.Name("import_module") | ast.Attribute(attr="import_module"), [ast.Constant(str(name))]
-                ):
+                case ast.Call(called, [ast.Constant(str(name))]) if ast.unparse(called).endswith("import_module"):
                     names = [name]
-            yield from (each for name in names for each in _module_files(name, folder) if not _is_installed(each))
+            yield from (each for name in names for each in _module_files(name, folder))
