@@ -153,3 +153,12 @@ def test_results_record_what_made_them(name, model):
 
     hashes = [shiftplug.adapt(name, net).provenance["model"]["sha256"] for net in (copy.deepcopy(model), Net())]
     assert hashes[0] == record["model"]["sha256"] != hashes[1]
+
+
+def test_which_methods_need_shuffled_batches(model):
+    methods = {name.partition(":")[2]: shiftplug.adapt(name, model) for name in NAMES}
+    safe = {name for name, method in methods.items() if not method.needs_shuffled_batches}
+    assert safe == {"source", "lame", "rotta", "vptta", "vdp-plus"}
+    assert Trained(model).needs_shuffled_batches
+    assert not shiftplug.adapt("vdp", model, statistics="stored").needs_shuffled_batches
+    assert not shiftplug.adapt("norm", nn.BatchNorm2d(3), task="segmentation").needs_shuffled_batches

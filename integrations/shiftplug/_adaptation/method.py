@@ -27,6 +27,7 @@ from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._models.batches import batch_warning, channels_last, naming_wrong_shape
 from shiftplug._models.classifier import Classifier, describe_model, with_task
 from shiftplug._models.compiled import uncompiled_copy
+from shiftplug._models.norm_layers import uses_batch_statistics
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.passes import counting_passes
 from shiftplug._models.tasks.choice import CLASSIFICATION, TASKS, detached, task_named, task_of_answer
@@ -229,6 +230,11 @@ class Method(LearnedState, nn.Module):
             method = build(model, seed=saved["seed"], **saved["options"] | options)
             method.load_state_dict(method.state_dict() | learned)
         return method
+
+    @property
+    def needs_shuffled_batches(self) -> bool:
+        """Whether it takes a batch for a mix of the classes, and so harms a video. A subclass may set it."""
+        return self.model.task in (None, CLASSIFICATION) and any(map(uses_batch_statistics, self.modules()))
 
     def train(self, mode: bool = True) -> Self:
         """Note `mode`, and nothing more: a host's `.eval()` must not stop adaptation, nor `.train()` start dropout."""

@@ -60,6 +60,7 @@ class RoTTA(GradientMethod[Options], seed_globals=False):
     """`self.model` is the student."""
 
     options_type = Options
+    needs_shuffled_batches = False  # it answers on stored statistics, and learns from a balanced memory
     images: Tensor  # a place for each image of the memory
     entries: Tensor  # for each place in use: the image's class, its entropy in millionths, and when it arrived
     seen: Tensor  # images

@@ -24,6 +24,7 @@ class Options:
 
 
 class NEO(Method, seed_globals=False):
+    needs_shuffled_batches = True  # the mean of one scene is its answer
     bias: Tensor  # the logits of features that are all zero
     centre: Tensor  # W m
     seen: Tensor  # images
