@@ -116,10 +116,9 @@ def test_two_readings_ask_for_the_flag_that_decides():
     for colour, name in enumerate(ANIMALS):
         for clip in range(2):
             put(f"d/{name}/clip {colour}{clip}/0.png", colour)
-    with pytest.raises(ShiftplugError, match=r"may be domains, or classes.*--layout classes"):
-        load_data("d")
-    with pytest.warns(UserWarning, match="--layout domains or --layout classes"):
-        load_domains("d")
+    for read in (load_data, load_domains):
+        with pytest.raises(ShiftplugError, match=r"may be domains, or classes.*--layout domains or --layout classes"):
+            read("d")
     assert seen(load_data("d", layout="classes")) == right()
     assert list(played("d", layout="domains")) == ANIMALS
 

@@ -56,7 +56,7 @@ def test_another_encoding_is_named(encoding):
     flat("d", count=1)
     Path("d/t.csv").write_text("file,label\n0.png,café\n", encoding=encoding)
     for data in ("d", "d/t.csv"):
-        with pytest.raises(ShiftplugError, match=r"t\.csv is not UTF-8 text"):
+        with pytest.raises(ShiftplugError, match=r"t\.csv: it is not UTF-8 text"):
             load_data(data)
 
 

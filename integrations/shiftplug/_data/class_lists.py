@@ -1,15 +1,20 @@
 """A list of class names, one for each output of a model, from Python or from a file."""
 
-import csv
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
+from shiftplug._data.annotations.mapping import VOID, read_labelmap
+from shiftplug._data.labels import class_name, is_wnid
+from shiftplug._data.spellings import best_places
+from shiftplug._data.tables.cells import SPREADSHEET_ERROR, plain_label
+from shiftplug._data.tables.rows import Table, read_table, reading
 
 ClassList = PathLike | Sequence[str] | Mapping[Any, Any]
 
@@ -17,7 +22,19 @@ _WNID = re.compile(r"(n\d{8})(?:[\s,:]+(.*))?")
 _NUMBERED = re.compile(r"(\d+)(?:\s*[,;:]\s*|\s+)(.+)")
 _JSON_KEYS = ("id2label", "label2id", "class_to_idx", "idx_to_class", "label_names", "classes", "labels", "names")
 _LARGEST_ID = 100_000
-_HEADER = re.compile(r"((class|label|category)[ _]?)?(names?|index|idx|id)|class(es)?|labels?|category|wnid|", re.I)
+_INDEX_COLUMNS = (
+    {"classid", "labelid", "categoryid", "classindex", "labelindex", "categoryindex", "classidx", "labelidx"},
+    {"id", "label", "class", "category", "value", "pixelvalue"},
+    {"index", "idx"},
+)
+_NAME_COLUMNS = (
+    {"name", "names", "classname", "classnames", "labelname", "labelnames", "categoryname", "displayname"},
+    {"class", "classes", "label", "labels", "category", "categories"},
+)
+_HEADERS = {"wnid"}.union(*_INDEX_COLUMNS, *_NAME_COLUMNS)
+_PLAIN_HEADERS = set[str]().union(*_NAME_COLUMNS) - {"name", "label", "category"}  # those may be classes themselves
+_HEADER = "|".join("[ _]?".join(name) for name in _HEADERS)
+_TABLE_HEADER = re.compile(rf"^\W*({_HEADER})\W*[\t;|,]\W*({_HEADER})\b", re.I | re.M)
 
 NO_CLASS = "N/A"  # the name of an id that a detector does not use
 
@@ -27,21 +44,16 @@ def read_class_list(classes: ClassList, *, by_id: bool = False) -> tuple[list[st
 
     With `by_id`, as for a detector, each name stays at its own number, and the numbers may have gaps.
     """
-    is_file = isinstance(classes, str | os.PathLike)
-    try:
+    with reading(f"the class list {classes}" if isinstance(classes, str | os.PathLike) else "classes"):
         if isinstance(classes, str | os.PathLike):
             entries = _read(Path(classes).expanduser(), by_id)
         else:
             entries = _entries(classes, by_id)
         if not entries:
             raise ShiftplugError("it names no class")
-        if "" in entries:
-            raise ShiftplugError(f"the name of class {entries.index('')} is blank")
-    except (OSError, ValueError, csv.Error, RecursionError) as error:
-        reason = "it is not UTF-8 text; save it as that" if isinstance(error, UnicodeError) else describe_error(error)
-        raise ShiftplugError(
-            f"cannot read {f'the class list {classes}' if is_file else 'classes'}: {reason}"
-        ) from error
+        for index, entry in enumerate(entries):
+            if not entry or SPREADSHEET_ERROR.fullmatch(entry):
+                raise ShiftplugError(f"the name of class {index} is {entry or 'blank'}")
     with_ids = [found for entry in entries if (found := _WNID.fullmatch(entry))]
     if len(with_ids) < len(entries):
         return entries, None
@@ -51,35 +63,68 @@ def read_class_list(classes: ClassList, *, by_id: bool = False) -> tuple[list[st
 def _read(path: Path, by_id: bool) -> list[str]:
     if not path.is_file():
         raise ShiftplugError("it is not a file; give a text file with one name on each line, or a JSON or CSV file")
-    text = path.read_text(encoding="utf-8-sig").strip()
-    if path.suffix.lower() == ".json" or re.match(r'\{|\[\s*"', text):
+    text = path.read_text(encoding="utf-8-sig")
+    if path.suffix.lower() == ".json" or re.match(r'\s*(\{|\[\s*")', text):
         return _entries(json.loads(text), by_id)
-    lines = [line.strip() for line in text.splitlines()]
-    if path.suffix.lower() in (".csv", ".tsv") and lines:
-        return _from_table(lines, by_id)
-    numbered = [(found[1], found[2]) for line in lines if (found := _NUMBERED.fullmatch(line))]
-    if len(numbered) == len(lines) and _are_valid_indices([int(index) for index, _ in numbered], by_id):
-        return _in_order(numbered, by_id)
-    return lines
+    if labelmap := read_labelmap(text):
+        return [name for name, _ in labelmap if name != VOID]
+    if path.suffix.lower() in (".csv", ".tsv") or _TABLE_HEADER.search(text):
+        table = read_table(text, _is_key, _HEADERS)
+    else:  # a name may have commas, as in `tench, Tinca tinca`
+        table = read_table(text, lambda _: False, _PLAIN_HEADERS, [lambda line: [line]])
+    if not (rows := list(table.rows())):
+        return []
+    if len(rows) == 1 and not table.header:
+        return rows[0][1]
+    indices, entries = _columns(table, [cells for _, cells in rows])
+    if indices is not None:
+        if wrong := [(line, cell) for (line, _), cell in zip(rows, indices, strict=True) if not cell.isdecimal()]:
+            raise ShiftplugError(f"line {wrong[0][0]}: {wrong[0][1]!r} is not a class's number, as the others are")
+        return _in_order(zip(indices, entries, strict=True), by_id)
+    if numbered := _numbered_lines(entries, by_id):
+        return numbered
+    lines = [line.strip() for line in text.split("\n")[: rows[-1][0]]]
+    if not table.header and "" in lines[rows[0][0] :] and not all(map(_WNID.fullmatch, entries)):
+        blank = lines.index("", rows[0][0]) + 1
+        raise ShiftplugError(
+            f"line {blank}: the name of class {blank - rows[0][0]} is blank; give one, or delete the line and any title"
+        )
+    return list(map(_entry, entries))
 
 
-def _from_table(lines: list[str], by_id: bool) -> list[str]:
-    """Columns of indices, wnids and names, in any order. Only the names are needed."""
-    delimiter = next((each for each in "\t;" if each in lines[0]), ",")
-    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter) if any(row)]
-    if len(rows) == 1:
-        return rows[0]
-    numbers_begin = len(rows) > 1 and not any(map(str.isdecimal, rows[0])) and any(map(str.isdecimal, rows[1]))
-    if rows and (all(map(_HEADER.fullmatch, rows[0])) or (numbers_begin and len(rows[0]) > 1)):
-        rows = rows[1:]
-    if len({len(row) for row in rows}) > 1:
-        raise ShiftplugError("its rows differ in their number of columns; put a name that has a comma in quotes")
-    columns = list(zip(*rows, strict=True))
-    indices = next((each for each in columns if len(columns) > 1 and all(map(str.isdecimal, each))), None)
-    ids = [each for each in columns if all(map(_WNID.fullmatch, each))]
-    names = [each for each in columns if each is not indices and each not in ids]
-    entries = [" ".join(cells) for cells in zip(*ids[:1], *names[:1], strict=True)]
-    return entries if indices is None else _in_order(zip(indices, entries, strict=True), by_id)
+def _is_key(cell: str) -> bool:
+    return plain_label(cell).isdecimal() or is_wnid(cell)
+
+
+def _columns(table: Table, rows: list[list[str]]) -> tuple[list[str] | None, list[str]]:
+    """The indices, if it has them, and each class's wnid and name."""
+    columns = dict(enumerate(zip(*rows, strict=True)))
+    ids = [at for at, cells in columns.items() if all(map(is_wnid, cells))]
+    numbers = {at: list(map(plain_label, cells)) for at, cells in columns.items() if at not in ids}
+    numbers = {at: cells for at, cells in numbers.items() if 2 * sum(map(str.isdecimal, cells)) >= len(cells)}
+    words = [at for at, cells in columns.items() if at not in (*ids, *numbers) and any(cells)]
+    names = best_places(table.header, _NAME_COLUMNS[:1], set(columns) - set(ids))
+    names = names or best_places(table.header, _NAME_COLUMNS, words)
+    free = [at for at in numbers if at not in names and len(columns) > 1]
+    # Under a header that does not say so, numbers may be counts or colours.
+    counted = [at for at in free if len(set(numbers[at])) == len(rows) and {"0", "1"} & set(numbers[at])]
+    index = best_places(table.header, _INDEX_COLUMNS, free) or (counted if table.header else free)
+    names = names or [at for at in words if not all(cell.startswith("#") for cell in columns[at])]
+    names = names or [at for at in numbers if at not in index[:1] and not ids]
+    if len(names) > 1:
+        listed = short_list(repr(table.names[at]) for at in names)
+        raise ShiftplugError(f"the names could be in any of the columns {listed}; give only one the header 'name'")
+    entries = [" ".join(row[at] for at in (*ids[:1], *names)) for row in rows]
+    return numbers[index[0]] if index else None, entries
+
+
+def _numbered_lines(lines: list[str], by_id: bool) -> list[str]:
+    """The names of lines such as `0: cat`; or none. Only above a class 0 is a line with no number surely a title."""
+    below = list(dropwhile(lambda line: not _NUMBERED.fullmatch(line), lines))
+    numbered = [(int(found[1]), found[2]) for line in below if (found := _NUMBERED.fullmatch(line))]
+    indices = [index for index, _ in numbered]
+    is_whole = len(numbered) == len(lines) or (len(numbered) == len(below) > 1 and 0 in indices)
+    return _in_order(numbered, by_id) if is_whole and _are_valid_indices(indices, by_id) else []
 
 
 def _entries(content: Any, by_id: bool) -> list[str]:
@@ -104,7 +149,7 @@ def _entry(name: Any) -> str:
         return f"{name[0]} {name[1]}"
     if name is None or isinstance(name, list | tuple | Mapping):
         raise ShiftplugError(f"a class's name must be text, not {type(name).__name__}")
-    return str(name).strip()
+    return class_name(" ".join(str(name).split()))
 
 
 def _is_category(entry: Any) -> bool:

@@ -80,6 +80,10 @@ def ending(name: str) -> str:
     return last.lower() if dot else ""
 
 
+def looks_like_a_file(cell: str) -> bool:
+    return ending(cell) in IMAGE_ENDINGS
+
+
 def words(name: str) -> list[str]:
     """`trainLabels_v2` is train, labels, v and 2."""
     return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+", name)]
@@ -136,6 +140,13 @@ def best_columns(names: Iterable[str], groups: Iterable[set[str]]) -> list[str]:
     """Those of `names` that are in the first group to have any."""
     listed = list(names)
     return next(filter(None, ([name for name in listed if compact_name(name) in group] for group in groups)), [])
+
+
+def best_places(header: Sequence[str], groups: Iterable[set[str]], among: Iterable[int] | None = None) -> list[int]:
+    """The places of the `best_columns`."""
+    names = dict(enumerate(header)) if among is None else {at: header[at] for at in among if at < len(header)}
+    best = best_columns(names.values(), groups)
+    return [at for at, name in names.items() if name in best]
 
 
 def choose_column(columns: Sequence[str], asked: str, flag: str, source: str) -> int:

@@ -142,8 +142,6 @@ def _parts(
     played = layout.played(split)
     if split is None and not layout.has_both_splits and (unlabelled := [p.name for p in layout.parts if p.unlabelled]):
         warnings.warn(f"these have no labels, and are not played: {short_list(unlabelled)}", stacklevel=1)
-    if layout.doubt:
-        warnings.warn(layout.doubt, stacklevel=1)
     names = {part.name: part.name for part in layout.labelled} | _without_their_split(played, layout)
     usual = [names[part.name] for part in played]
     return {names[part.name]: partial(layout.open, part) for part in layout.labelled}, usual

@@ -1,32 +1,34 @@
 """A mapping from numbers to classes, as it is typed or saved: for a mask's values, or for a model's outputs."""
 
-import csv
 import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, describe_error, short_list
+from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._data.annotations.base import IGNORED
-from shiftplug._data.labels import MAX_LABEL
-from shiftplug._data.spellings import best_columns, normalised_text
+from shiftplug._data.labels import MAX_LABEL, class_name, is_label
+from shiftplug._data.spellings import best_places, normalised_text
+from shiftplug._data.tables.cells import plain_label
+from shiftplug._data.tables.rows import DELIMITERS, read_table, reading
 
 MappingLike = PathLike | Mapping[Any, Any] | Sequence[Any]
 Pairs = list[tuple[Any, Any]]
 
 COLOURS = 1 << 24  # a colour that is not grey has the value COLOURS + 0xRRGGBB
 _NO_CLASS = ("-1", "ignore", "ignored", "none", "null", "-")
+VOID = "ignored"  # the line that Datumaro adds to a labelmap
 _ARROW = re.compile(r"->|=>|[=:]")
 _COLOUR = re.compile(r"#([0-9a-f]{6})\b", re.I)
-_COMMENT = re.compile(r"#(?![0-9a-fA-F]{6}\b|N/A|[A-Z/0]+[!?])")  # but not a colour, or a spreadsheet's error
 _FROM_COLUMNS = ({"from", "source", "value", "maskvalue", "pixelvalue", "output", "colour", "color"}, {"id", "labelid"})
 _TO_COLUMNS = ({"to", "target", "trainid"}, {"class", "classid", "classindex"})
-_NUMBER = re.compile(r"\d+(\.\d*)?(e\+?\d+)?", re.I)  # as NumPy's savetxt writes them too
+_HEADERS = set[str]().union(*_FROM_COLUMNS, *_TO_COLUMNS)
+_SEPARATORS = (*DELIMITERS, " ", re.compile(rf"{_ARROW.pattern}|[,;]").split)
+_RGB = re.compile(r"(\d{1,3}), ?(\d{1,3}), ?(\d{1,3})")
 _RANGE = re.compile(r"(\d{1,18}) ?- ?(\d{1,18})")
 
 
@@ -35,22 +37,19 @@ def read_mapping(
 ) -> dict[int, int]:
     """Each number's class, or `IGNORED`. `what` names the mapping in errors.
 
-    It is a dict; a list, of the classes of 0, 1, 2, ...; such text as "7=0,8=1,9-12=ignore" or "3,4,1"; or a file of
-    JSON, or with a pair on each line. A name from `sources` may stand on the left, and one from `targets` on the right.
+    It is a dict; a list, of the classes of 0, 1, 2, ...; such text as "7=0,8-9=1-2,10-12=ignore" or "3,4,1"; or a
+    file: JSON, a table of pairs, or CVAT's labelmap.txt. A name from `sources` may stand on the left, and one from
+    `targets` on the right.
     """
     found: dict[int, int] = {}
-    try:
-        for left, right in _pairs(mapping, sources):
-            target = IGNORED if _means_no_class(right, targets) else _number(right, targets)
-            for value in _values(left, sources):
+    with reading(f"the {what} {mapping}" if mapping_file(mapping) else f"the {what}"):
+        for left, right in _pairs(mapping, sources, targets):
+            values = _values(left, sources)
+            for value, target in zip(values, _classes(right, targets, len(values)), strict=True):
                 if found.setdefault(value, target) != target:
                     raise ShiftplugError(f"it gives {spelled(value)} two classes")
         if set(found.values()) <= {IGNORED}:
             raise ShiftplugError("it gives no class; write pairs such as 0=0,128=1,255=2")
-    except (OSError, ValueError, csv.Error, RecursionError) as error:
-        reason = "it is not UTF-8 text; save it as that" if isinstance(error, UnicodeError) else describe_error(error)
-        named = f" {mapping}" if mapping_file(mapping) else ""
-        raise ShiftplugError(f"cannot read the {what}{named}: {reason}") from error
     return dict(sorted(found.items()))
 
 
@@ -62,6 +61,26 @@ def mapping_file(mapping: object) -> Path | None:
     return Path(mapping).expanduser() if isinstance(mapping, os.PathLike) else None
 
 
+def labelmap_classes(mapping: object) -> dict[str, tuple[int, ...]]:
+    """The colour of each class, in order, if the mapping names a file in CVAT's format."""
+    if (path := mapping_file(mapping)) is None or not path.is_file():
+        return {}
+    with reading(str(path)):
+        return {name: rgb for name, rgb in read_labelmap(path.read_text(encoding="utf-8-sig")) if name != VOID}
+
+
+def read_labelmap(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    """The names and colours of lines such as `car:250,50,83::`; or nothing, for text of another kind."""
+    if not re.search(rf"(?m): *{_RGB.pattern} *(:|$)", text):
+        return []
+    table, found = read_table(text, lambda _: False, {"colorrgb"}, [lambda line: line.split(":")[:2]]), []
+    for line, cells in table.rows():
+        if not (colour := _RGB.fullmatch(cells[-1])):
+            raise ShiftplugError(f"line {line}: it is not a name and a colour, such as car:250,50,83::")
+        found.append((class_name(cells[0]), tuple(map(int, colour.groups()))))
+    return found
+
+
 def colour_value(red: int, green: int, blue: int) -> int:
     return red if red == green == blue else COLOURS + (red << 16 | green << 8 | blue)
 
@@ -70,15 +89,17 @@ def spelled(value: int) -> str:
     return f"#{value - COLOURS:06x}" if value >= COLOURS else str(value)
 
 
-def _pairs(mapping: Any, sources: Sequence[str]) -> Pairs:
+def _pairs(mapping: Any, sources: Sequence[str], targets: Sequence[str]) -> Pairs:
     if (path := mapping_file(mapping)) is not None:
         if not path.is_file():
             raise ShiftplugError("it is not a file")
         mapping = path.read_text(encoding="utf-8-sig")
     if isinstance(mapping, str):
-        text = unicodedata.normalize("NFKC", mapping).strip()
-        if not text.startswith(("{", "[")):
-            return _from_text(text, sources)
+        if labelmap := read_labelmap(mapping):
+            return [(rgb, IGNORED if name == VOID else _place(name, targets)) for name, rgb in labelmap]
+        text = unicodedata.normalize("NFKC", mapping)
+        if not text.lstrip().startswith(("{", "[")):
+            return _from_text(text, {normalised_text(name) for name in (*sources, *targets, *_NO_CLASS)})
         mapping = json.loads(text)
     if isinstance(mapping, Mapping):
         return list(mapping.items())
@@ -89,53 +110,41 @@ def _pairs(mapping: Any, sources: Sequence[str]) -> Pairs:
     return [(left, right) for left, right in listed] if are_pairs else list(enumerate(listed))
 
 
-def _from_text(text: str, sources: Sequence[str]) -> Pairs:
-    lines = [line.strip() for line in text.splitlines()]
-    lines = [line for line in lines if line.strip(",;\t ") and not _COMMENT.match(line)]
-    if lines and lines[0].lower().startswith("sep="):  # Excel's
-        lines = lines[1:]
-    if any(map(_ARROW.search, lines)):
-        rows = [_ARROW.split(pair) for line in lines for pair in re.split(r"[,;]", line) if pair.strip()]
-    else:
-        rows = list(map(_cells, lines))
-        if len(rows) == 1:
-            return list(enumerate(rows[0] if rows[0][-1] else rows[0][:-1]))
-        if any(len(row) > 1 for row in rows):
-            rows = _below_the_header(rows, sources)
-        if all(len(row) == 1 for row in rows):
-            return list(enumerate(row[0] for row in rows))
+def _from_text(text: str, names: set[str]) -> Pairs:
+    def is_value(cell: str) -> bool:
+        is_number = plain_label(cell).isdecimal() or _RANGE.fullmatch(cell) or _COLOUR.fullmatch(cell)
+        return bool(is_number) or normalised_text(cell) in names
+
+    table = read_table(text, is_value, _HEADERS, _SEPARATORS)
+    rows = [cells for _, cells in table.rows()]
+    first = text.splitlines()[table.head[0][0] - 1].strip() if rows else ""
+    left, right = best_places(table.header, _FROM_COLUMNS), best_places(table.header, _TO_COLUMNS)
+    if len(rows) == 1 and _ARROW.search(first):  # all the pairs are on one line
+        rows = [_ARROW.split(pair) for pair in re.split(r"[,;]", first) if pair.strip()]
+    elif len(rows) == 1 and not table.header:
+        return list(enumerate(rows[0]))
+    elif len(table.names) == 1 and not (left or first.endswith(DELIMITERS)):
+        return list(enumerate(cells[0] for cells in rows))
+    elif len(left) == len(right) == 1:
+        rows = [[cells[left[0]], cells[right[0]]] for cells in rows]
     if wrong := [row for row in rows if len(row) < 2 or any(row[2:]) or not all(row[:2])]:
         raise ShiftplugError(f"{' '.join(wrong[0]).strip()!r} is not a pair, such as 7=0")
     return [(row[0], row[1]) for row in rows]
 
 
-def _cells(line: str) -> list[str]:
-    delimiter = next((each for each in "\t;," if each in line), " ")
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
+def _classes(cell: Any, names: Sequence[str], count: int) -> Sequence[int]:
+    """One for each of `count` values. A range gives each its own."""
+    if (text := normalised_text(str(cell))) not in map(normalised_text, names):
+        if plain_label(text) in _NO_CLASS:
+            return [IGNORED] * count
+        if _RANGE.fullmatch(text):
+            if len(classes := _values(text, ())) != count:
+                raise ShiftplugError(f"the range {text} has {len(classes)} classes, for {count} on its left")
+            return classes
+    return [_number(cell, names)] * count
 
 
-def _below_the_header(rows: list[list[str]], sources: Sequence[str]) -> list[list[str]]:
-    """The two columns that it names, if it does. A title may stand above it."""
-    above = list(takewhile(lambda row: _is_header(row, sources), rows))
-    header, rows = above[-1] if above else [], rows[len(above) :]
-    left, right = best_columns(header, _FROM_COLUMNS), best_columns(header, _TO_COLUMNS)
-    if len(left) != 1 or len(right) != 1:
-        return rows
-    places = header.index(left[0]), header.index(right[0])
-    return [[row[place] for place in places if place < len(row)] for row in rows]
-
-
-def _is_header(row: Sequence[str], sources: Sequence[str]) -> bool:
-    has_a_value = any(_NUMBER.match(cell) or _COLOUR.match(cell) for cell in row)
-    return not (has_a_value or row[0].startswith("#")) and normalised_text(row[0]) not in map(normalised_text, sources)
-
-
-def _means_no_class(cell: Any, names: Sequence[str]) -> bool:
-    return (text := normalised_text(str(cell))) in _NO_CLASS and text not in map(normalised_text, names)
-
-
-def _values(cell: Any, names: Sequence[str]) -> Iterable[int]:
+def _values(cell: Any, names: Sequence[str]) -> Sequence[int]:
     text = str(cell).strip()
     if colour := _COLOUR.fullmatch(text):
         return [colour_value(*bytes.fromhex(colour[1]))]
@@ -149,12 +158,13 @@ def _values(cell: Any, names: Sequence[str]) -> Iterable[int]:
 
 
 def _number(cell: Any, names: Sequence[str]) -> int:
-    text = normalised_text(str(cell))
-    if _NUMBER.fullmatch(text) and float(text) <= MAX_LABEL and float(text).is_integer():
-        return int(float(text))
-    if text in (known := list(map(normalised_text, names))):
-        return known.index(text)
+    if is_label(text := plain_label(normalised_text(str(cell)))):
+        return int(text)
+    return _place(str(cell).strip(), names, f"a whole number from 0 to {MAX_LABEL:,}")
+
+
+def _place(name: str, names: Sequence[str], expected: str = "") -> int:
+    if normalised_text(name) in (known := list(map(normalised_text, names))):
+        return known.index(normalised_text(name))
     named = short_list(name for name in names if not name.isdecimal())
-    raise ShiftplugError(
-        f"{str(cell).strip()!r} is not a whole number from 0 to {MAX_LABEL:,}" + f", or one of {named}" * bool(named)
-    )
+    raise ShiftplugError(f"{name!r} is not " + ", or ".join(filter(None, [expected, named and f"one of {named}"])))

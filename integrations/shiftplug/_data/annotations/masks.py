@@ -13,7 +13,7 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.annotations.base import IGNORED, Annotations
-from shiftplug._data.annotations.mapping import COLOURS, MappingLike, read_mapping, spelled
+from shiftplug._data.annotations.mapping import COLOURS, MappingLike, labelmap_classes, read_mapping, spelled
 from shiftplug._data.labels import MAX_LABEL
 
 Values = NDArray[Any]
@@ -52,7 +52,8 @@ class Masks(Annotations):
         self.count, self.options = count, options
         self._seen: dict[int, tuple[list[int], bool]] = {}
         self.ignored = set(map(int, options.ignored or ()))
-        names = ["background", *names] if len(names) == 1 else names
+        self.labelmap = labelmap_classes(options.mask_map)
+        names = ["background", *names] if len(names) == 1 and not self.labelmap else names or list(self.labelmap)
         self.mapping = None if options.mask_map is None else read_mapping(options.mask_map, "mask map", targets=names)
         white = self._white() if len(names) <= 2 else None
         if options.ignored is None and white is None:
@@ -61,7 +62,7 @@ class Masks(Annotations):
             # Cityscapes' own tables, and their copies, write "ignored" as the class 255.
             ignore_index = {255} if 254 not in self.mapping.values() else set()
             self.mapping = {value: IGNORED if to in ignore_index else to for value, to in self.mapping.items()}
-            fit = self._names_fit(names, self.mapping, options.mask_map)
+            fit = self.labelmap or self._names_fit(names, self.mapping, options.mask_map)
             self.classes = list(names if fit else map(str, range(max(self.mapping.values()) + 1)))
         elif white is not None:
             self.mapping = {0: 0, 1: 1, white: 1}
@@ -153,6 +154,12 @@ class Masks(Annotations):
             return ShiftplugError(
                 f"the mask {self.name(row)} is in colour, with {short_list(map(spelled, found), 4)}; save masks as "
                 f"index or palette PNGs, or give each colour its class, as in --mask-map '{spelled(found[-1])}=1,...'"
+            )
+        if self.labelmap:
+            rgb = ",".join(map(str, (value - COLOURS).to_bytes(3) if value >= COLOURS else [value] * 3))
+            return ShiftplugError(
+                f"the mask {self.name(row)} has the colour {rgb}, which {self.options.mask_map} lacks; add the line "
+                f"NAME:{rgb}:: to it, or ignored:{rgb}::"
             )
         way_out = f"give it a class with --mask-map, or leave it unscored with --ignore {value}"
         if value >= COLOURS:

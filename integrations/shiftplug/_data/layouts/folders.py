@@ -1,6 +1,5 @@
 """What a folder holds: classes, splits, domains, images that a table labels, or images with no labels."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.layouts.table_search import has_its_own_table, search_tables
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.spellings import splits_among
+from shiftplug._data.tables.columns import NoLabelColumn
 
 _NO_CLASS = ("unknown", "all", "dummy")  # what people call the one folder that ImageFolder needs
 
@@ -49,12 +49,18 @@ class FolderReader:
         except ShiftplugError as error:
             if not found or labelled != found:
                 raise
-            tables, faults = None, [str(error)]
+            tables, faults = None, [] if isinstance(error, NoLabelColumn) else [str(error)]
+        tables_are_unread = tables is None or not tables.labels
         if tables is not None and in_classes and tables.defer_to(in_classes):
             found = labelled = []
         if tables is None or not tables.has_labels:
-            if faults and in_classes:
-                warnings.warn(f"the labels are taken from the folders, and not from a table: {faults[0]}", stacklevel=1)
+            if faults and in_classes and tables_are_unread and not self.options.only_images:
+                flag = (
+                    " or give --layout classes"
+                    if not folder.above and (folder.splits or in_classes == [folder])
+                    else ""
+                )
+                raise ShiftplugError(f"{faults[0]}; or, for the labels of the class folders, move the table away{flag}")
             return [replace(part, unlabelled=faults[0]) if part.unlabelled and faults else part for part in found]
         self.used_a_table = True
         if not labelled:

@@ -12,10 +12,11 @@ from shiftplug._data.labels import class_name, is_label
 from shiftplug._data.layouts.listing import NOT_CHOSEN, NOT_IMAGES, Folder
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers.pictures import FileSet
-from shiftplug._data.spellings import split_in, split_name
+from shiftplug._data.spellings import looks_like_a_file, split_in, split_name
 from shiftplug._data.tables.cells import NO_LABEL, clean_labels, to_labels
-from shiftplug._data.tables.columns import Columns, Head, choose_columns, looks_like_a_file
+from shiftplug._data.tables.columns import Columns, LabelTable
 from shiftplug._data.tables.image_index import SEVERAL, ImageIndex
+from shiftplug._data.tables.rows import reading
 
 _UNLISTED = "images that no table lists"
 
@@ -70,16 +71,19 @@ class LabelledFiles:
     names: dict[str, str] = field(default_factory=dict)  # of numbered classes
     labels: dict[str, str | None] = field(default_factory=dict)  # of all groups, by file
 
-    def add(self, head: Head, own_split: str, within: str | None = None) -> None:
+    def add(self, found: LabelTable, own_split: str, within: str | None = None) -> None:
         """`own_split` is given to its rows. A bare name that several images have means the one `within` that split."""
-        columns, path = choose_columns(head, self.options), head.table.path
+        columns, path = found.columns(self.options), found.path
         if not (columns.labels or self.takes_lists):
             return
         how = f"their folders, as {path.name} lists them"
         if columns.labels:
-            how = f"{path.name}, " + ("one-hot" if columns.labels[1:] else f"column {head.header[columns.labels[0]]!r}")
-        lines, files, groups, cells, names = zip(*self._rows(head, columns, own_split, within), strict=True)
-        labels = clean_labels(cells, lambda at: f"{path}, line {lines[at]}")
+            how = f"{path.name}, " + (
+                "one-hot" if columns.labels[1:] else f"column {found.table.names[columns.labels[0]]!r}"
+            )
+        with reading(str(path)):
+            lines, files, groups, cells, names = zip(*self._rows(found, columns, own_split, within), strict=True)
+            labels = clean_labels(cells, lambda at: f"line {lines[at]}")
         earlier = set() if own_split or columns.split is not None else set(self.labels)
         for line, file, group, label, name in zip(lines, files, groups, labels, names, strict=True):
             if (before := self.labels.get(file)) not in (None, label) and label is not None:
@@ -94,32 +98,25 @@ class LabelledFiles:
                 self.names.setdefault(label, name)
 
     def _rows(
-        self, head: Head, columns: Columns, own_split: str, within: str | None
+        self, found: LabelTable, columns: Columns, own_split: str, within: str | None
     ) -> Iterator[tuple[int, str, Group, str, str]]:
-        path, width, start = head.table.path, len(head.header), head.rows[0][0]
         groups: dict[Group, Group] = {}  # one tuple for all of a group's rows
         name_of, kind_of = cache(split_name), cache(split_in)
-        for line, cells in head.table.rows():
-            if line < start or cells == head.header:
-                continue
-            cells += [""] * (width - len(cells))
+        for line, cells in found.table.rows():
             split = own_split if columns.split is None else name_of(cells[columns.split])
             kind = kind_of(split)
             cell = cells[columns.file]
             file = self.images.find(cell, kind) if cell else None
             if file == SEVERAL and within:
                 file = self.images.find(cell, within)
-            if not file and cells[0].startswith("#"):
-                continue
-            if not file or len(cells) > width:
-                raise ShiftplugError(f"{path}, line {line}: {self._fault(cell, file, len(cells), width)}")
+            if not file:
+                raise ShiftplugError(f"line {line}: {self._fault(cell, file)}")
             group = "" if columns.domain is None else cells[columns.domain], split or self.images.split_of(file)
             name = "" if columns.names is None else cells[columns.names]
-            yield line, file, groups.setdefault(group, group), _label(head, columns, cells, line), name
+            label = cells[columns.labels[0]] if len(columns.labels) == 1 else found.label(columns.labels, cells, line)
+            yield line, file, groups.setdefault(group, group), label, name
 
-    def _fault(self, cell: str, file: str | None, cells: int, width: int) -> str:
-        if cells > width:
-            return f"it has {cells} cells, and the table has {width} columns; put quotes around a cell with a separator"
+    def _fault(self, cell: str, file: str | None) -> str:
         if file == SEVERAL:
             return f"several images fit {cell!r}; write its folder and its ending too"
         advice = "correct or delete the row" if looks_like_a_file(cell) else "delete the row if it is a total or a note"
@@ -205,15 +202,3 @@ class LabelledFiles:
         found = FileSet(self.images.folder.path, files, labels, self.options.black_and_white)
         found.origin["source"], found.findings = str(source), findings
         return found
-
-
-def _label(head: Head, columns: Columns, cells: Sequence[str], line: int) -> str:
-    if len(columns.labels) == 1:
-        return cells[columns.labels[0]]
-    marked = [head.header[at] for at in columns.labels if cells[at] not in ("", "0", "0.0")]
-    if len(marked) > 1:
-        raise ShiftplugError(
-            f"{head.table.path}, line {line}: it is marked both {marked[0]!r} and {marked[1]!r}; give each image one "
-            "class, or choose a column with --label-column"
-        )
-    return "".join(marked)

@@ -22,7 +22,7 @@ from shiftplug._data.layouts.files import reader_of
 from shiftplug._data.layouts.folders import FolderReader
 from shiftplug._data.layouts.holdout import Holdout
 from shiftplug._data.layouts.listing import HARMLESS, Folder
-from shiftplug._data.layouts.table_search import SPREADSHEETS, read_table
+from shiftplug._data.layouts.table_search import SPREADSHEETS, given_table
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face, npz
 from shiftplug._data.readers.named import NAMED_SETS, load_named
@@ -42,7 +42,7 @@ class Layout:
     source: str
     parts: list[Part]  # each has a name, in natural order
     options: ReadOptions
-    doubt: str = ""
+    doubt: str = ""  # another reading that is as likely, for which `read_layout` refuses
     skipped: Counter[str] = field(default_factory=Counter)
 
     @cached_property
@@ -86,8 +86,6 @@ class Layout:
         if len(found) == 1:
             return found[0]
         self.require_labels()
-        if self.doubt:
-            raise ShiftplugError(self.doubt)
         if found:
             several = short_list(part.name for part in found)
             raise ShiftplugError(f"{self.source} has the split {split!r} more than once; give one alone: {several}")
@@ -142,6 +140,10 @@ class Layout:
 def read_layout(data: Any, options: ReadOptions, root: PathLike | None, other_names: Iterable[str] = ()) -> Layout:
     """`other_names` are those that the caller reads itself, for the message about an unknown name."""
     layout = _layout(data, options, root, other_names)
+    if layout.doubt and options.only_images:
+        return _layout(data, replace(options, layout="classes"), root, other_names)
+    if layout.doubt:
+        raise ShiftplugError(layout.doubt)
     if options.wants_masks and layout.task != "segmentation":
         raise ShiftplugError(
             f"no masks were found in {layout.source}, and --mask-map, --ignore and --layout masks are for those; "
@@ -187,7 +189,7 @@ def _of_classes(source: str, folder: Folder, reader: FolderReader) -> Layout:
     if options.labels is None:
         parts = reader.parts(folder)
     elif (table := Path(options.labels).expanduser()).is_file():
-        parts = read_table(table, folder, options).parts_alone(path)
+        parts = given_table(table, folder, options).parts_alone(path)
     else:
         raise ShiftplugError(f"the table of labels {table} is not a file")
     if options.wants_table and not reader.used_a_table and reader.class_folders:
@@ -216,7 +218,7 @@ def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
         folder = Folder(path.parent)
         if not folder.has_images and folder.real.name.lower() in _BESIDE_THE_IMAGES:
             folder = Folder(path.parent / "..")
-        return read_table(path, folder, options).parts_alone(path)
+        return given_table(path, folder, options).parts_alone(path)
     first = "unpack it first" if kind in _ARCHIVES else "it is of another kind"
     first = "a video has no labels, and predict reads it" if kind in VIDEO_ENDINGS else first
     raise ShiftplugError(f"cannot read {path} as data: {first}; data is {KINDS}")

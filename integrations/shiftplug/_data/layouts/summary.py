@@ -59,7 +59,7 @@ def summarize_layout(layout: Layout) -> list[tuple[str, str]]:
     elif len(layout.parts) > 1:
         rows.insert(2, ("domains", f"{len(layout.parts):,}, played in that order"))
     why = dict.fromkeys(part.unlabelled for part in layout.parts if part.unlabelled)
-    return rows + [("note", note) for note in (*list(why)[:3], layout.doubt) if note]
+    return rows + [("note", note) for note in list(why)[:3]]
 
 
 def _classes(sets: Sequence[ImageSet]) -> list[tuple[str, str]]:

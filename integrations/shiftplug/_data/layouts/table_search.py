@@ -8,7 +8,7 @@ from shiftplug._data.layouts.labelled_files import Images, LabelledFiles
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.spellings import ending, lies_beside_images, split_in, words
-from shiftplug._data.tables.columns import Head, read_head
+from shiftplug._data.tables.columns import LabelTable, read_label_table
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
 _MOST_TABLES = 30  # in a folder; more are one for each image, such as captions or boxes
@@ -38,10 +38,10 @@ def _candidates(folder: Folder) -> Iterator[Path]:
         yield from (path for path in found if not _words(path) & _IGNORED_WORDS)
 
 
-def _head(path: Path, images: Images, options: ReadOptions) -> Head | None:
+def _opened(path: Path, images: Images, options: ReadOptions) -> LabelTable | None:
     if ending(path.name) in SPREADSHEETS:
         raise ShiftplugError(f'{path} is a spreadsheet; save it as "CSV UTF-8"')
-    return read_head(path, lambda cell: images.index.find(cell) is not None, options)
+    return read_label_table(path, lambda cell: images.index.find(cell) is not None, options)
 
 
 def search_tables(folder: Folder, options: ReadOptions, *, only_sure: bool) -> tuple[LabelledFiles, list[str]]:
@@ -50,26 +50,34 @@ def search_tables(folder: Folder, options: ReadOptions, *, only_sure: bool) -> t
     A table is sure if its name or its header speaks of labels. Others are used only if nothing else gives any.
     """
     images, faults = Images(folder), []
-    sure: list[Head] = []
-    others: list[Head] = []
+    sure: list[LabelTable] = []
+    others: list[LabelTable] = []
     for path in _candidates(folder):
-        is_plain_text = ending(path.name) == "txt" and not _name_suggests_labels(path)
+        suggests_labels = _name_suggests_labels(path)
         try:
-            head = None if only_sure and is_plain_text else _head(path, images, options)
+            is_wanted = suggests_labels or not (only_sure and ending(path.name) == "txt")
+            each = _opened(path, images, options) if is_wanted else None
         except ShiftplugError as error:
-            faults += [] if is_plain_text else [str(error)]
+            if suggests_labels and ending(path.name) not in SPREADSHEETS:  # a spreadsheet may have been saved as CSV
+                raise
+            if (
+                _words(path) & {"label", "labels"}
+                or split_in(path.stem)
+                or not (only_sure or ending(path.name) == "txt")
+            ):
+                faults.append(str(error))
             continue
-        if head is not None and (head.has_endings or not _words(path) & _CLASS_LIST_WORDS):
-            (sure if head.names_its_labels or _name_suggests_labels(path) else others).append(head)
-        elif head is None and _words(path) & _LABEL_WORDS and not only_sure:
+        if each is not None and (each.has_endings or not _words(path) & _CLASS_LIST_WORDS):
+            (sure if each.names_its_labels or suggests_labels else others).append(each)
+        elif each is None and _words(path) & _LABEL_WORDS and not only_sure:
             faults.append(_names_no_image(path, images))
 
     found, own = LabelledFiles(images, options, takes_lists=only_sure), split_in(folder.real.name)
-    for head in sorted(sure or ([] if only_sure else others), key=lambda head: not split_in(head.table.path.stem)):
-        split = split_in(head.table.path.stem)
-        found.add(head, "" if split is None or (split == own and len(sure) < 2) else split)
+    for each in sorted(sure or ([] if only_sure else others), key=lambda each: not split_in(each.path.stem)):
+        split = split_in(each.path.stem)
+        found.add(each, "" if split is None or (split == own and len(sure) < 2) else split)
         if not (found.has_labels or only_sure):
-            faults.append(_has_no_labels(head))
+            faults.append(_has_no_labels(each))
     return found, faults
 
 
@@ -81,14 +89,14 @@ def has_its_own_table(folder: Folder, options: ReadOptions) -> bool:
         return False
 
 
-def read_table(path: Path, folder: Folder, options: ReadOptions) -> LabelledFiles:
+def given_table(path: Path, folder: Folder, options: ReadOptions) -> LabelledFiles:
     """One table that the user has named."""
     found = LabelledFiles(Images(folder), options)
-    if (head := _head(path, found.images, options)) is None:
+    if (each := _opened(path, found.images, options)) is None:
         raise ShiftplugError(_names_no_image(path, found.images))
-    found.add(head, "", within=split_in(path.stem))
+    found.add(each, "", within=split_in(path.stem))
     if not found.has_labels:
-        raise ShiftplugError(_has_no_labels(head))
+        raise ShiftplugError(_has_no_labels(each))
     return found
 
 
@@ -102,6 +110,6 @@ def _names_no_image(path: Path, images: Images) -> str:
     )
 
 
-def _has_no_labels(head: Head) -> str:
-    columns = f"; its columns are {short_list(head.header, 10)}" if head.has_header else ""
-    return f"{head.table.path} lists images but no labels{columns}; --label-column names the column that has them"
+def _has_no_labels(each: LabelTable) -> str:
+    columns = f"; its columns are {short_list(each.table.header, 10)}" if each.table.header else ""
+    return f"{each.path} lists images but no labels{columns}; --label-column names the column that has them"

@@ -21,7 +21,11 @@ from shiftplug._data.readers.image_columns import ImageTable, file_in
 from shiftplug._data.spellings import split_in
 from shiftplug._data.tables.rows import open_parquet, parquet_batches
 
-_SHARD = re.compile(r"[-_]?\d+-of-\d+.*|^(part|shard|data)?[-_.]?\d+(-.*)?$|[-_]\d{4,}$")
+# As Hugging Face, Spark, Dask, Arrow and DuckDB name them. A plain number may be a severity, a year or an order.
+_SHARD = re.compile(
+    r"[-_]?\d+-of-\d+(-[0-9a-f]{8,})?$|(^|[-_.])0\d{3,}$|^0\d\d$|^[0-9a-f]{32}-\d+$"
+    r"|(^|[-_.])(part|shard|chunk)[-_.]?\d+(-[0-9a-f]{8}.*)?$|^data[-_.]?\d+$"
+)
 _IMAGES_AT_ONCE = 16
 
 
@@ -36,10 +40,13 @@ def reads(path: Path) -> bool:
 
 
 def parts(paths: Sequence[Path], options: ReadOptions) -> list[Part]:
-    shards = defaultdict(list)
+    shards, stems = defaultdict(list), {path.stem for path in paths}
     for path in natsorted(paths):
-        name = _SHARD.sub("", path.stem)
-        shards[re.sub(r"[-_]\d+$", "", name) if split_in(name) else name].append(path)
+        name = _SHARD.sub("", re.sub(r"\.(snappy|gz|zstd)$", "", path.stem))
+        numbered = re.fullmatch(r"([A-Za-z]+)([-_])\d+", name)  # `test-1` and `test-2` are domains, as folders are
+        if numbered and (split := split_in(name)) and (split == "train" or f"{numbered[1]}{numbered[2]}0" in stems):
+            name = numbered[1]
+        shards[name].append(path)
     found = []
     for name, files in shards.items():
         try:

@@ -1,1 +1,1 @@
-"""Tables of labels, as people save them."""
+"""Tables of labels, class lists and mask maps, as people save them."""

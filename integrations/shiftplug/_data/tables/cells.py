@@ -3,16 +3,17 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shiftplug._core.errors import ShiftplugError, short_list
-from shiftplug._data.labels import Labels, class_name, from_names, is_label
+from shiftplug._data.labels import Labels, class_name, from_names, is_label, is_wnid
 from shiftplug._data.spellings import normalised_text
 
 NO_LABEL = "rows with no label"
+SPREADSHEET_ERROR = re.compile(r"#(N/A|[^\W\d_][\w/]*[!?])|Err:\d+")  # such as #REF! and #DIV/0!
 _MISSING = {"", "-1", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "\\N"}
 # A column with a gap is saved as floats, and NumPy saves exponents. 1.000 may be one or a thousand, and is refused.
 _WHOLE = re.compile(r"\+?(-?\d+)(?:[.,](?:00?|0{4,}))?")
@@ -34,22 +35,42 @@ def clean_labels(cells: Sequence[str], where: Callable[[int], str]) -> list[str 
     """Each cell in one spelling, or None if it has no label. `where` names a cell's place by its index."""
     counts = Counter(cells)
     cleaned = {cell: plain_label(cell) for cell in counts}
-    for cell, text in cleaned.items():
-        problem = "is not a whole number" if _FRACTION.fullmatch(text) else ""
-        problem = "holds several labels" if _SEVERAL.fullmatch(text) else problem
-        problem = "runs over several lines, as after an unclosed quote" if re.search("[\r\n]", text) else problem
-        if problem:
-            raise ShiftplugError(
-                f"{where(cells.index(cell))}: the label {cell[:40]!r} {problem}; give one class name or number for "
-                "each image, or choose another column with --label-column"
-            )
     missing = _MISSING - {"-1"} if set(cleaned.values()) - {""} == {"-1", "1"} else _MISSING
+    labelled = {cell: text for cell, text in cleaned.items() if text not in missing}
+    stray = _stray_words(Counter({cell: counts[cell] for cell in labelled}), labelled)
+    for cell, text in labelled.items():
+        if SPREADSHEET_ERROR.fullmatch(text):
+            problem = "is a spreadsheet's error"
+        elif _SEVERAL.fullmatch(text):
+            problem = "holds several labels"
+        elif _FRACTION.fullmatch(text):
+            problem = "is not a whole number"
+        elif cell in stray:
+            problem = "is not a class's number, as the others are"
+        else:
+            continue
+        raise ShiftplugError(
+            f"{where(cells.index(cell))}: the label {cell[:40]!r} {problem}; correct it, leave it empty to skip the "
+            "image, or choose another column with --label-column"
+        )
     usual = _usual_spellings(cleaned[cell] for cell, _ in counts.most_common())
     final = {cell: None if text in missing else usual[text] for cell, text in cleaned.items()}
     return [final[cell] for cell in cells]
 
 
+def _stray_words(counts: Counter[str], cleaned: Mapping[str, str]) -> Collection[str]:
+    """Among numbers or wnids, one word would make every label a name, and so renumber them all.
+
+    Three or more words that each recur are classes, as in playing cards or the characters 0 to 9 and A to F.
+    """
+    words = {cell for cell, text in cleaned.items() if not (is_label(text) or is_wnid(text) or text == "-1")}
+    if 2 * sum(counts[cell] for cell in words) >= counts.total():
+        return ()
+    return words if len(words) < 3 else {cell for cell in words if counts[cell] == 1}
+
+
 def plain_label(cell: str) -> str:
+    """A whole number in one spelling, or else a name."""
     cell = cell.strip("\0").strip()
     if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
         return str(int(float(cell)))

@@ -1,8 +1,7 @@
-"""Which row of a table is its header, and which columns have the files, the labels, the splits and the domains."""
+"""Which columns of a table of labels have the files, the labels, the splits and the domains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError, short_list
@@ -11,44 +10,24 @@ from shiftplug._data.parts import ReadOptions
 from shiftplug._data.spellings import (
     DOMAIN_COLUMNS,
     FILE_COLUMNS,
-    IMAGE_ENDINGS,
     LABEL_COLUMNS,
     OTHER_COLUMNS,
     SPLIT_COLUMNS,
-    best_columns,
+    best_places,
     choose_column,
     compact_name,
-    ending,
+    looks_like_a_file,
     split_in,
 )
 from shiftplug._data.tables.cells import plain_label
-from shiftplug._data.tables.rows import HEAD_ROWS, Row, Table, readings
+from shiftplug._data.tables.rows import DELIMITERS, IsKey, Table, key_counts, read_table, reading
 
-IsImage = Callable[[str], bool]
-_ONE_HOT = {"", "0", "1", "0.0", "1.0"}
-_KNOWN = set[str]().union(*FILE_COLUMNS, *LABEL_COLUMNS)
+_ONE_HOT = {"": False, "0": False, "false": False, "1": True, "true": True}
+_SEPARATORS = (*DELIMITERS, str.split, lambda line: line.rsplit(maxsplit=1))  # the last is for `my photo.jpg 3`
 
 
-@dataclass(frozen=True)
-class Head:
-    """The first rows of a table that names images. Where it has no header, the columns are called 1, 2, 3, ..."""
-
-    table: Table
-    header: list[str]
-    has_header: bool
-    rows: list[Row]
-    file_columns: list[int]  # those that name the most images
-
-    def cells(self, column: int) -> list[str]:
-        return [cells[column] if column < len(cells) else "" for _, cells in self.rows]
-
-    @property
-    def has_endings(self) -> bool:
-        return any(looks_like_a_file(cell) for column in self.file_columns for cell in self.cells(column))
-
-    @property
-    def names_its_labels(self) -> bool:
-        return bool(best_columns(self.header, LABEL_COLUMNS))
+class NoLabelColumn(ShiftplugError):
+    """No column has a name for labels, and several could hold them."""
 
 
 @dataclass(frozen=True)
@@ -60,114 +39,104 @@ class Columns:
     domain: int | None
 
 
-def looks_like_a_file(cell: str) -> bool:
-    return ending(cell) in IMAGE_ENDINGS
+@dataclass(frozen=True)
+class LabelTable:
+    """A table that names images."""
 
+    path: Path
+    table: Table
+    file_columns: list[int]  # those that name the most images
 
-def read_head(path: Path, is_image: IsImage, options: ReadOptions) -> Head | None:
-    """By the separator under which a column names the most images. None if no column names any."""
-    best: tuple[tuple[int, bool], Table, list[Row], int] | None = None
-    for table in readings(path):
-        rows = list(islice(table.rows(), HEAD_ROWS))
-        hits = [_hits(rows, column, is_image) for column in range(max((len(cells) for _, cells in rows), default=0))]
-        if any(hits) and (best is None or (max(hits), len(hits) > 1) > best[0]):
-            best = (max(hits), len(hits) > 1), table, rows, hits.index(max(hits))
-    if best is None:
-        return None
-    _, table, rows, column = best
-    at, start = (0, 1) if table.separator is None else _find_header(rows, column, is_image, options)
-    rows, header = rows[start:], [str(n + 1) for n in range(len(rows[start][1]))] if at is None else rows[at][1]
-    hits = [_hits(rows, column, is_image) for column in range(len(header))]
-    if not any(hits):
-        return None
-    # Numbers that label the images, or count the rows, may be the names of images too.
-    most = [column for column, count in enumerate(hits) if count == max(hits)]
-    named = [column for column, count in enumerate(hits) if count and header[column] in _named(header, options)]
-    return Head(table, header, at is not None, rows, named or most)
+    @property
+    def has_endings(self) -> bool:
+        return any(looks_like_a_file(cell) for at in self.file_columns for cell in self.table.column(at))
 
+    @property
+    def names_its_labels(self) -> bool:
+        return bool(best_places(self.table.header, LABEL_COLUMNS))
 
-def _named(header: Sequence[str], options: ReadOptions) -> list[str]:
-    groups = FILE_COLUMNS if options.file_column is None else [{compact_name(options.file_column)}]
-    return [name for name in header if best_columns([name], groups)]
+    def columns(self, options: ReadOptions) -> Columns:
+        """Where more than one could be meant, refuse, and name the flag."""
+        table, file = self.table, self._file_column(options)
+        free = [at for at in range(len(table.names)) if at != file]
+        splits = best_places(table.names, SPLIT_COLUMNS, [at for at in free if any(map(split_in, table.column(at)))])
+        split, domain = next(iter(splits), None), next(iter(best_places(table.names, DOMAIN_COLUMNS, free)), None)
+        if options.label_column is not None:
+            label = choose_column(table.names, options.label_column, "--label-column", str(self.path))
+            return Columns(file, [label], None, *(None if at == label else at for at in (split, domain)))
+        labels, names = self._label_columns([at for at in free if at not in (split, domain)])
+        return Columns(file, labels, names, split, domain)
 
+    def _file_column(self, options: ReadOptions) -> int:
+        table, found = self.table, self.file_columns
+        if options.file_column is not None:
+            return choose_column(table.names, options.file_column, "--file-column", str(self.path))
+        found = [at for at in found if any(map(looks_like_a_file, table.column(at)))] or found
+        found = best_places(table.names, FILE_COLUMNS, found) or self._without_row_numbers(found) or found
+        if len(found) > 1 and table.header:
+            raise ShiftplugError(
+                f"{self.path} has several columns of images, {self._listed(found)}; give --file-column"
+            )
+        return found[0]
 
-def _hits(rows: Sequence[Row], column: int, is_image: IsImage) -> int:
-    return sum(map(is_image, {cells[column] for _, cells in rows if column < len(cells) and cells[column]}))
-
-
-def _find_header(rows: Sequence[Row], column: int, is_image: IsImage, options: ReadOptions) -> tuple[int | None, int]:
-    """The index of the header, if there is one, and of the first row of data. Rows above them are a title."""
-    known = _KNOWN | {compact_name(name) for name in (options.file_column, options.label_column) if name}
-    data = [column < len(cells) and (looks_like_a_file(cells[column]) or is_image(cells[column])) for _, cells in rows]
-    familiar = [0 if data[at] else sum(compact_name(cell) in known for cell in row[1]) for at, row in enumerate(rows)]
-    first = data.index(True)
-    width = max(len(cells) for _, cells in rows[first : first + 5])
-    above = [at for at in range(len(rows) - 1) if familiar[at] and len(rows[at][1]) >= min(width, 2)]
-    if above and (at := max(above, key=lambda at: (familiar[at], at <= first, at if at <= first else -at))) < first + 5:
-        return at, at + 1
-    if first and len(rows[first - 1][1]) >= width and not rows[first - 1][1][0].startswith("#"):
-        return first - 1, first
-    return None, first
-
-
-def choose_columns(head: Head, options: ReadOptions) -> Columns:
-    """Where more than one could be meant, refuse, and name the flag."""
-    file = _file_column(head, options)
-    free = [at for at in range(len(head.header)) if at != file]
-    split = _first(head, [at for at in free if any(map(split_in, head.cells(at)))], SPLIT_COLUMNS)
-    domain = _first(head, free, DOMAIN_COLUMNS)
-    if options.label_column is not None:
-        label = choose_column(head.header, options.label_column, "--label-column", str(head.table.path))
-        return Columns(file, [label], None, *(None if at == label else at for at in (split, domain)))
-    free = [at for at in free if at not in (split, domain)]
-    labels, names = _label_columns(head, free)
-    return Columns(file, labels, names, split, domain)
-
-
-def _first(head: Head, among: Sequence[int], groups: Sequence[set[str]]) -> int | None:
-    return next(iter(_best(head, among, groups)), None)
-
-
-def _best(head: Head, among: Sequence[int], groups: Sequence[set[str]]) -> list[int]:
-    names = best_columns((head.header[at] for at in among), groups)
-    return [at for at in among if head.header[at] in names]
-
-
-def _file_column(head: Head, options: ReadOptions) -> int:
-    if options.file_column is not None:
-        return choose_column(head.header, options.file_column, "--file-column", str(head.table.path))
-    found = [at for at in head.file_columns if any(map(looks_like_a_file, head.cells(at)))] or head.file_columns
-    found = _best(head, found, FILE_COLUMNS) or [at for at in found if not _counts_rows(head, at)] or found
-    if len(found) > 1 and head.has_header:
-        listed = short_list(repr(head.header[at]) for at in found)
-        raise ShiftplugError(f"{head.table.path} has several columns of images, {listed}; give --file-column")
-    return found[0]
-
-
-def _counts_rows(head: Head, column: int) -> bool:
-    return compact_name(head.header[column]) in ("", "index", "unnamed0", "row", "no")
-
-
-def _label_columns(head: Head, free: Sequence[int]) -> tuple[list[int], int | None]:
-    numeric = {at for at in free if all(is_label(plain_label(cell)) for cell in head.cells(at) if cell)}
-    if best := _best(head, free, LABEL_COLUMNS):
-        known = [at for at in free if _best(head, [at], LABEL_COLUMNS)]
-        alike = [at for at in dict.fromkeys([best[0], *known]) if _one_to_one(head.cells(best[0]), head.cells(at))]
-        if set(best) <= set(alike):
+    def _label_columns(self, free: list[int]) -> tuple[list[int], int | None]:
+        header, cells = self.table.header, {at: list(map(plain_label, self.table.column(at))) for at in free}
+        numeric = {at for at in free if 2 * sum(map(is_label, cells[at])) > sum(map(bool, cells[at]))}
+        if best := best_places(header, LABEL_COLUMNS, free):
+            known = best_places(header, [set[str]().union(*LABEL_COLUMNS)], free)
+            alike = [at for at in dict.fromkeys([*best, *known]) if _one_to_one(cells[best[0]], cells[at])]
+            if not set(best) <= set(alike):
+                raise ShiftplugError(self._several(best))
             numbers, names = [at for at in alike if at in numeric], [at for at in alike if at not in numeric]
             return [(numbers or names)[0]], names[0] if numbers and names else None
-        free = best
-    else:
-        free = [at for at in free if not (_counts_rows(head, at) or _best(head, [at], [*FILE_COLUMNS, OTHER_COLUMNS]))]
-        free = [at for at in free if len(set(head.cells(at))) < max(len(head.rows), 20)]  # or each image is a class
-        if not head.has_header and len(words := [at for at in free if at not in numeric]) == 1:
+        other = best_places(header, [OTHER_COLUMNS.union(*FILE_COLUMNS)], free)
+        free = [at for at in self._without_row_numbers(free) if at not in other]
+        free = [at for at in free if len(set(cells[at])) < max(len(cells[at]), 20)]  # or each image is a class
+        if len(free) < 2 or all(cell.lower() in _ONE_HOT for at in free for cell in cells[at]):
+            return free, None
+        if not header and len(words := [at for at in free if not any(map(is_label, cells[at]))]) == 1:
             return words, None  # the others are a box, as in Tiny-ImageNet
-        if len(free) < 2 or (head.has_header and all(set(head.cells(at)) <= _ONE_HOT for at in free)):
-            return list(free), None
-    listed = short_list((repr(head.header[at]) for at in free), 10)
-    raise ShiftplugError(
-        f"the labels of {head.table.path} could be in any of the columns {listed}; give --label-column"
-    )
+        raise NoLabelColumn(self._several(free))
+
+    def label(self, columns: Sequence[int], cells: Sequence[str], line: int) -> str:
+        """That of a row with a column of 0 and 1 for each class. Without a header, those are the classes 0, 1, ..."""
+        marks = {at: _ONE_HOT.get(plain_label(cells[at]).lower()) for at in columns if cells[at] not in ("0", "0.0")}
+        marked = [at for at, mark in marks.items() if mark]
+        if wrong := [cells[at] for at, mark in marks.items() if mark is None]:
+            problem = f"{wrong[0]!r} is neither 0 nor 1"
+        elif len(marked) > 1:
+            problem = f"it is marked both {self.table.names[marked[0]]!r} and {self.table.names[marked[1]]!r}"
+        elif marked:
+            return self.table.header[marked[0]] if self.table.header else str(columns.index(marked[0]))
+        elif self.table.header or not columns:
+            return ""
+        else:
+            problem = "no column marks its class"
+        raise ShiftplugError(
+            f"line {line}: {problem}; give each image one class, or choose a column with --label-column"
+        )
+
+    def _without_row_numbers(self, among: Sequence[int]) -> list[int]:
+        return [at for at in among if compact_name(self.table.names[at]) not in ("", "index", "unnamed0", "row", "no")]
+
+    def _several(self, columns: Sequence[int]) -> str:
+        return f"the labels of {self.path} could be in any of the columns {self._listed(columns)}; give --label-column"
+
+    def _listed(self, columns: Sequence[int]) -> str:
+        return short_list((repr(self.table.names[at]) for at in columns), 10)
+
+
+def read_label_table(path: Path, is_image: IsKey, options: ReadOptions) -> LabelTable | None:
+    """None if no column names an image."""
+    asked = {compact_name(name) for name in (options.file_column, options.label_column) if name}
+    with reading(str(path)):
+        table = read_table(path, is_image, asked.union(*FILE_COLUMNS, *LABEL_COLUMNS), _SEPARATORS)
+    if not any(counts := key_counts(table.head, is_image)):
+        return None
+    # Numbers that label the images, or count the rows, may be the names of images too.
+    wanted = {compact_name(options.file_column)} if options.file_column else set[str]().union(*FILE_COLUMNS)
+    named = best_places(table.header, [wanted], [at for at, count in enumerate(counts) if count])
+    return LabelTable(path, table, named or [at for at, count in enumerate(counts) if count == max(counts)])
 
 
 def _one_to_one(one: Sequence[str], other: Sequence[str]) -> bool:

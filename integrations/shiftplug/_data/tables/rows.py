@@ -1,86 +1,215 @@
-"""The rows of a CSV, TSV, text, JSON Lines or parquet file, as text."""
+"""`read_table`: the header and the rows of a CSV, TSV, text, JSON Lines or parquet file, as text.
+
+Tables of labels, class lists and mask maps are all read here. The library `csv` parses them: unlike pandas, it takes
+rows of any width, such as a title, and tells each row's line.
+"""
 
 import csv
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, one_line
-from shiftplug._data.spellings import ending
-from shiftplug._data.tables.cells import as_cell
+from shiftplug._core.errors import ShiftplugError, describe_error, one_line
+from shiftplug._data.spellings import compact_name, ending, looks_like_a_file
+from shiftplug._data.tables.cells import SPREADSHEET_ERROR, as_cell
 
 TABLE_ENDINGS = ("csv", "tsv", "txt", "jsonl", "ndjson", "parquet")
-HEAD_ROWS = 300  # the first rows, from which the columns are recognised
-_SPACES, _LAST_SPACE = " ", "last space"
-_SEPARATORS = (",", "\t", ";", "|", _SPACES, _LAST_SPACE)  # the last is for `my photo.jpg 3`
+DELIMITERS = ("\t", ";", "|", ",")  # the comma is last, since names often have one
+_HEAD_ROWS = 300  # the first rows, from which the separator and the columns are recognised
 
 Row = tuple[int, list[str]]  # its line, and its cells
+Separator = str | Callable[[str], list[str]]  # a delimiter of CSV, or a function that splits a line
+IsKey = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
 class Table:
-    """One way to read a file. Without a separator, the first row is surely the header."""
+    """Cells have no spaces around them. Every row has one for each column."""
 
-    path: Path
-    separator: str | None
+    header: list[str]  # empty if it has none
+    head: list[Row]  # the first rows of data
+    rows: Callable[[], Iterator[Row]]  # all of them
 
-    def rows(self) -> Iterator[Row]:
-        """Those that are not blank, without the spaces around each cell or the empty cells at the end."""
-        try:
-            for line, cells in self._raw_rows():
-                cells = [cell.strip() for cell in cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells:
-                    yield line, cells
-        except UnicodeError as error:
-            raise ShiftplugError(
-                f'{self.path} is not UTF-8 text; save it with that encoding, which Excel calls "CSV UTF-8"'
-            ) from error
-        except (csv.Error, OSError) as error:
-            raise ShiftplugError(f"cannot read {self.path} as a table: {one_line(error)}") from error
+    @property
+    def names(self) -> list[str]:
+        """Without a header, the columns are called 1, 2, 3, ..."""
+        return self.header or [str(at + 1) for _, cells in self.head[:1] for at in range(len(cells))]
 
-    def _raw_rows(self) -> Iterator[Row]:
-        if ending(self.path.name) == "parquet":
-            yield from _parquet_rows(self.path)
+    def column(self, at: int) -> list[str]:
+        """Its first cells."""
+        return [cells[at] for _, cells in self.head]
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Refuse with a message that names what could not be read."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise ShiftplugError(f'cannot read {what}: it is not UTF-8 text; in Excel, save it as "CSV UTF-8"') from error
+    except (OSError, ValueError, csv.Error, RecursionError) as error:
+        raise ShiftplugError(f"cannot read {what}: {describe_error(error)}") from error
+
+
+def read_table(
+    source: Path | str, is_key: IsKey, known: Collection[str], separators: Sequence[Separator] = DELIMITERS
+) -> Table:
+    """Read a file, or text, without its title, comments and blank rows. Call it, and `rows`, inside `reading`.
+
+    Args:
+        source: The file, or the text itself.
+        is_key: Whether a cell says what its row is about: an image, a class's number, or a mask's value.
+        known: Compact names of columns, by which a header is recognised.
+        separators: The one that gives a column the most keys is used; of equals, the first that splits most rows.
+    """
+    is_key = cache(is_key)
+    readings = _readings(source, separators, is_key)
+    heads = [list(islice(read(), _HEAD_ROWS)) for read in readings]
+    best = max(range(len(heads)), key=lambda at: _fit(heads[at], is_key))
+    head, counts = heads[best], key_counts(heads[best], is_key)
+    key = counts.index(max(counts)) if any(counts) else None
+
+    def is_data(cell: str) -> bool:
+        return is_key(cell) or looks_like_a_file(cell) or bool(SPREADSHEET_ERROR.fullmatch(cell))
+
+    def is_comment(cells: list[str]) -> bool:
+        if key is None:
+            return cells[0].startswith(("# ", "```"))
+        return cells[0].startswith(("#", "```")) and not any(map(is_data, cells[key : key + 1]))
+
+    line, header = head[0] if head and _has_fields(source) else _find_header(head, key, is_data, is_comment, known)
+
+    def below(rows: Iterable[Row], check: bool) -> Iterator[Row]:
+        width = len(header)
+        for at, cells in rows:
+            if at > line and not (cells[0][:1] in "#`" and is_comment(cells)) and (key is None or cells != header):
+                width = width or len(cells)
+                if check and len(cells) > width:
+                    raise ShiftplugError(
+                        f"line {at}: it has {len(cells)} cells, and the table has {width} columns; put quotes around a "
+                        "cell with a separator"
+                    )
+                yield at, cells if len(cells) == width else (cells + [""] * width)[:width]
+
+    return Table(header, list(below(head, check=False)), lambda: below(readings[best](), check=True))
+
+
+def key_counts(rows: Sequence[Row], is_key: IsKey) -> list[int]:
+    """How many different keys each column has."""
+    width = max((len(cells) for _, cells in rows), default=0)
+    columns = ({cells[at] for _, cells in rows if at < len(cells)} - {""} for at in range(width))
+    return [sum(map(is_key, column)) for column in columns]
+
+
+def _fit(rows: Sequence[Row], is_key: IsKey) -> tuple[int, bool]:
+    return max(key_counts(rows, is_key), default=0), 2 * sum(len(cells) > 1 for _, cells in rows) >= len(rows)
+
+
+def _find_header(
+    rows: Sequence[Row],
+    key: int | None,
+    is_data: IsKey,
+    is_comment: Callable[[list[str]], bool],
+    known: Collection[str],
+) -> Row:
+    """The last line above the data, and the header if there is one. What stands above a header is a title."""
+    keyed = [key is not None and any(map(is_data, cells[key : key + 1])) for _, cells in rows]
+    first = keyed.index(True) if key is not None else 0
+    width = max((len(cells) for _, cells in rows[first : first + 5]), default=0)
+
+    def below_a_title(at: int) -> bool:
+        line, above = rows[at - 1]
+        return line + 1 < rows[at][0] or len(above) < len(rows[at][1]) or (at == 1 and " " in above[0])
+
+    familiar = {
+        at: sum(compact_name(cell) in known for cell in cells)
+        for at, (_, cells) in enumerate(rows[: first + 5])
+        if not keyed[at] and len(cells) >= min(width, 2) and (at <= first or below_a_title(at))
+    }
+    if any(familiar.values()):
+        return rows[max(familiar, key=lambda at: (familiar[at], at <= first, -abs(at - first)))]
+    # A row of data whose key has a typing error must be refused, and not be taken for a header.
+    above = [(line, cells) for line, cells in rows[:first] if not is_comment(cells)]
+    while above and (width == 1 or (len(above[-1][1]) == width and any(map(is_data, above[-1][1])))):
+        above.pop()
+    line, cells = above[-1] if above else (0, [])
+    return line, cells if len(cells) >= width else []
+
+
+def _has_fields(source: Path | str) -> bool:
+    return isinstance(source, Path) and ending(source.name) in ("json", "jsonl", "ndjson", "parquet")
+
+
+def _readings(source: Path | str, separators: Sequence[Separator], is_key: IsKey) -> list[Callable[[], Iterator[Row]]]:
+    if isinstance(source, Path) and _has_fields(source):
+        return [lambda: _trimmed((_parquet_rows if ending(source.name) == "parquet" else _json_rows)(source))]
+    declared = re.fullmatch(r"sep=(.)\W*", next(_lines(source), ""), re.I)  # for Excel
+    chosen = [declared[1]] if declared and declared[1] in separators else separators
+    return [partial(_text_rows, source, separator, is_key, bool(declared)) for separator in chosen]
+
+
+def _lines(source: Path | str) -> Iterator[str]:
+    if isinstance(source, str):
+        yield from source.splitlines(keepends=True)
+        return
+    with source.open(encoding="utf-8-sig", newline="") as file:
+        if "\0" in file.read(4):  # UTF-16 can pass for UTF-8
+            raise UnicodeError
+        file.seek(0)
+        yield from file
+
+
+def _text_rows(source: Path | str, separator: Separator, is_key: IsKey, skip_first: bool) -> Iterator[Row]:
+    lines = _lines(source)
+    rows = _csv_rows(lines, separator, is_key) if isinstance(separator, str) else enumerate(map(separator, lines), 1)
+    return _trimmed(islice(rows, skip_first, None))
+
+
+def _csv_rows(lines: Iterable[str], delimiter: str, is_key: IsKey) -> Iterator[Row]:
+    """The lines of a wrapped cell are joined by a space."""
+    reader, line = csv.reader(chain(lines, ["\n"]), delimiter=delimiter, skipinitialspace=True), 1
+    for cells in reader:
+        if reader.line_num > line:
+            later = [text for cell in cells for text in cell.splitlines()[1:] if delimiter in text]
+            if any(is_key(piece.strip()) for text in later for piece in text.split(delimiter)):
+                break  # it has swallowed rows
+            cells = [" ".join(cell.split()) if len(cell.splitlines()) > 1 else cell for cell in cells]
+        yield line, cells
+        start, line = line, reader.line_num + 1
+    else:
+        if not cells:  # the blank line that was added, which an open quote would swallow
             return
-        with self.path.open(encoding="utf-8-sig", newline="") as file:
-            if "\0" in file.read(64):  # UTF-16 can pass for UTF-8
-                raise UnicodeError
-            file.seek(0)
-            if self.separator is None:
-                yield from _json_rows(file, self.path)
-            elif self.separator == _SPACES:
-                yield from enumerate((line.split() for line in file), start=1)
-            elif self.separator == _LAST_SPACE:
-                yield from enumerate((line.rsplit(maxsplit=1) for line in file), start=1)
-            else:
-                reader = csv.reader(file, delimiter=self.separator, skipinitialspace=True)
-                yield from ((reader.line_num, cells) for cells in reader)
+        line = start
+    raise ShiftplugError(f"line {line}: it has an unclosed quote")
 
 
-def readings(path: Path) -> list[Table]:
-    """The ways in which a file may be read, the likeliest first."""
-    has_keys = ending(path.name) in ("json", "jsonl", "ndjson", "parquet")
-    return [Table(path, separator) for separator in ([None] if has_keys else _SEPARATORS)]
+def _trimmed(rows: Iterable[Row]) -> Iterator[Row]:
+    """Those that are not blank, without the spaces around each cell or the empty cells at the end."""
+    for line, cells in rows:
+        cells = [cell.strip().strip("\0") for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield line, cells
 
 
-def _json_rows(file: IO[str], path: Path) -> Iterator[Row]:
+def _json_rows(path: Path) -> Iterator[Row]:
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for line, text in enumerate(file, start=1):
+        for line, text in enumerate(_lines(path), start=1):
             if text.strip():
                 try:
                     yield line, {**json.loads(text)}
                 except (ValueError, TypeError, RecursionError) as error:
-                    raise ShiftplugError(
-                        f"{path}, line {line}: JSON Lines has one whole object on each line"
-                    ) from error
+                    raise ShiftplugError(f"line {line}: JSON Lines has one whole object on each line") from error
 
-    head = list(islice(rest := records(), HEAD_ROWS))
+    head = list(islice(rest := records(), _HEAD_ROWS))
     keys = list(dict.fromkeys(key for _, record in head for key in record))
     yield 0, keys
     yield from ((line, [as_cell(record.get(key)) for key in keys]) for line, record in chain(head, rest))
@@ -114,7 +243,7 @@ def _parquet_error(path: Path, error: Exception) -> ShiftplugError:
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
     line = 0
-    for batch in parquet_batches(path, None, HEAD_ROWS):
+    for batch in parquet_batches(path, None, _HEAD_ROWS):
         if not line:
             yield 0, batch.schema.names
         for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):

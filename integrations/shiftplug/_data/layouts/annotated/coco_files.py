@@ -1,5 +1,7 @@
 """Which files of a folder are COCO JSON, and where their images may lie."""
 
+import json
+import re
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -13,12 +15,29 @@ from shiftplug._data.spellings import ending, is_wrapper, lies_beside_images, sp
 _COCO_WORDS = {"instances", "coco"}
 _GENERIC_WORDS = {*_COCO_WORDS, "annotations", "annotation", "labels", "default", "detection", "result"}
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
+_LISTS = re.compile(rb"""["'](images|annotations|categories)["']\s*:\s*\[""")
 _MOST_FILES = 30  # with more, there is one for each image
 
 
 def is_coco(path: Path) -> bool:
     """A file that is named like COCO JSON counts even if it is malformed, so that its error is reported."""
-    return looks_like_coco(path) or (ending(path.name) == "json" and bool(_COCO_WORDS & set(words(path.stem))))
+    is_named = ending(path.name) == "json" and bool(_COCO_WORDS & set(words(path.stem)))
+    return is_named or looks_like_coco(path) or _is_broken(path)
+
+
+def _is_broken(path: Path) -> bool:
+    """Whether it is meant to be COCO JSON, by its name or its start, but is neither JSON nor JSON Lines."""
+    if ending(path.name) != "json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+    if not (_LISTS.search(start) or _GENERIC_WORDS & set(words(path.stem)) or split_in(path.stem)):
+        return False
+    try:
+        json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        return getattr(error, "msg", "") != "Extra data"
+    return False
 
 
 def find_coco(folder: Folder, options: ReadOptions) -> Found:
@@ -27,7 +46,7 @@ def find_coco(folder: Folder, options: ReadOptions) -> Found:
         own = [place.path / name for name in place.entries.others if ending(name) == "json"]
         paths += [path for path in own if len(own) <= _MOST_FILES or _GENERIC_WORDS & set(words(path.stem))]
     paths = [path for path in paths if not _OTHER_TASKS & set(words(path.stem)) and is_coco(path)]
-    if not (paths := list(filter(looks_like_coco, paths)) or paths):
+    if not (paths := [path for path in paths if looks_like_coco(path) or _is_broken(path)] or paths):
         return Found()
     # COCO's annotations come in one archive, and its images in one for each split, of which users take what they need.
     splits = {split_in(place.name) for place in _subfolders(folder) if place.has_images} - {None}

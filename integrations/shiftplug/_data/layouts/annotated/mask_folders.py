@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.layouts.annotated.found import Found
 from shiftplug._data.layouts.annotated.names import has_mask_suffix, mask_rank, stem, without_image_words
-from shiftplug._data.layouts.annotated.pairs import Pairs, class_list, class_names
+from shiftplug._data.layouts.annotated.pairs import Pairs, class_list, class_names, find_labelmap
 from shiftplug._data.layouts.class_folders import read_unlabelled
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.spellings import split_in, splits_among
+from shiftplug._data.tables.rows import reading
 
 
 def find_masks(folder: Folder, options: ReadOptions) -> Found:
@@ -75,7 +76,10 @@ def _read(pairs: Pairs, beside: Folder, options: ReadOptions) -> ImageSet:
     if not pairs.files:
         raise ShiftplugError(f"{pairs.folder} has no images that can be read")
     places = [beside.real, *reversed(beside.above)]
-    path = class_list([pairs.mask_folder, *places, places[-1].parent])  # a domain may be given alone
+    places = [pairs.mask_folder, *places, places[-1].parent]  # a domain may be given alone
+    path = class_list(places)
+    if options.masks.mask_map is None and (labelmap := find_labelmap(places)) and pairs.needs(labelmap):
+        options = replace(options, masks=replace(options.masks, mask_map=labelmap))
     layout = "images and masks" + (f", with the classes of {path.parent.name}/{path.name}" if path else "")
     return pairs.read(class_names(path), options, layout)
 
@@ -92,10 +96,8 @@ def _listed(folder: Folder, images: Folder, masks: Folder, options: ReadOptions)
 
 
 def _names_in(path: Path) -> Sequence[str]:
-    try:
+    with reading(str(path)):
         return [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    except (OSError, UnicodeError) as error:
-        raise ShiftplugError(f"cannot read {path} as UTF-8 text: {one_line(error)}") from error
 
 
 def _read_listed(path: Path, images: Folder, masks: Folder, beside: Folder, options: ReadOptions) -> ImageSet:

@@ -1,22 +1,24 @@
 """One set of images and masks: which mask is whose, and what the classes are called."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from natsort import natsorted
 
 from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._data.annotations.mapping import labelmap_classes
 from shiftplug._data.class_lists import read_class_list
 from shiftplug._data.image_set import Findings, ImageSet
-from shiftplug._data.labels import class_name
 from shiftplug._data.layouts.annotated.names import loose_stem, stem
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.annotated.files import AnnotatedFiles
 from shiftplug._data.readers.annotated.mask_files import MaskFiles
+from shiftplug._data.readers.image_files import open_image
 
-CLASS_LISTS = ("classes.txt", "class_names.txt", "classes.json", "classes.csv", "_classes.csv", "id2label.json")
+_CLASS_LISTS = ("classes.txt", "class_names.txt", "classes.json", "classes.csv", "_classes.csv", "id2label.json")
 NO_IMAGE = "masks that have no image"
 
 
@@ -70,11 +72,33 @@ class Pairs:
         found.findings = Findings(layout, skipped, notes=annotations.notes)
         return found
 
+    def needs(self, labelmap: Path) -> bool:
+        """Whether the masks have its colours, and not the numbers of its lines."""
+        colours = list(labelmap_classes(labelmap).values())
+        with open_image(self.mask_folder / next(iter(self.paired().values()))) as mask:
+            if mask.mode == "P":
+                return (mask.getpalette() or [])[: 3 * len(colours)] != [each for rgb in colours for each in rgb]
+            return mask.mode in ("RGB", "RGBA") or (mask.mode == "L" and all(len(set(rgb)) == 1 for rgb in colours))
+
+
+def _files_called(names: Sequence[str], places: Sequence[Path]) -> Iterator[Path]:
+    """In any letter case."""
+    for place in places:
+        with suppress(OSError):  # a folder above the data may be closed to the user
+            found = {path.name.lower(): path for path in place.iterdir() if path.name.lower() in names}
+            yield from (found[name] for name in names if name in found and found[name].is_file())
+
+
+def find_labelmap(places: Sequence[Path]) -> Path | None:
+    """CVAT's. Other programs have other files of that name."""
+    return next(filter(labelmap_classes, _files_called(["labelmap.txt"], places)), None)
+
 
 def class_list(places: Sequence[Path]) -> Path | None:
     """The first in those folders."""
-    return next((place / name for place in places for name in CLASS_LISTS if (place / name).is_file()), None)
+    found = (next(_files_called(_CLASS_LISTS, [place]), None) or find_labelmap([place]) for place in places)
+    return next(filter(None, found), None)
 
 
 def class_names(path: Path | None) -> list[str]:
-    return [] if path is None else list(map(class_name, read_class_list(path)[0]))
+    return [] if path is None else read_class_list(path)[0]

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.annotations.mapping import COLOURS
 from shiftplug._data.annotations.mask_pictures import mask_values
 from shiftplug._data.annotations.masks import MaskOptions, Masks, Values
 from shiftplug._data.readers.annotated.files import size_and_orientation
@@ -25,7 +26,8 @@ class MaskFiles(Masks):
 
     def values(self, row: int) -> Values:
         with open_image(self.masks[row]) as mask:
-            return mask_values(mask, self.name(row))
+            by_colour = mask.mode == "P" and (self.labelmap or max(self.mapping or [0]) >= COLOURS)
+            return mask_values(mask.convert("RGB") if by_colour else mask, self.name(row))
 
     def target(self, row: int) -> Tensor:
         self.size(row)
