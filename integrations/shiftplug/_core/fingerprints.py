@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -28,23 +28,24 @@ def key_digest(key: object) -> str:
     return hashlib.sha256(json.dumps(json_safe(key), sort_keys=True).encode()).hexdigest()
 
 
-def code_fingerprint(*parts: nn.Module | Entry | str) -> str:
+def code_fingerprint(*parts: nn.Module | Entry | str | Callable[..., Any]) -> str:
     """A hash of shiftplug's code, and that of `parts` with the local modules that it imports.
 
-    An entry stands for its plugin's whole distribution; text for a model's spec; and a module for its layers, the files
-    that define them, and its spec. Call it before the work: a later edit does not reach the code that is running.
+    An entry stands for its plugin's whole distribution; text for a model's spec; a function or a class for its file;
+    and a module for its layers, their files and its spec. Call it before the work: a later edit does not reach the
+    code that is running.
     """
     files: set[Path] = set()
-    layers = [str(part) for part in parts if isinstance(part, nn.Module)]
-    for part in parts:
-        if isinstance(part, nn.Module):
-            for layer in part.modules():
-                loaded = (sys.modules.get(kind.__module__) for kind in type(layer).__mro__)
-                files.update(Path(file) for module in loaded if (file := getattr(module, "__file__", None)))
-                if isinstance(source := vars(layer).get("source"), dict):
-                    files.update(_spec_files(source.get("spec", "")))
-        elif isinstance(part, str):
+    networks = [part for part in parts if isinstance(part, nn.Module)]
+    layers = [layer for network in networks for layer in network.modules()]
+    kinds = {kind for layer in layers for kind in type(layer).__mro__}
+    sources = [source for layer in layers if isinstance(source := vars(layer).get("source"), dict)]
+    for part in (*parts, *kinds, *(source.get("spec", "") for source in sources)):
+        if isinstance(part, str):
             files.update(_spec_files(part))
+        elif not isinstance(part, Entry):
+            module = sys.modules.get(getattr(part, "__module__", ""))
+            files.add(Path(getattr(module, "__file__", None) or ""))
         elif part.owner != "shiftplug":
             factory = part.factory if isinstance(part.factory, str) else getattr(part.factory, "__module__", "")
             files.update(_distribution_files(part.owner, factory.partition(":")[0]))
@@ -55,7 +56,7 @@ def code_fingerprint(*parts: nn.Module | Entry | str) -> str:
         found = set(_local_imports(unread.pop())) - files - own_files
         files |= found
         unread += found
-    return key_digest([own_digest, _digests(files), layers])
+    return key_digest([own_digest, _digests(files), networks])
 
 
 def content_fingerprint(value: Any) -> Any:

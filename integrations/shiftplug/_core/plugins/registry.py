@@ -6,7 +6,9 @@ import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import PurePath
 from typing import Any, Literal
 
 import pluggy
@@ -47,6 +49,16 @@ class Entry:
             return option_values(check_options(self.options, given))
         except ShiftplugError as error:
             raise ShiftplugError(f"{self.name}: {error}") from None
+
+    def nondefault(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `given` that differ from their defaults, for a table's row. An object is known by its type."""
+        found = {}
+        for name, option in list_options(self.options).items():
+            if name in given:
+                value = _plain(option.check(given[name]))
+                if value != _plain(option.default):
+                    found[name] = value
+        return found
 
     def load(self) -> Callable[..., Any]:
         if not isinstance(self.factory, str):
@@ -167,6 +179,14 @@ def _validated(entry: Entry) -> Entry:
     if unknown := set(entry.quick_options or ()) - list_options(entry.options).keys():
         raise ShiftplugError(f"the quick_options of {entry.name!r} set {min(unknown)!r}, which is not an option")
     return entry
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple) and all(isinstance(each, str | int | float) for each in value):
+        return list(value)
+    if isinstance(value, PurePath | Enum):
+        return str(value)
+    return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
 def _normalised(distribution: str) -> str:
