@@ -78,7 +78,8 @@ class Detector(Segmenter):
         self.body[1] = frozen
 
     def forward(self, images: Tensor) -> Any:
-        shares = F.adaptive_avg_pool2d(super().forward(images), 2).flatten(2).sigmoid()
+        maps = super().forward(images)  # pooled on the CPU, since Apple's MPS needs sides that divide
+        shares = F.adaptive_avg_pool2d(maps.cpu(), 2).to(maps.device).flatten(2).sigmoid()
         halves = shares.new_tensor([images.shape[3], images.shape[2]] * 2) / 2
         boxes, labels = (shares + shares.new_tensor([0, 0, 1, 1])) * halves, torch.arange(CLASSES, device=images.device)
         return [

@@ -124,7 +124,8 @@ def _best_cuts(centred: Tensor, least: int) -> Tensor:
     """For each feature, a mask of the images below Otsu's threshold, with at least `least` on each side."""
     ordered, count = centred.sort(0).values, len(centred)
     below = torch.arange(least, count - least + 1, device=centred.device)
-    explained = ordered.cumsum(0)[below - 1].square() / (below * (count - below))[:, None]
+    sums = ordered.cpu().cumsum(0).to(centred.device)  # CUDA's is not deterministic
+    explained = sums[below - 1].square() / (below * (count - below))[:, None]
     return (centred <= ordered.gather(0, below[explained.argmax(0)][None] - 1)).T
 
 

@@ -56,5 +56,6 @@ class Scenes:
 
 def thumbnails_of(images: Tensor, side: int) -> Tensor:
     """Unit vectors, whose products are correlations."""
-    small = F.adaptive_avg_pool2d(images, side).flatten(2)
+    # Apple's MPS pools only to a side that divides the image's.
+    small = F.adaptive_avg_pool2d(images if images.is_cuda else images.cpu(), side).flatten(2).to(images.device)
     return F.normalize(F.pad((small - small.mean(2, keepdim=True)).flatten(1), (0, 1), value=_FLAT))

@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import fields, replace
 from itertools import groupby
+from statistics import median
 
 import numpy as np
 import pytest
@@ -103,23 +104,23 @@ def test_it_beats_norm_where_pixels_are_lost_and_changes_no_weight(network, devi
     assert_same(snapshot(method.cpu().model.network), snapshot(network))
 
 
-def with_and_without_steps(network, shift):
+def mistakes_under(shift, network, **options):
     images, labels = scenes(600)
-    return [
-        mistakes(adapt("vdp-plus", network, steps=n, without="statistics"), shift(images), labels, 50) for n in (16, 0)
-    ]
+    return mistakes(adapt("vdp-plus", network, without="statistics", **options), shift(images), labels, 50)
 
 
 def test_the_steps_lower_the_error(network):
-    def oversharpen(images):
-        return (6 * images - 5 * F.avg_pool2d(F.pad(images, (2, 2, 2, 2), mode="reflect"), 5, 1)).clamp(0, 1)
+    """Under a milder shift, the gain is so near the least that the guard accepts that rounding decides."""
 
-    learned, searched = with_and_without_steps(network, oversharpen)
-    assert learned < 0.7 * searched
+    def oversharpen(images):
+        return (9 * images - 8 * F.avg_pool2d(F.pad(images, (1, 1, 1, 1), mode="reflect"), 3, 1)).clamp(0, 1)
+
+    learned = median(mistakes_under(oversharpen, network, seed=seed) for seed in range(3))
+    assert learned < 0.5 * mistakes_under(oversharpen, network, steps=0)
 
 
 def test_a_prompt_that_ends_a_collapse_onto_one_class_is_used_at_once(network):
-    assert max(with_and_without_steps(network, lambda images: images**0.25)) <= 30
+    assert max(mistakes_under(lambda images: images**0.25, network, steps=steps) for steps in (16, 0)) <= 30
 
 
 def test_the_guard_drops_a_harmful_prompt(network, monkeypatch):
