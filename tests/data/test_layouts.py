@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shiftplug
+from annotated import coco
 from colours import ANIMALS, class_folders, flat, patch, put, right, seen, write_table
 from shiftplug import ShiftplugError, load_data, load_domains
 from shiftplug._data.layouts.holdout import held_out
@@ -251,3 +252,25 @@ def test_a_test_split_that_holds_domains():
     for folder in ("train", "test/day", "test/night"):
         class_folders(Path("d", folder))
     assert (played("d"), load_data("d").classes) == ({"test/day": right(), "test/night": right()}, ANIMALS)
+
+
+def test_a_lone_folder_of_folders_of_folders_is_not_guessed_at(model):
+    class_folders("d/ours/day"), class_folders("d/ours/night")
+    for read in (load_data, load_domains):
+        with pytest.raises(ShiftplugError, match="may be domains, or classes; give --layout"):
+            read("d")
+    assert played("d", layout="domains") == {"day": right(), "night": right()}
+    assert load_data("d", layout="classes").classes == ["day", "night"]
+    assert len(shiftplug.toolkit.sample_images("d", model, 99)) == 12
+
+
+@pytest.mark.parametrize("spoil", [lambda text: f"// ours\n{text}", lambda text: text[:90], lambda text: ""])
+@pytest.mark.parametrize("file", ["result.json", "annotations/val.json"])
+def test_coco_json_that_is_not_valid_is_named_even_beside_a_valid_file(spoil, file):
+    coco(path := Path("d", file), "d/images")
+    path.write_text(spoil(path.read_text()))
+    with pytest.raises(ShiftplugError, match=f"cannot read .*{path.name} as JSON"):
+        load_domains("d")
+    coco(path.with_name("train.json"), "d/images")
+    with pytest.raises(ShiftplugError, match=f"cannot read .*{path.name} as JSON"):
+        load_domains("d")

@@ -429,3 +429,53 @@ def test_acdc():
         assert domains["rain"].folder == Path("d/rgb_anon/rain", split or "val")
     assert list(load_domains("d", split="train", corruptions="snow,fog")) == ["snow", "fog"]
     assert list(load_domains("d", split="fog/val", corrupt="contrast")) == ["contrast"]
+
+
+def test_a_range_of_classes_pairs_with_a_range_of_values():
+    assert read_mapping("0=ignore,1-3=0-2\n7=0;8-9=1", "map") == {0: -1, 1: 0, 2: 1, 3: 2, 7: 0, 8: 1, 9: 1}
+    with pytest.raises(ShiftplugError, match="the range 0-1 has 2 classes, for 3"):
+        read_mapping("1-3=0-1", "map")
+
+
+def test_a_class_list_is_found_in_any_letter_case():
+    masked("d")
+    Path("d/Classes.TXT").write_text("sky\nroad\ncar")
+    assert only().classes == ["sky", "road", "car"]
+
+
+PAINT = np.array([[250, 50, 83], [0, 0, 0], [1, 1, 1]], np.uint8)
+INDICES = MASK % 3
+
+
+def cvat(mask):
+    save("d/JPEGImages/0.png", photo())
+    save("d/SegmentationClass/0.png", mask), save("d/SegmentationObject/0.png", photo())
+    write_table("d/ImageSets/Segmentation/default.txt", ["0"], "")
+    Path("d/labelmap.txt").write_text(
+        "# label:color_rgb:parts:actions\nCar:250,50,83::\nbackground:0,0,0::\n7:1,1,1::\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "mask", [PAINT[INDICES], INDICES, with_palette(INDICES, PAINT), with_palette(2 - INDICES, PAINT[::-1])]
+)
+def test_cvats_labelmap_is_found(mask):
+    cvat(mask)
+    assert (only()[0][1].tolist(), only().classes) == (INDICES.tolist(), ["Car", "background", "7"])
+
+
+def test_cvats_labelmap_as_the_mask_map():
+    cvat(PAINT[INDICES])
+    Path("d/labelmap.txt").rename("ours.txt")
+    found = only(mask_map="ours.txt")
+    assert (found[0][1].tolist(), found.classes) == (INDICES.tolist(), ["Car", "background", "7"])
+    Path("d/classes.txt").write_text("background\ncar\n7\nbus")
+    assert only(mask_map="ours.txt")[0][1].tolist() == np.array([1, 0, 2])[INDICES].tolist()
+
+
+def test_a_colour_that_the_labelmap_lacks():
+    cvat(np.array([[250, 50, 83], [0, 0, 0], [224, 224, 192]], np.uint8)[INDICES])
+    with pytest.raises(ShiftplugError, match=r"labelmap\.txt lacks; .* or ignored:224,224,192::$"):
+        only()
+    Path("d/labelmap.txt").write_text(Path("d/labelmap.txt").read_text() + "ignored:224,224,192::")
+    assert (only()[0][1].tolist(), len(only().classes)) == (np.array([0, 1, -1])[INDICES].tolist(), 3)

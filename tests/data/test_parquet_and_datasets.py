@@ -87,3 +87,29 @@ def test_a_dataset_dict_and_a_choice_of_labels():
     with pytest.raises(ShiftplugError, match=r"choose one, as in data\['train'\]"):
         shiftplug.provide("random", both, ipc=1)
     assert seen(load_data(both, split="test", label_column="fine", size=6)) == right(NAMES, 1)
+
+
+@pytest.mark.parametrize(
+    ("names", "sets"),
+    [
+        ("0-train 1-test", ["1-test"]),
+        ("1-fog 2-snow", None),
+        ("1 2", None),
+        ("fog-2023 fog-2024", None),
+        ("test-1 test-2", None),
+        ("part-1-fog part-2-snow", None),
+        ("train-0 train-1 test-0 test-1", ["test"]),
+        ("fog-00000-of-00002-0123456789abcdef fog-00001-of-00002-fedcba9876543210", ["fog"]),
+        ("part-00000-1b2c3d4e-c000.snappy part-00001-1b2c3d4e-c000.snappy", ["d"]),
+        ("part.0 part.1", ["d"]),
+        ("data_0 data_1", ["d"]),
+    ],
+)
+def test_only_known_patterns_are_shards(names, sets):
+    made().to_parquet("one.parquet")
+    Path("d").mkdir()
+    for name in names.split():
+        Path(f"d/{name}.parquet").write_bytes(Path("one.parquet").read_bytes())
+    domains = load_domains("d")
+    assert list(domains) == (sets or names.split())
+    assert sum(map(len, domains.values())) == (6 if sets == ["1-test"] else 12)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from colours import ANIMALS, class_folders, flat, put, right, seen, write_table
 from shiftplug import ShiftplugError, load_data, load_domains
 from shiftplug._data.tables.image_index import SEVERAL, ImageIndex
+from shiftplug.toolkit import sample_images
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -208,3 +209,69 @@ def test_lists_part_class_folders_into_splits(row):
         lines = [row.format(name=name, number=n, label=at) for at, name in enumerate(ANIMALS) for n in numbers]
         write_table(f"d/meta/{split}.txt", [[line] for line in lines], "")
     assert (seen(load_data("d")), seen(load_data("d", split="test"))) == (right(), right(count=1))
+
+
+@pytest.mark.parametrize("cell", ["#REF!", "#DIV/0!", "l", "2x", "None", "inf", "-100", "999999"])
+def test_one_word_among_numbers_is_refused_and_an_empty_cell_skips_its_image(cell):
+    rows = [(file, ANIMALS.index(name)) for file, name in flat("d", count=7)]
+    write_table("d/t.csv", [*rows[:6], ("6.png", cell)])
+    with pytest.raises(ShiftplugError, match=f"t.csv: line 8: the label '{cell}' .*leave it empty"):
+        load_data("d")
+    for missing in ("", "#N/A", "NaN"):
+        write_table("d/t.csv", [*rows[:6], ("6.png", missing)])
+        with pytest.warns(UserWarning, match="1 rows with no label"):
+            assert load_data("d").labels.tolist() == [0, 1, 2] * 2
+
+
+def test_numbers_beside_several_words_that_recur_are_names():
+    cards = [*"23456JKQ"] * 2
+    write_table("d/t.csv", [(file, card) for (file, _), card in zip(flat("d", count=16), cards, strict=True)])
+    assert load_data("d").classes == cards[:8]
+
+
+@pytest.mark.parametrize(("zero", "one", "separator"), [(0, 1, " "), ("0.0", "1.0", ","), (False, True, "\t")])
+def test_a_one_hot_list_needs_no_header(zero, one, separator):
+    places = {"ant": 0, "bee": 1, "cow": 3}
+    rows = [(file, *(one if at == places[name] else zero for at in range(4))) for file, name in flat("d")]
+    write_table("d/list.txt", rows, "", separator)
+    assert seen(load_data("d")) == right("013")
+    for last, cause in (((zero, zero), "no column marks"), ((one, one), "marked both"), (("x", one), "neither 0 nor")):
+        write_table("d/list.txt", [*rows[:5], ("5.png", zero, zero, *last)], "", separator)
+        with pytest.raises(ShiftplugError, match=f"line 6: .*{cause}"):
+            load_data("d")
+
+
+def test_a_domain_with_a_faulty_table_or_none_does_not_make_the_domains_classes():
+    write_table("d/day/labels.csv", flat("d/day"))
+    write_table("d/night/labels.csv", [*flat("d/night")[:5], ("5.png", "#REF!")])
+    with pytest.raises(ShiftplugError, match=r"night.labels\.csv: line 7"):
+        load_domains("d")
+    Path("d/night/labels.csv").unlink()
+    with pytest.raises(ShiftplugError, match="since 'day' has a table of labels; give --layout domains or"):
+        load_domains("d")
+    assert load_data("d", layout="classes").classes == ["day", "night"]
+    with pytest.warns(UserWarning, match="not played: night"):
+        assert seen(load_domains("d", layout="domains")["day"]) == right()
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [("labels.csv", b"file,label\nant/0.png,x\ngone.png,y"), ("train.csv", b"caf\xe9"), ("labels.xlsx", b"PK")],
+)
+def test_class_folders_do_not_silently_replace_a_table_that_cannot_be_read(file, content, model):
+    class_folders("d/day")
+    Path("d/day", file).write_bytes(content)
+    with pytest.raises(ShiftplugError, match=f"{file}.*from the class folders, give --layout classes"):
+        load_data("d/day")
+    assert seen(load_data("d/day", layout="classes")) == right()
+    assert len(sample_images("d/day", model, 9)) == 6
+    class_folders("d/night")
+    with pytest.raises(ShiftplugError, match="move the table away"):  # the flag would make the domains classes
+        load_domains("d")
+
+
+def test_other_tables_beside_class_folders_are_left_alone():
+    class_folders("d")
+    write_table("d/metadata.csv", [("ant/0.png", "me", "x"), ("bee/0.png", "you", "x")], "file,photographer,camera")
+    Path("d/sources.xlsx").touch()
+    assert seen(load_data("d")) == right()

@@ -33,8 +33,6 @@ _NAME_COLUMNS = (
 )
 _HEADERS = {"wnid"}.union(*_INDEX_COLUMNS, *_NAME_COLUMNS)
 _PLAIN_HEADERS = set[str]().union(*_NAME_COLUMNS) - {"name", "label", "category"}  # those may be classes themselves
-_HEADER = "|".join("[ _]?".join(name) for name in _HEADERS)
-_TABLE_HEADER = re.compile(rf"^\W*({_HEADER})\W*[\t;|,]\W*({_HEADER})\b", re.I | re.M)
 
 NO_CLASS = "N/A"  # the name of an id that a detector does not use
 
@@ -68,9 +66,9 @@ def _read(path: Path, by_id: bool) -> list[str]:
         return _entries(json.loads(text), by_id)
     if labelmap := read_labelmap(text):
         return [name for name, _ in labelmap if name != VOID]
-    if path.suffix.lower() in (".csv", ".tsv") or _TABLE_HEADER.search(text):
-        table = read_table(text, _is_key, _HEADERS)
-    else:  # a name may have commas, as in `tench, Tinca tinca`
+    table = read_table(text, _is_key, _HEADERS)
+    if path.suffix.lower() not in (".csv", ".tsv") and len(best_places(table.header, [_HEADERS])) < 2:
+        # Each line is a name, which may have commas, as in `tench, Tinca tinca`.
         table = read_table(text, lambda _: False, _PLAIN_HEADERS, [lambda line: [line]])
     if not (rows := list(table.rows())):
         return []
@@ -106,15 +104,14 @@ def _columns(table: Table, rows: list[list[str]]) -> tuple[list[str] | None, lis
     names = best_places(table.header, _NAME_COLUMNS[:1], set(columns) - set(ids))
     names = names or best_places(table.header, _NAME_COLUMNS, words)
     free = [at for at in numbers if at not in names and len(columns) > 1]
-    # Under a header that does not say so, numbers may be counts or colours.
-    counted = [at for at in free if len(set(numbers[at])) == len(rows) and {"0", "1"} & set(numbers[at])]
-    index = best_places(table.header, _INDEX_COLUMNS, free) or (counted if table.header else free)
+    counted = [at for at in free if set(map(str, range(1, len(rows)))) < set(numbers[at])]  # others may be colours
+    index = best_places(table.header, _INDEX_COLUMNS, free) or (counted if table.header and free[1:] else free)
     names = names or [at for at in words if not all(cell.startswith("#") for cell in columns[at])]
     names = names or [at for at in numbers if at not in index[:1] and not ids]
-    if len(names) > 1:
+    if len(names) > 1 and table.header:
         listed = short_list(repr(table.names[at]) for at in names)
-        raise ShiftplugError(f"the names could be in any of the columns {listed}; give only one the header 'name'")
-    entries = [" ".join(row[at] for at in (*ids[:1], *names)) for row in rows]
+        raise ShiftplugError(f"the names could be in any of the columns {listed}; call only that column 'name'")
+    entries = [" ".join(row[at] for at in (*ids[:1], *names[:1])) for row in rows]
     return numbers[index[0]] if index else None, entries
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _COLOUR = re.compile(r"#([0-9a-f]{6})\b", re.I)
 _FROM_COLUMNS = ({"from", "source", "value", "maskvalue", "pixelvalue", "output", "colour", "color"}, {"id", "labelid"})
 _TO_COLUMNS = ({"to", "target", "trainid"}, {"class", "classid", "classindex"})
 _HEADERS = set[str]().union(*_FROM_COLUMNS, *_TO_COLUMNS)
-_SEPARATORS = (*DELIMITERS, " ", re.compile(rf"{_ARROW.pattern}|[,;]").split)
+_SEPARATORS = (*DELIMITERS, " ", partial(_ARROW.split, maxsplit=1))
 _RGB = re.compile(r"(\d{1,3}), ?(\d{1,3}), ?(\d{1,3})")
 _RANGE = re.compile(r"(\d{1,18}) ?- ?(\d{1,18})")
 
@@ -116,11 +117,11 @@ def _from_text(text: str, names: set[str]) -> Pairs:
         return bool(is_number) or normalised_text(cell) in names
 
     table = read_table(text, is_value, _HEADERS, _SEPARATORS)
-    rows = [cells for _, cells in table.rows()]
-    first = text.splitlines()[table.head[0][0] - 1].strip() if rows else ""
+    lines, numbered = text.splitlines(), list(table.rows())
+    rows, first = [cells for _, cells in numbered], lines[numbered[0][0] - 1].strip() if numbered else ""
     left, right = best_places(table.header, _FROM_COLUMNS), best_places(table.header, _TO_COLUMNS)
-    if len(rows) == 1 and _ARROW.search(first):  # all the pairs are on one line
-        rows = [_ARROW.split(pair) for pair in re.split(r"[,;]", first) if pair.strip()]
+    if _ARROW.search(first) and not (left and right):  # a line may have several pairs
+        rows = [_ARROW.split(pair) for at, _ in numbered for pair in re.split(r"[,;]", lines[at - 1]) if pair.strip()]
     elif len(rows) == 1 and not table.header:
         return list(enumerate(rows[0]))
     elif len(table.names) == 1 and not (left or first.endswith(DELIMITERS)):

@@ -55,12 +55,9 @@ class FolderReader:
             found = labelled = []
         if tables is None or not tables.has_labels:
             if faults and in_classes and tables_are_unread and not self.options.only_images:
-                flag = (
-                    " or give --layout classes"
-                    if not folder.above and (folder.splits or in_classes == [folder])
-                    else ""
-                )
-                raise ShiftplugError(f"{faults[0]}; or, for the labels of the class folders, move the table away{flag}")
+                flag_works = not folder.above and (folder.splits or in_classes == [folder])
+                way_out = "give --layout classes" if flag_works else "move the table away"
+                raise ShiftplugError(f"{faults[0]}; or, to take the labels from the class folders, {way_out}")
             return [replace(part, unlabelled=faults[0]) if part.unlabelled and faults else part for part in found]
         self.used_a_table = True
         if not labelled:
@@ -79,7 +76,7 @@ class FolderReader:
         if not top or self.options.layout == "classes" or (not files and all(is_wnid(sub.name) for sub in subs)):
             return [self._classes(folder)]
 
-        classes = self._plain_classes(subs)
+        classes = self._plain_classes(folder)
         # A class may keep some of its images in subfolders. One that keeps them all there looks like a domain.
         sets = [sub for sub in subs if not (classes and (sub.is_flat or sub.entries.images))]
         if classes and (files or sets):
@@ -104,11 +101,14 @@ class FolderReader:
         splits = splits_among(sub.name for sub in subs)
         return self.parts(subs[0]) if len(subs) == 1 and not splits else self._sets(folder, subs, splits)
 
-    def _plain_classes(self, subs: Sequence[Folder]) -> list[Folder]:
-        flat = [] if self.options.layout == "domains" else [sub for sub in subs if sub.is_flat]
+    def _plain_classes(self, folder: Folder) -> list[Folder]:
+        flat = [] if self.options.layout == "domains" else [sub for sub in folder.subfolders if sub.is_flat]
         if splits_among(sub.name for sub in flat) and all(sub.has_masks for sub in flat):
             return []  # `train`, `day` and `dusk` are sets to segment
-        return [] if all(has_its_own_table(sub, self.options) for sub in flat) else flat
+        with_tables = [sub for sub in flat if has_its_own_table(sub, self.options)]
+        if with_tables and with_tables != flat:
+            self._doubt(folder, f", since {with_tables[0].name!r} has a table of labels")
+        return [] if with_tables == flat else flat
 
     def _inside_a_wrapper(self, folder: Folder, sub: Folder, top: bool) -> list[Part]:
         """What a folder's only subfolder holds; or nothing, if that is a class."""

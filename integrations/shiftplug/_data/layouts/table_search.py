@@ -8,7 +8,7 @@ from shiftplug._data.layouts.labelled_files import Images, LabelledFiles
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.spellings import ending, lies_beside_images, split_in, words
-from shiftplug._data.tables.columns import LabelTable, read_label_table
+from shiftplug._data.tables.columns import LabelTable, NoLabelColumn, read_label_table
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
 _MOST_TABLES = 30  # in a folder; more are one for each image, such as captions or boxes
@@ -60,11 +60,8 @@ def search_tables(folder: Folder, options: ReadOptions, *, only_sure: bool) -> t
         except ShiftplugError as error:
             if suggests_labels and ending(path.name) not in SPREADSHEETS:  # a spreadsheet may have been saved as CSV
                 raise
-            if (
-                _words(path) & {"label", "labels"}
-                or split_in(path.stem)
-                or not (only_sure or ending(path.name) == "txt")
-            ):
+            is_named = _words(path) & {"label", "labels"} or split_in(path.stem)
+            if is_named or not (only_sure or ending(path.name) == "txt"):
                 faults.append(str(error))
             continue
         if each is not None and (each.has_endings or not _words(path) & _CLASS_LIST_WORDS):
@@ -85,8 +82,8 @@ def has_its_own_table(folder: Folder, options: ReadOptions) -> bool:
     """One whose labels are all the same only repeats the name of its class."""
     try:
         return len(set(search_tables(folder, options, only_sure=True)[0].labels.values()) - {None}) > 1
-    except ShiftplugError:
-        return False
+    except ShiftplugError as error:  # which is raised again when the folder is read
+        return not isinstance(error, NoLabelColumn)
 
 
 def given_table(path: Path, folder: Folder, options: ReadOptions) -> LabelledFiles:

@@ -14,7 +14,7 @@ from shiftplug._data.spellings import normalised_text
 
 NO_LABEL = "rows with no label"
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[^\W\d_][\w/]*[!?])|Err:\d+")  # such as #REF! and #DIV/0!
-_MISSING = {"", "-1", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "\\N"}
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "\\N"}
 # A column with a gap is saved as floats, and NumPy saves exponents. 1.000 may be one or a thousand, and is refused.
 _WHOLE = re.compile(r"\+?(-?\d+)(?:[.,](?:00?|0{4,}))?")
 _EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE][+-]\d\d?")
@@ -35,9 +35,9 @@ def clean_labels(cells: Sequence[str], where: Callable[[int], str]) -> list[str 
     """Each cell in one spelling, or None if it has no label. `where` names a cell's place by its index."""
     counts = Counter(cells)
     cleaned = {cell: plain_label(cell) for cell in counts}
-    missing = _MISSING - {"-1"} if set(cleaned.values()) - {""} == {"-1", "1"} else _MISSING
+    missing = _MISSING if set(cleaned.values()) - _MISSING == {"-1", "1"} else _MISSING | {"-1"}
     labelled = {cell: text for cell, text in cleaned.items() if text not in missing}
-    stray = _stray_words(Counter({cell: counts[cell] for cell in labelled}), labelled)
+    stray = _stray_words(counts, labelled)
     for cell, text in labelled.items():
         if SPREADSHEET_ERROR.fullmatch(text):
             problem = "is a spreadsheet's error"
@@ -53,9 +53,9 @@ def clean_labels(cells: Sequence[str], where: Callable[[int], str]) -> list[str 
             f"{where(cells.index(cell))}: the label {cell[:40]!r} {problem}; correct it, leave it empty to skip the "
             "image, or choose another column with --label-column"
         )
-    usual = _usual_spellings(cleaned[cell] for cell, _ in counts.most_common())
-    final = {cell: None if text in missing else usual[text] for cell, text in cleaned.items()}
-    return [final[cell] for cell in cells]
+    usual = _usual_spellings(labelled[cell] for cell, _ in counts.most_common() if cell in labelled)
+    final = {cell: usual[text] for cell, text in labelled.items()}
+    return [final.get(cell) for cell in cells]
 
 
 def _stray_words(counts: Counter[str], cleaned: Mapping[str, str]) -> Collection[str]:
@@ -64,7 +64,7 @@ def _stray_words(counts: Counter[str], cleaned: Mapping[str, str]) -> Collection
     Three or more words that each recur are classes, as in playing cards or the characters 0 to 9 and A to F.
     """
     words = {cell for cell, text in cleaned.items() if not (is_label(text) or is_wnid(text) or text == "-1")}
-    if 2 * sum(counts[cell] for cell in words) >= counts.total():
+    if 2 * sum(counts[cell] for cell in words) >= sum(counts[cell] for cell in cleaned):
         return ()
     return words if len(words) < 3 else {cell for cell in words if counts[cell] == 1}
 
@@ -82,7 +82,7 @@ def _usual_spellings(commonest_first: Iterable[str]) -> dict[str, str]:
     """`Cat` and `cat` are one class. Single letters are not, since `A` and `a` are classes of handwriting."""
     first: dict[str, str] = {}
     usual = {text: first.setdefault(normalised_text(text), text) if len(text) > 1 else text for text in commonest_first}
-    if merged := [f"{text!r} as {other!r}" for text, other in usual.items() if text != other and text not in _MISSING]:
+    if merged := [f"{text!r} as {other!r}" for text, other in usual.items() if text != other]:
         warnings.warn(
             f"labels that differ only in case, spaces or a full stop are read alike: {short_list(merged)}", stacklevel=1
         )

@@ -27,7 +27,7 @@ _SEPARATORS = (*DELIMITERS, str.split, lambda line: line.rsplit(maxsplit=1))  # 
 
 
 class NoLabelColumn(ShiftplugError):
-    """No column has a name for labels, and several could hold them."""
+    """Neither a table's name nor its header speaks of labels, and several columns could hold them."""
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,11 @@ class LabelTable:
         other = best_places(header, [OTHER_COLUMNS.union(*FILE_COLUMNS)], free)
         free = [at for at in self._without_row_numbers(free) if at not in other]
         free = [at for at in free if len(set(cells[at])) < max(len(cells[at]), 20)]  # or each image is a class
-        if len(free) < 2 or all(cell.lower() in _ONE_HOT for at in free for cell in cells[at]):
+        if len(free) < 2 or all(_is_one_hot(cells[at]) for at in free):
             return free, None
         if not header and len(words := [at for at in free if not any(map(is_label, cells[at]))]) == 1:
             return words, None  # the others are a box, as in Tiny-ImageNet
-        raise NoLabelColumn(self._several(free))
+        raise (ShiftplugError if "label" in self.path.stem.lower() else NoLabelColumn)(self._several(free))
 
     def label(self, columns: Sequence[int], cells: Sequence[str], line: int) -> str:
         """That of a row with a column of 0 and 1 for each class. Without a header, those are the classes 0, 1, ..."""
@@ -137,6 +137,12 @@ def read_label_table(path: Path, is_image: IsKey, options: ReadOptions) -> Label
     wanted = {compact_name(options.file_column)} if options.file_column else set[str]().union(*FILE_COLUMNS)
     named = best_places(table.header, [wanted], [at for at, count in enumerate(counts) if count])
     return LabelTable(path, table, named or [at for at, count in enumerate(counts) if count == max(counts)])
+
+
+def _is_one_hot(cells: Sequence[str]) -> bool:
+    """But for a few words, which are refused with their lines."""
+    others = [cell for cell in cells if cell.lower() not in _ONE_HOT]
+    return 2 * len(others) < len(cells) and not any(map(is_label, others))
 
 
 def _one_to_one(one: Sequence[str], other: Sequence[str]) -> bool:

@@ -12,10 +12,11 @@ SEVERAL = ""  # what is found where more than one image fits
 
 
 def _loose(path: str) -> str:
-    """Without case, the ending, or the zeros that a spreadsheet drops from the front of a number."""
+    """Without case, the ending, or the zeros that a spreadsheet drops before a number or adds after it."""
     folder, slash, name = class_name(path).casefold().rpartition("/")
     name = name.rpartition(".")[0] if ending(name) in IMAGE_ENDINGS else name
-    return folder + slash + (name.lstrip("0") or "0" if name.isdecimal() else name)
+    number = name.removesuffix(".0")
+    return folder + slash + (number.lstrip("0") or "0" if number.isdecimal() else name)
 
 
 def _tail(path: str, depth: int) -> str:

@@ -23,6 +23,7 @@ from shiftplug._data.tables.cells import SPREADSHEET_ERROR, as_cell
 TABLE_ENDINGS = ("csv", "tsv", "txt", "jsonl", "ndjson", "parquet")
 DELIMITERS = ("\t", ";", "|", ",")  # the comma is last, since names often have one
 _HEAD_ROWS = 300  # the first rows, from which the separator and the columns are recognised
+_END = "\0"  # put after the last line, where it reads as a blank row
 
 Row = tuple[int, list[str]]  # its line, and its cells
 Separator = str | Callable[[str], list[str]]  # a delimiter of CSV, or a function that splits a line
@@ -126,7 +127,8 @@ def _find_header(
 
     def below_a_title(at: int) -> bool:
         line, above = rows[at - 1]
-        return line + 1 < rows[at][0] or len(above) < len(rows[at][1]) or (at == 1 and " " in above[0])
+        is_phrase = " " in above[0] or compact_name(above[0]) in known
+        return line + 1 < rows[at][0] or len(above) < len(rows[at][1]) or (at == 1 and is_phrase)
 
     familiar = {
         at: sum(compact_name(cell) in known for cell in cells)
@@ -134,7 +136,7 @@ def _find_header(
         if not keyed[at] and len(cells) >= min(width, 2) and (at <= first or below_a_title(at))
     }
     if any(familiar.values()):
-        return rows[max(familiar, key=lambda at: (familiar[at], at <= first, -abs(at - first)))]
+        return rows[max(familiar, key=lambda at: (familiar[at], at if at <= max(first, 1) else -at))]
     # A row of data whose key has a typing error must be refused, and not be taken for a header.
     above = [(line, cells) for line, cells in rows[:first] if not is_comment(cells)]
     while above and (width == 1 or (len(above[-1][1]) == width and any(map(is_data, above[-1][1])))):
@@ -173,21 +175,18 @@ def _text_rows(source: Path | str, separator: Separator, is_key: IsKey, skip_fir
 
 
 def _csv_rows(lines: Iterable[str], delimiter: str, is_key: IsKey) -> Iterator[Row]:
-    """The lines of a wrapped cell are joined by a space."""
-    reader, line = csv.reader(chain(lines, ["\n"]), delimiter=delimiter, skipinitialspace=True), 1
+    """The lines of a wrapped cell are joined by a space. An unclosed quote wraps whole rows, or the end of the file."""
+    reader, line = csv.reader(chain(lines, ["\n", _END]), delimiter=delimiter, skipinitialspace=True), 1
     for cells in reader:
         if reader.line_num > line:
-            later = [text for cell in cells for text in cell.splitlines()[1:] if delimiter in text]
-            if any(is_key(piece.strip()) for text in later for piece in text.split(delimiter)):
-                break  # it has swallowed rows
+            wrapped = [text for cell in cells for text in cell.splitlines()[1:] if delimiter in text]
+            if cells[-1].endswith(f"\n{_END}") or any(
+                is_key(each) for text in wrapped for each in text.split(delimiter)
+            ):
+                raise ShiftplugError(f"line {line}: it has an unclosed quote")
             cells = [" ".join(cell.split()) if len(cell.splitlines()) > 1 else cell for cell in cells]
         yield line, cells
-        start, line = line, reader.line_num + 1
-    else:
-        if not cells:  # the blank line that was added, which an open quote would swallow
-            return
-        line = start
-    raise ShiftplugError(f"line {line}: it has an unclosed quote")
+        line = reader.line_num + 1
 
 
 def _trimmed(rows: Iterable[Row]) -> Iterator[Row]:

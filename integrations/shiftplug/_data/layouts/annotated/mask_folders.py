@@ -29,7 +29,8 @@ def find_masks(folder: Folder, options: ReadOptions) -> Found:
             parts = _listed(folder, images, masks, options) or _mirrored(images, masks, folder, options)
             name = without_image_words(images.name)
             found.parts += [part.inside(name, split_in(name)) if name else part for part in parts]
-            found.used += [images, *(sub for _, sub in ranked)]
+            instances = [sub for sub in subs if sub.name == "SegmentationObject"]  # in PASCAL VOC's layout
+            found.used += [images, *instances, *(sub for _, sub in ranked)]
             found.mask_folders += [sub.real for _, sub in ranked]
     if not found.parts and (masks_here := list(filter(has_mask_suffix, folder.entries.images))):
         files = [file for file in folder.entries.images if not has_mask_suffix(file)]
