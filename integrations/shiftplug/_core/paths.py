@@ -9,6 +9,8 @@ from shiftplug._core.records import json_safe
 _SOURCE_PREFIX = re.compile(r"[a-z]{2,}:(?=[/~]|[A-Za-z]:[/\\])(?!//)")  # as in hf:/models/vit
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(ing|set)?(?![a-z])", re.IGNORECASE)
 _BEFORE_PATH = re.compile(r",(?=\s*(?:[a-z]{2,}:)?(?:~?/|[A-Za-z]:[/\\]))")  # a comma in a list of paths
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[a-z]{2,}:(?!//))?(?:[A-Za-z]:)?[/\\](?:[^'"/\\:;,]*[^\s'"/\\:;,][/\\])+""")
+_NAMES = {"classes", "class_map", "domain_order", "keep_classes", "kept_classes", "whole_classes"}  # as /m/01g317
 
 
 def short_path(text: str) -> str:
@@ -24,12 +26,12 @@ def short_path(text: str) -> str:
 def without_paths(record: Any) -> Any:
     """A copy of `record` that JSON can hold, with `short_path` of each value: /a/nets.py:build is nets.py:build.
 
-    Two files can have one short name, so compare records by their hashes. Leave out class names, such as /m/01g317.
+    Two files can have one short name, so compare records by their hashes. Names of classes stay as they are.
     """
 
     def shorten(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: shorten(each) for key, each in value.items()}
+            return {key: each if key in _NAMES else shorten(each) for key, each in value.items()}
         if isinstance(value, list):
             return [shorten(each) for each in value]
         if isinstance(value, str):
@@ -38,3 +40,8 @@ def without_paths(record: Any) -> Any:
         return value
 
     return shorten(json_safe(record))
+
+
+def without_folders(message: str) -> str:
+    """A message, such as an error's, in which each absolute path has only its last name."""
+    return _FOLDERS.sub("", message)

@@ -1,4 +1,4 @@
-"""The parts of the record that every result keeps of what made it."""
+"""The parts of the record that every result keeps of what made it. Imports no torch until it is used."""
 
 import functools
 import hashlib
@@ -7,22 +7,26 @@ import platform
 import re
 from collections.abc import Iterable
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
 
 
-def fingerprint(tensors: Iterable[Tensor]) -> str:
+def fingerprint(tensors: Iterable["torch.Tensor"]) -> str:
     """The SHA-256 of the tensors' bytes, in order."""
+    import torch
+
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def environment(device: torch.device) -> dict[str, Any]:
+def environment(device: "torch.device") -> dict[str, Any]:
     """The hardware and the versions."""
+    import torch
+
     threads = torch.get_num_threads()
     hardware = f"{platform.machine()}, {threads} thread{'' if threads == 1 else 's'}"
     return {
