@@ -158,16 +158,17 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_raw_weights_are_taken_with_a_warning_unless_the_user_chooses(name, load):
+def test_averaged_weights_are_taken_unless_the_user_chooses(name, load):
     raw, ema = Net().state_dict(), Net().state_dict()
     content = PAIRS[name](raw, ema)
-    with pytest.warns(UserWarning, match=rf"took \S+ \(raw\), not {name} \(averaged, EMA\).*--weights ema"):
+    with pytest.warns(UserWarning, match=rf"took {name} \(averaged, EMA\), not \S+ \(raw\).*--weights raw"):
         default = load(content)
     for weights, expected in (("raw", raw), ("ema", ema), (name, ema)):
         loaded = load(content, weights=weights)
         assert_same(loaded.network.state_dict(), expected)
-        assert loaded.source["weights"] == (name if expected is ema else default.source["weights"])
-    assert_same(default.network.state_dict(), raw)
+        assert (loaded.source["weights"] == name) == (expected is ema)
+    assert_same(default.network.state_dict(), ema)
+    assert default.source["weights"] == name
 
 
 def test_other_choices_of_weights(model, load):
@@ -176,8 +177,11 @@ def test_other_choices_of_weights(model, load):
         load({"model": raw}, weights="ema")
     with pytest.raises(ShiftplugError, match="give the checkpoint too"):
         load_model(SPEC, weights="ema")
-    with pytest.warns(UserWarning, match="took student.*--weights teacher"):
+    with pytest.raises(ShiftplugError, match=r"student \(raw\), teacher \(raw\); name one with --weights"):
         load({"student": raw, "teacher": other})
+    assert_same(load({"student": raw, "teacher": other}, weights="teacher").network.state_dict(), other)
+    with pytest.warns(UserWarning, match=r"took model \(raw\)"):  # an average without the buffers cannot be loaded
+        load({"model": raw, "ema": dict(model.named_parameters())})
     with pytest.warns(UserWarning, match=r"\(EMA\) weights have no names"):
         load({"model": raw, "ema": {"shadow_params": list(model.parameters())}})
     loaded = load({"critic": nn.Linear(3, 2).state_dict(), "classifier": other}, weights="classifier")
@@ -212,7 +216,7 @@ def test_a_checkpoint_is_described_without_a_model(model, tmp_path):
     assert dict(describe_checkpoint(tmp_path / "w.pt")) == {
         "format": "torch.save (zip)",
         "weights": "state_dict (raw), ema (averaged, EMA)",
-        "taken": "state_dict; choose with --weights",
+        "taken": "ema; choose with --weights",
         "prefix": "net.",
         "tensors": str(len(weights)),
         "parameters": str(sum(each.numel() for each in model.parameters())),

@@ -122,11 +122,18 @@ def test_preprocessing_in_metadata(file):
     assert (found.size, found.crop, found.mean, found.std) == ((8, 8), 0.5, (0.5,), (0.25,))
 
 
-@pytest.mark.parametrize("metadata", [{"classes": "a,b"}, {"mean": "0", "std": "0"}])
-def test_wrong_metadata_is_ignored_aloud(file, metadata):
-    with pytest.warns(UserWarning, match="metadata on .* is ignored"):
-        model = load_model(write_onnx(file, metadata=metadata))
-    assert (model.classes, model.preprocessing.std) == (None, (1.0,))
+@pytest.mark.parametrize(
+    ("metadata", "stated"),
+    [
+        ({"classes": "a,b"}, {"classes": ["a", "b", "c"]}),
+        ({"mean": "[124, 116, 104]", "std": "58"}, {"mean": 0.45, "std": 0.23}),
+        ({"imgsz": "0"}, {"size": 8}),
+    ],
+)
+def test_faulty_metadata_is_refused_until_the_user_states_the_value(file, metadata, stated):
+    with pytest.raises(ShiftplugError, match=f"metadata on .* is faulty.* --{next(iter(stated))}"):
+        load_model(write_onnx(file, ("n", 3, "h", "w") if "size" in stated else ("n", 3, 8, 8), metadata=metadata))
+    assert load_model(file, **stated)(IMAGES).shape == (5, 3)
 
 
 def test_bad_files_and_a_missing_extra(file, monkeypatch):

@@ -17,11 +17,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
+from shiftplug._core.paths import without_paths
 from shiftplug._core.provenance import ModelRecord, ModelSource
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import read_image
-from shiftplug._models.batches import batch_warning, input_channels, naming_wrong_shape
+from shiftplug._models.batches import batch_warning, check_scale, input_channels, naming_wrong_shape
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.compiled import unwrapped
 from shiftplug._models.deployed.digests import weights_hash
@@ -52,6 +53,7 @@ class Classifier(nn.Module):
     classes: list[str] | None = None  # a name for each class, in the order of the outputs
     class_ids: list[str] | None = None  # their wnids
     classes_given: bool = False  # by the user, and not by a library
+    assumed: str | None = None  # what `load_model` took the normalisation to be, if nothing stated it
 
     mean: Tensor
     std: Tensor
@@ -112,11 +114,14 @@ class Classifier(nn.Module):
         return output if self.output_form is None else self.output_form.to_logits(output)
 
     def _check_batch(self, images: Tensor) -> None:
-        """Only the first, since reading a value makes an accelerator wait."""
-        self.checks_next_batch, doubt = False, None
-        with suppress(RuntimeError, AttributeError):  # it is empty, has no values to read, or is no tensor
-            doubt = batch_warning(images.shape, *map(float, images.detach().aminmax()))
-        if doubt:
+        """Only until one passes that is not blank, since reading a value makes an accelerator wait."""
+        try:
+            low, high = map(float, images.detach().aminmax())
+        except (RuntimeError, AttributeError):  # it is empty, has no values to read, or is no tensor
+            return
+        check_scale(images, low, high, self)
+        self.checks_next_batch = low == high == 0
+        if doubt := batch_warning(images.shape, low, high):
             warnings.warn(doubt, stacklevel=1)
 
     def find_output_form(self, images: Tensor) -> OutputForm | None:
@@ -267,4 +272,4 @@ def describe_model(model: nn.Module, saved: ModelRecord | None = None) -> ModelR
     model = unwrapped(model)
     classifier = model if isinstance(model, Classifier) else Classifier(model)
     digest = weights_hash(model, saved["sha256"] if saved else None)
-    return {**classifier.source, "sha256": digest, "preprocessing": asdict(classifier.preprocessing)}
+    return {**without_paths(classifier.source), "sha256": digest, "preprocessing": asdict(classifier.preprocessing)}

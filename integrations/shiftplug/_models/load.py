@@ -1,7 +1,6 @@
 """`load_model`: from a spec to a model."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,13 +17,15 @@ from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import gradients_enabled
 from shiftplug._data.class_lists import ClassList, read_class_list
 from shiftplug._data.preprocessing import Numbers, Preprocessing, Size, as_size, per_channel
+from shiftplug._models.batches import takes_unit_scale
 from shiftplug._models.checkpoints.fitting import Checkpoint
 from shiftplug._models.class_names import ClassNames, data_set_names, listed_names
 from shiftplug._models.classifier import Classifier
-from shiftplug._models.deployed.files import load_file, names_a_file
+from shiftplug._models.deployed.files import check_model_file, load_file, names_a_file
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.features import features_and_logits
 from shiftplug._models.hugging_face.load import build_hugging_face
+from shiftplug._models.normalisation import check_normalisation, described_input
 from shiftplug._models.robustbench import build_robustbench
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION, task_named, task_of_answer
 from shiftplug._models.tasks.task import Task
@@ -66,12 +67,14 @@ def load_model(
             load, so give only files that you trust.
         checkpoint: A file of weights, in place of the library's. No code in it is run.
         mean: What the model subtracts from its input: one number, or one for each channel.
-        std: What it then divides by.
+        std: What it then divides by. Without either, a model is refused if its first BatchNorm layer shows that it
+            needs them; otherwise its `assumed` says what it gets.
         size: One side, or height and width, that evaluation resizes images to. A segmenter's or a detector's
             frames are squashed to it, and never cropped.
         root: Where RobustBench's weights are kept.
         classes: A name for each output, in place of the library's: a list, or a text, JSON or CSV file.
-        weights: Which set to take from a checkpoint that has several: "raw", "ema", or a set's name.
+        weights: Which set to take from a checkpoint that has several: "raw", "ema", or a set's name. Left out, averaged
+            weights come first.
         task: "classification", "segmentation" or "detection". Left out, it is recognised from the output.
 
     Returns:
@@ -99,12 +102,25 @@ def load_model(
         model.task = known
         if model.task in (SEGMENTATION, DETECTION):
             model.preprocessing = model.preprocessing.uncropped()
-        if built.is_file and not given and model.classes:
-            _drop_names_unless_they_fit(model)
+        if isinstance(built.network, DeployedNetwork) and not given:
+            _check_names_in_file(model, built.network)
         if given and (outputs := _count_outputs(model)):
             model.check_classes(outputs)
+        if _assumes_normalisation(built, stated):
+            check_normalisation(model.network, model.preprocessing, os.fspath(spec), "--mean and --std")
+            model.assumed = f"No --mean or --std was given, so the model gets {described_input(model.preprocessing)}"
         model.checks_next_batch = True
         return model
+
+
+def _assumes_normalisation(built: BuiltModel, stated: Mapping[str, Any]) -> bool:
+    """Whether neither the user nor the source of the weights has said what the network was trained on."""
+    spec, own = built.source["spec"], built.preprocessing
+    if "mean" in stated or "std" in stated or spec.startswith("robustbench:"):
+        return False
+    if spec.startswith(_LIBRARIES):
+        return built.source.get("checkpoint") is not None
+    return (own.mean, own.std) == ((0,), (1,)) and not takes_unit_scale(built.network)
 
 
 def stated_preprocessing(mean: Numbers | None, std: Numbers | None, size: Size | None) -> dict[str, Any]:
@@ -129,18 +145,18 @@ def build_model(
     if not (is_file or (place and name)):
         _refuse_part_of_spec(spec, name)
     if is_file and checkpoint is not None:
+        check_model_file(spec)
         raise ShiftplugError(f"a model given as a file, {spec}, holds its own weights; leave out the checkpoint")
     if weights is not None and checkpoint is None:
         raise ShiftplugError("weights chooses among the sets of weights in a checkpoint; give the checkpoint too")
     file = None if checkpoint is None else Checkpoint(checkpoint, weights)
-    normalises = "mean" in stated or "std" in stated
 
     network: nn.Module
     known = None
     if is_file:
         network, own, names = load_file(spec, dense=task == SEGMENTATION.name)
     elif place == "robustbench":
-        if normalises:
+        if "mean" in stated or "std" in stated:
             raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
         network, own = build_robustbench(name, file, root)
         names = data_set_names(name.partition("/")[0])
@@ -148,7 +164,7 @@ def build_model(
         network, own, names, known = _build(place, name, file, needs_head, task, stated.get("size"))
     preprocessing = replace(own, **stated)
     if isinstance(network, DeployedNetwork):
-        _check_against_file(network, preprocessing, normalises=normalises)
+        _check_against_file(network, preprocessing, stated)
     source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
     if file is not None and file.chosen is not None:
         source["weights"] = file.chosen
@@ -172,13 +188,12 @@ def _task(spec: str, built: BuiltModel, stated: Task | None, *, has_classes: boo
     return None
 
 
-def _drop_names_unless_they_fit(model: Classifier) -> None:
-    assert model.classes is not None
-    outputs = _count_outputs(model)
-    if outputs and max(outputs, 2) != len(model.classes):
-        counts = f"{len(model.classes)} names for {outputs} outputs"
-        warnings.warn(f"the model's metadata on classes is ignored: it has {counts}", stacklevel=1)
-        model.classes = model.class_ids = None
+def _check_names_in_file(model: Classifier, network: DeployedNetwork) -> None:
+    fault = network.faults.get("classes")
+    if model.classes and (outputs := _count_outputs(model)) and max(outputs, 2) != len(model.classes):
+        fault = f"it has {len(model.classes)} names for {outputs} outputs"
+    if fault:
+        raise ShiftplugError(f"the model's metadata on classes is faulty ({fault}); name its outputs with --classes")
 
 
 @torch.no_grad()
@@ -216,7 +231,7 @@ def _build(
 
 
 def _refuse_part_of_spec(spec: str, name: str) -> NoReturn:
-    if os.access(Path(spec, "config.json"), os.F_OK):
+    if any(os.access(Path(spec, file), os.F_OK) for file in ("config.json", "adapter_config.json")):
         raise ShiftplugError(f"model {spec!r} is not a whole spec; for a Hugging Face folder, write hf:{spec}")
     name = name or "NAME"
     libraries = f"robustbench:DATASET/{name}, timm:{name}, torchvision:{name}, hf:{name}"
@@ -224,8 +239,11 @@ def _refuse_part_of_spec(spec: str, name: str) -> NoReturn:
     raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
 
 
-def _check_against_file(network: DeployedNetwork, preprocessing: Preprocessing, *, normalises: bool) -> None:
+def _check_against_file(network: DeployedNetwork, preprocessing: Preprocessing, stated: Mapping[str, Any]) -> None:
+    for key, flags in (("std", "--mean and --std"), ("size", "--size")):
+        if key in network.faults and key not in stated:
+            raise ShiftplugError(f"the model's metadata on its input is faulty ({network.faults[key]}); give {flags}")
     if preprocessing.size is not None:
         network.takes.check_sides(preprocessing.size)
-    if normalises and network.takes.dtype == torch.uint8:
+    if ("mean" in stated or "std" in stated) and network.takes.dtype == torch.uint8:
         raise ShiftplugError("the model takes bytes, and normalises them itself; leave out mean and std")

@@ -9,23 +9,11 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.checkpoints.heads import rows_in
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
 from shiftplug._models.classifier import NO_HEAD
 
 _CLIP_WIDTHS = (512, 640, 768, 1024, 1280)
-
-
-def _patch_hub_support() -> None:
-    """RobustBench holds timm at 1.0.9, which gives up on huggingface-hub 2 for lack of a function used to upload.
-
-    This hands it the two names that it needs to download.
-    """
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
-    from timm.models import _hub
-
-    if not _hub.has_hf_hub():
-        vars(_hub).update(hf_hub_download=hub.hf_hub_download, EntryNotFoundError=EntryNotFoundError, _has_hf_hub=True)
 
 
 def build_timm(
@@ -34,7 +22,6 @@ def build_timm(
     """With timm's pretrained weights, or else shaped to take `weights`."""
     import timm  # slow to import
 
-    _patch_hub_support()
     if ":" not in name and not timm.is_model(name):  # "hf-hub:" and the like are timm's to judge
         raise ShiftplugError(f"timm has no model {name!r}; timm.list_models(pretrained=True) gives the names")
     if needs_head and weights is None and ":" not in name and _is_backbone(name):
@@ -50,14 +37,12 @@ def build_timm(
         ) from error
 
     # A fine-tuned checkpoint has its own number of classes.
-    pretrained_outputs = network.num_classes
-    head = f".{network.pretrained_cfg.get('classifier')}.weight"
-    for key, value in (weights or {}).items():
-        if f".{key}".endswith(head) and len(value) != network.num_classes:
-            network.reset_classifier(len(value))
-    lacks_head = weights is not None and not any(f".{key}".endswith(head) for key in weights)
-    if lacks_head and not needs_head and isinstance(network.pretrained_cfg.get("classifier"), str):
-        network.reset_classifier(0)
+    pretrained_outputs, heads = network.num_classes, network.pretrained_cfg.get("classifier")
+    if weights is not None and heads:
+        head = heads if isinstance(heads, str) else heads[0]  # a distilled model has two
+        outputs = rows_in(weights, f"{head}.weight") or (pretrained_outputs if needs_head else 0)
+        if outputs != pretrained_outputs:
+            network = timm.create_model(name, num_classes=outputs)
     names = _names(network) if network.num_classes == pretrained_outputs else ClassNames()
     return network, timm_preprocessing(network), names
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, describe_error, memory_failure
+from shiftplug._core.paths import without_paths
 from shiftplug._core.provenance import BackboneRecord, ModelSource
 from shiftplug._core.random_state import new_generator
 from shiftplug._core.records import json_safe
@@ -63,7 +64,7 @@ class Backbone(nn.Module):
         self._readout, self._probe_shape, self.width = self._try_network(preprocessing)
         self.preprocessing = replace(preprocessing, channels=self._probe_shape[0])
         described = {"sha256": weights_hash(network), "preprocessing": asdict(self.preprocessing), "width": self.width}
-        self.record: BackboneRecord = json_safe({**source, **described})
+        self.record: BackboneRecord = json_safe({**without_paths(source), **described})
 
     @property
     def device(self) -> torch.device:

@@ -26,6 +26,7 @@ from shiftplug._models.deployed.kinds import is_exported
 from shiftplug._models.deployed.opaque import opaque_format
 from shiftplug._models.deployed.sealed import SealedNetwork
 from shiftplug._models.load import build_model, stated_preprocessing
+from shiftplug._models.normalisation import check_normalisation
 from shiftplug._models.timm import timm_preprocessing
 
 BackboneSpec = PathLike | nn.Module
@@ -77,7 +78,10 @@ def load_backbone(
             raise ShiftplugError(f"a backbone is a model's spec or a torch.nn.Module, not {type(spec).__name__}")
         if "size" in stated and is_timm_model(network) and hasattr(network, "set_input_size"):
             network.set_input_size(img_size=stated["size"])  # type: ignore[operator]
-        return Backbone(network if opaque_format(network) else network.float(), preprocessing, source)
+        backbone = Backbone(network if opaque_format(network) else network.float(), preprocessing, source)
+        if checkpoint is not None and mean is None and std is None:
+            check_normalisation(network, backbone.preprocessing, backbone.name, "backbone's mean and std")
+        return backbone
 
 
 def load_backbones(

@@ -14,6 +14,11 @@ from shiftplug._models.checkpoints.keys import is_for_training, last_part, prefi
 from shiftplug._models.checkpoints.unpickling import Unread
 from shiftplug._models.checkpoints.weight_sets import choose_set, find_sets
 
+ADAPTER = (
+    "a PEFT adapter, such as LoRA; merge it into its base model with "
+    "PeftModel.from_pretrained(base, FOLDER).merge_and_unload(), and save that"
+)
+
 
 class Checkpoint:
     """The set of weights that was chosen in a file. `chosen` names it, if there was a choice."""
@@ -81,6 +86,8 @@ def _load_weights(network: nn.Module, weights: Mapping[str, Any], path: PathLike
     except RuntimeError as error:  # shapes
         raise ShiftplugError(f"checkpoint {path} does not fit the model: {one_line(error)}") from error
     extra = [*result.unexpected_keys, *(key for key in outside if not _is_class_weight(key, outside[key], state))]
+    if any(".lora_" in key for key in extra):
+        raise ShiftplugError(f"checkpoint {path} holds {ADAPTER}")
     faults = {"it lacks": result.missing_keys, "the model has no": extra}
     if found := [f"{fault} {short_list(keys, 3)}" for fault, keys in faults.items() if keys]:
         raise ShiftplugError(f"checkpoint {path} does not fit the model: {'; '.join(found)}")

@@ -16,7 +16,7 @@ def built_for(weights: Mapping[str, Any], build: Callable[[int], nn.Module], usu
     network = build(usual)
     given = {key: weights[name] for key, name in without_wrappers(weights).items()}
     rows = {key: len(value) for key, value in network.state_dict().items() if key.endswith(".weight") and value.ndim}
-    found = {key: count for key in rows if (count := _rows_in(given, key)) not in (None, rows[key])}
+    found = {key: count for key in rows if (count := rows_in(given, key)) not in (None, rows[key])}
     larger = build(usual + 1).state_dict() if found else {}
     for key, count in found.items():
         step = len(larger[key]) - rows[key]
@@ -25,7 +25,7 @@ def built_for(weights: Mapping[str, Any], build: Callable[[int], nn.Module], usu
     return network, usual
 
 
-def _rows_in(weights: Mapping[str, Any], key: str) -> int | None:
+def rows_in(weights: Mapping[str, Any], key: str) -> int | None:
     """The key may have a prefix there. Of several, the shortest is the key itself."""
     name = min((name for name in weights if f".{name}".endswith(f".{key}")), key=len, default="")
     return len(value) if isinstance(value := weights.get(name), Tensor) and value.ndim else None

@@ -20,10 +20,11 @@ def describe_checkpoint(path: PathLike) -> list[tuple[str, str]]:
     sets = find_sets(content, path)
     rows = [("format", kind), ("weights", short_list((each.label for each in sets), 10))]
     try:
-        taken = choose_set(content, path, None).taken
+        (choice := choose_set(content, path, None)).notice(path)
     except ShiftplugError:
-        rows.append(("taken", "none, since they are different networks; choose with --weights"))
+        rows.append(("taken", "none; choose with --weights"))
     else:
+        taken = choice.taken
         rows += [("taken", f"{taken.name}; choose with --weights")] * (len(sets) > 1)
         rows += _figures(taken.tensors, ordered=kind != "safetensors")
     if beside := _other_keys(content, sets):

@@ -18,6 +18,10 @@ from shiftplug._core.errors import ShiftplugError
 ZIP, PICKLE = b"PK\x03\x04", b"\x80"  # how the two formats begin
 
 DAMAGED = "is cut short, or is not a PyTorch or safetensors file; fetch or save it again"
+_WHOLE_MODEL = (
+    "if you trust it, write a function that returns torch.load(FILE, weights_only=False), and give that as the model, "
+    "FILE.py:FACTORY, with no checkpoint"
+)
 
 # Nothing runs whatever these say. They only tell a file of settings, which is read, from one of code, which is refused.
 _CODE = re.compile(
@@ -53,7 +57,7 @@ class Unread(dict[Any, Any]):
     def __setstate__(self, state: object) -> None:
         parameters = state.get("_parameters") if isinstance(state, dict) else None
         if isinstance(parameters, dict) and any(isinstance(each, Tensor) for each in parameters.values()):
-            raise _unsafe_error("a whole model")
+            raise _unsafe_error("a whole model", _WHOLE_MODEL)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)  # an Enum may be a key
@@ -63,9 +67,9 @@ class Unread(dict[Any, Any]):
     def add(self, item: object) -> None: ...
 
 
-def _unsafe_error(what: str) -> ShiftplugError:
+def _unsafe_error(what: str, advice: str = "save only model.state_dict()") -> ShiftplugError:
     shown = "".join(filter(str.isprintable, what[:80]))
-    return ShiftplugError(f"holds pickled objects, which could run code ({shown}); save only model.state_dict()")
+    return ShiftplugError(f"holds pickled objects, which could run code ({shown}); {advice}")
 
 
 def _safe_constructors() -> dict[str, Callable[..., Any]]:
@@ -126,7 +130,7 @@ def _load(file: IO[bytes]) -> Any:
     if head == ZIP:
         # Without `weights_only`, PyTorch would hand such a file to `torch.jit.load`.
         if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
-            raise _unsafe_error("a TorchScript model")
+            raise _unsafe_error("a TorchScript model", "if you trust it, give it as the model, with no checkpoint")
         file.seek(0)
     elif head.startswith(PICKLE):
         file = io.BytesIO(file.read())  # a real file would first be tried as a tar archive, and unpacked

@@ -48,14 +48,19 @@ class Choice:
     taken: WeightSet
     others: list[WeightSet]  # that could have been taken in its place
     unnamed_average: bool  # the file also has averaged weights as a bare list, which cannot be matched to layers
+    is_usual: bool  # it is under a usual key, or is the only one of its kind
 
     def notice(self, path: PathLike) -> str | None:
-        """For a user who did not choose."""
+        """For a user who did not choose. Where no custom decides, it is a refusal."""
         took = f"checkpoint {path} has more than one set of weights; took {self.taken.label}"
         if self.others:
-            other = self.others[0]
-            word = "ema" if other.averaged and not self.taken.averaged else other.name
-            labels = short_list(each.label for each in self.others)
+            other, labels = self.others[0], short_list(each.label for each in self.others)
+            if not self.is_usual:
+                raise ShiftplugError(
+                    f"checkpoint {path} has more than one set of weights: {self.taken.label}, {labels}; "
+                    "name one with --weights, or weights= in Python, or save it alone"
+                )
+            word = other.name if other.averaged == self.taken.averaged else "ema" if other.averaged else "raw"
             return f"{took}, not {labels}; choose with --weights {word}, or weights={word!r} in Python"
         if self.unnamed_average:
             return f"{took}; its averaged (EMA) weights have no names, so to use them, save them as a state dict"
@@ -63,7 +68,7 @@ class Choice:
 
 
 def find_sets(content: Any, path: PathLike) -> list[WeightSet]:
-    """At least one. The first is the one to take, unless the user chooses."""
+    """At least one. Those under a usual key come first, and raw ones before averaged ones."""
     found = {place: entries for place, entries in _mappings(content) if _network_tensors(entries)}
     usual = _usual_place(content)
     layered = [place for place in found if (place and place == usual) or _has_layers(found[place])]
@@ -74,11 +79,10 @@ def find_sets(content: Any, path: PathLike) -> list[WeightSet]:
 
 
 def choose_set(content: Any, path: PathLike, wanted: str | None) -> Choice:
-    """`wanted` is "raw", "ema", or the name of a set."""
+    """`wanted` is "raw", "ema", or the name of a set. Left out, a whole averaged copy comes first, as in timm."""
     sets = find_sets(content, path)
     taken = sets[0] if wanted is None else _named(sets, wanted, path)
     rest = [each for each in sets if each is not taken]
-    others = [each for each in rest if each.averaged != taken.averaged or _is_another_copy(each, taken)]
     is_clear = taken.name == wanted or (bool(taken.place) and taken.place == _usual_place(content))
     parts = [
         each for each in rest if each.averaged == taken.averaged and _shapes(each.entries) != _shapes(taken.entries)
@@ -88,8 +92,13 @@ def choose_set(content: Any, path: PathLike, wanted: str | None) -> Choice:
             f"checkpoint {path} holds the weights of different networks, or of parts of one: "
             f"{short_list(each.name for each in [taken, *parts])}; if one is the whole model, name it with --weights"
         )
+    if wanted is None and not taken.averaged:
+        copies = (each for each in rest if each.averaged and _shapes(each.entries) == _shapes(taken.entries))
+        taken = next((each for each in copies if len(each.tensors) >= len(taken.tensors)), taken)
+    others = [each for each in sets if each.averaged != taken.averaged or _is_another_copy(each, taken)]
     unnamed = any(isinstance(entries.get("shadow_params"), list) for _, entries in _mappings(content))
-    return Choice(taken, others or (parts if wanted else []), unnamed)
+    is_usual = is_clear or all(each.averaged != taken.averaged for each in others)
+    return Choice(taken, others or (parts if wanted else []), unnamed, is_usual)
 
 
 def _named(sets: list[WeightSet], wanted: str, path: PathLike) -> WeightSet:

@@ -1,11 +1,13 @@
 """Tells the format of a model's file by its content, since `.pt` may name any of three."""
 
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.checkpoints.files import read_file
 from shiftplug._models.checkpoints.unpickling import PICKLE, ZIP
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.deployed.network import DeployedNetwork
@@ -14,7 +16,8 @@ from shiftplug._models.deployed.torch_files import load_exported, load_torchscri
 
 Loaded = tuple[DeployedNetwork, Preprocessing, ClassNames]
 
-_ENDINGS = (".onnx", ".pt2", ".pt", ".pth", ".ptl", ".ts", ".jit", ".torchscript", ".safetensors", ".ckpt")
+_TORCH_ENDINGS = (".pt2", ".pt", ".pth", ".ptl", ".ts", ".jit", ".torchscript")
+_ENDINGS = (*_TORCH_ENDINGS, ".onnx", ".safetensors", ".ckpt")
 _ONNX = b"\x08"  # the tag of its first field, the version
 
 
@@ -29,16 +32,42 @@ def names_a_file(spec: str) -> bool:
 
 def load_file(spec: str, *, dense: bool = False) -> Loaded:
     """With `dense`, a map is taken from an ONNX file that also gives rows."""
+    path, loader = Path(spec).expanduser(), check_model_file(spec)
+    with _naming(spec):
+        return load_onnx(path, dense=dense) if loader is load_onnx else loader(path)
+
+
+def check_model_file(spec: str) -> Callable[[Path], Loaded]:
+    """Its loader. A format that can run code must have a name that says so."""
     path = Path(spec).expanduser()
     if not path.is_file():
         raise ShiftplugError(f"model file {spec} does not exist")
+    with _naming(spec):
+        if (loader := loader_of(path)) is None:
+            read_file(path)  # a pickled model is refused here, since it is no checkpoint either
+            raise ShiftplugError(
+                "it is a checkpoint, such as a state dict, and not an exported model; give it as the checkpoint, "
+                "and name the architecture as the model, such as timm:NAME or FILE.py:FACTORY"
+            )
+        if loader is not load_onnx and path.suffix.lower() not in ("", *_TORCH_ENDINGS):
+            kind, ending = ("TorchScript", ".pt") if loader is load_torchscript else ("an exported program", ".pt2")
+            raise ShiftplugError(
+                f"its name ends in {path.suffix}, but it is {kind}, which can run code as it loads; "
+                f"if you trust it, rename it to end in {ending}"
+            )
+        return loader
+
+
+@contextmanager
+def _naming(spec: str) -> Iterator[None]:
     try:
-        return load_onnx(path, dense=dense) if (loader := loader_of(path)) is load_onnx else loader(path)
+        yield
     except (ShiftplugError, OSError) as error:
         raise ShiftplugError(f"cannot load the model {spec}: {describe_error(error)}") from error
 
 
-def loader_of(path: Path) -> Callable[[Path], Loaded]:
+def loader_of(path: Path) -> Callable[[Path], Loaded] | None:
+    """None for what `torch.save` or safetensors wrote."""
     with path.open("rb") as file:
         head = file.read(64)
     records = _records(path) if head.startswith(ZIP) else set()
@@ -51,10 +80,7 @@ def loader_of(path: Path) -> Callable[[Path], Loaded]:
     if head.startswith(b"version https://git-lfs"):
         raise ShiftplugError("it is a Git LFS pointer; fetch the real file with git lfs pull")
     if "data.pkl" in records or (path.suffix.lower() != ".onnx" and (head.startswith(PICKLE) or head[8:9] == b"{")):
-        raise ShiftplugError(
-            "it is a checkpoint, such as a state dict, and not an exported model; give it as the checkpoint, "
-            "and name the architecture as the model, such as timm:NAME or FILE.py:FACTORY"
-        )
+        return None
     if path.suffix.lower() == ".onnx" or head.startswith(_ONNX):
         return load_onnx
     raise ShiftplugError("it is not ONNX, an exported program (.pt2) or TorchScript; convert it to one of those")

@@ -2,9 +2,8 @@
 
 import ast
 import json
-import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,22 +17,31 @@ _CLASS_KEYS = ("classes", "class_names", "labels", "names", "id2label")
 _RESIZING = ("size", "crop", "crop_mode", "interpolation")
 
 
-def read_metadata(texts: Mapping[str, str], own: Preprocessing) -> tuple[Preprocessing, ClassNames]:
-    """`own` is what the graph itself demands. The model is of use without its metadata, so a fault is a warning."""
+def read_metadata(
+    texts: Mapping[str, str], own: Preprocessing, faults: dict[str, str]
+) -> tuple[Preprocessing, ClassNames]:
+    """`own` is what the graph itself demands. Each fault goes into `faults`, under the keyword that settles it."""
     values, names = {key.lower(): _parsed(text) for key, text in texts.items()}, ClassNames()
     if isinstance(config := values.get("config"), dict):
         values = config | values
     if isinstance(ours := values.get("shiftplug"), dict):  # such a graph normalises its own input
         values |= {key: ours[key] for key in ("classes", "class_ids", "preprocessing") if key in ours}
-    try:
-        own = _preprocessing(values, own)
-    except Exception as error:
-        warnings.warn(f"the model's metadata on preprocessing is ignored: {describe_error(error)}", stacklevel=1)
-    try:
+    with _noting(faults, "size"):
+        own = _resizing(values, own)
+    with _noting(faults, "std"):
+        if "mean" in values and "std" in values:
+            own = replace(own, mean=per_channel("mean", values["mean"]), std=per_channel("std", values["std"]))
+    with _noting(faults, "classes"):
         names = _names(values)
-    except Exception as error:
-        warnings.warn(f"the model's metadata on classes is ignored: {describe_error(error)}", stacklevel=1)
     return own, names
+
+
+@contextmanager
+def _noting(faults: dict[str, str], key: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        faults[key] = describe_error(error)
 
 
 def _parsed(text: str) -> Any:
@@ -51,13 +59,11 @@ def _names(values: Mapping[str, Any]) -> ClassNames:
     return replace(names, ids=list(map(str, ids))) if isinstance(ids, list) and len(ids) == len(listed) else names
 
 
-def _preprocessing(values: Mapping[str, Any], own: Preprocessing) -> Preprocessing:
+def _resizing(values: Mapping[str, Any], own: Preprocessing) -> Preprocessing:
     stated = values.get("preprocessing")
     resizing = {key: stated[key] for key in _RESIZING if key in stated} if isinstance(stated, dict) else {}
     size = own.size or as_size(resizing.get("size") or values.get("imgsz"))
     found = replace(replace(own, **resizing), size=size)
     if resizing and size:
         found.resize(Image.new("RGB", (size[1] + 1, size[0])))  # fails now, if it ever would
-    if "mean" in values and "std" in values:
-        found = replace(found, mean=per_channel("mean", values["mean"]), std=per_channel("std", values["std"]))
     return found

@@ -71,6 +71,7 @@ class DeployedNetwork(nn.Module):
         """`ending` is None if a pass can show it. `digest` stands for the weights in the state."""
         super().__init__()
         self.takes, self.ending = takes, ending
+        self.faults: dict[str, str] = {}  # in its file's metadata
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))
         self.register_buffer("like", torch.empty(0), persistent=False)
 

@@ -108,7 +108,7 @@ def load_onnx(path: Path, *, dense: bool = False) -> tuple[OnnxNetwork, Preproce
     except Exception as error:
         raise ShiftplugError(f"ONNX Runtime refuses it; upgrade that, or export again ({one_line(error)})") from error
     texts = {entry.key: entry.value for entry in model.metadata_props}
-    own, names = read_metadata(texts, network.takes.preprocessing())
+    own, names = read_metadata(texts, network.takes.preprocessing(), network.faults)
     if network.input == "pixel_values" and own.std == Preprocessing().std:
         own, names = _from_files_beside(path, network, own, names)
     return network, own, names

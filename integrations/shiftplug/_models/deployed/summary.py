@@ -17,6 +17,8 @@ def describe_model_file(path: Path) -> list[tuple[str, str]] | None:
         loader = loader_of(path)
     except ShiftplugError:
         return None
+    if loader is None:
+        return None
     if loader is load_onnx:
         model = read_onnx(path)
         rows = [

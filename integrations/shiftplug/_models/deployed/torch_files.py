@@ -72,4 +72,4 @@ def _with_metadata(network: SealedNetwork, path: Path) -> tuple[SealedNetwork, P
     own = network.takes.preprocessing()
     if own.channels is None and network.channels in (1, 3):
         own = replace(own, channels=network.channels)
-    return network, *read_metadata(texts, own)
+    return network, *read_metadata(texts, own, network.faults)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, short_list
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.checkpoints.fitting import ADAPTER
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
 from shiftplug._models.hugging_face import dense
 from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor, reduces_labels
@@ -24,6 +25,8 @@ def build_hugging_face(
     """With its own weights, or else shaped to take `weights`. The last is its task, unless it is a classifier."""
     place, pretrained = _place(name), weights is None
     with _reading(f"hf:{name}") as transformers:
+        if transformers.utils.find_adapter_config_file(place):
+            raise ShiftplugError(f"hf:{name} is {ADAPTER} and its image processor in a new folder with save_pretrained")
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         if "/" in str(getattr(config, "_attn_implementation", "")):
             raise ShiftplugError(f"hf:{name} asks for an attention kernel from the Hub, and remote code is never run")

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.runtime import explain_out_of_memory
 from shiftplug._models.tasks.task import Task, described, entropy, is_scores, main_output, part_of
 from shiftplug._models.tasks.warp import Warp
 
 _LOGITS_NAMES = ("logits", "out")  # in transformers, and in torchvision
 _LEAST_SCORE = 1e-6  # of a class that no query claims
+_VALUES_AT_ONCE = 2**24  # of resized scores: 150 classes at 4K would take 5 GB
 
 
 class Segmentation(Task):
@@ -51,9 +53,25 @@ class Segmentation(Task):
         return warp(_finite(answer)), ((x.abs() <= 1) & (y.abs() <= 1)).expand(len(answer), -1, -1)
 
     def predictions(self, answer: Tensor, size: Sequence[int] | None = None) -> Tensor:
-        if size is not None and tuple(size) != tuple(answer.shape[2:]):
-            answer = F.interpolate(_finite(answer.float()), tuple(size), mode="bilinear")
-        return answer.max(dim=1).indices  # the same as argmax, which is slower on a CPU
+        if size is None or tuple(size) == answer.shape[2:]:
+            return answer.max(dim=1).indices  # the same as argmax, which is slower on a CPU
+        return torch.stack([winners(scores, size, range(len(scores))) for scores in answer])
+
+
+def winners(scores: Tensor, size: Sequence[int], outputs: Sequence[int]) -> Tensor:
+    """For each pixel, which of the `outputs` in `scores` (classes, h, w) is highest at `size`. The first wins a tie."""
+    step = max(_VALUES_AT_ONCE // (size[0] * size[1]), 1)
+
+    def highest(start: int) -> tuple[Tensor, Tensor]:
+        part = _finite(scores.detach()[list(outputs[start : start + step])].float())
+        return F.interpolate(part[None], tuple(size), mode="bilinear")[0].max(dim=0)
+
+    with explain_out_of_memory(f"a mask is made at its frame's own size, {size[0]} x {size[1]}, so shrink the files"):
+        best, found = highest(0)
+        for start in range(step, len(outputs), step):
+            values, which = highest(start)
+            best, found = torch.maximum(best, values), torch.where(values > best, which + start, found)
+        return found
 
 
 def _finite(logits: Tensor) -> Tensor:

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from shiftplug._adaptation.evaluation.metrics.scoring import Figures, Scoring, percent
 from shiftplug._data.annotations import IGNORED
+from shiftplug._models.tasks.segmentation import winners
 
 # Three rows, of each class's pixels: those that are right, those in the truth, and those predicted.
 Tally = list[list[int]]
-
-_VALUES_AT_ONCE = 2**24  # of resized scores: 150 classes at 1024 x 2048 would take 1.3 GB
 
 
 class MaskScoring(Scoring):
@@ -21,8 +20,7 @@ class MaskScoring(Scoring):
     def prediction(self, answer: Tensor, played_size: Sequence[int], target: Tensor) -> Tensor:
         outputs = self.class_map.outputs
         assert outputs is not None
-        scores = answer.index_select(0, torch.tensor(list(outputs), device=answer.device))
-        return torch.tensor(list(outputs.values()))[_winners(scores, target.shape).cpu()]
+        return torch.tensor(list(outputs.values()))[winners(answer, target.shape, list(outputs)).cpu()]
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         from torchmetrics.functional.classification import multiclass_confusion_matrix
@@ -48,20 +46,3 @@ class MaskScoring(Scoring):
 
     def content(self, target: Tensor) -> bytes:
         return str(tuple(target.shape)).encode() + target.int().numpy().tobytes()
-
-
-def _winners(scores: Tensor, size: Sequence[int]) -> Tensor:
-    """Each pixel's highest of `scores` (classes, h, w), once they are resized. Of equal ones, the first wins."""
-    step = max(_VALUES_AT_ONCE // (size[0] * size[1]), 1)
-    best, winners = _resized(scores[:step], size).max(dim=0)
-    for start in range(step, len(scores), step):
-        highest, which = _resized(scores[start : start + step], size).max(dim=0)
-        best, winners = torch.maximum(best, highest), torch.where(highest > best, which + start, winners)
-    return winners
-
-
-def _resized(scores: Tensor, size: Sequence[int]) -> Tensor:
-    if tuple(scores.shape[1:]) == tuple(size):
-        return scores
-    finite = scores.float().nan_to_num(neginf=-1e30, posinf=1e30)  # a weight of 0 times a masked class's -inf is NaN
-    return torch.nn.functional.interpolate(finite[None], tuple(size), mode="bilinear")[0]
