@@ -9,11 +9,11 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.labels import is_label, is_wnid
 from shiftplug._data.layouts.class_folders import classes_in, read_class_folders, read_unlabelled
 from shiftplug._data.layouts.files import file_parts, holds_files_of_images
+from shiftplug._data.layouts.label_columns import NoLabelColumn
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.layouts.table_search import has_its_own_table, search_tables
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.spellings import splits_among
-from shiftplug._data.tables.columns import NoLabelColumn
 
 _NO_CLASS = ("unknown", "all", "dummy")  # what people call the one folder that ImageFolder needs
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.image_set import Findings
 from shiftplug._data.labels import class_name, is_label
+from shiftplug._data.layouts.label_columns import Columns, LabelTable
 from shiftplug._data.layouts.listing import NOT_CHOSEN, NOT_IMAGES, Folder
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers.pictures import FileSet
 from shiftplug._data.spellings import looks_like_a_file, split_in, split_name
 from shiftplug._data.tables.cells import NO_LABEL, clean_labels, to_labels
-from shiftplug._data.tables.columns import Columns, LabelTable
 from shiftplug._data.tables.image_index import SEVERAL, ImageIndex
 from shiftplug._data.tables.rows import reading
 

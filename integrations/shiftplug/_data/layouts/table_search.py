@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._data.layouts.label_columns import LabelTable, NoLabelColumn, read_label_table
 from shiftplug._data.layouts.labelled_files import Images, LabelledFiles
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.spellings import ending, lies_beside_images, split_in, words
-from shiftplug._data.tables.columns import LabelTable, NoLabelColumn, read_label_table
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
 _MOST_TABLES = 30  # in a folder; more are one for each image, such as captions or boxes
