@@ -1,7 +1,6 @@
 """`evaluate` on segmentation and detection: matching classes, protocols, and what is refused."""
 
 import json
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +10,9 @@ import shiftplug
 from dense_nets import boxes_of, detector, scenes, segmenter
 from shiftplug import ShiftplugError, adapt, evaluate
 from shiftplug._adaptation.evaluation.counting.metrics import MetricCounter
-from shiftplug._adaptation.evaluation.metrics.class_map import map_for_boxes, map_for_masks
 from shiftplug._adaptation.evaluation.metrics.masks import MaskScoring
+from shiftplug._adaptation.evaluation.metrics.scoring import ClassMap
+from shiftplug._data.class_matching import DataClasses, ModelClasses, match_classes
 from support import Net
 
 IMAGES, MASKS = scenes(4)
@@ -30,42 +30,37 @@ class Frames(torch.utils.data.Dataset):
         return self.pairs[index]
 
 
-def names(text):
-    return dict(enumerate(text.split(","))) if text else {}
-
-
-def warned_of(warning, call):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        result = call()
-    assert [warning in str(each.message) for each in caught] == ([True] if warning else [])
-    return result
+def matched(data, model, count, asked, task="segmentation"):
+    names = {label: name for label, name in enumerate(data.split(",")) if name}
+    return match_classes(DataClasses(names, lambda _: True, task), ModelClasses(count, model.split()), asked)
 
 
 @pytest.mark.parametrize(
-    ("data", "model", "count", "asked", "outputs", "warning"),
+    ("data", "model", "count", "asked", "outputs"),
     [
-        ("road,car", "", 2, None, {0: 0, 1: 1}, ""),
-        ("road,car", "LABEL_0,LABEL_1", 2, None, {0: 0, 1: 1}, ""),
-        ("0,1", "road,car,sky", 3, None, {0: 0, 1: 1, 2: 2}, ""),
-        ("road,Traffic_Light", "traffic light,road", 2, None, {0: 1, 1: 0}, ""),
-        ("road,car", "void,car,road", 3, None, {1: 1, 2: 0}, "lacks the model's classes 'void'"),
-        ("road,auto", "road,car", 2, None, {0: 0, 1: 1}, "matched by number"),
-        ("road,car", "", 4, "1,0,1", {0: 1, 1: 0, 2: 1}, ""),
-        ("road,car", "", 3, ["car", None, "road"], {0: 1, 2: 0}, ""),
-        ("road,car", "bus,van,lane", 3, "bus=car,van=car,lane=road", {0: 1, 1: 1, 2: 0}, ""),
-        ("road,car", "", 3, [0, 255, 0], {0: 0, 2: 0}, "'car', which will score 0"),
+        ("road,car", "", 2, None, {0: 0, 1: 1}),
+        ("road,car", "LABEL_0 LABEL_1", 2, None, {0: 0, 1: 1}),
+        ("0,1", "road car sky", 3, None, {0: 0, 1: 1, 2: 2}),
+        ("road,Traffic Light", "traffic_light road", 2, None, {0: 1, 1: 0}),
+        ("road,car", "void car road", 3, None, {1: 1, 2: 0}),
+        ("road,car", "", 4, "1,0,1", {0: 1, 1: 0, 2: 1}),
+        ("road,car", "", 3, ["car", None, "road"], {0: 1, 2: 0}),
+        ("road,car", "bus van lane", 3, "bus=car,van=car,lane=road", {0: 1, 1: 1, 2: 0}),
+        ("road,car", "", 3, [0, 255, 1], {0: 0, 2: 1}),
     ],
 )
-def test_a_segmenters_classes_are_matched(data, model, count, asked, outputs, warning):
-    assert warned_of(warning, lambda: map_for_masks(names(data), names(model), count, asked)).outputs == outputs
+def test_a_segmenters_classes_are_matched(data, model, count, asked, outputs):
+    assert matched(data, model, count, asked) == outputs
 
 
 @pytest.mark.parametrize(
     ("data", "model", "count", "asked", "cause"),
     [
-        ("road,car", "", 3, None, "the model has 3 classes, and the data has 2; .*--class-map"),
-        ("0,1,2", "", 2, None, "the model has 2 classes, and the data has 3"),
-        ("road,auto", "car,road", 2, None, "another order, and it lacks 'auto'"),
+        ("road,car", "", 3, None, "the data has 2 classes .* which of the 3 outputs.*--class-map"),
+        ("0,1,2", "", 2, None, "the data's '2' .the model has only 2 classes"),
+        ("road,auto", "car road", 2, None, "the data's 'auto'"),
+        ("road,auto", "road car", 2, None, "the data's 'auto'.*--class-map 0-1=0-1 if both are in one order"),
+        ("road,car", "", 3, [0, 255, 0], "the data's 'car' .the class map gives none"),
         ("road,car", "", 2, "0,1,1", "the output 2, but the model has only 2"),
         ("road,car", "", 2, "0,2", "the class 2, and the data's are 0 road, 1 car"),
         ("road,car", "", 2, "road,bus", "'bus'"),
@@ -74,22 +69,20 @@ def test_a_segmenters_classes_are_matched(data, model, count, asked, outputs, wa
 )
 def test_classes_that_disagree_are_refused(data, model, count, asked, cause):
     with pytest.raises(ShiftplugError, match=cause):
-        map_for_masks(names(data), names(model), count, asked)
+        matched(data, model, count, asked)
 
 
 def test_a_detectors_labels_are_matched():
-    coco = names("0,person,2,motorcycle,dining table")
-    found = map_for_boxes(coco, names("person,motorbike,diningtable,N/A"), [], None)
-    assert (found.classes_of(torch.tensor([2, 3, 0, 9])).tolist(), list(found.names)) == ([4, -1, 1, -1], [1, 3, 4])
-    assert warned_of("", lambda: map_for_boxes(coco, {}, [1, 4], None)).outputs is None
-    assert warned_of("which lack 0", lambda: map_for_boxes(coco, {}, [0, 1], None)).outputs is None
-    assert warned_of("'motorcycle'", lambda: map_for_boxes(coco, {}, [], "person,4")).outputs == {0: 1, 1: 4}
-    with pytest.raises(ShiftplugError, match="no name in common"):
-        map_for_boxes(coco, names("cat,dog"), [], None)
+    coco = ",person,,motorcycle,dining table"
+    assert matched(coco, "person motorbike diningtable N/A", 4, None, "detection") == {0: 1, 1: 3, 2: 4}
+    assert matched(coco, "", None, None, "detection") == {1: 1, 3: 3, 4: 4}
+    assert matched(coco, "", None, "person,4", "detection") == {0: 1, 1: 4}
+    with pytest.raises(ShiftplugError, match="no output stands for the data's 'person'"):
+        matched(coco, "cat dog", 2, None, "detection")
 
 
 def test_the_class_map_follows_the_argmax_and_an_output_left_out_never_wins():
-    scoring = MaskScoring(map_for_masks(names("a,b"), {}, 4, "0,1,1"))
+    scoring = MaskScoring(ClassMap({0: "a", 1: "b"}, matched("a,b", "", 4, "0,1,1")))
     probabilities = torch.tensor([[0.4, 0.3, 0.3, 0.0], [0.1, 0.0, 0.2, 0.7]]).T.view(4, 1, 2)
     assert scoring.prediction(probabilities.log(), (1, 2), torch.zeros(1, 2)).tolist() == [[0, 1]]
     assert scoring.prediction(probabilities.log(), (1, 2), torch.zeros(2, 2)).tolist() == [[0, 1]] * 2
@@ -149,7 +142,6 @@ def test_each_round_has_its_own_figures():
         (detector, DAY, {}, "is scored on boxes, but 'day' has masks"),
         (detector, {"a": Frames([(8, 8)], boxes_of)}, {"views": 2}, "views must be 1 for a detector"),
         (Net, DAY, {}, "the model's task is classification"),
-        (Net, {"a": (IMAGES, [0, 1, 2, 0])}, {"class_map": [0, 1, 2]}, "class_map is for segmentation"),
     ],
 )
 def test_what_cannot_be_scored_is_refused_before_the_first_batch(model, domains, settings, cause):

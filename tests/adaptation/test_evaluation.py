@@ -66,16 +66,15 @@ def test_the_models_size_is_applied_to_the_data():
 def test_folders_are_labelled_for_the_models_classes(tmp_path):
     numbers = shiftplug.load_domains(write_folder(tmp_path / "numbers", *numbered([0, 0, 0, 1]), ["1", "2"]))
     assert evaluate(Recorder(2), numbers).mean_error == 25  # a model of just these two
-    assert evaluate(Recorder(10), numbers).mean_error == 100
-    words = shiftplug.load_domains(write_folder(tmp_path / "words", *numbered([0, 1]), ["cat", "dog"]))
-    with pytest.warns(UserWarning, match="10 classes but the data has 2 class folders"):
-        evaluate(Recorder(10), words)
+    with pytest.raises(ShiftplugError, match="if the labels count from 1"):
+        evaluate(Recorder(10), numbers)
+    assert evaluate(Recorder(10), numbers, class_map="1=1,2=2").mean_error == 100
 
 
 @pytest.mark.parametrize(
     ("second", "keywords", "cause"),
     [
-        (toy_data(classes=4), {}, "'second' has the label 3, but the model has only 3 classes"),
+        (toy_data(classes=4), {}, "the data's '3' .the model has only 3 classes"),
         (toy_data(shape=(1, 8, 8)), {}, "cannot take the 1 x 8 x 8 images of 'second'"),
         (toy_data(), {"batch_size": 0}, "batch size"),
         (toy_data(), {"limit": -1}, "limit"),

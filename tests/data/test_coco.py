@@ -138,13 +138,25 @@ def test_exif_rotation():
     exif[274] = 6
     save("d/images/0.png", photo(size=(30, 20)), exif=exif)
     assert boxes_of("d") == {"d": RIGHT}
-    save("d/images/0.png", photo(size=(20, 30)), exif=exif)
-    with pytest.raises(ShiftplugError, match="remove the image's EXIF rotation"):
+    save("d/images/0.png", photo(size=(20, 31)), exif=exif)
+    with pytest.raises(ShiftplugError, match="use the images that were annotated"):
         boxes_of("d")
     exif[274] = 3
     save("d/images/0.png", photo(size=(20, 30)), exif=exif)
-    with pytest.warns(UserWarning, match="boxes are taken to be of the upright image"):
+    with pytest.raises(ShiftplugError, match="upright image or of the stored one"):
         boxes_of("d")
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_boxes_of_the_stored_image_turn_with_it(orientation):
+    coco("d/instances.json", "d/images")
+    exif, stored = Image.Exif(), np.zeros((20, 30, 3), np.uint8)
+    exif[274], stored[:6, :5] = orientation, 255
+    save("d/images/2.png", stored, exif=exif)
+    domain = load_domains("d")["d"]
+    for image, target in (domain[2], domain[2]):
+        left, top, right, bottom = target["boxes"][0].int().tolist()
+        assert (target["size"], image[0, top:bottom, left:right].mean(), image[0].sum()) == ((30, 20), 1, 30)
 
 
 def test_datasets_of_boxes():

@@ -149,6 +149,7 @@ def class_names(classes: Any, labels: Tensor, source: str) -> list[str]:
         return [str(label) for label in range(highest + 1)]
     if isinstance(classes, np.ndarray | Tensor):
         classes = classes.reshape(-1).tolist()
+    classes = [", ".join(name) if isinstance(name, tuple) else name for name in classes]  # torchvision's synonyms
     names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in classes]
     if len(names) <= highest:
         raise ShiftplugError(f"{source} has the label {highest}, but only {len(names)} class names")

@@ -117,6 +117,9 @@ class _UserDataset(ImageSet):
         first, *others = {(height, width) for _, height, width in self.shapes}
         return None if others else first
 
+    def stored_images(self, rows: Tensor) -> Iterator[np.ndarray[Any, Any]]:
+        return (_item(self.dataset, row, self.origin["source"])[0][0].permute(1, 2, 0).numpy() for row in rows.tolist())
+
     def read(self, rows: Tensor) -> Tensor:
         self.check(rows)
         images = [self.resized(_item(self.dataset, row, self.origin["source"])[0]) for row in rows.tolist()]

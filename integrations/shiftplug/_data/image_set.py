@@ -103,18 +103,14 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
 
     def renumbered(self, numbers: dict[str, int]) -> Self:
         """The same set, in which each class has the label that `numbers` gives to its name."""
-        changed = copy.copy(self)
-        changed.labels = torch.tensor([numbers.get(name, 0) for name in self.classes])[self.labels]
-        changed.classes, changed.numbers = classes_of(numbers), numbers
+        changed = self.relabelled(torch.tensor([numbers.get(name, 0) for name in self.classes]), classes_of(numbers))
+        changed.numbers = numbers
         return changed
 
-    def with_names(self, names: Sequence[str]) -> Self:
-        """The same set, in which a class that is only called by its label gets that label's name."""
+    def relabelled(self, table: Tensor, classes: list[str]) -> Self:
+        """The same set, with `table[label]` for each label."""
         changed = copy.copy(self)
-        numbered = (label for label, name in enumerate(self.classes[: len(names)]) if name == str(label))
-        changed.classes = list(self.classes)
-        for label in numbered:
-            changed.classes[label] = names[label]
+        changed.labels, changed.classes, changed.numbers = table[self.labels], classes, None
         return changed
 
     def batch(self, rows: Tensor) -> Tensor:

@@ -1,14 +1,11 @@
 """From class names to labels. Folders, tables, arrays and Datasets all number their classes here."""
 
 import unicodedata
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from shiftplug._core.errors import short_list
 
 MAX_LABEL = 99_999  # a label is an index into the list of class names
 
@@ -31,20 +28,11 @@ def is_wnid(name: str) -> bool:
     return name[:1] == "n" and len(name) == 9 and name[1:].isdecimal()
 
 
-def imagenet_indices(subset: str = "imagenet-1k") -> dict[str, int]:
-    from timm.data import ImageNetInfo  # slow to import
-
-    return {wnid: index for index, wnid in enumerate(ImageNetInfo(subset).label_names())}
-
-
 def number_classes(names: Iterable[str]) -> dict[str, int]:
-    """The label of each class: its own number, its ImageNet index, or its place in name order."""
+    """The label of each class: its own number, or its place in name order."""
     ordered = sorted(set(names))
-    if all(map(is_label, ordered)):
-        if len(set(map(int, ordered))) == len(ordered):
-            return {name: int(name) for name in ordered}
-    elif all(map(is_wnid, ordered)) and (indices := imagenet_indices()).keys() >= set(ordered):
-        return {name: indices[name] for name in ordered}
+    if all(map(is_label, ordered)) and len(set(map(int, ordered))) == len(ordered):
+        return {name: int(name) for name in ordered}
     return {name: label for label, name in enumerate(ordered)}
 
 
@@ -71,9 +59,6 @@ def shared_numbers(sets: Iterable[Iterable[str]]) -> dict[str, int]:
         spellings.setdefault(name.casefold(), []).append(name)
     alike = [group for group in spellings.values() if len(group) > 1]
     alike = [group for group in alike if all(len(set(group).intersection(names)) < 2 for names in listed)]
-    if alike:
-        pairs = short_list(" and ".join(map(repr, group)) for group in alike)
-        warnings.warn(f"classes that differ only in case are taken for one: {pairs}", stacklevel=1)
     first = {name: group[0] for group in alike for name in group[1:]}
     numbers = number_classes(name for group in spellings.values() for name in group if name not in first)
     return numbers | {name: numbers[usual] for name, usual in first.items()}

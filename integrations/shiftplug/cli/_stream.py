@@ -23,7 +23,7 @@ Clean = Annotated[
 ]
 ClassMap = Annotated[
     str | None,
-    typer.Option(metavar="CLASSES|FILE", help="For masks or boxes, the data's class for each of the model's outputs."),
+    typer.Option(metavar="CLASSES|FILE", help="The data's class for each of the model's outputs: 3=cat,5=dog."),
 ]
 KeepClasses = Annotated[
     str | None,

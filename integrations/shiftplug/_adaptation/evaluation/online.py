@@ -18,11 +18,13 @@ from shiftplug._adaptation.evaluation.counting.metrics import MetricCounter
 from shiftplug._adaptation.evaluation.counting.peak_memory import PeakMemory
 from shiftplug._adaptation.evaluation.counting.shifts import ShiftTracker
 from shiftplug._adaptation.evaluation.predictions import check_predictions, save_predictions
+from shiftplug._adaptation.evaluation.record import hashes_of
 from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, blaming_the_shape, device_of, open_stream, scores_of
 from shiftplug._adaptation.method import Method, class_logits
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
+from shiftplug._core.paths import without_paths
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, no_progress
@@ -82,10 +84,10 @@ def evaluate(
         keep_classes: Play only some classes, under any protocol: a number of them to draw, or a list of their names or
             labels. Left out, "few-classes" draws a tenth of them, and at least two.
         score_on: For data that has only some of the model's classes: "present" chooses each prediction among those,
-            as ImageNet-R is scored, and "all" among all outputs. Left out, "all", with a warning for named classes.
-        class_map: For segmentation and detection, the data's class for each of the model's outputs, by number or by
-            name: a list, a dict, or a file. Several outputs may have one class, and one that is left out never wins.
-            Left out, classes are matched by name, or else by number.
+            as ImageNet-R is scored, and "all" among all outputs. Left out, "all".
+        class_map: The data's class for each of the model's outputs, by number or by name: a list, a dict, or a file.
+            Several outputs may have one class. Left out, classes are matched by name, or else by number, and a
+            match that is in doubt is refused.
         views: 2 averages each image's logits with those of its mirror image.
         clean: Labelled clean images, to measure forgetting. They are predicted before the first domain and after each,
             and are never learned from. `limit` and `keep_classes` apply to them too.
@@ -123,8 +125,10 @@ def play(
     progress: Progress,
     watcher: Watcher | None = None,
     predictions: PathLike | None = None,
+    hashes: Mapping[str, str] | None = None,
 ) -> Report:
     """`watcher` is shown the last whole batch of each segment."""
+    hashes = hashes or hashes_of(method)
     device, total = device_of(method), stream.batches
     protocol = stream.record() | {"earlier_batches": getattr(method, "batches", None)}
     counter = _counter(stream) if predictions is None else ErrorCounter(stream, keeps_logits=True)
@@ -164,7 +168,7 @@ def play(
     figures = counter.figures()
     median, p99, worst = batch_times(seconds)
     played = {"data": counter.record(), "protocol": protocol} | forgetting.record
-    provenance = json_safe(made_by | played | surroundings(stream, device))
+    provenance = without_paths(made_by | {"hashes": hashes} | played | surroundings(stream, device))
     if predictions is not None and isinstance(counter, ErrorCounter):
         save_predictions(predictions, stream, torch.cat(counter.logits or []), provenance)
         provenance["predictions"] = Path(predictions).name

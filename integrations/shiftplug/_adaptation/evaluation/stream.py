@@ -11,11 +11,11 @@ from torch import Tensor
 
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
 from shiftplug._adaptation.evaluation.class_subset import ClassSubset, KeepClasses, check_keep_classes, choose_classes
-from shiftplug._adaptation.evaluation.metrics.choice import require_packages, scorings_for
+from shiftplug._adaptation.evaluation.matching import ScoredOutputs, match_labels, match_targets, scored_outputs
+from shiftplug._adaptation.evaluation.metrics.choice import SCORINGS, require_packages, require_targets
 from shiftplug._adaptation.evaluation.metrics.scoring import Scoring
 from shiftplug._adaptation.evaluation.orders.drift import transitions
 from shiftplug._adaptation.evaluation.orders.protocols import arrange, check_concentration, check_protocol
-from shiftplug._adaptation.evaluation.scored_outputs import ScoredOutputs, check_score_on, scored_outputs
 from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
 from shiftplug._adaptation.method import Method, class_scores, task_of
 from shiftplug._adaptation.presets import choose_preset
@@ -24,8 +24,8 @@ from shiftplug._core.limits import check_memory
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress
 from shiftplug._data.annotations import MappingLike
+from shiftplug._data.class_matching import ModelClasses
 from shiftplug._data.datasets import Data, as_image_set
-from shiftplug._data.model_labels import ModelClasses, labelled_for
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.batches import BatchShapeError
 from shiftplug._models.classifier import Classifier
@@ -131,7 +131,8 @@ def open_stream(
     """The stream for `method`, and for any other on the same model that `try_method` passes."""
     rounds, keep_classes = check_protocol(protocol, rounds), check_keep_classes(keep_classes)
     concentration = check_concentration(protocol, concentration)
-    check_score_on(score_on)
+    if score_on not in (None, "all", "present"):
+        raise ShiftplugError(f"score_on is all or present, not {score_on!r}")
     if shuffle and protocol == "video":
         raise ShiftplugError("the protocol video keeps the order of the frames, so it cannot shuffle them")
     batch_size = None if batch_size is None else whole_number("batch size", batch_size)
@@ -149,12 +150,14 @@ def open_stream(
     if clean is not None:  # it is labelled and cut with the domains, and set apart below
         opened += _opened(method, model, {"clean": clean}, "shuffled" if shuffle else "usual", seed, clean_samples)[0]
 
-    scored, outputs = None, 0
+    def predict(images: Tensor) -> Any:
+        return try_method(method, {opened[0].name: images})
+
+    scored, outputs, known = None, 0, _classes_of(model, answer)
     if task == CLASSIFICATION:
-        if class_map is not None:
-            raise ShiftplugError("class_map is for segmentation and detection; name a classifier's with --classes")
-        opened = _labelled_for(opened, model, outputs := answer.shape[1])
-        scored = scored_outputs([domain.data for domain in opened[: len(domains)]], outputs, score_on)
+        with seeded(0):
+            opened, merged = match_labels(opened, known, predict, class_map, keep_classes)
+        scored, outputs = scored_outputs(opened[: len(domains)], merged, score_on), len(merged)
     else:
         _check_dense_settings(task, protocol, views, keep_classes, score_on)
         require_packages(task)
@@ -172,9 +175,16 @@ def open_stream(
     _, channels, height, width = next(iter(samples.values())).shape
     batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
 
+    scorings: list[Scoring] = []
+    if task != CLASSIFICATION:
+        for domain in opened:
+            require_targets(task, domain)
+        with seeded(0):
+            scorings = list(map(SCORINGS[task], match_targets(opened, known, predict, class_map)))
+    scoring_of = dict(zip(map(id, opened), scorings, strict=False))  # a domain may be called clean too
+
     def stream_of(own: list[StreamDomain], played: list[Segment], own_samples: dict[str, Tensor], name: str) -> Stream:
-        names = None if model is None else model.classes
-        scorings = {} if task == CLASSIFICATION else scorings_for(task, own, names, answer, class_map)
+        scorings = {domain.name: scoring_of[id(domain)] for domain in own if scoring_of}
         settings = name, batch_size, limit, views, seed, subset, scored, task, scorings, outputs
         return _checked(Stream(own, played, own_samples, *settings))
 
@@ -256,16 +266,12 @@ def _check_dense_settings(task: Task, protocol: str, views: int, keep_classes: o
         raise ShiftplugError("views must be 1 for a detector, since the boxes of two views cannot be averaged")
 
 
-def _labelled_for(domains: Sequence[StreamDomain], model: Classifier | None, outputs: int) -> list[StreamDomain]:
-    known = () if model is None else (model.classes, model.class_ids, model.classes_given)
-    sets = labelled_for([domain.data for domain in domains], ModelClasses(outputs, *known))
-    for domain, data in zip(domains, sets, strict=True):
-        if (highest := int(data.labels.max())) >= outputs:
-            raise ShiftplugError(
-                f"{domain.name!r} has the label {highest}, but the model has only {outputs} classes, from 0; "
-                "if it numbers them otherwise, give its own list with --classes"
-            )
-    return [replace(domain, data=data) for domain, data in zip(domains, sets, strict=True)]
+def _classes_of(model: Classifier | None, answer: Any) -> ModelClasses:
+    names, ids = (None, None) if model is None else (model.classes, model.class_ids)
+    count = answer.shape[1] if isinstance(answer, Tensor) else len(names or ()) or None
+    if len(names or ()) != count:  # such as one name for a single logit
+        names = ids = None
+    return ModelClasses(count, names or (), ids or (), model is not None and model.reduces_labels)
 
 
 def try_method(method: Method, samples: Mapping[str, Tensor]) -> Any:

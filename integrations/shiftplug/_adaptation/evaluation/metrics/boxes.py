@@ -26,7 +26,7 @@ class BoxScoring(Scoring):
         boxes, scores, labels = (answer[key].detach().cpu() for key in DETECTION_KEYS)
         down, across = (int(own) / played for own, played in zip(target["size"], played_size, strict=True))
         boxes = boxes.double() * torch.tensor([across, down, across, down], dtype=torch.float64)
-        labels = self.class_map.classes_of(labels.long())
+        labels = torch.tensor([self.class_map.outputs.get(label, -1) for label in labels.tolist()], dtype=torch.long)
         kept = labels >= 0
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
 

@@ -7,8 +7,18 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from shiftplug._adaptation.evaluation.metrics.class_map import ClassMap
 from shiftplug._data.image_set import ImageSet
+
+
+@dataclass(frozen=True)
+class ClassMap:
+    names: dict[int, str]  # of the data's classes, all different. Masks in which 0 is unlabelled have none for it.
+    outputs: dict[int, int]  # the class of each output that has one
+
+    def record(self) -> list[list[int]] | None:
+        """None if each output is the class of its own number."""
+        is_plain = self.outputs == {label: label for label in self.names}
+        return None if is_plain else [list(pair) for pair in self.outputs.items()]
 
 
 @dataclass(frozen=True)

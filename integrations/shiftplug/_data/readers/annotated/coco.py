@@ -2,12 +2,12 @@
 
 import json
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import torch
 from natsort import natsorted
 from torch import Tensor
 
@@ -58,6 +58,9 @@ class CocoFile:
         if wrong := [each["id"] for each in categories if not is_label(str(each["id"]))]:
             raise ShiftplugError(f"{path} has the category id {wrong[0]!r}; ids are numbers from 0 to {MAX_LABEL:,}")
         self.names = {int(each["id"]): class_name(str(each.get("name") or each["id"])) for each in categories}
+        is_parent = any(each.get("supercategory") == self.names.get(0, 0) and int(each["id"]) for each in categories)
+        if is_parent and not any(str(each.get("category_id")) == "0" for each in self.objects):
+            del self.names[0]  # Roboflow lists the parent of all the classes
 
     def _records(self, content: Any, key: str) -> Records:
         records = content.get(key) if isinstance(content, dict) else None
@@ -95,21 +98,37 @@ class _CocoBoxes(Boxes):
             raise ShiftplugError(f"the boxes in {coco.path} look like shares of the image's sides; give them in pixels")
 
     def size(self, row: int) -> tuple[int, int]:
+        row %= len(self.targets)
         if row not in self.sizes:
-            self.sizes[row] = self._checked_size(self.files[row], *self.stated[row])
+            self.sizes[row] = self._checked_size(row, *self.stated[row])
         return self.sizes[row]
 
-    def _checked_size(self, file: Path, height: Any, width: Any) -> tuple[int, int]:
+    def target(self, row: int) -> dict[str, Any]:
+        self.size(row)  # which may turn the boxes
+        return super().target(row)
+
+    def _checked_size(self, row: int, height: Any, width: Any) -> tuple[int, int]:
+        """Boxes may be drawn on the upright image or on the stored one. Only the stated size can tell."""
+        file, target = self.files[row], self.targets[row]
         size, orientation = size_and_orientation(file)
+        own = tuple(map(str, size))
         stated = tuple(str(side).removesuffix(".0") for side in (height, width)) if height and width else None
-        if stated not in (None, own := tuple(map(str, size))):
-            turned = orientation > 4 and stated == own[::-1]
-            way_out = "remove the image's EXIF rotation" if turned else "use the images that were annotated"
+        is_told = orientation > 4 and stated is not None and size[0] != size[1]
+        if is_told and stated == own[::-1]:
+            top, left, bottom, right = target["boxes"].unbind(1)  # transposed, and then mirrored as the tag says
+            left, right = (size[1] - right, size[1] - left) if orientation in (6, 7) else (left, right)
+            top, bottom = (size[0] - bottom, size[0] - top) if orientation in (7, 8) else (top, bottom)
+            target["boxes"] = torch.stack([left, top, right, bottom], dim=1)
+        elif stated not in (None, own):
             raise ShiftplugError(
-                f"{file} is {size[0]} x {size[1]}, but {self.path} has boxes for {height} x {width}; {way_out}"
+                f"{file} is {size[0]} x {size[1]}, but {self.path} has boxes for {height} x {width}; "
+                "use the images that were annotated"
             )
-        if orientation > 1 and (orientation < 5 or stated is None or size[0] == size[1]):
-            warnings.warn(f"{file} has an EXIF rotation; its boxes are taken to be of the upright image", stacklevel=1)
+        elif orientation > 1 and not is_told and len(target["boxes"]):
+            raise ShiftplugError(
+                f"{file} has an EXIF rotation, and its boxes may be of the upright image or of the stored one; "
+                "save it the way up that it was annotated, with no orientation tag"
+            )
         return size
 
 

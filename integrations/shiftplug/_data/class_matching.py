@@ -1,0 +1,248 @@
+"""`match_classes`: which of the data's classes each output of a model stands for. Anything in doubt is refused."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from natsort import natsorted
+from torch import Tensor
+
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._data.annotations import IGNORED, MappingLike, read_mapping
+from shiftplug._data.labels import class_name, is_label, is_wnid
+
+Outputs = dict[int, int]  # the data's label for each output that has one
+Trial = Counter[tuple[int, int]]  # how often the model gave a label (or IGNORED) an output, on a few images
+
+# Detectors in YOLO's tradition spell these of COCO's classes as PASCAL VOC does.
+_SPELLINGS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+
+
+@dataclass(frozen=True)
+class ModelClasses:
+    count: int | None  # None for a detector that has no names
+    names: Sequence[str] = ()
+    ids: Sequence[str] = ()  # wnids
+    from_one: bool = False  # the mask value k + 1 is its output k
+    advice: str = ""  # for a refusal, where the flags do not apply
+
+
+@dataclass(frozen=True)
+class DataClasses:
+    names: Mapping[int, str]  # by label. A class that has no name is called by its number.
+    occurs: Callable[[int], bool]  # one that does not needs no output
+    task: str = "classification"
+    from_names: bool = False  # the data has no labels of its own, as with class folders
+    trial: Callable[[], Trial] | None = None
+    leave_out: Callable[[list[int]], str] = lambda _: ""  # the flag that leaves those classes unscored
+
+
+def match_classes(data: DataClasses, model: ModelClasses, class_map: MappingLike | None = None) -> Outputs:
+    """As `class_map` says; or else by name, if both sides have names; or else by number."""
+    model = _with_wnids(data, model)
+    by_name = has_words(data.names.values()) and has_words([*model.names, *model.ids])
+    if class_map is not None:
+        outputs = _as_asked(class_map, data, model)
+    else:
+        outputs = _by_name(data, model) if by_name else _by_number(data, model)
+        _check_offset(outputs, data, model, by_name)
+    missing = _without_output(outputs, data)
+    if not missing or (class_map is not None and data.task == "detection"):  # those objects count as missed
+        return outputs
+    has = f"the outputs are {short_list(model.names)}" if by_name else f"the model has only {model.count} classes"
+    ways = [_way_to_name(outputs, missing, data)]
+    if by_name and len(data.names) == model.count and not data.from_names:
+        ways.append(f"give {_flag(dict(enumerate(data.names)))} if both are in one order")
+    if flag := data.leave_out(missing):
+        ways.append(f"leave them unscored with {flag}")
+    raise ShiftplugError(
+        f"no output stands for the data's {short_list(repr(data.names[label]) for label in missing)} "
+        f"({has if class_map is None else 'the class map gives none'}); {', or '.join(ways)}"
+    )
+
+
+def as_outputs(labels: Tensor, own: Sequence[str], classes: Sequence[str], present: Sequence[int]) -> Tensor:
+    """Test `labels`, of the classes `own`, for a network that has an output for each `present` label of `classes`."""
+    used = set(labels.tolist())
+    names = {label: name for label, name in enumerate(own) if label in used or name != str(label)}
+    model = ModelClasses(len(classes), classes, advice="give the test images the same classes as the set")
+    outputs = match_classes(DataClasses(names, lambda _: False), model)
+    places = {outputs.get(label): place for place, label in enumerate(present)}
+    if unknown := sorted(used - places.keys()):
+        listed = short_list(own[label] if is_label(own[label]) else repr(own[label]) for label in unknown)
+        raise ShiftplugError(f"the set has no image of these test classes: {listed}; {model.advice}")
+    return torch.tensor([places[label] for label in labels.tolist()])
+
+
+def has_words(names: Iterable[str]) -> bool:
+    """transformers calls classes without names LABEL_0, LABEL_1, ..."""
+    return not all(is_label(name.removeprefix("LABEL_")) for name in names)
+
+
+def _as_asked(class_map: MappingLike, data: DataClasses, model: ModelClasses) -> Outputs:
+    targets = [data.names.get(label, str(label)) for label in range(max(data.names, default=-1) + 1)]
+    read = read_mapping(class_map, "class map", sources=model.names, targets=targets)
+    if model.count is not None and max(read) >= model.count:
+        raise ShiftplugError(f"the class map has the output {max(read)}, but the model has only {model.count}, from 0")
+    is_void = data.task != "classification" and 255 not in data.names and 254 not in read.values()  # as in Cityscapes
+    outputs = {output: label for output, label in read.items() if label != IGNORED and not (label == 255 and is_void)}
+    if not outputs:
+        raise ShiftplugError("the class map leaves out every output; give a class for at least one")
+    if has_words(data.names.values()) and (unknown := set(outputs.values()) - data.names.keys()):
+        listed = short_list((f"{label} {name}" for label, name in data.names.items()), 12)
+        raise ShiftplugError(f"the class map has the class {min(unknown)}, and the data's are {listed}")
+    return outputs
+
+
+def _with_wnids(data: DataClasses, model: ModelClasses) -> ModelClasses:
+    """A head of ImageNet's size has its wnids, unless its names say otherwise."""
+    if model.ids or not data.names or not all(map(is_wnid, data.names.values())):
+        return model
+    from timm.data import ImageNetInfo, infer_imagenet_subset  # slow to import
+
+    if (subset := infer_imagenet_subset({"num_classes": model.count or 0})) is None:
+        return model
+    info = ImageNetInfo(subset)
+    agree = sum(bool(_synonyms(name) & _synonyms(info.index_to_description(i))) for i, name in enumerate(model.names))
+    return model if has_words(model.names) and agree < len(model.names) / 2 else replace(model, ids=info.label_names())
+
+
+def _by_name(data: DataClasses, model: ModelClasses) -> Outputs:
+    """As they are spelt; then apart from case and spaces; then by any synonym, as in "tench, Tinca tinca"."""
+    outputs: Outputs = {}
+    uses = Counter(data.names.values())
+    labels = sorted(data.names, key=lambda label: uses[data.names[label]] > 1 and not data.occurs(label))
+    for spellings in (lambda name: {class_name(name)}, lambda name: {_plain(name)}, _synonyms):
+        known: dict[str, set[int]] = {}
+        for output, name in (*enumerate(model.names), *enumerate(model.ids)):
+            for spelling in spellings(name):
+                known.setdefault(spelling, set()).add(output)
+        for label in list(labels):
+            fits = {each for key in spellings(data.names[label]) for each in known.get(key, ()) if each not in outputs}
+            is_shared = uses[data.names[label]] > 1 or data.task == "classification"  # ImageNet has two cranes
+            if len(fits) > 1 and is_shared:
+                fits &= set() if data.from_names else {label}
+            if fits:
+                outputs |= dict.fromkeys(fits, label)
+                labels.remove(label)
+    in_place = sum(output == label for output, label in outputs.items())
+    if labels and len(data.names) == model.count and in_place >= 0.99 * model.count and not data.from_names:
+        return dict(enumerate(data.names))  # copies of one long list, which tell its namesakes apart in their own ways
+    return dict(sorted(outputs.items()))
+
+
+def _by_number(data: DataClasses, model: ModelClasses) -> Outputs:
+    labels, names, count = sorted(data.names), data.names, model.count
+    if count is None or data.task == "detection":
+        return {label: label for label in labels}
+    is_named = has_words(names.values())
+    if is_named and (len(labels) < count or (len(labels) > count and data.task == "classification")):
+        raise ShiftplugError(
+            f"the data has {len(labels)} classes ({short_list(names.values())}), and no names say which of the {count} "
+            f"outputs they are; {model.advice or _way_to_name({}, labels, data)}"
+        )
+    if data.task == "segmentation":
+        return {output: output + (model.from_one and not is_named) for output in range(count)}
+
+    own = {label: label for label in labels if label < count}
+    readings = {"the data's labels are the outputs": own}
+    if model.names and len(named := _by_name(data, model)) == len(labels):  # the model's names are numbers
+        if data.from_names or len(own) < len(labels) or any(names[label] != str(label) for label in labels):
+            return named
+        readings["they are the outputs' names"] = named
+    elif data.from_names and len(labels) == count and not (has_words(model.names) and len(own) == count):
+        # A model's outputs are in the order in which its library listed the training folders.
+        orders = {
+            "torchvision's ImageFolder": sorted(labels, key=names.__getitem__),
+            "timm": natsorted(labels, key=lambda label: names[label].lower()),
+        }
+        readings = {
+            f"the model has the order of {library} ({short_list(names[each] for each in order)})": dict(
+                enumerate(order)
+            )
+            for library, order in orders.items()
+        }
+    elif has_words(model.names) and all(is_label(name) and int(name) < count for name in names.values()):
+        readings["its class names are"] = {int(name): label for label, name in names.items()}
+    first_reading, *others = readings.values()
+    if any(other != first_reading for other in others):
+        raise _in_doubt({when: _flag(outputs) for when, outputs in readings.items()}, model)
+    return first_reading
+
+
+def _check_offset(outputs: Outputs, data: DataClasses, model: ModelClasses, by_name: bool) -> None:
+    """Labels may count from 0 or from 1, and a sample may lack the class that would show which.
+
+    The model's predictions for a few images can confirm `outputs`, or put them in doubt. They never choose others.
+    """
+    labels, is_named = sorted(data.names), has_words(data.names.values())
+    if data.trial is None or not outputs or (by_name and data.task != "segmentation"):
+        return
+    if data.task == "classification" and (0 in labels or any(key != label for key, label in outputs.items())):
+        return
+    trial = data.trial()
+    totals, least = Counter(label for label, _ in trial.elements()), min(3 / (model.count or 1), 2 / 3)  # above chance
+    usual = {label: output for (label, output), n in reversed(trial.most_common()) if n >= least * totals[label]}
+
+    def agreement(reading: Outputs) -> int:
+        return sum(reading.get(output) == label for label, output in usual.items())
+
+    # `lead` is the most classes by which the other reading may agree better. Below 0, `outputs` must be confirmed.
+    when, flag, lead = "the labels count from 1", "", int(agreement(outputs) == 0)  # one class may agree by chance
+    if data.task == "classification":
+        other = {output: output + 1 for output in range(model.count or 0)}
+        lead = -1 if 1 < labels[-1] == len(labels) else lead
+    elif data.task == "detection":
+        ids = labels if is_named else range(labels[0], labels[-1] + 1)
+        other = max((each for start in (0, 1) if (each := dict(enumerate(ids, start))) != outputs), key=agreement)
+        when, lead = f"the model counts its classes from {min(other)}", -any(each not in outputs for _, each in trial)
+    elif model.from_one and not is_named:
+        other, when, lead = {output: output for output in outputs}, "the labels count from 0", 0
+    else:
+        other, last = {output: label + 1 for output, label in outputs.items()}, max(outputs.values())
+        flag, lacks_0 = f"--mask-map 0=ignore,1-{last + 1}=0-{last}", not (is_named or 0 in totals)
+        lead = -1 if lacks_0 or (not by_name and len(labels) != model.count and agreement(other)) else lead
+    if agreement(other) - agreement(outputs) > lead and not any(_without_output(other, data)):  # it may leave out 0
+        left_out = data.leave_out(missing) if (missing := _without_output(outputs, data)) else ""
+        raise _in_doubt({when: flag or _flag(other), "not": f"{_flag(outputs)} {left_out}".strip()}, model)
+
+
+def _without_output(outputs: Outputs, data: DataClasses) -> list[int]:
+    matched = set(outputs.values())
+    return [label for label in data.names if label not in matched and data.occurs(label)]
+
+
+def _in_doubt(flags: Mapping[str, str], model: ModelClasses) -> ShiftplugError:
+    choices = "; ".join(f"if {when}, give {flag}" for when, flag in flags.items())
+    return ShiftplugError(f"the classes can be matched with the outputs in two ways; {model.advice or choices}")
+
+
+def _way_to_name(outputs: Outputs, missing: Sequence[int], data: DataClasses) -> str:
+    typed = (name if re.fullmatch(r"[^\W\d][\w -]*", name := data.names[label]) else label for label in missing[:5])
+    pairs = ",".join([*_pairs(outputs), *(f"OUTPUT={each}" for each in typed), *["..."] * (len(missing) > 5)])
+    way = f"give each its output, by number or name, as in --class-map '{pairs}'"
+    return way + ", or list the outputs in the data's spelling with --classes" * has_words(data.names.values())
+
+
+def _flag(outputs: Outputs) -> str:
+    return f"--class-map {','.join(_pairs(outputs))}"
+
+
+def _pairs(outputs: Outputs) -> Iterator[str]:
+    """As they are typed, with a range for each run."""
+    numbered = enumerate(sorted(outputs.items()))
+    for _, group in groupby(numbered, lambda each: (each[1][0] - each[0], each[1][1] - each[0])):
+        (output, label), *rest = (pair for _, pair in group)
+        yield f"{output}-{output + len(rest)}={label}-{label + len(rest)}" if rest else f"{output}={label}"
+
+
+def _plain(name: str) -> str:
+    plain = re.sub(r"[\s_-]+", "", class_name(name).casefold())
+    return _SPELLINGS.get(plain, plain)
+
+
+def _synonyms(name: str) -> set[str]:
+    return set(map(_plain, name.split(", ")))
