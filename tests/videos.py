@@ -19,7 +19,9 @@ def as_arrays(images):
     return list((255 * images).round().byte().permute(0, 2, 3, 1).contiguous().numpy())
 
 
-def write_video(path, images, codec="libx264", pixels="yuv420p", *, times=None, rotation=0, aspect=None, **options):
+def write_video(
+    path, images, codec="libx264", pixels="yuv420p", *, times=None, rotation=0, mirror=False, aspect=None, **options
+):
     """Ten frames a second, or at `times` in milliseconds."""
     arrays = as_arrays(images)
     with av.open(str(path), "w", options=options) as container:
@@ -28,8 +30,8 @@ def write_video(path, images, codec="libx264", pixels="yuv420p", *, times=None, 
         stream.options = (
             {"crf": "5", "g": "5", "bf": "0"} if codec == "libx264" else {"crf": "0"} if "264rgb" in codec else {}
         )
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         for number, array in enumerate(arrays):

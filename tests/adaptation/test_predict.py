@@ -11,6 +11,7 @@ from torch import nn
 import shiftplug
 from shiftplug import ShiftplugError
 from support import METHODS, Net, drifting, scenes
+from videos import camera
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -28,7 +29,7 @@ def test_labels_are_the_methods_and_source_labels_the_untouched_models(name):
     twin = copy.deepcopy(method)
     rows = list(shiftplug.predict(method, images, batch_size=8, report="drift.html"))
     confidences, labels = torch.cat([twin(batch) for batch in images.split(8)]).softmax(1).max(1)
-    assert list(rows[0]) == ["file", "frame", "label", "class", "confidence", "source_label", "domain"]
+    assert list(rows[0]) == ["file", "frame", "label", "class", "confidence", "source_label", "domain", "time"]
     assert column(rows, "label") == labels.tolist()
     assert column(rows, "confidence") == pytest.approx(confidences.tolist(), abs=1e-4)
     assert column(rows, "source_label") == model(images).argmax(1).tolist()
@@ -80,6 +81,14 @@ def test_an_endless_camera_is_read_no_further_than_needed_and_is_reported_on(mod
     assert len(list(shiftplug.predict(shiftplug.adapt("norm", model), frames, limit=5))) == 5
 
 
+def test_a_camera_on_one_scene_is_refused_to_batch_statistics_unless_the_caller_insists(model):
+    method = shiftplug.adapt("tent", model)
+    with pytest.raises(ShiftplugError, match="tent needs shuffled batches"):
+        list(shiftplug.predict(method, iter(camera(8))))
+    assert method.batches == 0
+    assert len(list(shiftplug.predict(method, iter(camera(8)), allow_ordered=True))) == 8
+
+
 def test_a_broken_camera_does_not_fill_the_log(model):
     with pytest.warns(UserWarning, match="skipped") as caught:
         assert list(shiftplug.predict(shiftplug.adapt("source", model), [None] * 50)) == []
@@ -93,6 +102,7 @@ def test_bad_input_is_refused_before_the_loop(model):
         ((method, "absent"), {}, "does not exist"),
         ((method, []), {"batch_size": 0}, "batch size"),
         ((method, []), {"report": "."}, "is a folder"),
+        ((method, []), {"report": "cam.mp4"}, "end cam.mp4 in .html"),
     ]:
         with pytest.raises(ShiftplugError, match=why):
             shiftplug.predict(*given, **keywords)

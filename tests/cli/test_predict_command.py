@@ -16,6 +16,7 @@ from torch import nn
 
 import shiftplug
 from shiftplug._adaptation.prediction import job
+from shiftplug._adaptation.prediction.checkpoint import continued_files
 from shiftplug._adaptation.prediction.predictor import Predictor
 from support import FIXTURES, TESTS, Net, scenes
 from videos import as_arrays, camera, write_video
@@ -66,6 +67,7 @@ def test_a_video_that_darkens_gives_rows_a_report_and_a_state(run):
     rows = list(csv.DictReader(Path("new/a.csv").read_text().splitlines()))
     assert [(row["file"], int(row["frame"])) for row in rows] == [("cam.mp4", n) for n in range(50)]
     assert all(row["class"] == ["ant", "bee", "cat"][int(row["label"])] for row in rows)
+    assert [float(row["time"]) for row in rows] == pytest.approx([n / 10 for n in range(50)])
     assert sorted(os.listdir("new")) == ["a.csv"]  # noqa: PTH208
     assert shiftplug.Method.load("a.state", shiftplug.load_model("support:Net", checkpoint="net.pt")).batches == 4
 
@@ -80,7 +82,9 @@ def test_the_formats_agree_and_names_stay_text(run):
     assert printed == Path("a.csv").read_text()
     header, *cells = csv.reader(printed.splitlines())
     rows = [json.loads(line) for line in Path("a.jsonl").read_text().splitlines()]
-    assert header == list(rows[0]) == ["file", "frame", "label", "class", "confidence", "source_label", "domain"]
+    assert (
+        header == list(rows[0]) == ["file", "frame", "label", "class", "confidence", "source_label", "domain", "time"]
+    )
     assert cells[:-1] == [["" if value is None else str(value) for value in row.values()] for row in rows[:-1]]
     assert (len(rows), rows[-1]["file"], cells[-1][0]) == (22, odd, '\'=1,"a"\\n\\xe9.png')
 
@@ -105,12 +109,21 @@ def test_the_same_command_goes_on_after_a_crash(run, at_batch, monkeypatch, name
     with Path(name).open("a") as file:
         file.write("frames/1")  # half a row
     status, _, errors = run(f"{TENT} --out {name} --report a.html")
-    assert (status, f"as it was after {0 if seconds else 12} frames" in errors) == (0, True)
+    assert (status, f"as they were after {4 if seconds else 12} frames" in errors) == (0, True)
     assert Path(name).read_text() == Path(f"whole-{name}").read_text()
     assert ("21 frames, answered" in (page := Path("a.html").read_text()), "1 unreadable frame" in page) == (True, True)
     assert not Path(f"{name}.checkpoint").exists()
 
 
+@pytest.fixture
+def _sigint_is_heard():
+    """A shell starts a background job with SIGINT ignored, and `predict` leaves an ignored signal so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("_sigint_is_heard")
 @pytest.mark.parametrize(("method", "number"), [("vdp-plus", signal.SIGINT), ("tent", signal.SIGTERM)])
 def test_ctrl_c_finishes_the_batch_and_saves_everything(run, at_batch, method, number):
     command, before = TENT.replace("tent", method), signal.getsignal(number)
@@ -142,21 +155,105 @@ main(sys.argv[1:])
     assert (run(f"{TENT} --out a.csv")[0], Path("a.csv").read_text()) == (0, whole)
 
 
-@pytest.mark.parametrize("seconds", [0, 60])
-def test_rows_are_never_replaced_unasked(run, at_batch, monkeypatch, seconds):
-    monkeypatch.setattr(job, "SAVE_SECONDS", seconds)
+def write(path, text):
+    return lambda: Path(path).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "why"),
+    [
+        (lambda: None, "-o lr=0.1", "differs in its options;"),
+        (lambda: shutil.copy("frames/0.png", "frames/3.png"), "", "the first 4 frames are not those in a.csv"),
+        (lambda: shutil.copy("frames/0.png", "frames/2.png"), "", "the first 4 frames are not those in a.csv"),
+        (lambda: Path("frames/4.png").unlink(), "", "the first 4 frames are not those in a.csv"),
+        (write("names.txt", "cat\nbee\nant"), "", "differs in its classes;"),
+        (write("parts.py", "from support import Net\nSCALE = 2"), "", "differs in its code;"),
+        (lambda: shutil.copy("other.state", "a.state"), "", "differs in its loaded state;"),
+        (write("a.csv", "my own table\n" * 100), "", "a.csv has changed since it was written"),
+        (write("best.pt", "weights"), "--save-state best.pt", "best.pt exists"),
+        (write("a.html", "my own page"), "--report a.html", "a.html exists"),
+    ],
+)
+def test_a_run_does_not_go_on_after_a_change(run, at_batch, monkeypatch, change, flags, why):
+    monkeypatch.delitem(sys.modules, "parts", raising=False)
+    Path("parts.py").write_text("from support import Net")
+    Path("nets.py").write_text("from parts import Net")
+    Path("names.txt").write_text("ant\nbee\ncat")
+    command = f"{TENT.replace('support:', 'nets.py:')} --classes names.txt"
+    run(f"{command} --out - --limit 4 --save-state a.state")
+    run(f"{command} --out - --limit 8 --save-state other.state")
+    command += " --load-state a.state --out a.csv"
     at_batch(3, crash)
-    run(f"{TENT} --out a.csv")
-    written = Path("a.csv").read_text()
-    assert "differs in its options;" in run(f"{TENT} --out a.csv -o lr=0.1")[2]
-    Path("frames/4.png").unlink()
-    assert ("has rows of other frames" if seconds else "the data has changed") in run(f"{TENT} --out a.csv")[2]
-    shutil.copy("frames/1.png", "frames/0.png")
-    assert "differs in its data;" in run(f"{TENT} --out a.csv")[2]
-    assert Path("a.csv").read_text() == written
-    assert run(f"{TENT} --out a.csv --overwrite --limit 2")[0] == 0
-    assert "no run of it is unfinished" in run(f"{TENT} --out a.csv")[2]
+    run(command)
+    change()
+    before = {file: file.read_bytes() for file in Path().glob("*.*")}
+    status, _, errors = run(f"{command} {flags}")
+    assert (status, why in errors) == (1, True), errors
+    assert {file: file.read_bytes() for file in Path().glob("*.*")} == before
+    assert run(f"{command} {flags} --overwrite --limit 2")[0] == 0
+    assert "a.csv exists" in run(command)[2]
     assert len(Path("a.csv").read_text().splitlines()) == 3
+
+
+def test_a_run_does_not_go_on_once_a_file_that_an_option_names_has_changed(run, at_batch):
+    shutil.copytree("frames", "clean/ant", ignore=shutil.ignore_patterns("2.png"))
+    command = f"{TENT.replace('tent', 'eata')} -o calibrate=clean --out a.csv"
+    at_batch(2, crash)
+    run(command)
+    shutil.copy("frames/0.png", "clean/ant/1.png")
+    assert "differs in its options;" in run(command)[2]
+
+
+def test_frames_after_the_checkpoint_may_change_and_a_folder_may_grow(run, at_batch):
+    at_batch(4, crash)
+    run(f"{TENT} --out a.csv")
+    assert Path("a.csv.checkpoint").stat().st_mode & 0o077 == 0
+    shutil.copy("frames/0.png", "frames/7.png")
+    shutil.copy("frames/1.png", "frames/22.png")
+    assert run(f"{TENT} --out a.csv")[0] == 0
+    assert Path("a.csv").read_text() == run(f"{TENT} --out -")[1]
+
+
+def test_a_small_recording_may_grow(run, at_batch):
+    whole = Path(write_video("cam.ts", camera(30, 16))).read_bytes()
+    Path("cam.ts").write_bytes(whole[: len(whole) // 2])
+    command = f"predict --method source {MODEL} --data cam.ts --batch-size 4"
+    at_batch(3, crash)
+    run(f"{command} --out a.csv")
+    Path("cam.ts").write_bytes(whole)
+    assert "as they were after 4 frames" in run(f"{command} --out a.csv")[2]
+    assert Path("a.csv").read_text() == run(f"{command} --out -")[1]
+
+
+@pytest.mark.parametrize("data", ["cam.mp4", "frames --data cam.mp4", "scene", "sorted"])
+def test_a_method_that_needs_shuffled_batches_is_refused_on_ordered_frames(run, data):
+    write_video("cam.mp4", camera(6))
+    for folder in ("ant", "bee"):
+        shutil.copytree("frames", f"sorted/{folder}")
+    Path("scene").mkdir()
+    for number, array in enumerate(as_arrays(camera(8))):
+        Image.fromarray(array).save(f"scene/{number}.png")
+    command = f"predict --method norm {MODEL} --data {data} --out a.csv"
+    status, _, errors = run(command)
+    assert (status, "norm needs shuffled batches" in errors, Path("a.csv").exists()) == (1, True, False)
+    assert run(f"{command} --allow-ordered")[0] == 0
+
+
+def test_shared_files_hold_no_frame_and_no_absolute_path(run, tmp_path_factory):
+    far = tmp_path_factory.mktemp("private")
+    for name in ("left", "right"):
+        shutil.copytree("frames", far / name / "cam")
+    (far / "nets.py").write_text("from dense_nets import segmenter")
+    data = f"--data {far}/left/cam --data {far}/right/cam --data {Path('frames/0.png').absolute()}"
+    command = f"predict --method source --model {far}/nets.py:segmenter {data} --out {far}/a.csv --report a.html"
+    assert run(command)[0] == 0
+    rows = list(csv.DictReader((far / "a.csv").read_text().splitlines()))
+    assert [rows[n]["file"] for n in (0, 21, 42)] == ["left/cam/0.png", "right/cam/0.png", "frames/0.png"]
+    assert (far / rows[0]["mask_file"]).is_file()
+    page = Path("a.html").read_text()
+    assert (str(far.parent) in page + (far / "a.csv").read_text(), "<img" in page) == (False, False)
+    run(f"{command} --report-pictures --overwrite")
+    assert "<img" in Path("a.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -192,7 +289,7 @@ def test_frames_that_cannot_be_answered_replace_nothing(run):
 
 
 def pinned_job(frames, **keywords):
-    """Whose first eight frames are in the fixtures."""
+    """Whose first frames are in the fixtures."""
     model = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(16, 2))
     model[2].load_state_dict({"weight": (torch.arange(32.0).view(2, 16) % 5 - 2) / 4, "bias": torch.zeros(2)})
     method = shiftplug.adapt("tent", model, lr=0.1)
@@ -202,10 +299,14 @@ def pinned_job(frames, **keywords):
 PINNED_FRAMES = torch.arange(12 * 16.0).view(12, 1, 4, 4) % 7 / 7
 
 
-def test_a_version_1_checkpoint_goes_on():
-    for name in ("predictions-v1.csv", "predictions-v1.csv.checkpoint"):
+@pytest.mark.parametrize(("version", "kept"), [(1, 0), (2, 4)])
+def test_a_saved_checkpoint_ends_as_an_unbroken_run(version, kept):
+    """Version 1 has no checksum of its frames, so it starts again."""
+    out = Path(f"predictions-v{version}.csv")
+    for name in (out, f"{out}.checkpoint"):
         shutil.copy(FIXTURES / name, name)
     pinned_job(PINNED_FRAMES, out=Path("whole.csv")).run()
-    resumed = pinned_job(PINNED_FRAMES, out=Path("predictions-v1.csv"))
-    assert (resumed.position.rows, resumed.predictor.log.frames, resumed.run().rows) == (8, 8, 12)
-    assert Path("predictions-v1.csv").read_text() == Path("whole.csv").read_text()
+    assert continued_files(out, [Path("whole.csv")]) == [out]
+    resumed = pinned_job(PINNED_FRAMES, out=out)
+    assert (resumed.position.rows, resumed.predictor.log.frames, resumed.run().rows) == (kept, kept, 12)
+    assert out.read_text() == Path("whole.csv").read_text()

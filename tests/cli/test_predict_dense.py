@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from torch.testing import assert_close
+from torchvision.models.detection import RetinaNet_ResNet50_FPN_Weights
 from torchvision.ops import box_iou
 
 import shiftplug
@@ -95,7 +96,7 @@ def test_the_formats_of_boxes_agree_and_keep_a_frame_without_any(run, frames):
     Image.new("RGB", (48, 32), (115, 115, 115)).save("frames/empty.png")
     Path("names.json").write_text('{"1": "=red", "2": "blue"}')
     for ending in ("csv", "jsonl", "json"):
-        assert run(f"{BOXES} --classes names.json --out a.{ending}")[0] == 0
+        assert run(f"{BOXES} --classes names.json --threshold 0.5 --out a.{ending}")[0] == 0
     rows = [json.loads(line) for line in Path("a.jsonl").read_text().splitlines()]
     assert (len(rows), rows[-1]["file"], rows[-1]["label"]) == (11, "frames/empty.png", None)
     assert {(row["label"], row["class"]) for row in rows_of("a.csv")} == {("1", "'=red"), ("2", "blue"), ("", "")}
@@ -130,12 +131,70 @@ def test_the_same_command_goes_on_after_a_crash(run, frames, monkeypatch, comman
     monkeypatch.setattr(job, "SAVE_SECONDS", seconds)
     monkeypatch.setattr(Predictor, "answer", crashing)
     assert run(f"{command} --overwrite")[0] == 1
-    assert len(written()[1] or json.loads(written()[0])) == (3 if "tent" in command else 6)
+    assert len(written()[1] or {box["image_id"] for box in json.loads(written()[0])}) == 3
     monkeypatch.setattr(Predictor, "answer", answer)
-    assert "differs in its task" in run(f"{command} --task {'segmentation' if 'tent' in command else 'detection'}")[2]
+    assert "task; restore that" in run(f"{command} --task {'segmentation' if 'tent' in command else 'detection'}")[2]
     status, _, errors = run(command)
-    assert (status, f"as it was after {0 if seconds else 3} frames" in errors, written()) == (0, True, whole)
+    assert (status, f"as they were after {1 if seconds else 3} frames" in errors, written()) == (0, True, whole)
     assert "5 frames, answered" in Path("a.html").read_text()
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda mask: shutil.copy(FIXTURES / "mask-v1.png", mask)])
+def test_a_run_does_not_go_on_once_its_masks_have_changed(run, frames, monkeypatch, change):
+    command = f"{MASKS} source --out a.csv --masks found"
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "SAVE_SECONDS", 0)
+        patch.setattr(job.PredictionJob, "_remove_checkpoint", lambda _: None)
+        run(f"{command} --limit 3")
+    change(Path("found/000001-1.png"))
+    assert "the masks in found have changed" in run(command)[2]
+    assert (run(f"{command} --overwrite")[0], len(files_in("found"))) == (0, 5)
+
+
+class Doubtful(torch.nn.Module):
+    """Finds the first class and the last of 80, with low scores."""
+
+    def forward(self, images):
+        found = {"boxes": torch.tensor([[0.0, 0, 4, 4]] * 2), "scores": torch.tensor([0.3, 0.02])}
+        return [found | {"labels": torch.tensor([0, 79])} for _ in images]
+
+
+def coco_results(run, files, flags=""):
+    for file in map(Path, files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(file)
+    assert run(f"predict --method source --model {__name__}:Doubtful --data d --out a.json {flags}")[0] == 0
+    return json.loads(Path("a.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        {"d/000000000042.jpg": 42, "d/b/7.png": 7},
+        {"d/COCO_val2014_000000000042.jpg": 42, "d/COCO_val2014_000000000073.jpg": 73},
+        {"d/cam_1.png": "cam_1"},
+        {"d/a/0.png": "d/a/0.png", "d/b/0.png": "d/b/0.png"},
+        {"d/01.png": "d/01.png", "d/1.jpg": "d/1.jpg"},
+    ],
+)
+def test_coco_results_have_one_id_for_each_image_and_every_box(run, ids):
+    results = coco_results(run, ids)
+    assert {box["file"]: box["image_id"] for box in results} == ids
+    assert [(box["category_id"], box["score"]) for box in results] == [(0, 0.3), (79, 0.02)] * len(ids)
+
+
+@pytest.mark.parametrize(
+    ("rename", "ids"),
+    [
+        (lambda names: [name.replace("airplane", "aeroplane") for name in names], [1, 90]),
+        (lambda names: names[::-1], [90, 1]),
+        (lambda names: [f"my {name}" for name in names], [0, 79]),
+    ],
+)
+def test_cocos_80_classes_get_cocos_category_ids(run, rename, ids):
+    names = [name for name in RetinaNet_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:] if name != "N/A"]
+    Path("names.txt").write_text("\n".join(rename(names)))
+    assert [box["category_id"] for box in coco_results(run, ["d/0.png"], "--classes names.txt")] == ids
 
 
 def test_the_drift_page_of_a_video_gives_uncertainty_and_no_verdict(run):
@@ -171,7 +230,8 @@ def test_any_name_and_any_class_make_one_file_in_the_folder(tmp_path_factory, na
         (f"{MASKS} source --out -", "needs --masks"),
         (f"{MASKS} source --out a.json", "only a detector gives"),
         (f"{MASKS} source --out a.csv --threshold 0.3", "threshold is for a detector"),
-        (f"{MASKS} source --out a.csv --masks frames/masks", "would lie among the frames"),
+        (f"{MASKS} source --out a.csv --masks frames/masks", "would lie among the inputs"),
+        (f"{MASKS} source --data old/000000-0.png --out a.csv --masks old --overwrite", "would lie among the inputs"),
         (f"{MASKS} source --out a.csv --masks mine --overwrite", "not a mask that predict wrote"),
         (f"{MASKS} source --out a.csv --masks old", "the masks of another run"),
         (f"{MASKS} roid --out a.csv", "roid serves classification"),
@@ -188,13 +248,13 @@ def test_refusals_write_nothing(run, frames, command, cause):
     assert (status, cause in errors, set(Path().rglob("*"))) == (1, True, before), errors
 
 
-def test_version_1_files_are_still_what_is_written(run, frames):
+def test_version_1_files_have_only_gained_a_last_column(run, frames):
     run(f"{MASKS} source --out masks.csv --limit 1")
     run(f"{BOXES} --out boxes.csv --limit 1")
     for name in ("masks", "boxes"):
         ours, saved = rows_of(f"{name}.csv"), rows_of(FIXTURES / f"predicted-{name}-v1.csv")
         assert [(list(row), row["file"], row.get("mask_file")) for row in ours] == [
-            (list(row), row["file"], row.get("mask_file")) for row in saved
+            ([*row, "time"], row["file"], row.get("mask_file")) for row in saved
         ]
     ours, saved = Image.open("masks-csv-masks/000000-0.png"), Image.open(FIXTURES / "mask-v1.png")
     assert (ours.info, ours.getpalette()) == (saved.info, saved.getpalette())

@@ -60,19 +60,118 @@ def test_a_grey_video_suits_either_kind_of_model():
     assert_near(read("a.mkv", channels=3)[0], grey.expand(-1, 3, -1, -1))
 
 
-@pytest.mark.parametrize("degrees", [90, -90, 180])
-def test_a_phones_video_is_turned_upright(degrees):
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+def test_a_phones_video_is_turned_upright_and_mirrored_as_it_says(degrees, mirror):
     images = camera(2)[:, :, :16]
-    assert_near(read(write_video("a.mp4", images, rotation=degrees))[0], images.rot90(degrees // 90, (2, 3)))
+    turned = images.rot90(degrees // 90, (2, 3))
+    assert_near(read(write_video("a.mp4", images, rotation=degrees, mirror=mirror))[0], turned.flip([3] * mirror))
 
 
 def test_wide_pixels_are_made_square():
     assert read(write_video("a.mp4", camera(2), aspect=Fraction(2)))[0][0].shape == (2, 3, 32, 64)
 
 
-def test_a_variable_frame_rate_keeps_its_times():
-    _, places, skipped = read(write_video("a.mp4", camera(4), times=[0, 40, 2000, 5500]))
-    assert ([p.seconds for p in places], skipped) == (pytest.approx([0, 0.04, 2, 5.5]), [])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_a_variable_frame_rate_keeps_its_times_and_loses_nothing(name):
+    _, places, skipped = read(write_video(name, camera(5), times=[0, 100, 200, 2000, 5500]))
+    assert ([p.seconds for p in places], skipped) == (pytest.approx([0, 0.1, 0.2, 2, 5.5]), [])
+    assert [p.number for p in places] == list(range(5))
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.mkv", "ffv1"), ("a.ts", "libx264")])
+@pytest.mark.parametrize("fill", [b"\0", b""])
+def test_frames_after_a_damaged_stretch_keep_their_numbers_and_the_lost_are_counted(name, codec, fill):
+    content = Path(write_video(name, camera(100), codec, cluster_time_limit="500")).read_bytes()
+    start, end = len(content) // 3, len(content) // 2
+    Path(name).write_bytes(content[:start] + fill * (end - start) + content[end:])
+    skipped = []
+    places = [p for batch in batches_of(frames_in(name, Preprocessing()), None, skipped.append) for p in batch.places]
+    assert [p.number for p in places] == [round(10 * p.seconds) for p in places]
+    assert (places[-1].number, len(places) < 90, len(places) + sum(each.count for each in skipped)) == (99, True, 100)
+
+
+@pytest.mark.parametrize(("first", "sound"), [(0, 5), (600, 0)])
+def test_a_whole_mkv_with_longer_sound_or_a_late_start_is_not_cut(first, sound):
+    with av.open("a.mkv", "w") as container:
+        video, audio = container.add_stream("ffv1", 10, width=8, height=8), container.add_stream("pcm_s16le", 8000)
+        for number in range(5):
+            frame = av.VideoFrame.from_ndarray(np.zeros((8, 8, 3), np.uint8))
+            frame.pts = first + number
+            container.mux(video.encode(frame))
+        for _ in range(sound):
+            samples = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.int16))
+            samples.sample_rate = 8000
+            container.mux(audio.encode(samples))
+    _, places, skipped = read("a.mkv")
+    assert ([p.seconds for p in places], skipped) == (pytest.approx([0, 0.1, 0.2, 0.3, 0.4]), [])
+
+
+def write_deep_video(values, pixels, **tags):
+    """A frame for each grey value."""
+    with av.open("deep.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 10, width=8, height=8, pix_fmt=pixels, **tags)
+        for value in values:
+            if pixels.startswith("gray"):
+                frame = av.VideoFrame.from_ndarray(np.full((8, 8), value, np.uint16), pixels)
+            else:
+                frame = av.VideoFrame.from_ndarray(np.full((8, 8, 3), value, np.uint16), "rgb48le")
+            container.mux(stream.encode(frame))
+    return "deep.mkv"
+
+
+def greys(*given, **keywords):
+    return torch.cat(read(*given, **keywords)[0]).mean((1, 2, 3)).tolist()
+
+
+@pytest.mark.parametrize("pixels", ["gray16le", "gbrp16le"])
+def test_a_video_of_16_bits_has_one_range_or_is_refused(pixels):
+    assert greys(write_deep_video([257, 65535], pixels)) == pytest.approx([1 / 255, 1])
+    with pytest.raises(ShiftplugError, match="--pixel-range 0,4095"):
+        read(write_deep_video([819, 4095], pixels))
+    assert greys("deep.mkv", pixel_range=(0, 4095)) == pytest.approx([0.2, 1])
+
+
+def test_a_pixel_range_is_in_a_videos_own_bits():
+    assert greys(write_deep_video([819], "gray12le")) == pytest.approx([0.2], abs=0.005)
+    assert greys("deep.mkv", pixel_range=(0, 1023)) == pytest.approx([0.8], abs=0.005)
+
+
+def test_hdr_is_converted():
+    """PQ's signals for 0.1 and for 203 nits, which is reference white."""
+    write_deep_video([round(65535 * signal) for signal in (0.062, 0.58)], "gbrp10le", color_trc=16, color_primaries=9)
+    assert greys("deep.mkv") == pytest.approx([0, 1], abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.webp", "a.png", "a.tif"])
+def test_each_frame_of_an_animation_or_page_of_a_tiff_is_played(name):
+    first, *others = (Image.new("RGB", (8, 8), (grey,) * 3) for grey in (51, 102, 204))
+    first.save(name, save_all=True, append_images=others, duration=[100, 300, 100], lossless=True)
+    for given in (name, ".", [name], Image.open(name)):
+        assert greys(given) == pytest.approx([0.2, 0.4, 0.8])
+    times = [None] * 3 if name == "a.tif" else [0, 0.1, 0.4]
+    assert [(p.number, p.seconds) for p in read(name)[1]] == list(enumerate(times))
+
+
+def test_a_phones_preview_is_no_second_frame():
+    Image.new("RGB", (8, 8)).save("a.jpg", "MPO", save_all=True, append_images=[Image.new("RGB", (4, 4))])
+    assert len(read("a.jpg")[1]) == 1
+
+
+@pytest.mark.parametrize("bright", [np.uint8(204), np.uint16(204 * 257)])
+@pytest.mark.filterwarnings("ignore:.*read as dark")
+def test_one_dim_image_of_16_bits_stops_no_run(bright):
+    files = [f"{number}.png" for number in range(5)]
+    for file in files:
+        Image.fromarray(np.full((4, 4), np.uint16(2570) if file == "3.png" else bright)).save(file)
+    for given in (".", files, Playlist(files), map(Image.open, files)):
+        assert greys(given, channels=1) == pytest.approx([0.8, 0.8, 0.8, 10 / 255, 0.8])
+
+
+def test_an_empty_frame_is_skipped():
+    empty = [np.zeros((0, 0, 3), np.uint8), np.array([]), torch.zeros(3, 0, 8), Image.new("RGB", (0, 0))]
+    _, places, skipped = read([*empty, torch.zeros(3, 8, 8)])
+    assert ([p.number for p in places], len(skipped)) == ([4], 4)
 
 
 def test_a_change_of_size_ends_the_batch_or_is_resized_away():
@@ -150,6 +249,8 @@ def test_deep_images_share_one_range_or_are_refused():
         Image.fromarray(np.full((4, 4), value, np.uint16)).save(f"deep/{number}.png")
     with pytest.raises(ShiftplugError, match="--pixel-range 0,4095"):
         read("deep")
+    with pytest.raises(ShiftplugError, match="--pixel-range 0,4095"):
+        frames_in(Playlist([write_video("a.mp4", camera(1)), "deep"]), Preprocessing())
     assert read("deep", pixel_range=(0, 4000))[0][0][:, 0, 0, 0].tolist() == pytest.approx([0.2, 1])
     assert read([np.full((4, 4), 800, np.uint16)], pixel_range=(0, 4000))[0][0].max() == pytest.approx(0.2)
 

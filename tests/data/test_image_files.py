@@ -59,6 +59,7 @@ def test_a_usual_range_needs_no_flag(values, settings):
     ("values", "ends"),
     [
         ((RAMP * 4095 / 255).round().astype(np.uint16), (0, 4095)),
+        ((RAMP * 16383 / 255).round().astype(np.uint16), (0, 16383)),
         (RAMP.astype(np.int32), (0, 255)),
         ((RAMP * 8 - 1000).astype(np.int32), (-1000, 1040)),
         ((RAMP * (2**24 - 1) / 255).round().astype(np.int32), (0, 2**24 - 1)),
@@ -81,6 +82,13 @@ def test_twelve_bits_of_colour():
     assert (levels(pixel_range=(0, 4095)) == colour).all()
     colour_png(257 * colour.transpose(1, 2, 0))
     assert (levels() == colour).all()
+
+
+@pytest.mark.parametrize("name", ["0.gif", "0.tif"])
+def test_several_frames_under_one_label_are_refused(name):
+    saved(RAMP.astype(np.uint8), name, save_all=True, append_images=[Image.new("L", (32, 8))])
+    with pytest.raises(ShiftplugError, match=f"{name} has several frames or pages"):
+        levels()
 
 
 def test_a_dark_image_stays_dark_among_bright_ones():

@@ -37,9 +37,15 @@ def predict(
         Path | None, typer.Option(metavar="DIR", help="Where a segmenter's masks go [beside --out].")
     ] = None,
     threshold: Annotated[
-        float | None, typer.Option(metavar="X", help="The least score of a detector's box [0.5].")
+        float | None, typer.Option(metavar="X", help="The least score of a detector's box [0.5; 0 in a .json].")
     ] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the drift report, an .html.")] = None,
+    report_pictures: Annotated[
+        bool, typer.Option("--report-pictures", help="Show small pictures of some frames in the report.")
+    ] = False,
+    allow_ordered: Annotated[
+        bool, typer.Option("--allow-ordered", help="Run a method that needs shuffled batches on a video.")
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace outputs that exist, and start from the first frame.")
     ] = False,
@@ -68,25 +74,27 @@ def predict(
         raise ShiftplugError("--masks takes the name of a folder, not '-'")
     if arguments.STDOUT in (save_state, report):
         raise ShiftplugError("--save-state and --report take the name of a file, not '-'")
-    if report is not None and report.suffix.lower() not in (".html", ".htm"):
-        raise ShiftplugError(f"the report is a web page; end {report} in .html")
 
     from shiftplug._adaptation.evaluation.job import continuing_from
     from shiftplug._adaptation.evaluation.sweep import MethodConfig
-    from shiftplug._adaptation.prediction.checkpoint import checkpoint_of
-    from shiftplug._adaptation.prediction.job import PredictionJob, check_out
+    from shiftplug._adaptation.prediction.checkpoint import checkpoint_of, continued_files, hash_of
+    from shiftplug._adaptation.prediction.job import PredictionJob
+    from shiftplug._adaptation.prediction.output import check_ending
+    from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint
+    from shiftplug._core.paths import short_path
     from shiftplug._core.runtime import choose_device
     from shiftplug._data.frames.paths import Playlist
     from shiftplug._data.parts import ReadOptions
+    from shiftplug._reports.drift.page import check_page_name
 
     own = [save_state] if same_file(save_state, load_state) else []  # a state may be continued in place
     read = [model, checkpoint, classes, *data, *(option or ()), None if own else load_state]
-    check_out(out, overwrite=True)
+    check_ending(out)
+    if report is not None:
+        check_page_name(report)
     side_files = [] if out == arguments.STDOUT else [checkpoint_of(out)]
-    if not overwrite and side_files and side_files[0].expanduser().exists():
-        own += [out, report, save_state]
+    own += continued_files(out, [report, save_state]) if side_files else []
     check_outputs([out, report, save_state], read, overwrite=overwrite, own=own, side_files=side_files)
-    check_out(out, overwrite=overwrite)
     playlist = Playlist(data, ReadOptions(pixel_range=ends).black_and_white)
 
     on = choose_device(device)
@@ -99,35 +107,40 @@ def predict(
     adapting = config.build(classifier, seed, on)
     identity = {
         "method": entry.name,
-        "options": options,
+        "options": content_fingerprint(options),
         "seed": seed,
-        "pixel range": ends,
-        "data": playlist.fingerprint(),
+        "model": [adapting.provenance["model"][key] for key in ("sha256", "preprocessing")],
+        "classes": classifier.classes,
+        "code": code_fingerprint(classifier, entry),
+        "loaded state": load_state and hash_of(load_state),
+        "task": task,
+        "masks": masks and str(masks),
+        "threshold": threshold,
     }
-    optional = {"task": task, "masks": masks and str(masks), "threshold": threshold}
-    identity |= {key: value for key, value in optional.items() if value is not None}
-    identity |= {"model": [adapting.provenance["model"][key] for key in ("sha256", "preprocessing")]}
     job = PredictionJob(
         adapting,
         playlist,
         out,
         model=classifier,
         report=report,
+        report_pictures=report_pictures,
         save_state=save_state,
-        name=short_list(data),
+        name=short_list(map(short_path, data)),
         batch_size=batch_size,
         limit=limit,
         overwrite=overwrite,
         identity=identity,
         masks=masks,
         threshold=threshold,
+        allow_ordered=allow_ordered,
+        inputs=[*data, *(pair.partition("=")[2] or pair for pair in option or ())],
     )
 
     sides = classifier.preprocessing.size
     read_at = f"{sides[0]} x {sides[1]}" if sides else "each frame's own size; --size gives the model's"
     _data.show_summary(f"Data: {short_list(data)}", [*playlist.summary(), ("read at", read_at)])
     if job.resumes:
-        note(f"Going on with {out}: its rows are kept, and the method is as it was after {job.position.rows:,} frames")
+        note(f"Going on with {out}: the rows and the method are as they were after {job.position.rows:,} frames")
     with progress_bar(entry.name) as advance:
         outcome = job.run(lambda done, total: advance(done, total or None))  # type: ignore[arg-type]
 

@@ -1,9 +1,9 @@
-"""The file beside an unfinished output, from which the same command goes on."""
+"""The file beside an unfinished output, from which the same command goes on. It may hold frames, so it is private."""
 
-import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +11,78 @@ from pydantic import TypeAdapter
 
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import file_digest
 from shiftplug._core.records import json_safe
 from shiftplug._core.tensor_files import read_tensors, write_tensors
-from shiftplug._data.frames.frame import Place
+from shiftplug._data.frames.batches import Batch
 from shiftplug._reports.drift.log import DriftLog
 
 FORMAT = "shiftplug.prediction-checkpoint"
-VERSION = 1
+VERSION = 2
+START_AGAIN = "choose another --out, or add --overwrite"
+
+_IN_EVERY_VERSION = ("method", "seed", "model", "task", "masks", "threshold")
 
 
 @dataclass
 class Position:
-    taken: int = 0  # frames of the stream, with those that could not be read
-    rows: int = 0
+    rows: int = 0  # frames that were answered
     size: int = 0  # of the output, in bytes
-    places: str = ""  # a hash of the names of the frames that were taken
+    frames_crc: int = 0  # of their names and pixels
+    output_crc: int = 0
+    masks_crc: int = 0
+    saved: dict[str, str] = field(default_factory=dict)  # hashes of the "state" and "report" that it may replace
 
-    def pass_over(self, place: Place) -> None:
-        self.places = hashlib.sha256(json.dumps([self.places, place.file, place.number]).encode()).hexdigest()
-        self.taken += 1
+    def pass_over(self, batch: Batch, files: Sequence[str | None]) -> None:
+        for file, place, size, image in zip(files, batch.places, batch.sizes, batch.images, strict=True):
+            named = zlib.crc32(json.dumps([file, place.number, place.seconds, size]).encode(), self.frames_crc)
+            self.frames_crc, self.rows = zlib.crc32(image.contiguous().numpy().data, named), self.rows + 1
 
 
 def checkpoint_of(out: Path) -> Path:
     return out.with_name(f"{out.name}.checkpoint")
 
 
+def hash_of(path: Path) -> str:
+    return file_digest(path.expanduser()).hex()
+
+
+def continued_files(out: Path, others: Sequence[Path | None]) -> list[Path]:
+    """`out` and those of `others` that its unfinished run wrote, if it has one. Any other checkpoint is refused."""
+    if not (path := checkpoint_of(out)).expanduser().exists():
+        return []
+    files = [file for file in others if file and file.expanduser().is_file()]
+    with read_tensors(path, FORMAT, VERSION, ["position"]) as (_, fields):
+        if "saved" in fields["position"]:
+            return [out, *(file for file in files if hash_of(file) in fields["position"]["saved"].values())]
+    marks = dict.fromkeys(files, b'"shiftplug.') | {out: b"frame"}  # version 1 has no hashes
+    return [
+        file for file, mark in marks.items() if file.expanduser().is_file() and mark in file.expanduser().read_bytes()
+    ]
+
+
 def save_checkpoint(path: Path, run: Mapping[str, Any], method: Method, at: Position, log: DriftLog | None) -> None:
     tensors = method._learned_tensors() if isinstance(method, Method) else method.state_dict()
-    write_tensors(path, FORMAT, VERSION, tensors, {"run": run, "position": asdict(at), "log": log and asdict(log)})
-
-
-def check_is_checkpoint(path: Path) -> None:
-    """Refuse to replace anything else."""
-    if path.expanduser().exists():
-        with read_tensors(path, FORMAT, VERSION, []):
-            pass
+    fields = {"run": run, "position": asdict(at), "log": log and asdict(log)}
+    write_tensors(path, FORMAT, VERSION, tensors, fields, private=True)
 
 
 def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple[Position, DriftLog | None]:
-    """It puts `method` in the state that was saved."""
+    """It puts `method` in the state that was saved.
+
+    Version 1 cannot show that its frames are unchanged, so its run starts again from the first.
+    """
     with read_tensors(path, FORMAT, VERSION, ["run", "position", "log"]) as (tensors, fields):
-        now, then = json_safe(run), fields["run"]
-        if not (other := [key for key in now | then if now.get(key) != then.get(key)]):
+        now, then, saved = json_safe(run), fields["run"], fields["position"].get("saved")
+        other = [key for key in (_IN_EVERY_VERSION if saved is None else now | then) if now.get(key) != then.get(key)]
+        if saved is None and not other:
+            return Position(), None
+        if other == ["loaded state"] and now["loaded state"] in saved.values():  # it is continued in place
+            other = []
+        if not other:
             method.reset()
             method.load_state_dict(method.state_dict() | tensors)
             return Position(**fields["position"]), TypeAdapter(DriftLog | None).validate_python(fields["log"])
     raise ShiftplugError(
-        f"{path} is of a run that differs in its {' and '.join(other)}; "
-        "repeat that command to go on, or choose another --out, or add --overwrite"
+        f"{path} is of a run that differs in its {' and '.join(other)}; restore that to go on, or {START_AGAIN}"
     )

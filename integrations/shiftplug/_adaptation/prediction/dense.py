@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.limits import check_memory
 from shiftplug._data.frames.frame import Sides
 from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
 from shiftplug._reports.drift.evidence import DenseAnswers
@@ -36,7 +35,6 @@ def check_threshold(threshold: Any) -> float:
 
 def read_mask(logits: Tensor, source: Tensor, size: Sides, name: Callable[[int], str]) -> Reading:
     """Both are (1, classes, h, w). The mask has the frame's `size`; the rest is measured at the model's own."""
-    check_memory((logits.shape[1], *size), "the scores of one frame at its own size", "give smaller frames")
     own, untouched = (SEGMENTATION.predictions(each)[0] for each in (logits, source))
     mask = own if own.shape == size else SEGMENTATION.predictions(logits, size)[0]
     changed, confidence = float((own != untouched).float().mean()), float(logits.softmax(1).amax(1).mean())
@@ -54,22 +52,32 @@ def read_mask(logits: Tensor, source: Tensor, size: Sides, name: Callable[[int],
 
 
 def read_boxes(
-    found: Found, source: Found, played: Sides, size: Sides, threshold: float, name: Callable[[int], str]
+    found: Found,
+    source: Found,
+    played: Sides,
+    size: Sides,
+    threshold: float,
+    name: Callable[[int], str],
+    *,
+    every: bool = False,
 ) -> Reading:
-    """Both are in the pixels of a frame of the size `played`. The boxes come back in those of its own `size`."""
-    own, untouched = _above(found, threshold), _above(source, threshold)
+    """Both are in the pixels of a frame of the size `played`. The boxes come back in those of its own `size`.
+
+    With `every`, boxes under the threshold come back too, but are not compared.
+    """
+    own, untouched, kept = _above(found, threshold), _above(source, threshold), _above(found, 0 if every else threshold)
     corner, played_corner = (torch.tensor([width, height] * 2) for height, width in (size, played))
-    boxes = (own["boxes"] * corner / played_corner).clamp(min=0).minimum(corner)
+    boxes = (kept["boxes"] * corner / played_corner).clamp(min=0).minimum(corner)
 
     def in_words(labels: Tensor) -> str:
         counts = Counter(labels.tolist()).most_common()
         words = [f"{_worded(name(label))} ({count})" for label, count in counts[:_NAMED_CLASSES]]
         return ", ".join(words + ["and more"] * (len(counts) > _NAMED_CLASSES)) or "no box"
 
-    changed, classes = _unmatched_share(own, untouched), list(map(name, own["labels"].tolist()))
+    changed, classes = _unmatched_share(own, untouched), list(map(name, kept["labels"].tolist()))
     words = in_words(own["labels"]), in_words(untouched["labels"])
     answers = DenseAnswers(*words, changed, *DETECTION.uncertainty([found, source]).tolist())
-    return Reading(own | {"boxes": boxes, "classes": classes, "changed": round(changed, 4)}, answers)
+    return Reading(kept | {"boxes": boxes, "classes": classes, "changed": round(changed, 4)}, answers)
 
 
 def _worded(name: str) -> str:

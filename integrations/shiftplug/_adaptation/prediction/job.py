@@ -1,9 +1,7 @@
 """Predictions as files: the rows, the report and the state, kept so that a run that is stopped loses nothing."""
 
-import copy
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
@@ -14,19 +12,28 @@ from torch import nn
 
 from shiftplug._adaptation.method import Method
 from shiftplug._adaptation.prediction.checkpoint import (
+    START_AGAIN,
     Position,
-    check_is_checkpoint,
     checkpoint_of,
+    hash_of,
     load_checkpoint,
     save_checkpoint,
 )
+from shiftplug._adaptation.prediction.coco import CocoResults
 from shiftplug._adaptation.prediction.interrupts import deferred_interrupts
 from shiftplug._adaptation.prediction.masks import MaskFolder, default_folder, require_masks
-from shiftplug._adaptation.prediction.output import STANDARD_OUTPUT, RowWriter, check_ending
+from shiftplug._adaptation.prediction.output import (
+    COCO_ENDING,
+    STANDARD_OUTPUT,
+    RelativeNames,
+    RowWriter,
+    check_ending,
+    crc_of_start,
+)
 from shiftplug._adaptation.prediction.predictor import Predictor
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
 from shiftplug._core.runtime import Progress, no_progress
-from shiftplug._data.frames.frame import Frame, Place
 from shiftplug._data.frames.iterables import frames_in
 from shiftplug._data.frames.paths import Playlist
 from shiftplug._models.tasks.choice import SEGMENTATION
@@ -46,26 +53,11 @@ class Outcome:
     masks: Path | None
 
 
-def check_out(out: Path, *, overwrite: bool, resumable: bool = True) -> bool:
-    """Refuse an output that would be lost, and say whether it is one to go on with."""
-    check_ending(out)
-    if out == STANDARD_OUTPUT:
-        return False
-    if resumable:
-        check_is_checkpoint(checkpoint_of(out))
-    if overwrite or not (file := out.expanduser()).exists():
-        return False
-    if resumable and checkpoint_of(file).exists():
-        return True
-    if file.stat().st_size:
-        raise ShiftplugError(f"{out} exists, and no run of it is unfinished; choose another --out, or add --overwrite")
-    return False
-
-
 class PredictionJob:
     """`frames` is what `shiftplug.predict` takes, or a `Playlist`. Making a job checks it, and writes nothing.
 
     `identity` has what must be the same for a later job to go on where this one stopped. Without it, none can.
+    The caller sees to it that the outputs may be replaced. `inputs` are the files and folders that masks keep clear of.
     """
 
     def __init__(
@@ -76,6 +68,7 @@ class PredictionJob:
         *,
         model: nn.Module | None = None,
         report: Path | None = None,
+        report_pictures: bool = False,
         save_state: Path | None = None,
         name: str = "",  # of the frames, for the report
         batch_size: int | None = None,
@@ -84,28 +77,46 @@ class PredictionJob:
         identity: Mapping[str, Any] | None = None,
         masks: Path | None = None,
         threshold: float | None = None,
+        allow_ordered: bool = False,
+        inputs: Sequence[PathLike] = (),
     ) -> None:
         self.out, self.report, self.save_state, self.name = out, report, save_state, name
         self.batch_size, self.limit, self.identity = batch_size, limit, None if out == STANDARD_OUTPUT else identity
-        self.resumes = check_out(out, overwrite=overwrite, resumable=identity is not None)
-        self._masks, self._replaces = masks, overwrite or self.resumes
-        self._read = frames.paths if isinstance(frames, Playlist) else []
-        self.predictor = Predictor(method, model, None, threshold=threshold, on_task=self._outputs_for)
+        files = (out, checkpoint_of(out)) if self.identity is not None else ()
+        self.resumes = bool(files) and not overwrite and all(file.expanduser().exists() for file in files)
+        playlist, is_coco = frames if isinstance(frames, Playlist) else Playlist([]), out.suffix.lower() == COCO_ENDING
+        self._masks, self._replaces, self._inputs = masks, overwrite or self.resumes, [*inputs, *playlist.images]
+        self._names = {
+            "file": RelativeNames(playlist.paths),
+            "mask_file": RelativeNames([masks or default_folder(out)]),
+        }
+        self.predictor = Predictor(
+            method,
+            model,
+            None,
+            threshold=threshold,
+            on_task=self._outputs_for,
+            ordered=playlist.is_ordered,
+            allow_ordered=allow_ordered,
+            every_box=is_coco and threshold is None,  # mAP needs them all
+        )
         if save_state is not None and not isinstance(method, Method):
             raise ShiftplugError("this method does not derive from shiftplug.Method, so its state cannot be saved")
-        self._frames = frames_in(frames, self.predictor.preprocessing)
-        self._count = min(filter(None, (frames.count if isinstance(frames, Playlist) else 0, limit)), default=0)
+        self._frames = islice(frames_in(frames, self.predictor.preprocessing), limit)
+        self._count = min(filter(None, (playlist.count, limit)), default=0)
+        self._coco = CocoResults(playlist, self.predictor.classes) if is_coco else None
+        if self._coco and self.identity is not None:
+            self.identity = {**self.identity, "image ids": self._coco.image_ids}
 
         self.position, log = Position(), None
-        if self.resumes and identity is not None:
-            self.position, log = load_checkpoint(checkpoint_of(out), identity, method)
-            if out.expanduser().stat().st_size < self.position.size:
-                raise ShiftplugError(
-                    f"{out} has lost rows since it was written; choose another --out, or add --overwrite"
-                )
-            self.predictor.unreadable = self.position.taken - self.position.rows
+        if self.resumes and self.identity is not None:
+            self.position, log = load_checkpoint(checkpoint_of(out), self.identity, method)
+            if crc_of_start(out, self.position.size) != self.position.output_crc:
+                raise ShiftplugError(f"{out} has changed since it was written; {START_AGAIN}")
             self.predictor.answered = self.position.rows
-        self.predictor.log = None if report is None else log or DriftLog(left_out=self.position.rows)
+        if report is not None:
+            self.predictor.log = log or DriftLog(left_out=self.position.rows)
+            self.predictor.log.pictures = report_pictures
 
     def _outputs_for(self, task: Task) -> MaskFolder | None:
         check_ending(self.out, task)
@@ -115,65 +126,68 @@ class PredictionJob:
             return None
         if self._masks is None and self.out == STANDARD_OUTPUT:
             raise ShiftplugError("with --out -, a segmenter needs --masks, the folder for its masks")
-        return MaskFolder(self._masks or default_folder(self.out), self._read, replaces=self._replaces)
+        return MaskFolder(self._masks or default_folder(self.out), self._inputs, replaces=self._replaces)
 
     def run(self, progress: Progress = no_progress) -> Outcome:
         """`progress` is given a total of 0 if the number of frames is not known."""
         at, writer, saved = self.position, None, time.monotonic()
-        unanswered: deque[Place] = deque()
-        frames = self._remaining(unanswered, progress)
+        taken = self._pass_earlier_frames(progress)
         with ExitStack() as stack:
-            for batch in self.predictor.batches(frames, self.batch_size, at.taken):
+            for batch in self.predictor.batches(self._frames, self.batch_size, taken):
+                is_first = not at.rows
                 if writer is None:  # only now, so that frames which the model refuses replace nothing
                     stopped, writer = stack.enter_context(deferred_interrupts()), stack.enter_context(self._begin())
-                writer.write(self.predictor.answer(batch), at.rows)
-                at.rows, at.size = at.rows + len(batch.places), writer.size
-                while at.taken < batch.taken:
-                    at.pass_over(unanswered.popleft())
-                progress(at.taken, self._count and max(self._count, at.taken))
+                rows = self.predictor.answer(batch)
+                for row in rows:
+                    row |= {key: relative(row[key]) for key, relative in self._names.items() if key in row}
+                writer.write(rows, batch.places, at.rows)
+                at.pass_over(batch, [row["file"] for row in rows])
+                progress(batch.taken, self._count and max(self._count, batch.taken))
                 if stopped or time.monotonic() - saved > SAVE_SECONDS:
-                    writer.sync()
-                    self._save_checkpoint()
                     self._save_results()
+                    self._save_checkpoint(writer)
                     saved = time.monotonic()
                     if stopped:
                         return self._outcome(stopped[0])
+                elif is_first:
+                    self._save_checkpoint(writer)
             if not at.rows:
                 raise ShiftplugError(f"{self.name or 'the stream'} has no frame that can be read")
-            if writer is not None:
-                writer.sync()
+            (writer or stack.enter_context(self._begin())).sync()
             self._save_results()
-            if self.identity is not None:
-                checkpoint_of(self.out).expanduser().unlink(missing_ok=True)
+        self._remove_checkpoint()
         return self._outcome(None)
 
-    def _remaining(self, unanswered: deque[Place], progress: Progress) -> Iterator[Frame]:
-        at, passed = copy.copy(self.position), Position()
-        for frame in islice(self._frames, at.taken):
-            passed.pass_over(frame.place)
-            progress(passed.taken, self._count)
-        if passed.places != at.places:
-            raise ShiftplugError(
-                f"the data has changed since {self.out} was begun; choose another --out, or add --overwrite"
-            )
-        for frame in islice(self._frames, self.limit and max(self.limit - at.taken, 0)):
-            unanswered.append(frame.place)
-            yield frame
+    def _pass_earlier_frames(self, progress: Progress) -> int:
+        """Read those that were answered before, to see that they are the same. Gives the count of frames taken."""
+        passed, taken = Position(), 0
+        for batch in islice(self.predictor.batches(self._frames, 1), self.position.rows):
+            passed.pass_over(batch, [self._names["file"](batch.places[0].file)])
+            progress(taken := batch.taken, self._count)
+        if passed.frames_crc != self.position.frames_crc:
+            raise ShiftplugError(f"the first {self.position.rows:,} frames are not those in {self.out}; {START_AGAIN}")
+        return taken
 
     def _begin(self) -> RowWriter:
-        if not self.resumes and self.out != STANDARD_OUTPUT:
-            if self.out.expanduser().exists():
-                self.out.expanduser().write_bytes(b"")
-            self._save_checkpoint()
+        if not self.resumes:
+            self._remove_checkpoint()
         if self.predictor.masks is not None:
-            self.predictor.masks.remove_from(self.position.rows)
+            self.predictor.masks.go_on_from(self.position.rows, self.position.masks_crc)
         assert self.predictor.task is not None
-        return RowWriter(self.out, self.predictor.task, self.position.size)
+        return RowWriter(self.out, self.predictor.task, self._coco, self.position.size, self.position.output_crc)
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, writer: RowWriter) -> None:
+        writer.sync()
+        at, masks = self.position, self.predictor.masks
+        at.size, at.output_crc, at.masks_crc = writer.size, writer.crc, masks.crc if masks else 0
         if self.identity is not None:
-            method, log = self.predictor.method, self.predictor.log
-            save_checkpoint(checkpoint_of(self.out), self.identity, method, self.position, log)
+            others = {"state": self.save_state, "report": self.report}
+            at.saved |= {kind: hash_of(file) for kind, file in others.items() if file and file.expanduser().exists()}
+            save_checkpoint(checkpoint_of(self.out), self.identity, self.predictor.method, at, self.predictor.log)
+
+    def _remove_checkpoint(self) -> None:
+        if self.identity is not None:
+            checkpoint_of(self.out).expanduser().unlink(missing_ok=True)
 
     def _save_results(self) -> None:
         if self.save_state is not None:

@@ -4,6 +4,7 @@ import colorsys
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -37,38 +38,48 @@ def require_masks(task: Task) -> None:
 
 
 class MaskFolder:
-    """Making one checks it, and writes nothing. Without `replaces`, it must hold no masks. `read` is the input."""
+    """Making one checks it, and writes nothing. Without `replaces`, it must hold no masks. `read` are the inputs."""
 
     def __init__(self, path: PathLike, read: Iterable[PathLike], *, replaces: bool) -> None:
-        self.path, self._folder = Path(path), Path(path).expanduser()
+        self.path, self._folder, self.crc = Path(path), Path(path).expanduser(), 0  # of the masks so far
+        folder = self._folder.resolve()
         for data in read:
-            if self._folder.resolve().is_relative_to(Path(data).expanduser().resolve()):
+            real = Path(data).expanduser().resolve()
+            if folder.is_relative_to(real) or (real.parent == folder and _NAME.fullmatch(real.name)):
                 raise ShiftplugError(
-                    f"masks in {path} would lie among the frames of {data}; give another folder as masks (--masks)"
+                    f"masks in {path} would lie among the inputs, with {data}; give another folder as masks (--masks)"
                 )
         if self._folder.exists() and not self._folder.is_dir():
             raise ShiftplugError(f"{path} is a file; give a folder as masks (--masks)")
         check_writable(self._folder / "000000.png")
-        for file in self._named_as_masks():
+        for _, file in self._named_as_masks():
             if not _is_mask(file):
                 raise ShiftplugError(f"{file} is not a mask that predict wrote; give another folder as masks (--masks)")
             if not replaces:
-                raise ShiftplugError(f"{path} has the masks of another run; remove them, or give another folder")
+                raise ShiftplugError(
+                    f"{path} has the masks of another run; give another folder, or remove them (--overwrite)"
+                )
 
-    def _named_as_masks(self) -> list[Path]:
-        return [file for file in self._folder.glob("*.png") if _NAME.fullmatch(file.name)]
+    def _named_as_masks(self) -> list[tuple[int, Path]]:
+        files = (file for file in self._folder.glob("*.png") if _NAME.fullmatch(file.name))
+        return sorted((int(file.stem.partition("-")[0]), file) for file in files)
 
-    def remove_from(self, index: int) -> None:
-        """Those of an earlier run."""
-        for file in self._named_as_masks():
-            if int(file.stem.partition("-")[0]) >= index:
-                file.unlink()
+    def go_on_from(self, index: int, crc: int) -> None:
+        """The masks before `index` must have the checksum `crc`. Later ones are of an earlier run, and are removed."""
+        masks = self._named_as_masks()
+        for file in (file for number, file in masks if number < index):
+            self.crc = zlib.crc32(file.name.encode() + file.read_bytes(), self.crc)
+        if self.crc != crc:
+            raise ShiftplugError(f"the masks in {self.path} have changed since they were written; add --overwrite")
+        for file in (file for number, file in masks if number >= index):
+            file.unlink()
 
     def write(self, index: int, place: Place, mask: Tensor, classes: int) -> str:
         """`index` counts the frames that were answered, so no two names are alike. Gives the file's path."""
         stem = re.sub(r"[^\w-]+", "_", PurePath(place.file or "").stem)[:_LONGEST_STEM]
         name = "-".join(filter(None, (f"{index:06}", stem))) + ".png"
-        write_atomically(self._folder / name, _png(mask, classes))
+        write_atomically(self._folder / name, content := _png(mask, classes))
+        self.crc = zlib.crc32(name.encode() + content, self.crc)
         return str(self.path / name)
 
 

@@ -13,12 +13,14 @@ from shiftplug._adaptation.prediction.masks import MaskFolder, require_masks
 from shiftplug._adaptation.prediction.predictor import Predictor
 from shiftplug._core.errors import whole_number
 from shiftplug._core.files import PathLike, check_writable
+from shiftplug._core.paths import short_path
 from shiftplug._core.runtime import choose_device
 from shiftplug._data.frames.iterables import frames_in
+from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.parts import ReadOptions
 from shiftplug._models.tasks.task import Task
 from shiftplug._reports.drift.log import DriftLog
-from shiftplug._reports.drift.page import write_page
+from shiftplug._reports.drift.page import check_page_name, write_page
 
 
 def predict(
@@ -33,6 +35,8 @@ def predict(
     device: str | torch.device | None = None,
     masks: PathLike | None = None,
     threshold: float | None = None,
+    report_pictures: bool = False,
+    allow_ordered: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Answer each frame of a stream that has no labels, and adapt to it. Frames are read as you loop over the result.
 
@@ -52,15 +56,17 @@ def predict(
         device: Where to move the method. Left out, it stays where it is.
         masks: For a segmenter: a folder in which to write each mask as a PNG.
         threshold: For a detector: the least score of a box. Left out, 0.5.
+        report_pictures: Show small pictures of some frames in the report.
+        allow_ordered: Run a method that needs shuffled batches, such as `tent`, on a video or on frames of one scene.
 
     Returns:
-        An iterator of dicts, one for each frame, with "file", "frame" and "domain". A classifier's also have "label",
-        "class", "confidence" and "source_label". A segmenter's have "mask" (H, W), "mask_file", "confidence" and
-        "changed". A detector's have "boxes", "scores", "labels", "classes" and "changed". Masks and boxes are in the
-        frame's own pixels.
+        An iterator of dicts, one for each frame, with "file", "frame", "time" and "domain". A classifier's also have
+        "label", "class", "confidence" and "source_label". A segmenter's have "mask" (H, W), "mask_file", "confidence"
+        and "changed". A detector's have "boxes", "scores", "labels", "classes" and "changed". Masks and boxes are in
+        the frame's own pixels.
 
     Example:
-        >>> rows = list(shiftplug.predict(shiftplug.adapt("norm", model), "photos/test/bee"))
+        >>> rows = list(shiftplug.predict(shiftplug.adapt("source", model), "photos/test/bee"))
         >>> len(rows), rows[1]["file"], rows[1]["frame"]
         (4, 'photos/test/bee/004.png', 1)
     """
@@ -68,18 +74,29 @@ def predict(
     limit = None if limit is None else whole_number("limit", limit)
     if report is not None:
         check_writable(report)
+        check_page_name(report)
     if device is not None and is_method(method):
         method.to(choose_device(device))
-    read = [frames] if isinstance(frames, str | os.PathLike) else []
-    folder = None if masks is None else MaskFolder(masks, read, replaces=False)
+    ends = ReadOptions(pixel_range=pixel_range).black_and_white
+    playlist = Playlist([frames] if isinstance(frames, str | os.PathLike) else [], ends)
+    folder = None if masks is None else MaskFolder(masks, playlist.paths, replaces=False)
 
     def on_task(task: Task) -> MaskFolder | None:
         if folder is not None:
             require_masks(task)
         return folder
 
-    predictor = Predictor(method, model, None if report is None else DriftLog(), threshold=threshold, on_task=on_task)
-    stream = frames_in(frames, predictor.preprocessing, ReadOptions(pixel_range=pixel_range).black_and_white)
+    log = None if report is None else DriftLog(pictures=report_pictures)
+    predictor = Predictor(
+        method,
+        model,
+        log,
+        threshold=threshold,
+        on_task=on_task,
+        ordered=playlist.is_ordered,
+        allow_ordered=allow_ordered,
+    )
+    stream = frames_in(playlist if playlist.paths else frames, predictor.preprocessing, ends)
 
     def rows() -> Iterator[dict[str, Any]]:
         try:
@@ -87,7 +104,6 @@ def predict(
                 yield from predictor.answer(batch)
         finally:
             if report is not None and predictor.log is not None and predictor.log.frames:
-                name = str(frames) if isinstance(frames, str | os.PathLike) else ""
-                write_page(predictor.log, predictor.subject(name), report)
+                write_page(predictor.log, predictor.subject("".join(map(short_path, map(str, playlist.paths)))), report)
 
     return rows()

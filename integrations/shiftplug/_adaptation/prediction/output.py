@@ -5,94 +5,108 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path, PurePath
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
+from shiftplug._adaptation.prediction.coco import CocoResults
 from shiftplug._adaptation.prediction.rows import COLUMNS, flat_rows
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
 from shiftplug._core.text import printable
-from shiftplug._data.spellings import IMAGE_ENDINGS, ending
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION
+from shiftplug._data.frames.frame import Place
+from shiftplug._models.tasks.choice import DETECTION
 from shiftplug._models.tasks.task import Task
 from shiftplug._reports.exports import no_formula
 
 STANDARD_OUTPUT = Path("-")
 
 _JSON_ENDINGS = (".jsonl", ".ndjson")
-_COCO_ENDING = ".json"
+COCO_ENDING = ".json"
 
 
 def check_ending(path: Path, task: Task | None = None) -> None:
-    if path != STANDARD_OUTPUT and path.suffix.lower() not in (".csv", *_JSON_ENDINGS, _COCO_ENDING):
+    if path != STANDARD_OUTPUT and path.suffix.lower() not in (".csv", *_JSON_ENDINGS, COCO_ENDING):
         raise ShiftplugError(
             f"cannot tell the format of {path}; end it in .csv or .jsonl, or give - for standard output. "
             "A detector also writes .json, and --masks names a segmenter's folder"
         )
-    if path.suffix.lower() == _COCO_ENDING and task not in (None, DETECTION):
+    if path.suffix.lower() == COCO_ENDING and task not in (None, DETECTION):
         raise ShiftplugError(f"{path} would hold COCO results, which only a detector gives; end it in .csv or .jsonl")
 
 
-class RowWriter:
-    """`certain` bytes of the file are known to be right. Rows after those are matched as they come again, and kept.
+class RelativeNames:
+    """Names the files under some `paths` with no absolute path, since predictions are shared.
 
-    For masks and boxes they are written anew, since a frame may have another number of boxes the second time.
+    An absolute one is written from the current folder if it lies there, or else by as many last names as tell it apart.
     """
 
-    def __init__(self, path: Path, task: Task, certain: int = 0) -> None:
-        self._task, self._is_coco = task, path.suffix.lower() == _COCO_ENDING
-        self.path, self.size, self._is_json = path, certain, path.suffix.lower() in _JSON_ENDINGS
-        self._stack, self._kept = ExitStack(), iter(list[bytes]())
+    def __init__(self, paths: Iterable[PathLike]) -> None:
+        given, here = {Path(path): Path(path).expanduser() for path in paths}, Path.cwd()
+        parts = {path: full.parts[full.is_absolute() :] for path, full in given.items()}
+        depth = next(n for n in count(1) if len({each[-n:] for each in parts.values()}) == len({*parts.values()}))
+        self._short = {
+            path: full.relative_to(here) if here.name and full.is_relative_to(here) else Path(*parts[path][-depth:])
+            for path, full in given.items()
+            if full.is_absolute()
+        }
+
+    def __call__(self, file: str | None) -> str | None:
+        for path in (Path(file), *Path(file).parents) if file and self._short else ():
+            if file and path in self._short:
+                return str(self._short[path] / Path(file).relative_to(path))
+        return file
+
+
+def crc_of_start(path: Path, size: int) -> int:
+    crc = 0
+    with path.expanduser().open("rb") as file:
+        while block := file.read(min(size - file.tell(), 2**20)):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+class RowWriter:
+    """It goes on after the first `size` bytes of the file, whose checksum is `crc`, and cuts off any others."""
+
+    def __init__(self, path: Path, task: Task, coco: CocoResults | None, size: int, crc: int) -> None:
+        self.path, self._task, self._coco, self.size, self.crc = path, task, coco, size, crc
         self._file: io.FileIO | None = None
 
     def __enter__(self) -> Self:
         if self.path != STANDARD_OUTPUT:
             (path := self.path.expanduser()).parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._stack.enter_context(path.open("ab", buffering=0))
-            if self._task == CLASSIFICATION:
-                self._kept = self._whole_lines(self._stack.enter_context(path.open("r+b")))
-            else:
-                self._file.truncate(self.size)
+            self._file = path.open("ab", buffering=0)
+            self._file.truncate(self.size)
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._stack:
-            if self._is_coco:  # a run that goes on cuts this off again
+        with self._file or nullcontext():
+            if self._coco:  # a run that goes on cuts this off again
                 self._append("\n]\n" if self.size else "[]\n")
 
-    def _whole_lines(self, file: io.BufferedRandom) -> Iterator[bytes]:
-        file.seek(self.size)
-        for line in file:
-            if not line.endswith(b"\n"):  # the power failed in the middle of it
-                file.truncate(file.tell() - len(line))
-                return
-            yield line
-
-    def write(self, frames: Sequence[Mapping[str, Any]], first: int) -> None:
+    def write(self, frames: Sequence[Mapping[str, Any]], places: Sequence[Place], first: int) -> None:
         """`first` counts the frames that were answered before these."""
-        if self._is_coco:
-            entries = [json.dumps(each) for index, row in enumerate(frames, first) for each in _coco(row, index)]
+        if self._coco:
+            entries = [
+                json.dumps(box) for boxes in map(self._coco.entries, frames, places, count(first)) for box in boxes
+            ]
             self._append(("," if self.size else "[") + "\n" + ",\n".join(entries) if entries else "")
             return
         rows = [row for frame in frames for row in flat_rows(frame, self._task.name)]
-        header = [(_csv(COLUMNS[self._task.name]),) * 2] if self.size == 0 and not self._is_json else []
-        new = ""
-        for line, start in (*header, *map(self._line, rows)):
-            if (kept := next(self._kept, None)) is None:
-                new += line
-            elif kept.startswith(start.encode()):
-                self.size += len(kept)
-            else:
-                raise ShiftplugError(f"{self.path} has rows of other frames; choose another --out, or add --overwrite")
-        self._append(new)
-
-    def _line(self, row: Mapping[str, Any]) -> tuple[str, str]:
-        """The row, and the start of it that names its frame."""
-        if self._is_json:
-            return json.dumps(row) + "\n", json.dumps({"file": row["file"], "frame": row["frame"]})[:-1] + ","
-        cells = [no_formula(printable(cell)) if isinstance(cell, str) else cell for cell in row.values()]
-        return _csv(cells), _csv(cells[:2])[:-1] + ","
+        if self.path.suffix.lower() in _JSON_ENDINGS:
+            self._append("".join(json.dumps(row) + "\n" for row in rows))
+            return
+        lines = [
+            [no_formula(printable(each)) if isinstance(each, str) else each for each in row.values()] for row in rows
+        ]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+            [COLUMNS[self._task.name]] * (not self.size) + lines
+        )
+        self._append(text.getvalue())
 
     def _append(self, text: str) -> None:
         if self._file is None:
@@ -107,27 +121,8 @@ class RowWriter:
         except OSError as error:
             self._file.truncate(self.size)  # a full disk takes a part of a row
             raise ShiftplugError(f"cannot write {self.path}: {error.strerror}") from None
-        self.size += len(content)
+        self.size, self.crc = self.size + len(content), zlib.crc32(content, self.crc)
 
     def sync(self) -> None:
         if self._file is not None:
             os.fsync(self._file.fileno())
-
-
-def _coco(frame: Mapping[str, Any], index: int) -> Iterator[dict[str, Any]]:
-    """An image's id is its name, as a number if it is one. That of any other frame is its `index`."""
-    name = PurePath(frame["file"] or "")
-    image_id = (
-        index if ending(name.name) not in IMAGE_ENDINGS else int(name.stem) if name.stem.isdecimal() else name.stem
-    )
-    for row in flat_rows(frame, DETECTION.name):
-        if row["label"] is not None:
-            box = [row["x1"], row["y1"], round(row["x2"] - row["x1"], 2), round(row["y2"] - row["y1"], 2)]
-            place = {"file": row["file"], "frame": row["frame"]}
-            yield {"image_id": image_id, "category_id": row["label"], "bbox": box, "score": row["confidence"], **place}
-
-
-def _csv(cells: Sequence[object]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue()

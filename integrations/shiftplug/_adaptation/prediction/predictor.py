@@ -7,15 +7,16 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._adaptation.evaluation.stream import device_of, inspect, try_method
 from shiftplug._adaptation.method import Method, class_scores, is_method, task_of
 from shiftplug._adaptation.prediction import dense
 from shiftplug._adaptation.prediction.masks import MaskFolder
-from shiftplug._adaptation.prediction.rows import Row
 from shiftplug._adaptation.prediction.source_model import source_of
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.paths import short_path
 from shiftplug._core.runtime import explain_out_of_memory
 from shiftplug._data.frames.batches import BATCH_SIZE, Batch, batches_of
 from shiftplug._data.frames.frame import Frame, Place, UnreadableFrame
@@ -29,13 +30,15 @@ from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import Subject
 
 _WARNED_FRAMES = 20  # a broken camera would otherwise fill a log
+_SAME_SCENE = 0.25  # the change from frame to frame, as a share of the deviation; unrelated images have about 1.4
 
 
 class Predictor:
     """With a `log`, it also gathers what the drift report needs.
 
     `on_task` is called once, as soon as the task is known, and before any frame is answered. It may refuse the task,
-    and gives the folder for masks, if there is one.
+    and gives the folder for masks, if there is one. `ordered` says that the frames are known not to be shuffled.
+    With `every_box`, a detector's rows also have the boxes under the usual threshold.
     """
 
     def __init__(
@@ -46,6 +49,9 @@ class Predictor:
         *,
         threshold: float | None = None,
         on_task: Callable[[Task], MaskFolder | None] = lambda _: None,
+        ordered: bool = False,
+        allow_ordered: bool = False,
+        every_box: bool = False,
     ) -> None:
         if not is_method(method):
             raise ShiftplugError("predict takes a method; for a plain model, use adapt('source', model)")
@@ -56,13 +62,13 @@ class Predictor:
         self.threshold, self._on_task = None if threshold is None else dense.check_threshold(threshold), on_task
         self.task: Task | None = None
         self.masks: MaskFolder | None = None
-        self.answered = 0
+        self.answered, self._ordered, self._allow_ordered, self._every_box = 0, ordered, allow_ordered, every_box
         if (task := self._task_before_any_frame()) is not None:
             self._take(task)
             self.preprocessing = self.preprocessing if task == CLASSIFICATION else self.preprocessing.uncropped()
         self.preprocessing.resize(torch.zeros(1, 3, 8, 8))  # its slow import is not the first frame's time
         self.classes = (self.classifier and self.classifier.classes) or []
-        self.unreadable = 0
+        self.unreadable = self._skips = 0
         self._shape: torch.Size | None = None
         self._shifts: int | None = None
 
@@ -79,13 +85,26 @@ class Predictor:
         if self.threshold is not None and task != DETECTION:
             raise ShiftplugError(f"threshold is for a detector's boxes, and this model's task is {task.name}")
         self.task, self.masks = task, self._on_task(task)
+        if self._ordered:
+            self._require_no_shuffling()
+
+    def _require_no_shuffling(self) -> None:
+        needs = self.task == CLASSIFICATION and getattr(self.method, "needs_shuffled_batches", False)
+        if needs and not self._allow_ordered:
+            raise ShiftplugError(
+                f"{self.subject('').method} needs shuffled batches, and does harm on a video, on frames of one scene, "
+                "or on one subfolder after another; choose another method, or insist with --allow-ordered "
+                "(allow_ordered=True)"
+            )
 
     def batches(self, frames: Iterable[Frame], size: int | None, taken: int = 0) -> Iterator[Batch]:
         """The model has been tried on the first batch, and a classifier on each shape."""
         for batch in batches_of(frames, size, self._skip, taken, self._usual_batch_size):
             self._try(batch.places[0], batch.images[0])
+            if batch.places[0].seconds is not None or (not self.answered and _is_one_scene(batch.images)):
+                self._require_no_shuffling()
             yield batch
-        if self.unreadable > _WARNED_FRAMES:
+        if self._skips > _WARNED_FRAMES:
             warnings.warn(f"skipped {self.unreadable:,} unreadable frames in all", stacklevel=1)
 
     def _usual_batch_size(self, place: Place, image: Tensor) -> int:
@@ -109,9 +128,9 @@ class Predictor:
             raise ShiftplugError(f"{error}{resizing}") from error
 
     def _skip(self, error: UnreadableFrame) -> None:
-        self.unreadable += 1
-        if self.unreadable <= _WARNED_FRAMES:
-            further = "; further ones are only counted" * (self.unreadable == _WARNED_FRAMES)
+        self.unreadable, self._skips = self.unreadable + error.count, self._skips + 1
+        if self._skips <= _WARNED_FRAMES:
+            further = "; further ones are only counted" * (self._skips == _WARNED_FRAMES)
             warnings.warn(f"{error}; skipped{further}", stacklevel=1)
 
     def answer(self, batch: Batch) -> list[Any]:
@@ -136,9 +155,7 @@ class Predictor:
             details = inspect(self.method, images)
             for row, place in enumerate(batch.places):
                 reading = self._read(batch, row, found[row], untouched[row])
-                rows.append(
-                    {"file": place.file, "frame": place.number, **reading.columns, "domain": _domain(details, row)}
-                )
+                rows.append(_row(place, reading.columns, details, row))
                 answers.append(reading.answers)
         if self.log is not None:
             self._record(self.log, batch, answers, seconds, details)
@@ -150,7 +167,9 @@ class Predictor:
             _refuse_nan(values, place)
         if self.task == DETECTION:
             played, least = batch.images.shape[2:], dense.THRESHOLD if self.threshold is None else self.threshold
-            return dense.read_boxes(found, untouched, (played[0], played[1]), size, least, self._name)
+            return dense.read_boxes(
+                found, untouched, (played[0], played[1]), size, least, self._name, every=self._every_box
+            )
         reading = dense.read_mask(found[None], untouched[None], size, self._name)
         if self.masks is not None:
             file = self.masks.write(self.answered + row, place, reading.columns["mask"], len(found))
@@ -160,7 +179,7 @@ class Predictor:
     def _name(self, label: int) -> str:
         return self.classes[label] if 0 <= label < len(self.classes) else str(label)
 
-    def _classes(self, batch: Batch) -> list[Row]:
+    def _classes(self, batch: Batch) -> list[Any]:
         seconds = {"reading": batch.seconds}
         with explain_out_of_memory(f"lower --batch-size from {len(batch.images)}, or give a smaller --size"):
             images = batch.images.to(device_of(self.method))
@@ -176,25 +195,22 @@ class Predictor:
         if self.log is not None and views is not None:
             answers = list(map(Answers, labels, source_labels, *views, confidences, self._confidences(source_scores)))
             self._record(self.log, batch, answers, seconds, details)
-        columns = batch.places, labels, confidences, source_labels
-        return [
+        columns = (
             {
-                "file": place.file,
-                "frame": place.number,
                 "label": label,
                 "class": self._name(label),
                 "confidence": round(confidence, 4),
                 "source_label": source_label,
-                "domain": _domain(details, row),
             }
-            for row, (place, label, confidence, source_label) in enumerate(zip(*columns, strict=True))
-        ]
+            for label, confidence, source_label in zip(labels, confidences, source_labels, strict=True)
+        )
+        return [_row(batch.places[row], each, details, row) for row, each in enumerate(columns)]
 
     def subject(self, data: str) -> Subject:
         made_by = getattr(self.method, "provenance", {})
         name, model = made_by.get("method", type(self.method).__name__), made_by.get("model", {}).get("spec", "")
         task = self.task or CLASSIFICATION
-        return Subject(data, name, model, self.classes, self.source is not None, self.unreadable, task.name)
+        return Subject(data, name, short_path(model), self.classes, self.source is not None, self.unreadable, task.name)
 
     def _second_views(self, images: Tensor) -> tuple[list[int], list[int]]:
         view = second_view(images)
@@ -225,9 +241,16 @@ class Predictor:
         log.add(batch.places, batch.images, answers, seconds, prompted=prompted, summary=summary, method_shifts=counted)
 
 
-def _domain(details: dict[str, Any], row: int) -> int | None:
+def _row(place: Place, columns: dict[str, Any], details: dict[str, Any], row: int) -> dict[str, Any]:
     domains = details.get("image_domains")
-    return None if domains is None or domains[row] is None else int(domains[row])
+    domain = None if domains is None or domains[row] is None else int(domains[row])
+    seconds = None if place.seconds is None else round(place.seconds, 6)
+    return {"file": place.file, "frame": place.number, **columns, "domain": domain, "time": seconds}
+
+
+def _is_one_scene(images: Tensor) -> bool:
+    small = F.adaptive_avg_pool2d(images, 8).flatten(1)  # without the noise, and small motions
+    return len(small) > 2 and bool(small.diff(dim=0).square().mean(1).median().sqrt() <= _SAME_SCENE * small.std())
 
 
 def _refuse_nan(values: Tensor, place: Place) -> None:

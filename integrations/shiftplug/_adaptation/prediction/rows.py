@@ -1,28 +1,15 @@
 """What `predict` gives for a frame in each task, and the rows that a file has for it."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
 
-Row = TypedDict(
-    "Row",
-    {
-        "file": str | None,
-        "frame": int,
-        "label": int,
-        "class": str,
-        "confidence": float,
-        "source_label": int,
-        "domain": int | None,
-    },
-)
-
 _BOX_COLUMNS = ("label", "class", "confidence", "x1", "y1", "x2", "y2")
 COLUMNS = {
-    CLASSIFICATION.name: tuple(Row.__annotations__),
-    SEGMENTATION.name: ("file", "frame", "mask_file", "confidence", "changed", "domain"),
-    DETECTION.name: ("file", "frame", *_BOX_COLUMNS, "changed", "domain"),
+    CLASSIFICATION.name: ("file", "frame", "label", "class", "confidence", "source_label", "domain", "time"),
+    SEGMENTATION.name: ("file", "frame", "mask_file", "confidence", "changed", "domain", "time"),
+    DETECTION.name: ("file", "frame", *_BOX_COLUMNS, "changed", "domain", "time"),
 }
 
 

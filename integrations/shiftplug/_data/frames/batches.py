@@ -53,6 +53,7 @@ def batches_of(
             pixels = frame.read()
         except UnreadableFrame as error:
             skip(error)
+            taken += error.count
         else:
             if read and pixels.image.shape != read[0].image.shape:
                 yield from finished()
@@ -63,7 +64,7 @@ def batches_of(
                 check_memory((most, *pixels.image.shape), "a batch", "lower the batch size, or give a size")
             held.append(frame.place)
             read.append(pixels)
-        taken += 1
+            taken += 1
         if frame.ends_batch if size is None and frame.ends_batch is not None else len(held) >= most:
             yield from finished()
     yield from finished()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._data.arrays import as_images
-from shiftplug._data.frames.frame import Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
-from shiftplug._data.frames.paths import ImageFiles, Playlist
+from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
+from shiftplug._data.frames.paths import Playlist, frames_in_image
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, as_eight_bits
+from shiftplug._data.readers.deep_pixels import Range, Ranges, as_eight_bits
+from shiftplug._data.readers.image_files import has_pages, pages
 from shiftplug._data.spellings import FILE_COLUMNS, IMAGE_ENDINGS, best_columns, ending
 
 _IMAGE_KEYS = ({"pixelvalues"}, FILE_COLUMNS[1], {"frame", "frames"}, FILE_COLUMNS[0])
@@ -34,6 +36,8 @@ def frames_in(given: Any, to: Preprocessing, pixel_range: Range | None = None) -
         return given.frames(to)
     if isinstance(given, tuple) and len(given) == 2 and _is_batch(given[0]) and not _is_image(given[1]):
         given = given[0]  # (images, labels)
+    if isinstance(given, Image.Image) and given.tell() == 0 and has_pages(given):
+        given = pages(given)
     if isinstance(given, Image.Image) or (isinstance(given, _ARRAYS) and _is_image(given) and not _is_batch(given)):
         given = [given]
     if isinstance(given, Mapping) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
@@ -45,22 +49,29 @@ def _frames(items: Any, to: Preprocessing, pixel_range: Range | None) -> Iterato
     if not isinstance(items, Iterable) and hasattr(items, "__len__"):  # a Dataset need not raise IndexError
         items = map(items.__getitem__, range(len(items)))
     number = 0
+    ranges = Ranges(pixel_range, "the stream", lambda: repeat(None, min(number, RANGE_SAMPLE)))  # the frames so far
     for item in items:
         images, batched = _images_in(item)
         for place, image in enumerate(images, start=1):
-            for frame in _frames_of(image, number, to, pixel_range):
+            for frame in _frames_of(image, number, to, ranges):
                 yield replace(frame, ends_batch=place == len(images)) if batched else frame
             number += 1
 
 
-def _frames_of(image: Any, number: int, to: Preprocessing, pixel_range: Range | None) -> Iterable[Frame]:
-    if image is None:  # as a camera's driver gives for a frame that it lost
-        return [unreadable(None, number, f"cannot read frame {number}: it is None")]
+def _frames_of(image: Any, number: int, to: Preprocessing, ranges: Ranges) -> Iterable[Frame]:
+    if _is_empty(image):
+        return [unreadable(None, number, f"cannot read frame {number}: it is empty")]
     if not isinstance(image, str | os.PathLike):
-        return [Frame(Place(None, number), partial(_pixels, image, f"frame {number}", to, pixel_range))]
-    if ending((path := Path(image)).name) in IMAGE_ENDINGS and "://" not in str(image):
-        return ImageFiles(path.parent, [path.name], pixel_range, number).frames(to)
-    return Playlist([image], pixel_range).frames(to)
+        return [Frame(Place(None, number), partial(_pixels, image, f"frame {number}", to, ranges))]
+    if ending(Path(image).name) in IMAGE_ENDINGS and "://" not in str(image):
+        return frames_in_image(str(Path(image)), number, to, ranges)
+    return Playlist([image], ranges.given).frames(to)
+
+
+def _is_empty(item: Any) -> bool:
+    """As a camera's driver gives for a frame that it lost."""
+    sides = item.size if isinstance(item, Image.Image) else item.shape if isinstance(item, _ARRAYS) else ()
+    return item is None or 0 in sides
 
 
 def _is_batch(item: Any) -> bool:
@@ -87,9 +98,9 @@ def _images_in(item: Any) -> tuple[Any, bool]:
         if all(_is_image(each) and not _is_batch(each) for each in item) and len(set(map(_axes, item))) == 1:
             return item, len(item) > 1
         return _images_in(item[0])
-    if _is_batch(item):
+    if _is_batch(item) and len(item):
         return item, True
-    if item is None or isinstance(item, str) or _is_image(item):
+    if _is_empty(item) or isinstance(item, str) or _is_image(item):
         return [item], False
     got = f"has the shape {tuple(item.shape)}" if isinstance(item, _ARRAYS) else f"is a {type(item).__name__}"
     raise ShiftplugError(f"a frame {got}; give a path, a PIL image, an RGB array, a CHW tensor, or a batch of them")
@@ -99,17 +110,17 @@ def _axes(image: Any) -> int | None:
     return getattr(image, "ndim", None)
 
 
-def _pixels(image: Any, name: str, to: Preprocessing, pixel_range: Range | None) -> Pixels:
+def _pixels(image: Any, name: str, to: Preprocessing, ranges: Ranges) -> Pixels:
     if isinstance(image, _ARRAYS):
         values = _channels_last(image)
-        if pixel_range is not None and values.dtype != np.uint8:
-            image = as_eight_bits(values, pixel_range)
+        if ranges.given is not None and values.dtype != np.uint8:
+            image = as_eight_bits(values, ranges.given)
         elif values.dtype == np.uint8 and values.shape[2:] in ((), (3,), (4,)):
             image = Image.fromarray(values)
         else:
             return _from_numbers(values, name, to)
     try:
-        return pixels_of(image, to, None if pixel_range is None else lambda _: pixel_range)
+        return pixels_of(image, to, ranges)
     except OSError as error:  # Pillow decodes a file only now
         raise UnreadableFrame(f"cannot read {name}: {one_line(error)}") from error
 

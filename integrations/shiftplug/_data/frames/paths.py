@@ -1,66 +1,69 @@
 """The frames that a path holds: a video, an image, or a folder of either."""
 
-import hashlib
+import random
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import chain, islice
+from os.path import dirname
 from pathlib import Path
 
 from natsort import natsorted, ns
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
-from shiftplug._data.frames.frame import Frame, Pixels, Place, UnreadableFrame, pixels_of
+from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
 from shiftplug._data.frames.video import Video
 from shiftplug._data.layouts.listing import HARMLESS, NOT_IMAGES, Folder
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Values, deep_values, usual_range
-from shiftplug._data.readers.image_files import open_image, why_unreadable
+from shiftplug._data.readers.deep_pixels import Range, Ranges, Values, deep_values
+from shiftplug._data.readers.image_files import has_pages, open_image, pages, why_unreadable
 from shiftplug._data.spellings import IMAGE_ENDINGS, VIDEO_ENDINGS, ending
 
-_RANGE_SAMPLE = 32  # images, spread over a folder, from which the pixel range is estimated
+
+def frames_in_image(file: str, number: int, to: Preprocessing, ranges: Ranges) -> Iterator[Frame]:
+    """A still image has `number`. The frames of an animation, and the pages of a TIFF, count from 0."""
+
+    def frame(place: Place, pixels: Pixels) -> Frame:
+        return Frame(place, lambda: pixels)
+
+    try:
+        with open_image(Path(file).expanduser(), file) as image:
+            if not has_pages(image):
+                yield frame(Place(file, number), pixels_of(image, to, ranges))
+                return
+            seconds = 0.0
+            for number, page in enumerate(pages(image)):
+                place = Place(file, number, None if page.format == "TIFF" else seconds, is_page=True)
+                yield frame(place, pixels_of(page, to, ranges))
+                seconds += page.info.get("duration", 0) / 1000
+    except ShiftplugError as error:
+        if error.__cause__ is None:  # the range of its pixels is unknown, and so is that of every other
+            raise
+        yield unreadable(file, number, str(error))
+
+
+def _deep_values(files: Sequence[str]) -> Iterator[Values | None]:
+    for file in random.Random(0).sample(files, min(len(files), RANGE_SAMPLE)):
+        with suppress(ShiftplugError), open_image(Path(file).expanduser()) as image:
+            yield from map(deep_values, pages(image) if has_pages(image) else [image])
 
 
 class ImageFiles:
-    """`files` are paths from `folder`, which is spelled as the user gave it."""
+    """`files` begin with `name`, which is spelled as the user gave it."""
 
-    def __init__(self, folder: Path, files: Sequence[str], pixel_range: Range | None, first: int = 0) -> None:
-        self.folder, self.files, self.pixel_range, self.first = folder, files, pixel_range, first
-        self.name, self.count = str(folder / files[0] if len(files) == 1 else folder), len(files)
-        self.summary = "1 image" if len(files) == 1 else f"{len(files):,} images, from {files[0]} to {files[-1]}"
-        self._ranges: dict[str, Range] = {}
+    def __init__(self, name: str, files: Sequence[str], ranges: Ranges) -> None:
+        self.name, self.files, self.ranges, self.count = name, files, ranges, len(files)
+        self.summary = f"{len(files):,} images, from {Path(files[0]).name} to {Path(files[-1]).name}"
+        if len(files) == 1:
+            with suppress(ShiftplugError), open_image(Path(files[0]).expanduser()) as image:
+                self.count = getattr(image, "n_frames", 1) if has_pages(image) else 1
+            self.summary = "1 image" if self.count == 1 else f"{self.count:,} frames"
 
     def frames(self, to: Preprocessing) -> Iterator[Frame]:
-        for number, file in enumerate(self.files, self.first):
-            yield Frame(Place(str(self.folder / file), number), partial(self._read, file, to))
-
-    def _read(self, file: str, to: Preprocessing) -> Pixels:
-        try:
-            with open_image((self.folder / file).expanduser()) as image:
-                return pixels_of(image, to, self._range_of)
-        except ShiftplugError as error:
-            if error.__cause__ is None:  # the range of its pixels is unknown, and so is that of every other
-                raise
-            raise UnreadableFrame(str(error)) from error
-
-    def _range_of(self, values: Values) -> Range:
-        """One range for all the images of a type, so that a dark one stays darker than the rest."""
-        if self.pixel_range is None and values.dtype.name not in self._ranges:
-            self._ranges[values.dtype.name] = usual_range(self._sample(values), self.name)
-        return self.pixel_range or self._ranges[values.dtype.name]
-
-    def _sample(self, first: Values) -> Iterator[Values]:
-        yield first
-        for file in self.files[:: max(len(self.files) // _RANGE_SAMPLE, 1)]:
-            try:
-                with open_image((self.folder / file).expanduser()) as image:
-                    values = deep_values(image)
-            except ShiftplugError:
-                continue
-            if values is not None and values.dtype == first.dtype:
-                yield values
+        for number, file in enumerate(self.files):
+            yield from frames_in_image(file, number, to, self.ranges)
 
 
 class Playlist:
@@ -68,6 +71,8 @@ class Playlist:
 
     def __init__(self, paths: Sequence[PathLike], pixel_range: Range | None = None) -> None:
         self.paths, self.pixel_range, self.skipped = paths, pixel_range, Counter[str]()
+        self._named_images: list[str] = []  # they share their ranges, as those of a folder do
+        self._named_ranges = self._ranges(short_list(map(str, paths)), self._named_images)
         self.parts = [part for path in paths for part in self._parts(str(path))]
         for reason in self.skipped.keys() - {*HARMLESS}:
             warnings.warn(f"skipped {self.skipped[reason]:,} {reason}", stacklevel=1)
@@ -77,17 +82,25 @@ class Playlist:
         """About how many frames there are, or 0 if a video does not tell."""
         return sum(part.count for part in self.parts) * all(part.count for part in self.parts)
 
-    def frames(self, to: Preprocessing) -> Iterator[Frame]:
-        for part in self.parts:
-            yield from part.frames(to)
+    @property
+    def images(self) -> list[str]:
+        return [file for part in self.parts if isinstance(part, ImageFiles) for file in part.files]
 
-    def fingerprint(self) -> str:
-        """Of the start of the first file. It tells a new recording under an old name, and lets a recording grow."""
-        part = self.parts[0]
-        first = part.path if isinstance(part, Video) else (part.folder / part.files[0]).expanduser()
-        with suppress(OSError), first.open("rb") as file:
-            return hashlib.sha256(file.read(2**16)).hexdigest()
-        return ""
+    @property
+    def videos(self) -> list[str]:
+        return [part.name for part in self.parts if isinstance(part, Video)]
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it has a video, or plays a folder's subfolders in turn, as those of classes or of cameras."""
+        return any(isinstance(part, Video) or len({*map(dirname, part.files)}) > 1 for part in self.parts)
+
+    def frames(self, to: Preprocessing) -> Iterator[Frame]:
+        """A later part's first frame is read now, so that pixels of an unknown range are refused before the work."""
+        for frame in chain.from_iterable(islice(part.frames(to), 1) for part in self.parts[1:]):
+            with suppress(UnreadableFrame):
+                frame.read()
+        return chain.from_iterable(part.frames(to) for part in self.parts)
 
     def summary(self) -> list[tuple[str, str]]:
         """Rows of a label and a text."""
@@ -95,6 +108,9 @@ class Playlist:
         rows += [("then", short_list(part.name for part in self.parts[8:]))] * (len(self.parts) > 8)
         skipped = "; ".join(f"{count:,} {reason}" for reason, count in (+self.skipped).most_common())
         return [*rows, ("skipped", skipped or "nothing")]
+
+    def _ranges(self, name: str, files: Sequence[str]) -> Ranges:
+        return Ranges(self.pixel_range, name, lambda: islice(_deep_values(files), RANGE_SAMPLE))
 
     def _parts(self, name: str) -> Sequence[ImageFiles | Video]:
         given = Path(name)
@@ -109,10 +125,11 @@ class Playlist:
         if ending(name) in ("npz", "npy", "parquet"):
             raise ShiftplugError(f"{name} holds arrays; give them from Python, or give a video or a folder of images")
         if ending(name) not in IMAGE_ENDINGS:
-            return [Video(path, name)]
+            return [Video(path, name, self.pixel_range)]
         if reason := why_unreadable(name):
             raise ShiftplugError(f"cannot read {name}, one of the {reason}")
-        return [ImageFiles(given.parent, [given.name], self.pixel_range)]
+        self._named_images.append(str(given))
+        return [ImageFiles(str(given), [str(given)], self._named_ranges)]
 
     def _in_folder(self, given: Path) -> Sequence[ImageFiles | Video]:
         folder, skipped = Folder(given.expanduser()), Counter[str]()
@@ -123,8 +140,9 @@ class Playlist:
             skipped["videos that lie among images: name them, to play them"] = len(videos)
         self.skipped += skipped
         if images:
-            return [ImageFiles(given, images, self.pixel_range)]
+            files = [str(given / name) for name in images]
+            return [ImageFiles(str(given), files, self._ranges(str(given), files))]
         if not videos:
             found = "; ".join(f"{count:,} {reason}" for reason, count in (+skipped).items())
             raise ShiftplugError(f"{given} has no images or videos" + (f", only {found}" if found else ""))
-        return [Video(folder.path / name, str(given / name)) for name in videos]
+        return [Video(folder.path / name, str(given / name), self.pixel_range) for name in videos]

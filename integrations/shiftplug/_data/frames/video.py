@@ -1,36 +1,47 @@
 """The frames of a video file, through PyAV."""
 
-from collections.abc import Iterator
+import heapq
+import math
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from PIL import Image
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.frames.frame import Frame, Pixels, Place, pixels_of, unreadable
+from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, pixels_of, unreadable
 from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.readers.deep_pixels import Range, Ranges, Values, as_eight_bits
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import Packet, VideoFrame, VideoStream
     from av.container import InputContainer
+    from av.stream import Stream
     from av.video.reformatter import VideoReformatter
 
 
-_MISSING_SECONDS = 1.0  # a file's stated length includes its sound, which may outlast the last frame a little
+_MISSING_SECONDS = 1.0  # a whole file may end this much before its stated length
+_SUSPECT_FRAMES = 32  # after a sign of damage, a gap among this many is a loss; decoders hold back up to 16
+# These demuxers pass over damaged bytes without an error. Each has its most bytes of headers for one packet.
+_HEADERS = {"matroska,webm": 64, "flv": 64, "mpegts": 1500}
+_HDR_TRANSFERS, _BT709 = (16, 18), 1  # PQ and HLG, as ITU-T H.273 numbers them
 
 
 class Video:
     """It is opened once to be checked, and again each time that it is played."""
 
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
+    def __init__(self, path: Path, name: str, pixel_range: Range | None = None) -> None:
+        self.path, self.name, self._ranges = path, name, Ranges(pixel_range, name, self._first_values)
         with self._opened() as (container, stream):
-            self.seconds = _stated_seconds(container, stream)
+            seconds = max(_stated_end(container, stream) - _seconds(stream.start_time, stream), 0)
             rate = float(stream.average_rate or stream.guessed_rate or 0)
-            self.count = stream.frames or round(self.seconds * rate)  # 0 if the file does not tell
-            length = [f"{self.seconds:,.1f} s", f"about {self.count:,} frames"] if self.seconds else []
+            self.count = stream.frames or round(seconds * rate)  # 0 if the file does not tell
+            length = [f"{seconds:,.1f} s", f"about {self.count:,} frames"] if seconds else []
             self.summary = ", ".join(
                 [f"{stream.codec_context.name} video", f"{stream.width} x {stream.height}", *length]
             )
@@ -63,52 +74,134 @@ class Video:
         with self._opened() as (container, stream):
             from av.video.reformatter import VideoReformatter
 
-            convert = partial(_pixels, VideoReformatter(), float(stream.sample_aspect_ratio or 1), to)
-            interval = 1 / float(stream.guessed_rate or 25)
-            start = None if stream.start_time is None else float(stream.start_time * (stream.time_base or 0))
-            number, seconds, end = -1, -interval, 0.0
-            for number, frame in enumerate(_decoded(container, stream)):
-                if isinstance(frame, str):
-                    yield unreadable(self.name, number, f"cannot read frame {number} of {self.name}: {frame}")
+            convert = partial(self._pixels, VideoReformatter(), float(stream.sample_aspect_ratio or 1), to)
+            decoder, interval = _Decoder(container, stream), 1 / float(stream.guessed_rate or 25)
+            number, seconds, start, gap = 0, -interval, stream.start_time, (0.0, 0.0)
+            for frame, lost in decoder.frames():
+                before, start = seconds, frame.pts if start is None else start
+                seconds = before + interval if frame.pts is None else _seconds(frame.pts - (start or 0), stream)
+                if decoder.suspect and gap[0] < seconds <= min(before, gap[1]):
+                    seconds = before  # the decoder held it back, and it has been counted as lost
                     continue
-                stamp: Any = frame.time  # a raw stream has none
-                start = stamp if start is None else start
-                seconds = seconds + interval if stamp is None else stamp - (start or 0)
-                end = seconds + max(interval, float(frame.duration * (frame.time_base or 0)))
+                if lost is None:
+                    mean = before / (number - 1) if number > 1 and before > 0 else interval
+                    steady = math.isclose(mean, interval, rel_tol=0.1)  # the stated rate is the more exact
+                    lost = round((seconds - before) / (interval if steady else mean)) - 1
+                if lost > 0:
+                    yield self._lost(number, lost)
+                    number, gap = number + lost, (gap[0] if before <= gap[1] else before, seconds)
                 yield Frame(Place(self.name, number, seconds), partial(convert, frame))
-            if end < self.seconds - _MISSING_SECONDS:
-                why = f"{self.name} ends at {end:,.1f} s of the {self.seconds:,.1f} s that it states; it may be cut"
-                yield unreadable(self.name, number + 1, why)
+                number += 1
+            offset, stated = _seconds(start, stream), _stated_end(container, stream)
+            if max(offset + seconds + interval, decoder.end) < stated - _MISSING_SECONDS:  # its sound may be longer
+                lengths = f"{seconds + interval:,.1f} s of the {stated - offset:,.1f} s"
+                why = f"{self.name} ends at {lengths} that it states; it may be cut"
+                yield unreadable(self.name, number, why, max(self.count - number, 1))
+            elif decoder.suspect and (lost := max(decoder.failed, len(decoder.unshown))):
+                yield self._lost(number, lost)
+
+    def _lost(self, first: int, count: int) -> Frame:
+        which = f"frame {first}" if count == 1 else f"frames {first} to {first + count - 1}"
+        return unreadable(self.name, first, f"cannot read {which} of {self.name}: it is damaged there", count)
+
+    def _first_values(self) -> Iterator[Values]:
+        with self._opened() as (container, stream):
+            for frame, _ in islice(_Decoder(container, stream).frames(), RANGE_SAMPLE):
+                yield frame.to_ndarray(format="rgb48le")
+
+    def _pixels(self, reformatter: "VideoReformatter", aspect: float, to: Preprocessing, frame: "VideoFrame") -> Pixels:
+        """As a player shows it: with square pixels, in standard dynamic range, and upright."""
+        convert = partial(reformatter.reformat, frame, width=round(frame.width * aspect), threads=1)
+        if frame.color_trc in _HDR_TRANSFERS:
+            convert = partial(convert, dst_color_trc=_BT709, dst_color_primaries=_BT709)
+        bits, given = frame.format.components[0].bits, self._ranges.given
+        if bits == 16 or (bits > 8 and given):  # 16 bits may hold fewer
+            values = convert(format="gray16le" if len(frame.format.components) == 1 else "rgb48le").to_ndarray()
+            black, white = (end * 65535 / (2**bits - 1) for end in self._ranges(values))
+            image = as_eight_bits(values, (black, white))
+        else:
+            image = Image.fromarray(convert(format="rgb24").to_ndarray())
+        return pixels_of(_upright(image, frame), to, self._ranges)
 
 
-def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float:
-    if stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
+class _Decoder:
+    """Decodes what it can, and tells a gap that damage left from a pause in a variable frame rate."""
+
+    def __init__(self, container: "InputContainer", stream: "VideoStream") -> None:
+        self.container, self.stream = container, stream
+        self.end = 0.0  # in seconds, of what has been read of any stream
+        self.unshown: list[int] = []  # a heap of the timestamps of packets that have given no frame yet
+        self.failed = 0  # packets, since the last frame
+        self.suspect = 0  # frames to come
+
+    def frames(self) -> Iterator[tuple["VideoFrame", int | None]]:
+        """Each good frame, and how many were lost just before it; or None, if only its timestamp can tell."""
+        from av import FFmpegError  # by name, since a generator may be closed as Python exits and clears the module
+
+        for packet in chain(self._packets(), [None]):  # None empties the decoder
+            try:
+                frames: Sequence[VideoFrame | None] = self.stream.decode(packet)
+            except FFmpegError:
+                frames = [None]
+            for frame in frames:
+                if frame is None or frame.is_corrupt:
+                    self.failed, self.suspect = self.failed + 1, _SUSPECT_FRAMES
+                else:
+                    yield frame, self.failed if frame.pts is None else self._lost_before(frame.pts)
+                    self.failed, self.suspect = 0, max(self.suspect - 1, 0)
+
+    def _lost_before(self, stamp: int) -> int | None:
+        passed = 0
+        while self.unshown and self.unshown[0] <= stamp:
+            passed += heapq.heappop(self.unshown) < stamp
+        if passed and self.container.format.name in _HEADERS:  # the decoder dropped them without an error
+            self.suspect = _SUSPECT_FRAMES
+        if not self.suspect:
+            return 0
+        return passed if "mp4" in self.container.format.name else None  # an MP4's index has every packet
+
+    def _packets(self) -> Iterator["Packet[Any]"]:
+        from av import FFmpegError
+
+        kind, position, sizes = self.container.format.name, None, list[int]()
+        header = _HEADERS.get(kind, sys.maxsize)
+        if kind == "mpegts" and len(self.container.streams) > 1:
+            header *= 12  # its sound comes out of turn, in bursts
+        try:
+            for packet in filter(lambda each: each.size, self.container.demux()):
+                self.end = max(self.end, _seconds((packet.pts or 0) + (packet.duration or 0), packet.stream))
+                if packet.stream_index == self.stream.index:
+                    unread = 0 if position is None or packet.pos is None else packet.pos - position - sum(sizes)
+                    if packet.is_corrupt or abs(unread) > header * len(sizes) + sum(sizes) / 32:
+                        self.suspect = _SUSPECT_FRAMES
+                    if packet.pts is not None and not packet.is_discard:
+                        heapq.heappush(self.unshown, packet.pts)
+                    position, sizes = packet.pos, []
+                    yield packet
+                sizes.append(packet.size + sum(each.data_size for each in packet.iter_sidedata()))
+        except FFmpegError:  # a demuxer cannot go on
+            self.suspect = _SUSPECT_FRAMES
+            heapq.heappush(self.unshown, sys.maxsize)  # so at least one frame is lost
+
+
+def _seconds(stamp: int | None, stream: "Stream") -> float:
+    return float((stamp or 0) * (stream.time_base or 0))
+
+
+def _stated_end(container: "InputContainer", stream: "VideoStream") -> float:
+    """In seconds, or 0. Matroska states only the whole file's, from the time 0."""
+    if stream.duration:
+        return _seconds((stream.start_time or 0) + stream.duration, stream)
     return (container.duration or 0) / 1e6
 
 
-def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame | str"]:
-    """Each frame, or what is wrong with it. A decoder goes on after a bad packet, but a demuxer cannot."""
-    from av import FFmpegError  # by name, since a generator may be closed as Python exits and clears the module
+def _upright(image: Image.Image, frame: "VideoFrame") -> Image.Image:
+    """Apply the display matrix: any mirror, and then the turn."""
+    from av.sidedata.sidedata import SideDataContainer, Type  # `frame.side_data` would tie the frame into a cycle
 
-    def of(packet: Any) -> list["VideoFrame | str"]:
-        try:
-            return ["it is damaged" if frame.is_corrupt else frame for frame in stream.decode(packet)]
-        except FFmpegError as error:
-            return [f"it is damaged ({error.strerror})"]
-
-    try:
-        for packet in container.demux(stream):
-            yield from of(packet)
-    except FFmpegError as error:
-        yield from of(None)
-        yield f"the rest of the file is damaged ({error.strerror})"
-
-
-def _pixels(reformatter: "VideoReformatter", aspect: float, to: Preprocessing, frame: "VideoFrame") -> Pixels:
-    """As a player shows it: with square pixels, and upright."""
-    rgb = reformatter.reformat(frame, width=round(frame.width * aspect), format="rgb24", threads=1)
-    image = Image.fromarray(rgb.to_ndarray())
-    if frame.rotation:
-        image = image.rotate(frame.rotation, expand=True)
-    return pixels_of(image, to)
+    if (matrix := SideDataContainer(frame).get(Type.DISPLAYMATRIX)) is None:
+        return image
+    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+    if a * d < b * c:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image.rotate(frame.rotation, expand=True)

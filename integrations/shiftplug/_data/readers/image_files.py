@@ -2,15 +2,17 @@
 
 import functools
 import io
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
@@ -22,6 +24,9 @@ from shiftplug._data.spellings import USUAL_IMAGES, ending
 _WAYS_TO_READ = dict.fromkeys(("heic", "heif", "hif"), 'pip install "shiftplug[heic]" reads them') | {
     "avif": "Pillow 11.3 or later reads them"
 }
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, IndexError, struct.error)
+_WITH_PAGES = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # the further images of a JPEG or a HEIC are previews and maps
+_PREVIEW_OR_MASK = 0b101  # in a TIFF page's NewSubfileType
 
 
 @functools.cache
@@ -51,8 +56,25 @@ def open_image(file: Path | bytes, name: str | None = None) -> Iterator[Image.Im
         raise
     except UnidentifiedImageError as error:
         raise ShiftplugError(f"cannot read the image {name or file!s}: it is damaged, or of an unknown kind") from error
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except (*_DECODING_ERRORS, Image.DecompressionBombError) as error:
         raise ShiftplugError(f"cannot read the image {name or file!s}: {one_line(error)}") from error
+
+
+def pages(image: Image.Image) -> Iterator[Image.Image]:
+    """`image` at each frame of its animation, or at each of its pages."""
+    for page in ImageSequence.Iterator(image):
+        is_preview = getattr(page, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK
+        if not (is_preview or (page.info.get("default_image") and page.tell() == 0)):
+            yield page
+
+
+def has_pages(image: Image.Image) -> bool:
+    """Whether a file that was just opened holds several frames."""
+    if image.format not in _WITH_PAGES or not getattr(image, "is_animated", False):
+        return False
+    several = len(list(islice(pages(image), 2))) == 2
+    image.seek(0)
+    return several
 
 
 def is_grey(image: Image.Image) -> bool:
@@ -74,16 +96,16 @@ def _on_background(image: Image.Image) -> Image.Image:
     return shown
 
 
-def _own_range(values: Values) -> Range:
-    return usual_range([values], "the image", strict=False)
-
-
-def as_bytes(image: Image.Image, to: Preprocessing, range_of: Callable[[Values], Range] = _own_range) -> Tensor:
+def as_bytes(image: Image.Image, to: Preprocessing, range_of: Callable[[Values], Range] = usual_range) -> Tensor:
     """A PIL image of any mode, turned upright, as CHW bytes. `range_of` gives black and white for deep pixels."""
     mode = "L" if to.channels == 1 or (to.channels is None and is_grey(image)) else "RGB"
     values = deep_values(image)
-    image = ImageOps.exif_transpose(image) if values is None else as_eight_bits(values, range_of(values))
-    image = (_on_background(image) if image.has_transparency_data else image).convert(mode)
+    if values is not None:
+        image = as_eight_bits(values, range_of(values))
+    elif image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # each step would copy a large image
+        image = ImageOps.exif_transpose(image)
+    image = _on_background(image) if image.has_transparency_data else image
+    image = image if image.mode == mode else image.convert(mode)
     return torch.from_numpy(np.atleast_3d(np.array(to.resize(image)))).permute(2, 0, 1)
 
 

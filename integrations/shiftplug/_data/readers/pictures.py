@@ -12,11 +12,12 @@ from natsort import natsort_keygen
 from PIL import Image
 from torch import Tensor
 
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.labels import Labels
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Values, deep_values, usual_range
-from shiftplug._data.readers.image_files import as_bytes, is_grey, open_image, upright_size
+from shiftplug._data.readers.deep_pixels import Range, Ranges, Values, deep_values
+from shiftplug._data.readers.image_files import as_bytes, has_pages, is_grey, open_image, upright_size
 
 
 class PictureSet(ImageSet):
@@ -26,10 +27,9 @@ class PictureSet(ImageSet):
 
     def __init__(self, labels: Labels, source: str, pixel_range: Range | None) -> None:
         super().__init__(labels.values, labels.classes, source, labels.numbers)
-        self.pixel_range = pixel_range
         # These two are found when first needed, and all copies share them.
         self._shapes: list[tuple[int, Counter[tuple[int, int]]]] = []
-        self._ranges: dict[str, Range] = {}
+        self._range_of = Ranges(pixel_range, source, self._deep_values)
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
         raise NotImplementedError
@@ -44,6 +44,7 @@ class PictureSet(ImageSet):
     def check(self, rows: Tensor) -> None:
         for row in rows.tolist():
             with self.open(row) as image:
+                self._require_one_frame(image)
                 image.draft(None, (1, 1))  # a JPEG is read to its end, but decoded at an eighth of its size
                 if (values := deep_values(image)) is not None:
                     self._range_of(values)
@@ -62,22 +63,19 @@ class PictureSet(ImageSet):
 
     def _decoded(self, row: int, to: Preprocessing) -> Tensor:
         with self.open(row) as image:
+            self._require_one_frame(image)
             return as_bytes(image, to, self._range_of)
 
-    def _range_of(self, values: Values) -> Range:
-        """One range for all the images of a type, so that a dark one stays darker than the rest."""
-        if self.pixel_range is not None:
-            return self.pixel_range
-        if (kind := values.dtype.name) not in self._ranges:
-            self._ranges[kind] = usual_range(self._deep_images(kind), self.origin["source"])
-        return self._ranges[kind]
+    def _require_one_frame(self, image: Image.Image) -> None:
+        name = getattr(getattr(image, "fp", None), "name", f"an image of {self.origin['source']}")
+        if has_pages(image):
+            raise ShiftplugError(f"{name} has several frames or pages, and one label; save each as an image of its own")
 
-    def _deep_images(self, kind: str) -> Iterator[Values]:
+    def _deep_values(self) -> Iterator[Values | None]:
         for row in range(len(self)):
             with self.open(row) as image:
                 values = deep_values(image)
-            if values is not None and values.dtype.name == kind:
-                yield values
+            yield values
 
     def _channels_and_sizes(self) -> tuple[int, Counter[tuple[int, int]]]:
         """One channel if every image is grey, or else three; and how many images have each height and width."""

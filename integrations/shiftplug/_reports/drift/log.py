@@ -26,7 +26,7 @@ _WORDED_ERRORS = 3.0  # between different scenes, a measure is worded if it move
 
 @dataclass
 class Example:
-    """One frame as the model was given it. Pictures are `data:` addresses."""
+    """One frame as the model was given it. Pictures are `data:` addresses, or empty if none were asked for."""
 
     place: Place
     answers: Answers | DenseAnswers
@@ -79,6 +79,7 @@ class Part:
 
 @dataclass
 class DriftLog:
+    pictures: bool = False  # whether it keeps some frames, small
     frames: int = 0
     left_out: int = 0  # frames that were answered before the log began
     shifts: int = 0
@@ -110,12 +111,14 @@ class DriftLog:
         self.has_prompt |= prompted is not None
         self.parts = self.parts or [Part(0, places[0], places[0])]
         cuts, self.thumbnail = find_cuts(images, self.thumbnail)
-        for row, (place, measures, answer) in enumerate(zip(places, measure(images).tolist(), answers, strict=True)):
+        measured = [measure(image[None])[0].tolist() for image in images]  # a large batch at once takes much memory
+        for row, (place, measures, answer) in enumerate(zip(places, measured, answers, strict=True)):
             counted, example = bool(method_shifts) and row == len(images) - 1, None
             if self.frames % MIN_FRAMES == 0:
                 same = prompted is None or bool((prompted[row].cpu() - images[row]).abs().max() < 1 / 255)
-                after = None if same or prompted is None else _picture(prompted[row])
-                example = Example(place, answer, _picture(images[row]), after, summary)
+                draw = _picture if self.pictures else lambda _: ""
+                after = None if same or prompted is None else draw(prompted[row])
+                example = Example(place, answer, draw(images[row]), after, summary)
             self.several_files |= place.file != self.parts[0].first.file
             self.timeline.add(place, [*measures, answer.changed, seconds["method"] / len(images)], counted)
             self.pending.append(_Sample(place, measures, cuts[row], answer, counted, example))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._core.text import printable
 from shiftplug._data.frames.frame import Place
@@ -36,6 +37,11 @@ class _Lane:
     name: str
     scale: str
     points: str
+
+
+def check_page_name(path: PathLike) -> None:
+    if PurePath(path).suffix.lower() not in (".html", ".htm"):
+        raise ShiftplugError(f"the report is a web page; end {path} in .html")
 
 
 def write_page(log: DriftLog, subject: Subject, path: PathLike) -> None:

@@ -28,7 +28,7 @@ Rows = NDArray[np.float64]
 
 def find_cuts(images: Tensor, last: Sequence[float]) -> tuple[list[bool], list[float]]:
     """Whether each image shows something else than the one before, and the thumbnail to give as `last` next time."""
-    small = F.adaptive_avg_pool2d(images.float().mean(1), 8)
+    small = F.adaptive_avg_pool2d(images.float().mean(1).cpu(), 8)  # MPS needs sides that 8 divides
     small = (small - _ROW_MEANS * small.mean(2, keepdim=True)).flatten(1)
     thumbnails = F.normalize(F.pad(small - small.mean(1, keepdim=True), (0, 1), value=_FLAT))
     earlier = thumbnails.roll(1, 0)

@@ -103,7 +103,7 @@ _BODY = """
 {% for frame, label in ticks %}<span class="tick" style="left: {{ frame | percent }}">{{ label }}</span>{% endfor %}
 </div>
 <p class="soft">Along the bottom: {{ "minutes and seconds" if ":" in ticks[0][1] else "frames from the start" }}.
-Frames are measured and shown as the model gets them, after resizing. Brightness runs from black, 0, to white, 1.
+Frames are measured as the model gets them, after resizing. Brightness runs from black, 0, to white, 1.
 Contrast is relative to brightness; noise and sharpness are relative to contrast.</p>
 
 <h2>What changed</h2>
@@ -161,16 +161,18 @@ It changed {{ "{:.0%}".format(part.evidence.changed / part.frames) }} of the ans
 {% set alone = example.answers.source_words if dense else example.answers.source_label | class %}
 {% set adapted = example.answers.words if dense else example.answers.label | class %}
 <div class="pictures">
-<figure><img src="{{ example.plain | safe }}" alt="A frame as it came">
+<figure>{% if log.pictures and example.plain %}
+<img src="{{ example.plain | safe }}" alt="A frame as it came">{% endif %}
 <figcaption>Input, at {{ example.place | place }}
 <br>Model alone: <b>{{ alone }}</b>
-{% if subject.adapts and not example.prompted %}
+{% if subject.adapts and example.prompted is none %}
 <br>Adapted: <b>{{ adapted }}</b>
 {% if log.has_prompt %}<br>No prompt changed it.{% endif %}
 {% endif %}
 </figcaption></figure>
-{% if example.prompted %}
-<figure><img src="{{ example.prompted | safe }}" alt="The same frame after the prompt">
+{% if example.prompted is not none %}
+<figure>{% if log.pictures and example.prompted %}
+<img src="{{ example.prompted | safe }}" alt="The same frame after the prompt">{% endif %}
 <figcaption>After the prompt<br>Adapted: <b>{{ adapted }}</b></figcaption></figure>
 {% endif %}
 </div>
