@@ -27,7 +27,8 @@ def main() -> None:
     columns = iter(figure.subplots(2, SHOWN * len(CORRUPTIONS)).T)
     for name, data in shiftplug.load_domains(args.photos, corrupt=list(CORRUPTIONS), severity=4).items():
         rows = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:IMAGES]
-        images, labels = data.for_model(model.preprocessing).batch(rows), data.labels[rows]
+        images = data.for_model(model.preprocessing).batch(rows)
+        labels = torch.tensor([model.class_ids.index(data.classes[label]) for label in data.labels[rows]])
         method = shiftplug.adapt("vdp-plus", model, steps=0)
         with torch.no_grad():
             before, after = model(images).argmax(1), method(images).argmax(1)

@@ -78,6 +78,12 @@ def test_parquet_files_and_datasets_are_matched_by_name():
     assert report(model, domains).errors == dict.fromkeys(domains, 0)
 
 
+def test_labels_that_a_target_transform_has_moved_are_not_moved_again():
+    class_folders("d")
+    model = with_names(nearest_colour(3, [1, 2, 0]), ["cow", "ant", "bee"])
+    assert report(model, {"d": ImageFolder("d", target_transform=[1, 2, 0].__getitem__)}).mean_error == 0
+
+
 def test_names_that_differ_are_refused_and_a_class_map_or_a_list_decides():
     class_folders("d", ["cats", "dog"])
     model = with_names(nearest_colour(2, [1, 0]), ["dog", "cat"])

@@ -99,8 +99,11 @@ class _UserDataset(ImageSet):
             dtypes.add(image.dtype)
             numbers.append(label.tolist() if isinstance(label, Tensor) else label)
         names = hugging_face.label_names(dataset) or getattr(dataset, "classes", None)
-        if as_names(numbers) is None and names is not None and len(names) <= as_labels(numbers, source).max():
-            names = None  # a target transform has renumbered them
+        if as_names(numbers) is None and names is not None:
+            read = as_labels(numbers, source)
+            listed = getattr(dataset, "targets", read) if getattr(dataset, "target_transform", None) else read
+            if len(names) <= read.max() or not np.array_equal(listed, read):
+                names = None  # a target transform has renumbered them
         labels = read_labels(numbers, names, source)
         super().__init__(labels.values, labels.classes, source, labels.numbers)
         self.findings = Findings("a Dataset")

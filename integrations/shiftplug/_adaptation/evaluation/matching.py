@@ -44,6 +44,15 @@ class ScoredOutputs:
         return torch.full_like(logits, -torch.inf).scatter_reduce_(1, labels, logits[:, among], "amax")
 
 
+def model_classes(model: object, answer: Any) -> ModelClasses:
+    """`answer` is the model's to any images, with a score for each class."""
+    names, ids = getattr(model, "classes", None) or (), getattr(model, "class_ids", None) or ()
+    count = answer.shape[1] if isinstance(answer, Tensor) else len(names) or None
+    if len(names) != count:  # such as one name for a single logit
+        names = ids = ()
+    return ModelClasses(count, names, ids, getattr(model, "reduces_labels", False))
+
+
 def match_labels(
     domains: Sequence[StreamDomain], model: ModelClasses, predict: Predict, class_map: MappingLike | None, keep: object
 ) -> tuple[list[StreamDomain], Tensor]:

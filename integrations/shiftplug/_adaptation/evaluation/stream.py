@@ -11,7 +11,13 @@ from torch import Tensor
 
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
 from shiftplug._adaptation.evaluation.class_subset import ClassSubset, KeepClasses, check_keep_classes, choose_classes
-from shiftplug._adaptation.evaluation.matching import ScoredOutputs, match_labels, match_targets, scored_outputs
+from shiftplug._adaptation.evaluation.matching import (
+    ScoredOutputs,
+    match_labels,
+    match_targets,
+    model_classes,
+    scored_outputs,
+)
 from shiftplug._adaptation.evaluation.metrics.choice import SCORINGS, require_packages, require_targets
 from shiftplug._adaptation.evaluation.metrics.scoring import Scoring
 from shiftplug._adaptation.evaluation.orders.drift import transitions
@@ -24,7 +30,6 @@ from shiftplug._core.limits import check_memory
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress
 from shiftplug._data.annotations import MappingLike
-from shiftplug._data.class_matching import ModelClasses
 from shiftplug._data.datasets import Data, as_image_set
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.batches import BatchShapeError
@@ -153,7 +158,7 @@ def open_stream(
     def predict(images: Tensor) -> Any:
         return try_method(method, {opened[0].name: images})
 
-    scored, outputs, known = None, 0, _classes_of(model, answer)
+    scored, outputs, known = None, 0, model_classes(model, answer)
     if task == CLASSIFICATION:
         with seeded(0):
             opened, merged = match_labels(opened, known, predict, class_map, keep_classes)
@@ -264,14 +269,6 @@ def _check_dense_settings(task: Task, protocol: str, views: int, keep_classes: o
             raise ShiftplugError(f"{name} {by_class}; class_map chooses the outputs that may win")
     if task == DETECTION and views > 1:
         raise ShiftplugError("views must be 1 for a detector, since the boxes of two views cannot be averaged")
-
-
-def _classes_of(model: Classifier | None, answer: Any) -> ModelClasses:
-    names, ids = (None, None) if model is None else (model.classes, model.class_ids)
-    count = answer.shape[1] if isinstance(answer, Tensor) else len(names or ()) or None
-    if len(names or ()) != count:  # such as one name for a single logit
-        names = ids = None
-    return ModelClasses(count, names or (), ids or (), model is not None and model.reduces_labels)
 
 
 def try_method(method: Method, samples: Mapping[str, Tensor]) -> Any:
