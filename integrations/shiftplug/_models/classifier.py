@@ -37,6 +37,7 @@ from shiftplug._models.deployed.opaque import (
 )
 from shiftplug._models.deployed.sealed import SealedNetwork
 from shiftplug._models.features import features_and_logits
+from shiftplug._models.inner_resize import InnerResize
 from shiftplug._models.outputs import OutputForm, says_multi_label
 from shiftplug._models.passes import counted_pass
 from shiftplug._models.tasks.choice import recognise, task_named, task_of_answer
@@ -196,7 +197,9 @@ class Classifier(nn.Module):
 
     def _read(self, images: Tensor) -> Any:
         output = self.network(images)
-        return (self.task or recognise(output, images)).read(output, images, self.network)
+        answer = (self.task or recognise(output, images)).read(output, images, self.network)
+        resize = vars(self.network).get("inner_resize")
+        return resize.without_padding(answer, images) if isinstance(resize, InnerResize) else answer
 
     def _answer(self, images: Tensor) -> Any:
         try:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shiftplug._models.deployed.sessions import SharedSession, sessions_of
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """What `torch.compile(model)` was given."""
@@ -18,6 +20,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def uncompiled_copy(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
     """A deep copy that runs eagerly. `copies` are those that are already made, by `id`."""
+    copies |= {id(each): SharedSession(each) for layer in model.modules() for each in sessions_of(layer)}
     own = copy.deepcopy(unwrapped(model), copies)
     for layer in list(own.modules()):
         if isinstance(layer, torch.jit.ScriptModule):

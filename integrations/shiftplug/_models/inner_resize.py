@@ -1,4 +1,4 @@
-"""Resizing inside a model, so that a prompt works on the camera's own pixels and its gradient reaches them."""
+"""Resizing and padding inside a model, so that a prompt and its gradient work on the camera's own pixels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,29 +8,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shiftplug._models.tasks.warp import Warp
+
 Sides = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a frame lies in the network's input. Around it is padding."""
+
+    sides: Sides
+    canvas: Sides
+    corner: Sides = (0, 0)  # top and left
 
 
 @dataclass(frozen=True)
 class InnerResize:
     """A forward pre-hook, and no wrapper, so the network's weights keep their names."""
 
-    sides_for: Callable[[Sides], Sides]  # from a frame's height and width to those that the network gets
+    place: Callable[[Sides], Placement]  # from a frame's height and width
     interpolation: str = "bilinear"
+    fill: tuple[float, ...] = (0.0,)  # of the padding, once normalised
 
     def __call__(self, network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
         images = inputs[0]
         own = int(images.shape[2]), int(images.shape[3])
-        if (sides := self.sides_for(own)) == own:
-            return inputs
-        smooth = self.interpolation == "bicubic" or sides[0] < own[0] or sides[1] < own[1]  # as Pillow resizes
-        exact = images.to(torch.promote_types(images.dtype, torch.float32))
-        return F.interpolate(exact, sides, mode=self.interpolation, antialias=smooth).to(images.dtype), *inputs[1:]
+        placed = self.place(own)
+        (height, width), (top, left) = placed.sides, placed.corner
+        if placed.sides != own:
+            smooth = self.interpolation == "bicubic" or height < own[0] or width < own[1]  # as Pillow resizes
+            exact = images.to(torch.promote_types(images.dtype, torch.float32))
+            images = F.interpolate(exact, placed.sides, mode=self.interpolation, antialias=smooth).to(images.dtype)
+        if placed.sides != placed.canvas:
+            fill = images.new_tensor(self.fill).view(-1, 1, 1)
+            bottom, right = placed.canvas[0] - top - height, placed.canvas[1] - left - width
+            images = fill + F.pad(images - fill, (left, right, top, bottom))
+        return images, *inputs[1:]
+
+    def without_padding(self, answer: Any, images: Tensor) -> Any:
+        """The map or the boxes of the frame alone, from an `answer` that was read as if there were no padding."""
+        own = int(images.shape[2]), int(images.shape[3])
+        placed = self.place(own)
+        if placed.sides == placed.canvas:
+            return answer
+        spans = zip(placed.corner, placed.sides, placed.canvas, strict=True)
+        (top, height), (left, width) = ((start / whole, side / whole) for start, side, whole in spans)  # as shares
+        if isinstance(answer, Tensor):
+            view = Warp(torch.tensor([[width, 0, 2 * left + width - 1], [0, height, 2 * top + height - 1]]))
+            return view(answer)
+        shift, scale = answer[0]["boxes"].new_tensor([[left * own[1], top * own[0]] * 2, [width, height] * 2])
+        return [found | {"boxes": (found["boxes"] - shift) / scale} for found in answer]
 
 
 @dataclass(frozen=True)
 class ShorterSide:
     side: int
 
-    def __call__(self, sides: Sides) -> Sides:
-        return self.side * sides[0] // min(sides), self.side * sides[1] // min(sides)
+    def __call__(self, sides: Sides) -> Placement:
+        resized = self.side * sides[0] // min(sides), self.side * sides[1] // min(sides)
+        return Placement(resized, resized)

@@ -10,8 +10,11 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.deployed import kinds
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.deployed.sealed import SealedLayer, SealedNetwork
+from shiftplug._models.deployed.sessions import sessions_of
 
 FORWARD_ONLY = "source, or a method that needs only forward passes"
+
+_SESSION = "run by ONNX Runtime"
 
 
 def _opaque_parts(network: nn.Module, *, whole: bool = True) -> Iterator[tuple[nn.Module, str]]:
@@ -25,6 +28,8 @@ def _opaque_parts(network: nn.Module, *, whole: bool = True) -> Iterator[tuple[n
         yield network, "an exported program"
     elif kinds.is_quantised_layer(network):
         yield network, "quantised"
+    elif sessions_of(network):
+        yield network, _SESSION
     else:
         for child in network.children():
             yield from _opaque_parts(child, whole=False)
@@ -45,7 +50,7 @@ def require_layers(network: nn.Module, method: str, instead: str) -> None:
 
 def require_gradients(network: nn.Module, method: str, instead: str) -> None:
     for part, name in _opaque_parts(network):
-        if name == "quantised" or not getattr(part, "passes_gradients", True):
+        if name in ("quantised", _SESSION) or not getattr(part, "passes_gradients", True):
             raise ShiftplugError(
                 f"{method} needs gradients, and there are none: this model is {name}; "
                 f"choose {instead}, or load the float PyTorch model"

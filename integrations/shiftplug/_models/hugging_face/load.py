@@ -62,6 +62,7 @@ def _dense_model(
     vars(network)["reduces_labels"] = reduces_labels(processor)
     if resize is not None and not has_size:
         network.register_forward_pre_hook(resize)
+        vars(network)["inner_resize"] = resize
     if bgr:
         network.register_forward_pre_hook(_to_bgr)
     return network.float(), preprocessing, dense.names_by_id(network.config.id2label)

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from shiftplug._data.preprocessing import HF_CROP_MODES, Preprocessing
-from shiftplug._models.inner_resize import InnerResize, Sides
+from shiftplug._models.inner_resize import InnerResize, Placement, Sides
 
 _MOST_SIZES = 4096  # that are remembered
 _LARGEST_DIFFERENCE = 1 / 255  # on average; Pillow and torchvision round differently
@@ -23,10 +23,11 @@ def _process(processor: Any, image: Image.Image, mode: str) -> Tensor:
 
 def _normalisation(processor: Any, mode: str) -> tuple[Tensor, Tensor, bool]:
     """The mean and the std, in the order of the channels that it gives, and whether that order is BGR."""
+    placed = _Placements(processor, mode)((64, 64))
+    row, column = (start + side // 2 for start, side in zip(placed.corner, placed.sides, strict=True))
 
     def process_colour(colour: str) -> Tensor:
-        pixels = _process(processor, Image.new("RGB", (64, 64), colour), mode).double()
-        return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
+        return _process(processor, Image.new("RGB", (64, 64), colour), mode).double()[:, row, column]
 
     black = process_colour("black")
     std = 1 / (process_colour("white") - black)
@@ -61,33 +62,39 @@ def measure_processor(processor: Any, channels: int) -> tuple[Preprocessing, boo
 
 
 def measure_dense_processor(processor: Any, channels: int) -> tuple[Preprocessing, bool, InnerResize | None]:
-    """The same for a segmenter or a detector, but nothing is cropped or padded.
+    """The same for a segmenter or a detector, but nothing is cropped.
 
-    If the processor gives one size, whole frames are squashed to it. Otherwise the model is to resize them itself.
+    If the processor fills one size, whole frames are squashed to it. Otherwise the model resizes and pads them itself.
     """
     mode = "L" if channels == 1 else "RGB"
     mean, std, bgr = _normalisation(processor, mode)
     mean, std = (mean.flip(0), std.flip(0)) if bgr else (mean, std)
     plain = Preprocessing(channels=len(mean), mean=_rounded(mean), std=_rounded(std))
-    sides_for = _ProcessorSides(processor, mode)
+    place = _Placements(processor, mode)
     interpolation = "bicubic" if _interpolation(processor) == "bicubic" else "bilinear"
-    if (size := sides_for((301, 418))) != sides_for((418, 301)):
-        return plain, bgr, InnerResize(sides_for, interpolation)
-    return replace(plain, size=size, crop_mode="hf-squash", interpolation=interpolation), bgr, None
+    wide = place((301, 418))
+    if wide.sides == wide.canvas and wide == place((418, 301)):
+        return replace(plain, size=wide.sides, crop_mode="hf-squash", interpolation=interpolation), bgr, None
+    white = _process(processor, Image.new(mode, (418, 301), "white"), mode)
+    fill = white[:, -1, -1].flip(0) if bgr else white[:, -1, -1]
+    return plain, bgr, InnerResize(place, interpolation, tuple(fill.tolist()) if wide.sides != wide.canvas else (0.0,))
 
 
 @dataclass(frozen=True)
-class _ProcessorSides:
-    """Asks the processor once for each size of frame, since each kind rounds in its own way."""
+class _Placements:
+    """Asks the processor once for each size of frame, since each kind rounds and pads in its own way."""
 
     processor: Any
     mode: str
-    known: dict[Sides, Sides] = field(default_factory=dict)
+    known: dict[Sides, Placement] = field(default_factory=dict)
 
-    def __call__(self, sides: Sides) -> Sides:
+    def __call__(self, sides: Sides) -> Placement:
         if (found := self.known.get(sides)) is None:
-            height, width = _process(self.processor, Image.new(self.mode, sides[::-1]), self.mode).shape[1:]
-            found = height, width
+            frames = (Image.new(self.mode, sides[::-1], colour) for colour in ("black", "white"))
+            black, white = (_process(self.processor, frame, self.mode)[0] for frame in frames)
+            shown = (white - black).abs() > (white - black).abs().max() / 2
+            rows, columns = (shown.any(other).nonzero()[:, 0].tolist() for other in (1, 0))
+            found = Placement((len(rows), len(columns)), (len(shown), len(shown[0])), (rows[0], columns[0]))
             if len(self.known) < _MOST_SIZES:
                 self.known[sides] = found
         return found
