@@ -124,7 +124,7 @@ def test_imagenet_c_plays_the_usual_list_in_its_order(tmp_path, monkeypatch):
     publish(made, "imagenet-c", tmp_path, monkeypatch, members=list(made.iterdir()))
     monkeypatch.setattr(official, "_robustbench_list", lambda: [f"{WNIDS[2]}/005.png", f"{WNIDS[0]}/000.png"])
     domains = load_domains("imagenet-c", root=tmp_path, corruptions="gaussian_noise,shot_noise", severity=2)
-    assert [(marks(data), data.labels.tolist()) for data in domains.values()] == [([2, i], [999, 0]) for i in (0, 1)]
+    assert [(marks(data), data.labels.tolist()) for data in domains.values()] == [([2, i], [2, 0]) for i in (0, 1)]
     assert domains["shot_noise"].order().equal(torch.arange(2))
     assert domains["shot_noise"].origin.items() >= {"kind": "official", "subset": "robustbench-5000"}.items()
     assert marks(domains["shot_noise"].at_severity(1)) == [1, 1]

@@ -129,6 +129,11 @@ class _CifarC(NpySet, CorruptedSet):
         changed.start, changed.origin = (severity - 1) * len(changed), self.origin | {"severity": severity}
         return changed
 
+    def relabelled(self, table: Tensor, classes: list[str]) -> Self:
+        changed = super().relabelled(table, classes)
+        changed._labels = table[self._labels.long()].int()
+        return changed
+
 
 class _ImageNetC(ClassFolderSet, CorruptedSet):
     """`<corruption>/<severity>/<wnid>/`. Every corruption has the same files, so they are listed once."""

@@ -1,6 +1,5 @@
 """Turns an image processor into a `Preprocessing`, by trying it: each kind reads its settings in its own way."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.preprocessing import HF_CROP_MODES, Preprocessing
 from shiftplug._models.inner_resize import InnerResize, Placement, Sides
 
 _MOST_SIZES = 4096  # that are remembered
-_LARGEST_DIFFERENCE = 1 / 255  # on average; Pillow and torchvision round differently
+_LARGEST_DIFFERENCE = 3 / 255  # on average, in a smooth picture; another interpolation stays under it
 
 
 def _process(processor: Any, image: Image.Image, mode: str) -> Tensor:
@@ -40,23 +40,25 @@ def measure_processor(processor: Any, channels: int) -> tuple[Preprocessing, boo
     mode = "L" if channels == 1 else "RGB"
     mean, std, bgr = _normalisation(processor, mode)
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(301, 418, 3), dtype=np.uint8)).convert(mode)
-    wanted = _process(processor, noise, mode).double() * std.view(-1, 1, 1) + mean.view(-1, 1, 1)
-    if bgr:
-        wanted, mean, std = wanted.flip(0), mean.flip(0), std.flip(0)
 
-    def difference(candidate: Preprocessing) -> float:
-        pixels = torch.from_numpy(np.atleast_3d(np.array(candidate.resize(noise)))).permute(2, 0, 1)
+    def processed(image: Image.Image) -> Tensor:
+        pixels = _process(processor, image, mode).double() * std.view(-1, 1, 1) + mean.view(-1, 1, 1)
+        return pixels.flip(0) if bgr else pixels
+
+    def difference(candidate: Preprocessing, image: Image.Image, wanted: Tensor) -> float:
+        pixels = torch.from_numpy(np.atleast_3d(np.array(candidate.resize(image)))).permute(2, 0, 1)
         return float((pixels / 255 - wanted).abs().mean())
 
-    plain = Preprocessing(channels=len(mean), mean=_rounded(mean), std=_rounded(std))
+    wanted, plain = processed(noise), _plain(mean, std, bgr)
     if wanted.shape[1:] == noise.size[::-1]:  # it resizes nothing
         return plain, bgr
-    best = min(_candidates(processor, replace(plain, size=(wanted.shape[1], wanted.shape[2]))), key=difference)
-    if difference(best) > _LARGEST_DIFFERENCE:
-        warnings.warn(
-            f"{type(processor).__name__} resizes images in a way that is not known here, so the model gets slightly "
-            "other pixels; for the same ones, resize the images yourself",
-            stacklevel=1,
+    candidates = _candidates(processor, replace(plain, size=(wanted.shape[1], wanted.shape[2])))
+    best = min(candidates, key=lambda candidate: difference(candidate, noise, wanted))
+    smooth = noise.crop((0, 0, 12, 9)).resize(noise.size, Image.Resampling.BICUBIC)
+    if difference(best, smooth, processed(smooth)) > _LARGEST_DIFFERENCE:
+        raise ShiftplugError(
+            f"{type(processor).__name__} crops or pads images in a way that is not known here; write a function that "
+            "returns the model behind those steps, and give that as FILE.py:FACTORY"
         )
     return best, bgr
 
@@ -68,9 +70,7 @@ def measure_dense_processor(processor: Any, channels: int) -> tuple[Preprocessin
     """
     mode = "L" if channels == 1 else "RGB"
     mean, std, bgr = _normalisation(processor, mode)
-    mean, std = (mean.flip(0), std.flip(0)) if bgr else (mean, std)
-    plain = Preprocessing(channels=len(mean), mean=_rounded(mean), std=_rounded(std))
-    place = _Placements(processor, mode)
+    plain, place = _plain(mean, std, bgr), _Placements(processor, mode)
     interpolation = "bicubic" if _interpolation(processor) == "bicubic" else "bilinear"
     wide = place((301, 418))
     if wide.sides == wide.canvas and wide == place((418, 301)):
@@ -110,8 +110,11 @@ def _interpolation(processor: Any) -> str:
     return (Image.Resampling(resample).name if isinstance(resample, int) else resample.name).lower()
 
 
-def _rounded(values: Tensor) -> tuple[float, ...]:
-    return tuple(float(f"{value + 0.0:.6g}") for value in values.tolist())
+def _plain(mean: Tensor, std: Tensor, bgr: bool) -> Preprocessing:
+    def rounded(values: Tensor) -> tuple[float, ...]:
+        return tuple(float(f"{value + 0.0:.6g}") for value in (values.flip(0) if bgr else values).tolist())
+
+    return Preprocessing(channels=len(mean), mean=rounded(mean), std=rounded(std))
 
 
 def _candidates(processor: Any, base: Preprocessing) -> Iterator[Preprocessing]:

@@ -19,13 +19,13 @@ class MaskScoring(Scoring):
 
     def prediction(self, answer: Tensor, played_size: Sequence[int], target: Tensor) -> Tensor:
         outputs = self.class_map.outputs
-        assert outputs is not None
         return torch.tensor(list(outputs.values()))[winners(answer, target.shape, list(outputs)).cpu()]
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         from torchmetrics.functional.classification import multiclass_confusion_matrix
 
-        count = len(self.class_map.names)
+        first, count = min(self.class_map.names), len(self.class_map.names)  # the first is 1 where 0 is unlabelled
+        prediction, target = prediction - first, (target - first).clamp(min=IGNORED)
         matrix = multiclass_confusion_matrix(
             prediction[None], target[None], count, ignore_index=IGNORED, validate_args=False
         )
