@@ -87,6 +87,7 @@ nav:
   - Reference:
       - reference/models.md
       - reference/inputs.md
+      - reference/classes.md
       - reference/commands.md
       - reference/python.md
       - reference/hosts.md
@@ -94,7 +95,6 @@ nav:
       - reference/api.md
       - reference/formats.md
   - The project:
-      - project/upgrading.md
       - project/hardware.md
       - project/architecture.md
       - project/development.md

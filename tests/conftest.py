@@ -15,7 +15,7 @@ from hypothesis import settings
 from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import main
 from shiftplug.toolkit import seeded
-from support import Net, toy_data
+from support import Net, toy_data, toy_test
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # a core each, for the commands that a test starts too
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -64,6 +64,13 @@ def npz(tmp_path):
     images, labels = toy_data()
     np.savez(tmp_path / "toy.npz", images=images.numpy(), labels=labels.numpy(), classes=["ant", "bee", "cat"])
     return tmp_path / "toy.npz"
+
+
+@pytest.fixture
+def other_npz(tmp_path):
+    """`other.npz`, beside `toy.npz`: images to test on."""
+    images, labels = toy_test()
+    np.savez(tmp_path / "other.npz", images=images.numpy(), labels=labels.numpy(), classes=["ant", "bee", "cat"])
 
 
 @pytest.fixture

@@ -79,6 +79,11 @@ def toy_data(per_class=6, shape=(3, 8, 8), classes=3):
     return (patterns[labels] + torch.randint(56, (len(labels), *shape), generator=generator)).byte(), labels
 
 
+def toy_test(per_class=3, shape=(3, 8, 8), classes=3):
+    """Like `toy_data`, but other images than it gives for up to 50 a class."""
+    return tuple(each[50 * classes :] for each in toy_data(50 + per_class, shape, classes))
+
+
 def scenes(count, channels=3, side=16, seed=0):
     """Smooth, like photographs: soft blobs under faint stripes, whose slant is the class, one of six."""
     generator = torch.Generator().manual_seed(seed)

@@ -113,7 +113,9 @@ def deploy(
     folder = free_path(folder / "camera", _is_demo_film)
     files = [folder / "predictions.csv", folder / "drift.html"]
     method = adapt("shiftplug:vdp-plus", model, seed=seed).to(device)
-    job = PredictionJob(method, film(test, seed), files[0], report=files[1], name=_DIGITS, overwrite=True)
+    job = PredictionJob(
+        method, film(test, seed), files[0], report=files[1], report_pictures=True, name=_DIGITS, overwrite=True
+    )
     with bar("Predicting") as progress:
         outcome = job.run(lambda done, _: progress(done, _FILMED_DIGITS * _FRAMES_A_DIGIT))
     if outcome.signal is not None:
