@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from annotated import coco, masked, masks_of, photo, right_masks, save
+from annotated import coco, masked, masks_of, photo, right_masks
 from shiftplug import load_domains
 from shiftplug._adaptation.corruptions.formulas import corrupt
 from shiftplug._adaptation.corruptions.severities import CORRUPTIONS
@@ -18,7 +18,7 @@ def frames(domain, rows=range(3)):
     return [domain.read(torch.tensor([row]))[0] for row in rows]
 
 
-def test_each_frame_is_corrupted_at_its_own_size_by_its_own_generator(cache):
+def test_each_frame_is_corrupted_at_its_own_size_by_its_own_generator():
     coco("d/instances.json", "d/images", SIZES)
     for name, domain in load_domains("d", corrupt="all", severity=3, seed=4).items():
         expected = []
@@ -31,20 +31,16 @@ def test_each_frame_is_corrupted_at_its_own_size_by_its_own_generator(cache):
         domain.cache(torch.tensor([2, 1]))
         torch.testing.assert_close(frames(domain), expected)
         assert domain[2][1]["boxes"].tolist() == [[0, 0, 5, 6]]
-    assert len(list(cache.rglob("*.npy"))) == len(CORRUPTIONS)
 
 
-def test_the_cache_is_read_until_a_frame_changes(cache):
+def test_frames_that_were_kept_are_not_made_again(monkeypatch):
     coco("d/instances.json", "d/images", SIZES)
-    rows = torch.arange(3)
-    load_domains("d", corrupt="fog")["fog"].cache(rows)
-    (file,) = cache.rglob("*.npy")
-    np.save(file, np.full_like(np.load(file), 7))
-    again = load_domains("d", corrupt="fog")["fog"]
-    assert again.cached(rows)
-    assert [(frame.shape[1:], frame.unique().tolist()) for frame in frames(again)] == [(size, [7]) for size in SIZES]
-    save("d/images/1.png", photo(9, SIZES[1]))
-    assert not load_domains("d", corrupt="fog")["fog"].cached(rows)
+    rows, domain = torch.arange(3), load_domains("d", corrupt="fog")["fog"]
+    domain.cache(rows)
+    kept, again = frames(domain), domain.at_severity(5)
+    monkeypatch.setattr("shiftplug._adaptation.corruptions.formulas.corrupt", None)
+    assert (again.cached(rows), domain.at_severity(4).cached(rows)) == (True, False)
+    torch.testing.assert_close(frames(again), kept)
 
 
 @pytest.mark.parametrize("size", [(8, 12), (96, 128)])

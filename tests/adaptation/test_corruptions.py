@@ -3,6 +3,7 @@
 import colorsys
 import math
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -121,19 +122,25 @@ def test_small_images_are_corrupted_before_they_are_enlarged():
     assert_same(seen(domains, size=80), enlarged)
 
 
-def test_the_cache_is_used_mended_and_never_stale(cache, monkeypatch):
+def test_methods_share_the_images_which_are_never_stale_and_leave_no_file(cache, monkeypatch):
     images, labels = toy_data()
-    first = seen(load_domains((images, labels), corrupt="fog"))
-    (file,) = (cache / "regenerated").iterdir()
+    first = seen(domains := load_domains((images, labels), corrupt="fog"))
     with monkeypatch.context() as patch:
         patch.setattr(
             "shiftplug._adaptation.corruptions.formulas.corrupt", lambda image, *_: np.zeros(image.shape, np.uint8)
         )
-        assert_same(seen(load_domains((images, labels), corrupt="fog")), first)
-    file.write_bytes(file.read_bytes()[:500])
-    assert_same(seen(load_domains((images, labels), corrupt="fog")), first)
+        assert_same(seen(domains), first)
+    assert not list(cache.iterdir())
+    assert_same(seen(pickle.loads(pickle.dumps(domains))), first)
     images[-1] = 9
     assert not seen(load_domains((images, labels), corrupt="fog"))[-1].equal(first[-1])
+
+
+def test_a_cache_folder_that_cannot_be_written_is_refused(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("SHIFTPLUG_CACHE", str(cache / "file"))
+    with pytest.raises(ShiftplugError, match="SHIFTPLUG_CACHE names another folder"):
+        seen(load_domains(toy_data(), corrupt="fog"))
 
 
 def test_a_report_says_regenerated():
@@ -156,13 +163,12 @@ def test_bad_choices_are_refused(keywords, cause):
         load_domains(toy_data(), **keywords)
 
 
-def test_without_the_extra_frost_is_drawn_and_the_report_says_so(monkeypatch, cache):
+def test_without_the_extra_frost_is_drawn_and_the_report_says_so(monkeypatch):
     for module in ("frost", "formulas"):
         monkeypatch.setattr(f"shiftplug._adaptation.corruptions.{module}.has_photographs", lambda: False)
     with pytest.warns(UserWarning, match=r"shiftplug\[frost\]"):
         domains = load_domains(toy_data(), corrupt="frost,fog")
     assert "with drawn frost" in " ".join(str(evaluate(shiftplug.adapt("source", Net()), domains)).split())
-    assert sorted(file.name.partition("-5")[0] for file in (cache / "regenerated").iterdir()) == ["drawn-frost", "fog"]
 
 
 @pytest.mark.parametrize("number", range(1, frost.PICTURES + 1))

@@ -100,7 +100,7 @@ def test_a_sweep_gives_a_row_for_each_value_and_every_format(run, npz):
     assert status == 0
     table = rows(Path("r.csv").read_text())
     assert [(row["method"], row["seeds"]) for row in table] == [
-        (label, "2") for label in ("source", "tent lr=0.1", "tent lr=1.0", "vdp")
+        (label, "2") for label in ("source", "tent lr=0.1", "tent lr=1.0", "vdp lr=0.5")
     ]
     assert all("tent lr=1.0" in text for text in (out, Path("r.md").read_text(), Path("r.tex").read_text()))
     for name in ("r.png", "p.png"):

@@ -4,14 +4,16 @@ import json
 import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any
 
 from shiftplug._core.paths import short_path
 from shiftplug._core.provenance import DataOrigin
+from shiftplug._reports.labels import as_settings, method_identity, method_label, told_apart, varying
 from shiftplug._reports.records import ReportFields, all_alike
-from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, marks, with_versus_source
+from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, marks, model_identity, with_versus_source
 
 _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
 _UNSAID = (
@@ -22,7 +24,7 @@ _UNSAID = (
     ("shuffle", None),
     ("shuffle_domains", None),
 )  # and a row's label these
-_PER_RUN = ("sha256", "seed", "severity")  # of a domain's origin
+_PER_RUN = ("sha256", "set_sha256", "seed", "severity", "source")  # of a domain's origin
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,12 @@ def legend_of(report: ReportFields, shown: Iterable[str]) -> str:
 
 
 def compare(reports: Iterable[ReportFields]) -> list[Comparison]:
-    return [_comparison(group) for group in _grouped(with_versus_source(reports), _subject)]
+    subjects = _grouped(with_versus_source(reports), _subject)
+    groups = [group for subject in subjects for group in _on_the_same_images(subject)]
+    tables = list(map(_comparison, groups))
+    captions = told_apart([table.caption for table in tables], [_subject(group[0]) for group in groups])
+    captions = told_apart(captions, [{"images": _origins(group[0])} for group in groups])
+    return [replace(table, caption=caption) for table, caption in zip(tables, captions, strict=True)]
 
 
 def _grouped(reports: Iterable[ReportFields], key: Callable[[ReportFields], Any]) -> list[list[ReportFields]]:
@@ -82,14 +89,33 @@ def _origins(report: ReportFields) -> list[DataOrigin]:
     return list(report.provenance.get("data", {}).values())
 
 
-def _subject(report: ReportFields) -> Any:
-    model = {
-        key: value for key, value in report.provenance.get("model", {}).items() if key not in ("checkpoint", "weights")
-    }
-    data = [{key: value for key, value in origin.items() if key not in _PER_RUN} for origin in _origins(report)]
+def _subject(report: ReportFields) -> dict[str, Any]:
+    """What the runs of one table share."""
     protocol = report.provenance.get("protocol", {})
     scoring = protocol.get("score_on", "all"), protocol.get("class_map"), list(report.metrics)
-    return model, data, list(report.errors), scoring
+    data = [list(report.errors), *map(_set_identity, _origins(report))]
+    return model_identity(report) | {"data": data, "scoring": scoring}
+
+
+def _set_identity(origin: DataOrigin) -> Any:
+    """An older record has only a path to be known by. The severities of a stored set have images of their own."""
+    has_severities = "severity" in origin and origin.get("kind") != "regenerated"
+    known_by = [PureWindowsPath(origin["source"]).name, None if has_severities else origin.get("set_sha256")]
+    rest = {key: value for key, value in origin.items() if key not in _PER_RUN}
+    return known_by if "set_sha256" in origin else origin["source"], rest
+
+
+def _on_the_same_images(reports: list[ReportFields]) -> list[list[ReportFields]]:
+    """One group, unless a severity has two sets, or a stream was played twice and its images were not the same."""
+    for stream, name in ((_severity, "set_sha256"), (lambda each: (_conditions(each), _stream_seeds(each)), "sha256")):
+        images = partial(_of_each_domain, name=name)
+        if any(len(_grouped(same, images)) > 1 for same in _grouped(reports, stream)):
+            return [part for group in _grouped(reports, images) for part in _on_the_same_images(group)]
+    return [reports]
+
+
+def _of_each_domain(report: ReportFields, name: str) -> list[object]:
+    return [origin.get(name) for origin in _origins(report)]
 
 
 def _scored_on(report: ReportFields) -> str | None:
@@ -103,20 +129,19 @@ def _scored_on(report: ReportFields) -> str | None:
     return f"scored on all {count} outputs, with {present} classes present"
 
 
-def _options(report: ReportFields) -> dict[str, Any]:
-    return report.provenance.get("options", {})
+def _severity(report: ReportFields) -> str | None:
+    return "/".join(dict.fromkeys(str(each["severity"]) for each in _origins(report) if "severity" in each)) or None
 
 
 def _conditions(report: ReportFields) -> dict[str, Any]:
     protocol = report.provenance.get("protocol", {})
-    severities = dict.fromkeys(str(origin["severity"]) for origin in _origins(report) if "severity" in origin)
     kept = protocol.get("keep_classes")
     return {
         "protocol": protocol.get("name"),
         "concentration": protocol.get("concentration"),
         "shuffle": protocol.get("shuffle"),
         "shuffle_domains": "domain_order" in protocol or None,
-        "severity": "/".join(severities) or None,
+        "severity": _severity(report),
         **{name: protocol.get(name, _USUAL.get(name)) for name in ("rounds", "batch_size", "limit", "views")},
         "keep_classes": f"[{','.join(kept)}]" if isinstance(kept, list) else kept,
         "earlier_batches": protocol.get("earlier_batches") or 0,
@@ -124,9 +149,13 @@ def _conditions(report: ReportFields) -> dict[str, Any]:
     }
 
 
+def _stream_seeds(report: ReportFields) -> Any:
+    return report.provenance.get("protocol", {}).get("seed"), _of_each_domain(report, "seed")
+
+
 def _run(report: ReportFields) -> Any:
     """Tells the runs of a row apart, so that one that is given twice does not pass for two seeds."""
-    return report.provenance.get("seed"), report.provenance.get("protocol", {}).get("seed"), _origins(report)
+    return report.provenance.get("seed"), _stream_seeds(report)
 
 
 def _played(report: ReportFields) -> Any:
@@ -155,53 +184,41 @@ def _gain(group: Sequence[ReportFields], sources: Sequence[ReportFields]) -> flo
     return _mean([source for source in alike if _run(source)[1] in seeds] or alike) - _mean(group)
 
 
-def _varying(records: Sequence[Mapping[str, Any]]) -> list[str]:
-    names = dict.fromkeys(name for record in records for name in record)
-    return [name for name in names if any(record.get(name) != records[0].get(name) for record in records)]
-
-
-def _as_settings(record: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    values = {name: record.get(name) for name in names}
-    return [
-        f"{name}={str(value).lower() if isinstance(value, bool | None) else short_path(str(value))}"
-        for name, value in values.items()
-    ]
-
-
 def _comparison(reports: Sequence[ReportFields]) -> Comparison:
-    groups = _grouped(reports, lambda report: (report.method, _options(report), _conditions(report)))
+    groups = _grouped(reports, lambda each: (each.method, method_identity(each.provenance), _conditions(each)))
     groups = [[same[-1] for same in _grouped(group, _run)] for group in groups]
     sources = [report for group in groups for report in group if is_source(report)]
-    varying = _varying([_conditions(report) for report in reports])
+    differing = varying([_conditions(report) for report in reports])
 
-    rows = []
-    for group in groups:
-        first = group[0]
-        options = _varying([_options(report) for report in reports if report.method == first.method])
-        own = [name for name in varying if (name, _conditions(first)[name]) not in _UNSAID]
-        label = " ".join(
-            [first.method, *_as_settings(_options(first), options), *_as_settings(_conditions(first), own)]
-        )
-        rows.append(Row(label, group, _gain(group, sources), marks(group)))
+    firsts, labels = [group[0] for group in groups], []
+    for first in firsts:
+        conditions, namesakes = _conditions(first), [each.provenance for each in firsts if each.method == first.method]
+        said = [name for name in conditions if name in (*differing, "earlier_batches")]
+        own = as_settings(conditions, (name for name in said if (name, conditions[name]) not in _UNSAID))
+        labels.append(" ".join([method_label(first.method, first.provenance, namesakes), *own]))
+    labels = told_apart(labels, [method_identity(first.provenance) for first in firsts])
+    rows = [Row(label, group, _gain(group, sources), marks(group)) for label, group in zip(labels, groups, strict=True)]
 
     first = reports[0]
     shared = {name: value for name, value in _conditions(first).items() if value not in (None, _USUAL.get(name))}
     parts = [
         subject_of(first),
-        " ".join(_as_settings(shared, (name for name in shared if name not in (*varying, "hardware")))),
-        None if "hardware" in varying else re.sub(r", \d+ threads?$", "", shared.get("hardware", "")),
+        " ".join(
+            as_settings(shared, (name for name in shared if name not in (*differing, "hardware", "earlier_batches")))
+        ),
+        None if "hardware" in differing else re.sub(r", \d+ threads?$", "", shared.get("hardware", "")),
     ]
-    return Comparison("; ".join(filter(None, parts)), _is_regenerated(first), list(first.errors), rows)
+    return Comparison("; ".join(filter(None, parts)), is_regenerated(first), list(first.errors), rows)
 
 
-def _is_regenerated(report: ReportFields) -> bool:
+def is_regenerated(report: ReportFields) -> bool:
     return any(origin.get("kind") == "regenerated" for origin in _origins(report))
 
 
 def subject_of(report: ReportFields) -> str:
     """The model and the data, as a caption begins."""
     model = short_path(report.provenance.get("model", {}).get("spec") or "")
-    return "; ".join(filter(None, [model, _data(_origins(report), _is_regenerated(report)), _scored_on(report)]))
+    return "; ".join(filter(None, [model, _data(_origins(report), is_regenerated(report)), _scored_on(report)]))
 
 
 def _mean(reports: Sequence[ReportFields]) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shiftplug._reports.columns import MEASURES, Column, Figure, column_of
-from shiftplug._reports.comparison import legend_of, subject_of, title_of
+from shiftplug._reports.comparison import is_regenerated, legend_of, subject_of, title_of
 from shiftplug._reports.grids import Grid
 from shiftplug._reports.records import ReportFields
 from shiftplug._reports.versus_source import compared, is_source, marks
@@ -80,7 +80,7 @@ def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
     measures = [column(name, lead, figure, format) for name, figure, format in MEASURES]
     seeds = len(source[lead])
     caption = [
-        subject_of(first),
+        subject_of(next((runs[0] for runs in source.values() if is_regenerated(runs[0])), first)),
         *(f"{name}: {text}" for name, text in streams.items()),
         "one seed" if seeds == 1 else f"mean and deviation of {seeds} seeds",
         f"the columns after harm rank are of the {lead} stream",

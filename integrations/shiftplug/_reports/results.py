@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shiftplug._core.errors import ShiftplugError, check_version, describe_error
+from shiftplug._core.fingerprints import key_digest
+from shiftplug._core.paths import without_paths
 from shiftplug._core.records import json_safe
 from shiftplug._reports.records import DENSE_FIELDS, GAIN_FIELDS, OWN_TRAINING, ReportFields, ScoreFields
 from shiftplug._reports.score_groups import score_grid
@@ -118,6 +120,7 @@ class Score(ScoreFields):
 
 def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
     """A results file. Each section is a list, under the name of the command that makes its items."""
+    sections = {name: list(map(_without_paths, items)) for name, items in sections.items()}
     version = 2 if any("backbone" in item["provenance"] for item in sections.get("score", ())) else 1
     if "evaluate" in sections:
         sections["evaluate"] = [
@@ -133,6 +136,17 @@ def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
         if any("gain" in item or item["protocol"].keys() & OWN_TRAINING for item in sections["score"]):
             version = 4
     return json.dumps({"format": FORMAT, "version": version, **json_safe(sections)}, indent=2) + "\n"
+
+
+def _without_paths(item: Mapping[str, Any]) -> dict[str, Any]:
+    """Released results know their data only by its path, so a hash of that takes its place."""
+    shared = {**item} | without_paths(
+        {key: item[key] for key in ("provenance", "arch", "file", "sheet") if key in item}
+    )
+    for name, origin in item["provenance"].get("data", {}).items() if "errors" in item else ():
+        if (own := shared["provenance"]["data"][name])["source"] != origin["source"]:
+            own.setdefault("set_sha256", key_digest(origin["source"]))
+    return shared
 
 
 def _results_in(file: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class RunCache:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or cache_folder() / "unfinished"
+        self._is_private = folder is None
         self._files: set[Path] = set()
 
     def is_empty(self) -> bool:
@@ -33,7 +34,9 @@ class RunCache:
     def keep(self, key: object, result: Report | Score) -> None:
         section = "evaluate" if isinstance(result, Report) else "score"
         try:
-            write_atomically(self._file(key), results_json(**{section: [asdict(result)]}).encode())
+            write_atomically(
+                self._file(key), results_json(**{section: [asdict(result)]}).encode(), private=self._is_private
+            )
         except ShiftplugError as error:
             warnings.warn(f"finished runs would be repeated after a stop: {error}", stacklevel=1)
 

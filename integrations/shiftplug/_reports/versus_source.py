@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import Any, TypeVar
 
 from shiftplug._reports.records import ReportFields
@@ -29,11 +30,20 @@ def is_source(report: ReportFields) -> bool:
     return report.provenance.get("method") == "source"
 
 
+def model_identity(report: ReportFields) -> dict[str, Any]:
+    """Equal for runs of one model, wherever its files lay."""
+    model = report.provenance.get("model", {})
+    return {
+        "model": PureWindowsPath(model.get("spec", "")).name,
+        "weights": model.get("sha256"),
+        "preprocessing": model.get("preprocessing"),
+        "code": report.provenance.get("hashes", {}).get("model code"),
+    }
+
+
 def stream_key(report: ReportFields) -> str:
     """Equal for runs of one model on the same images in the same order, which the data's hashes cover."""
-    model = {
-        key: value for key, value in report.provenance.get("model", {}).items() if key not in ("checkpoint", "weights")
-    }
+    model = model_identity(report)
     protocol = report.provenance.get("protocol", {})
     scoring = protocol.get("views", 1), protocol.get("score_on", "all"), protocol.get("class_map")
     return json.dumps([model, report.provenance.get("data"), list(report.errors), scoring], sort_keys=True)

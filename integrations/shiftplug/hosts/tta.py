@@ -88,6 +88,11 @@ class _Hosted(nn.Module):
         self, entry: Entry, node: str, given: Mapping[str, Any], folder: Path, cfg: Any, model: nn.Module, **_: Any
     ) -> None:
         super().__init__()
+        if cfg.MIXED_PRECISION or cfg.TEST.WINDOW_LENGTH > 1:
+            raise ShiftplugError(
+                f"{entry.full_name} has neither the host's mixed precision nor its window of earlier images; "
+                "add MIXED_PRECISION False TEST.WINDOW_LENGTH 1 to the host's arguments"
+            )
         defaults, by_upper_case = _defaults(entry), {key.upper(): key for key in list_options(entry.options)}
         options = {by_upper_case[key]: value for key, value in cfg[node].items() if value != defaults[key]} | dict(
             given
@@ -96,8 +101,6 @@ class _Hosted(nn.Module):
             self.method = shiftplug.adapt(entry.full_name, model, seed=cfg.RNG_SEED or 0, **options)
         self.cfg, self.updates = cfg, 0
         _log.info("%s has the options %s", entry.full_name, self.method.provenance["options"])
-        if cfg.MIXED_PRECISION or cfg.TEST.WINDOW_LENGTH > 1:
-            _log.warning("%s takes no notice of MIXED_PRECISION or TEST.WINDOW_LENGTH", entry.full_name)
 
     def forward(self, images: Tensor | list[Tensor]) -> Tensor:
         if self.cfg.MODEL.EPISODIC:

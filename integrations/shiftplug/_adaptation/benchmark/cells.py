@@ -14,6 +14,7 @@ from shiftplug._adaptation.evaluation.predictions import has_predictions
 from shiftplug._adaptation.evaluation.stream import Stream
 from shiftplug._adaptation.evaluation.sweep import MethodConfig, Sweep
 from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.paths import without_folders
 from shiftplug._core.processes import ProcessGroup
 from shiftplug._core.records import json_safe
 from shiftplug._core.runtime import ProgressBar, no_progress
@@ -99,7 +100,8 @@ class Cells:
             return
         read = [self.sweep.data(stream)["data"].values() for stream in self.sweep.streams]
         plan = {
-            "methods, options, streams or seeds": [[str(cell), cell.config.options] for cell in self.cells],
+            "methods, options, streams or seeds": [[str(cell), cell.stream.record()] for cell in self.cells],
+            "code, or files that options name": list(self.sweep.hashes.values()),
             "weights": describe_model(self.sweep.model)["sha256"],
             "images": [[origin["sha256"] for origin in origins] for origins in read],
         }
@@ -119,8 +121,12 @@ class Cells:
 
     def failures(self) -> dict[str, str]:
         """The first of each method that has any."""
-        failed = (item for item in sorted(self.outcomes.items(), reverse=True) if isinstance(item[1], str))
-        return {self.cells[number].label: f"{self.cells[number]}: {reason}" for number, reason in failed}
+        failed = (
+            (number, each) for number, each in sorted(self.outcomes.items(), reverse=True) if isinstance(each, str)
+        )
+        return {
+            self.cells[number].label: f"{self.cells[number]}: {without_folders(reason)}" for number, reason in failed
+        }
 
     def reports(self) -> dict[str, dict[str, list[Report]]]:
         """By method and stream, a report for each seed that finished."""

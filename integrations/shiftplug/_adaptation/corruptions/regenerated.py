@@ -1,15 +1,16 @@
-"""A clean set under one corruption, made on demand and cached on disk."""
+"""A clean set under one corruption, made on demand and kept on disk for as long as the set is in use."""
 
 import copy
 import hashlib
-import math
+import os
+import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
@@ -22,10 +23,36 @@ from shiftplug._core.files import cache_folder
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.image_set import ImageSet, stacked
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.npy import memory_map, write_bytes_npy
 
-RECIPE = 1  # raise it whenever a corruption's output changes: it is part of each cached file's name
+RECIPE = 1  # raise it whenever a corruption's output changes: results record it
 _CHUNK = 16  # images in memory at once; but frames with masks or boxes, which may differ in size, come one by one
+
+
+class _Store:
+    """Bytes in a file that has no name, so that only this process can read them, and they go when it ends."""
+
+    def __init__(self) -> None:
+        self.starts: dict[Hashable, int] = {}
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()  # a set that is pickled, as for a DataLoader's worker, leaves them behind
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        cache_folder().mkdir(parents=True, exist_ok=True)  # the system's temporary folder may be in memory
+        file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 - it is closed with this object
+        weakref.finalize(self, file.close)
+        return file
+
+    def add(self, key: Hashable, chunks: Iterable[Tensor]) -> None:
+        start = self._file.seek(0, os.SEEK_END)
+        self._file.writelines(chunk.numpy().tobytes() for chunk in chunks)
+        self._file.flush()
+        self.starts[key] = start
+
+    def mapped(self, start: int, shape: Sequence[int]) -> np.ndarray[Any, Any]:
+        """Drop it after each use: the pages of a lasting map would count as memory."""
+        return np.memmap(self._file, np.uint8, "r", start, tuple(shape))
 
 
 class Regenerated(CorruptedSet):
@@ -42,8 +69,8 @@ class Regenerated(CorruptedSet):
         self._chunk = _CHUNK if clean.annotations is None else 1
         self._digests: dict[tuple[Preprocessing, bytes], str] = {}  # of clean images; all copies share it
         self._shapes: dict[tuple[Preprocessing, int], torch.Size] = {}  # of each chunk that was digested, by its row
-        self._cached: tuple[Path, Tensor] | None = None  # a file, and its rows in rising order
-        self._starts: list[int] = []  # of each frame in that file
+        self._store = _Store()  # all copies share it
+        self._cached: tuple[Tensor, list[int]] | None = None  # rows in rising order, and where they start in the store
 
     def with_corruption(self, corruption: str, severity: int) -> Self:
         changed = copy.copy(self)
@@ -102,58 +129,43 @@ class Regenerated(CorruptedSet):
             self._digests[key] = digest.hexdigest()
         return self._digests[key]
 
-    def _file(self, rows: Tensor) -> tuple[Path, tuple[int, ...]]:
-        kind = "drawn-frost" if "frost" in self.origin else self.corruption
-        name = f"{kind}-{self.severity}-seed{self.seed}-recipe{RECIPE}-{self._digest(rows)[:32]}.npy"
-        path = cache_folder() / "regenerated" / name
-        if self.annotations is None:
-            return path, (len(rows), *self.clean.read(rows[:1]).shape[1:])
-        return path, (sum(map(math.prod, self._frame_shapes(rows))),)  # frames lie end to end
-
-    def _frame_shapes(self, rows: Tensor) -> list[torch.Size]:
-        """Of rows that have been digested."""
-        return [self._shapes[self.clean.preprocessing, row] for row in rows.tolist()]
-
-    def _use(self, path: Path, rows: Tensor) -> None:
-        self._cached = path, rows
-        if self.annotations is not None:
-            self._starts = [0, *accumulate(map(math.prod, self._frame_shapes(rows)))]
-
     def cached(self, rows: Tensor) -> bool:
-        """Whether `rows` are in the cache. If so, they are read from there from now on."""
+        """Whether `rows` are in the store. If so, they are read from there from now on."""
         rows, self._cached = rows.unique(), None
-        path, shape = self._file(rows)
-        with suppress(ShiftplugError):  # absent or damaged
-            if memory_map(path).shape == shape:
-                self._use(path, rows)
+        if (start := self._store.starts.get(self._key(rows))) is not None:
+            sizes = [] if self.annotations is None else [self._shape(row).numel() for row in rows.tolist()]
+            self._cached = rows, list(accumulate(sizes, initial=start))  # only frames differ in size
         return self._cached is not None
 
     def cache(self, rows: Tensor) -> None:
-        """Regenerate `rows` into the cache."""
-        rows = rows.unique()
-        path, shape = self._file(rows)
+        """Regenerate `rows` into the store, so that every method does not do so again."""
         try:
-            write_bytes_npy(path, shape, self._made(rows))
-        except ShiftplugError as error:
-            raise ShiftplugError(f"{error}; SHIFTPLUG_CACHE names another folder for regenerated images") from error
-        self._use(path, rows)
+            self._store.add(self._key(rows.unique()), self._made(rows.unique()))
+        except OSError as error:
+            cause = f"cannot keep regenerated images in {cache_folder()}: {error.strerror}"
+            raise ShiftplugError(f"{cause}; SHIFTPLUG_CACHE names another folder") from error
+        self.cached(rows)
+
+    def _key(self, rows: Tensor) -> Hashable:
+        return self.corruption, self.severity, self._digest(rows)
+
+    def _shape(self, row: int) -> torch.Size:
+        return self._shapes[self.clean.preprocessing, row]
 
     def read(self, rows: Tensor) -> Tensor:
         if self.annotations is not None:
-            return stacked([self.resized(self._frame(row))[0] for row in rows.split(1)], self.origin["source"])
-        if self._cached is None or not torch.isin(rows, self._cached[1]).all():
-            return self.resized(torch.cat(list(self._made(rows))))
-        path, held = self._cached
-        return self.resized(torch.from_numpy(memory_map(path)[torch.searchsorted(held, rows).numpy()]))
+            return stacked([self.resized(self._stored(row))[0] for row in rows.split(1)], self.origin["source"])
+        return self.resized(self._stored(rows))
 
-    def _frame(self, row: Tensor) -> Tensor:
-        """As a batch of one."""
-        if self._cached is None or row not in self._cached[1]:
-            return next(self._made(row))
-        path, held = self._cached
-        place = int(torch.searchsorted(held, row))
-        pixels = np.array(memory_map(path)[self._starts[place] : self._starts[place + 1]])
-        return torch.from_numpy(pixels).view(1, *self._frame_shapes(row)[0])
+    def _stored(self, rows: Tensor) -> Tensor:
+        """Of one row, if the images have masks or boxes."""
+        if self._cached is None or not torch.isin(rows, self._cached[0]).all():
+            return torch.cat(list(self._made(rows)))
+        held, starts = self._cached
+        places = torch.searchsorted(held, rows)
+        if self.annotations is not None:
+            return torch.tensor(self._store.mapped(starts[int(places)], (1, *self._shape(int(rows)))))
+        return torch.from_numpy(self._store.mapped(starts[0], (len(held), *self._shape(int(held[0]))))[places.numpy()])
 
     def _made(self, rows: Tensor) -> Iterator[Tensor]:
         from shiftplug._adaptation.corruptions.formulas import corrupt  # SciPy is slow to import

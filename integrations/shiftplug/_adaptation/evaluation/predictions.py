@@ -2,6 +2,7 @@
 
 import io
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,17 @@ def check_predictions(stream: Stream, path: PathLike) -> None:
     check_writable(path, 4 * stream.images * stream.classes)
 
 
+def saved_provenance(path: Path) -> dict[str, Any]:
+    """Of the run whose predictions `path` holds; empty if it holds anything else."""
+    with suppress(Exception), np.load(path.expanduser()) as saved:  # NumPy has several, by what is wrong with a file
+        return dict(json.loads(str(saved["provenance"])))
+    return {}
+
+
 def has_predictions(report: Report, folder: Path) -> bool:
     """Whether the run saved its predictions, and they are still in `folder`."""
-    return (folder / report.provenance.get("predictions", "")).is_file()
+    name = report.provenance.get("predictions", "")
+    return saved_provenance(folder / name) | {"predictions": name} == report.provenance
 
 
 def save_predictions(path: PathLike, stream: Stream, logits: Tensor, provenance: dict[str, Any]) -> None:

@@ -3,18 +3,25 @@
 from torch import Tensor, nn
 
 from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
+from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
+from shiftplug._models.classifier import Classifier
 
 
 def hashes_of(method: nn.Module) -> dict[str, str]:
     """Take them before the run: an edit during it does not reach the code that is running."""
     record = getattr(method, "provenance", {})
-    name = f"{record.get('owner', '').partition(' ')[0]}:{record.get('method')}"
-    entries = [entry for entry in registry().entries if (entry.kind, entry.full_name) == ("method", name)]
+    full_name = f"{record.get('owner', '').partition(' ')[0]}:{record.get('method')}"
+    entries = [entry for entry in registry().entries if (entry.kind, entry.full_name) == ("method", full_name)]
+    declared = list_options(entries[0].options) if entries else {}
+    options = record.get("options", {}).items()
+    texts = {name: value for name, value in options if name not in declared or declared[name].takes_text}
     hashes = {
         "code": code_fingerprint(type(method), *entries),
-        "model code": code_fingerprint(record.get("model", {}).get("spec", "")),
-        "options": key_digest(content_fingerprint(record.get("nondefault", {}))),
+        "model code": code_fingerprint(
+            *(each.source["spec"] for each in method.modules() if isinstance(each, Classifier))
+        ),
+        "files": key_digest(content_fingerprint(texts)),
     }
     return hashes | ({"state": state_hash(method)} if getattr(method, "batches", 0) else {})
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
 from shiftplug._adaptation.evaluation.counting.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.online import play, read_through, surroundings
-from shiftplug._adaptation.evaluation.predictions import check_predictions, has_predictions
+from shiftplug._adaptation.evaluation.predictions import check_predictions, has_predictions, saved_provenance
 from shiftplug._adaptation.evaluation.previews import FrameAlbum, preview_prompt
+from shiftplug._adaptation.evaluation.record import hashes_of, state_hash
 from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
 from shiftplug._adaptation.method import Method, adapt
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.fingerprints import code_fingerprint, key_digest
-from shiftplug._core.paths import short_path
-from shiftplug._core.plugins.registry import registry
-from shiftplug._core.records import fingerprint, json_safe
+from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
+from shiftplug._core.paths import without_paths
 from shiftplug._core.runtime import Progress, ProgressBar, no_progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.image_set import ImageSet
+from shiftplug._reports.labels import method_labels
 from shiftplug._reports.plots.prompt_plot import PromptPreview
 from shiftplug._reports.results import Report
 from shiftplug._reports.run_cache import RunCache
@@ -118,30 +118,39 @@ class Sweep:
             raise ShiftplugError("the protocol reset would forget the loaded state before the first batch")
         self.configs, self.model, self.streams, self.device = configs, model, streams, device
         self.any_hardware = any_hardware
-        self.prompting: set[str] = set()  # the names of the methods that show a prompted image
+        self.prompting: set[str] = set()  # the labels of the methods that show a prompted image
         self.savable = True
         self._read: dict[int, dict[str, Any]] = {}
         self._made_by: dict[tuple[int, int], Any] = {}  # by config and seed
+        self.hashes: dict[int, dict[str, str]] = {}  # by config
+        self._model_key = _model_key(model)
         self.previews: dict[str, dict[str, PromptPreview]] = {}  # by method and domain, from each method's first run
         self.album: FrameAlbum | None = None  # of the first stream, once `keep_frames` asks for it
-        samples = self.streams[0].samples
+        samples, records, prompts = self.streams[0].samples, [], []
         for config in configs:
             method = config.build(model, streams[0].seed, device)
+            self.hashes[id(config)] = hashes_of(method)
             self._identify(config, streams[0].seed, method)
-            try_method(method, samples)
+            try_method(method, samples)  # at which it settles its options
+            records.append((config.name, without_paths(method.provenance) | {"hashes": self.hashes[id(config)]}))
             self.savable &= isinstance(method, Method)
-            if isinstance(method, Method) and "prompted" in inspect(method, next(iter(samples.values()))):
-                self.prompting.add(config.name)
+            prompts.append(isinstance(method, Method) and "prompted" in inspect(method, next(iter(samples.values()))))
+        self._labels = dict(zip(map(id, configs), method_labels(records), strict=True))
+        self.prompting.update(compress(self._labels.values(), prompts))
 
     def keep_frames(self) -> FrameAlbum:
         """Have `run` keep each method's predictions for a frame of each domain."""
         self.album = FrameAlbum(self.streams[0], self.model)
         return self.album
 
-    def check_predictions(self, folder: Path | None) -> None:
-        if folder is not None:
-            for stream in self.streams:
-                check_predictions(stream, folder / "predictions.npz")
+    def check_predictions(self, folder: Path | None) -> list[Path]:
+        """Gives the files that a run would replace, other than its own from before."""
+        others = []
+        for stream, config in product(self.streams if folder else (), self.configs):
+            check_predictions(stream, file := Path(folder or "", self._file_name(config, stream)))
+            if file.expanduser().exists() and not self._is_on_these_images(saved_provenance(file), stream):
+                others.append(file)
+        return others
 
     def run(
         self,
@@ -154,12 +163,15 @@ class Sweep:
     ) -> Iterator[tuple[Report, bool]]:
         """Each run's report, and whether it came from the cache."""
         runs, width = len(self.streams) * len(self.configs), max(len(each.name) for each in self.configs)
+        previewed: set[str] = set()
         for number, (stream, config) in enumerate(product(self.streams, self.configs), start=1):
             if config is self.configs[0]:
                 with bar("Regenerating") as progress:
                     stream.cache(progress)
-            first = previews and config.name in self.prompting and config.name not in self.previews
-            prompts = self.previews.setdefault(config.name, {}) if first else None
+            label = self.label(config)
+            first = previews and label in self.prompting and config.name not in previewed
+            prompts = self.previews.setdefault(label, {}) if first else None
+            previewed.add(config.name)
             leaves_more = first or save_state is not None or (self.album is not None and stream is self.streams[0])
             kept = None if leaves_more else self.find(config, stream, finished, predictions)
             with bar(config.name.ljust(width) + (f" (run {number} of {runs})" if runs > 1 else "")) as progress:
@@ -171,7 +183,7 @@ class Sweep:
     ) -> Report | None:
         """The run's report, if it has finished on the images as they are now, and left any predictions."""
         kept: Report | None = None if finished.is_empty() else finished.find(self._key(config, stream))
-        if kept is None or any(kept.provenance.get(name) != record for name, record in self.data(stream).items()):
+        if kept is None or not self._is_on_these_images(kept.provenance, stream):
             return None
         return kept if predictions is None or has_predictions(kept, predictions) else None
 
@@ -193,48 +205,53 @@ class Sweep:
         self._identify(config, stream.seed, method)
         watcher = _Photographer(self.label(config), method, prompts, self.album if stream is self.streams[0] else None)
         file = None if predictions is None else predictions / self._file_name(config, stream)
-        report = play(method, stream, progress, watcher, file)
+        report = play(method, stream, progress, watcher, file, self.hashes[id(config)])
         self.keep(config, stream, report, finished)
         if save_state is not None:
             method.save(save_state)
         return report
 
     def label(self, config: MethodConfig) -> str:
-        """Its name, and the options that set it apart."""
-        others = [each.options for each in self.configs if each.name == config.name]
-        own = {key: value for key, value in config.options.items() if any(each.get(key) != value for each in others)}
-        short = {key: short_path(str(value)) for key, value in own.items()}
-        is_clear = all(len({short_path(str(each.get(key))) for each in others}) > 1 for key in own)
-        return " ".join([config.name, *(f"{key}={value}" for key, value in (short if is_clear else own).items())])
+        """Its name, and what sets it apart from the published method and from the others."""
+        return self._labels[id(config)]
 
     def data(self, stream: Stream) -> dict[str, Any]:
         """The records of the stream's images as they are now. It takes a reading of them all."""
         if id(stream) not in self._read:
             stream.cache(no_progress)
-            self._read[id(stream)] = read_through(stream)
+            self._read[id(stream)] = without_paths(read_through(stream))
         return self._read[id(stream)]
+
+    def _is_on_these_images(self, provenance: Mapping[str, Any], stream: Stream) -> bool:
+        return all(provenance.get(name) == record for name, record in self.data(stream).items())
 
     def _identify(self, config: MethodConfig, seed: int, method: Method | None = None) -> Any:
         """What the method is before its first batch, at which it may settle its options."""
         if (id(config), seed) not in self._made_by:
             method = config.build(self.model, seed, self.device) if method is None else method
-            state = fingerprint(value for value in method.state_dict().values() if isinstance(value, Tensor))
-            code = code_fingerprint(method, registry().select("method", config.name))
-            self._made_by[id(config), seed] = json_safe([method.provenance, state, code])
+            self._made_by[id(config), seed] = without_paths([method.provenance, state_hash(method)])
         return self._made_by[id(config), seed]
 
     def _key(self, config: MethodConfig, stream: Stream) -> Any:
         """All that a run depends on, but for its pixels."""
         domains = [*stream.domains, *(stream.clean.domains if stream.clean else ())]
-        data = [[domain.name, domain.data.origin] for domain in domains]
-        measured = [each.name for each in fields(Report)]  # a run that was kept with fewer figures is repeated
+        data = [[domain.name, without_paths(domain.data.origin), domain.set_sha256] for domain in domains]
+        scored = stream.task.name, stream.outputs and stream.outputs.present.tolist()
         machine = surroundings(stream, self.device)
         machine = machine["versions"] if self.any_hardware else machine
-        return [self._identify(config, stream.seed), stream.record(), data, machine, measured]
+        method = self._identify(config, stream.seed), self.hashes[id(config)]
+        return [method, self._model_key, stream.record(), data, scored, machine, [each.name for each in fields(Report)]]
 
     def _file_name(self, config: MethodConfig, stream: Stream) -> str:
         name = re.sub(r"[^\w-]", "_", config.name)
         return f"{name}_{stream.protocol}_seed{stream.seed}_{key_digest(self._key(config, stream))[:8]}.npz"
+
+
+def _model_key(model: nn.Module) -> str:
+    """What its record leaves out. The model's code may have read its floats and buffers from any file."""
+    floats = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, float)]
+    files = content_fingerprint([getattr(model, "source", {}).get("spec"), *model.buffers()])
+    return key_digest([code_fingerprint(model), floats, files, getattr(model, "classes", None)])
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """Images that stay in an `.npy` file, so that a stream's memory does not grow with its domains."""
 
-import io
 import tempfile
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
-from shiftplug._core.files import write_atomically
 from shiftplug._data.arrays import ArraySet
 from shiftplug._data.image_set import ImageSet
 
@@ -24,13 +21,6 @@ def memory_map(path: Path) -> NDArray[Any]:
         return np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy has several, by where the file is damaged
         raise ShiftplugError(f"cannot read {path} as a whole .npy array: {one_line(error)}") from error
-
-
-def write_bytes_npy(path: Path, shape: tuple[int, ...], chunks: Iterable[Tensor]) -> None:
-    """Write an array of bytes without ever holding it whole."""
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})
-    write_atomically(path, chain([header.getvalue()], (chunk.numpy().tobytes() for chunk in chunks)))
 
 
 class NpySet(ImageSet):

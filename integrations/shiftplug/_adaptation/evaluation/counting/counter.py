@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter as Tally
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,7 +67,15 @@ class Counter(ABC):
         """The fields of a `Report` that depend on the task."""
 
     def record(self) -> dict[str, DataOrigin]:
-        return {d.name: d.data.origin | {"sha256": self.digests[d.name].hexdigest()} for d in self.stream.domains}
+        origins = {
+            each.name: each.data.origin | {"sha256": self.digests[each.name].hexdigest(), "set_sha256": each.set_sha256}
+            for each in self.stream.domains
+        }
+        sources = {Path(origin["source"]) for origin in origins.values()}
+        if len(sources) > 1 and len({source.parent for source in sources}) == 1:  # a caption names their folder
+            for origin in origins.values():
+                origin["source"] = "/".join(Path(origin["source"]).parts[-2:])
+        return origins
 
 
 def blocks_of(count: int) -> Tensor:
