@@ -173,7 +173,12 @@ def test_bad_input_is_refused_before_any_cell(flags, cause, run, played):
 def test_another_file_in_the_folder_is_not_replaced(name, text, run, played):
     Path(name).write_text(text)
     status, _, errors = run(f"{SHORT} --out .")
-    assert (status, f"{name} is not from an earlier run" in errors, played, Path(name).read_text()) == (
+    assert (
+        status,
+        f"{name} exists; choose another name, or add --overwrite" in errors,
+        played,
+        Path(name).read_text(),
+    ) == (
         1,
         True,
         [],

@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 import shiftplug
+from shiftplug._core.plugins.registry import registry
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.classifier import Classifier
+from shiftplug.hosts import tta
 from support import METHODS, evaluated, scenes, snippets
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -97,6 +100,16 @@ def test_its_own_configuration_chooses_ours_and_sets_options(launch, job):
     expected = evaluated("vdp", *job[1:], seed=1, lr=0.5, size=3)
     agree(launch("", "MODEL.ADAPTATION vdp VDP.LR 0.5 VDP.SIZE 3"), expected)
     agree(launch("--method vdp -o lr=0.5", "VDP.LR 0.25 VDP.SIZE 3"), expected)
+
+
+def test_its_window_of_earlier_images_is_refused(model):
+    def hosted(length):
+        cfg = type("Cfg", (dict,), {"TEST": SimpleNamespace(WINDOW_LENGTH=length), "RNG_SEED": 1})(SOURCE={})
+        return tta._Hosted(registry().select("method", "source"), "SOURCE", {}, Path.cwd(), cfg, model)
+
+    with pytest.raises(shiftplug.ShiftplugError, match=r"add TEST\.WINDOW_LENGTH 1"):
+        hosted(16)
+    assert hosted(1).method.seed == 1
 
 
 def test_its_own_names_stay_its_own(launch, job):

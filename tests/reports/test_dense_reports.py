@@ -188,11 +188,11 @@ def test_a_kept_run_is_repeated_if_a_mask_a_box_or_a_mapping_changes(run, monkey
         return "kept from a command that stopped" in errors
 
     monkeypatch.setattr(RunCache, "close", lambda self: None)
-    Path("map.txt").write_text("ground\nblue\nblue\n")
+    Path("map.txt").write_text("0\n2\n1\n")
     assert [kept(f"{SEGMENT} {more}") for more in ("", "", "--mask-map 0,2,1", "--class-map map.txt")] == [0, 1, 0, 0]
-    Path("map.txt").write_text("blue\nground\nblue\n")
+    Path("map.txt").write_text("2\n0\n1\n")
     assert not kept(f"{SEGMENT} --class-map map.txt")
-    assert kept(f"{SEGMENT} --class-map 2,0,2")
+    assert kept(f"{SEGMENT} --class-map 2,0,1")
     save(torch.zeros(32, 48), "streets/dusk/masks/1.png")
     assert not kept(SEGMENT)
 

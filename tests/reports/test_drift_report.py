@@ -64,7 +64,7 @@ def test_the_way_back_is_said_too(photographs):
 
 def logged(images, name="cam.mp4", batch_size=7, log=None):
     """Ten frames a second."""
-    log = log or logs.DriftLog()
+    log = log or logs.DriftLog(pictures=True)
     for batch in images.split(batch_size):
         places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
         answers = [Answers(p.number % 2, 0, p.number % 2, 1, 0.9, 0.5) for p in places]

@@ -42,7 +42,7 @@ def test_no_table_names_a_folder_or_counts_threads(run, npz):
     for text in (out, *(Path(f"a.{ending}").read_text() for ending in ("md", "tex", "csv", "svg"))):
         assert "support.py:Net" in text
         assert not any(hidden in text for hidden in (str(TESTS), str(npz.parent.parent), "thread"))
-    assert all(kept in Path("a.json").read_text() for kept in (str(npz), "thread"))
+    assert [part in Path("a.json").read_text() for part in (str(npz.parent), "thread")] == [False, True]
 
 
 @pytest.fixture

@@ -138,13 +138,15 @@ def evaluate(
     classifier = shiftplug.load_model(
         model, checkpoint=checkpoint, weights=weights, classes=classes, task=task, root=root, **preprocessing
     )
+    if classifier.assumed:
+        note(classifier.assumed)
     if load_state is not None:
         configs = continuing_from(load_state, configs, classifier)
 
     load = domain_loader(data, root, corrupt, corruptions, reading)
     clean_set = None if clean is None else load_clean(clean, data, root, reading)
     sweep = Sweep(configs, classifier, conditions.open(classifier, load, clean_set, on), on)
-    sweep.check_predictions(predictions)
+    check_outputs(sweep.check_predictions(predictions), read, overwrite=overwrite)
     if prompt_plot is not None and not sweep.prompting:
         raise ShiftplugError("--prompt-plot needs a method that has a prompt")
     if prediction_plot is not None and not sweep.streams[0].scorings:

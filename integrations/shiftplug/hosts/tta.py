@@ -88,10 +88,10 @@ class _Hosted(nn.Module):
         self, entry: Entry, node: str, given: Mapping[str, Any], folder: Path, cfg: Any, model: nn.Module, **_: Any
     ) -> None:
         super().__init__()
-        if cfg.MIXED_PRECISION or cfg.TEST.WINDOW_LENGTH > 1:
+        if cfg.TEST.WINDOW_LENGTH > 1:
             raise ShiftplugError(
-                f"{entry.full_name} has neither the host's mixed precision nor its window of earlier images; "
-                "add MIXED_PRECISION False TEST.WINDOW_LENGTH 1 to the host's arguments"
+                f"{entry.full_name} cannot adapt on the host's window of earlier images; "
+                "add TEST.WINDOW_LENGTH 1 to the host's arguments"
             )
         defaults, by_upper_case = _defaults(entry), {key.upper(): key for key in list_options(entry.options)}
         options = {by_upper_case[key]: value for key, value in cfg[node].items() if value != defaults[key]} | dict(

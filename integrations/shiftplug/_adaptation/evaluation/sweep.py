@@ -20,11 +20,12 @@ from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
 from shiftplug._adaptation.method import Method, adapt
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
+from shiftplug._core.fingerprints import content_fingerprint, key_digest
 from shiftplug._core.paths import without_paths
 from shiftplug._core.runtime import Progress, ProgressBar, no_progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.image_set import ImageSet
+from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug._reports.labels import method_labels
 from shiftplug._reports.plots.prompt_plot import PromptPreview
 from shiftplug._reports.results import Report
@@ -236,7 +237,7 @@ class Sweep:
         """All that a run depends on, but for its pixels."""
         domains = [*stream.domains, *(stream.clean.domains if stream.clean else ())]
         data = [[domain.name, without_paths(domain.data.origin), domain.set_sha256] for domain in domains]
-        scored = stream.task.name, stream.outputs and stream.outputs.present.tolist()
+        scored = stream.outputs and stream.outputs.present.tolist()
         machine = surroundings(stream, self.device)
         machine = machine["versions"] if self.any_hardware else machine
         method = self._identify(config, stream.seed), self.hashes[id(config)]
@@ -248,10 +249,9 @@ class Sweep:
 
 
 def _model_key(model: nn.Module) -> str:
-    """What its record leaves out. The model's code may have read its floats and buffers from any file."""
+    """The model's code may have read its floats, and the buffers that it does not save, from any file."""
     floats = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, float)]
-    files = content_fingerprint([getattr(model, "source", {}).get("spec"), *model.buffers()])
-    return key_digest([code_fingerprint(model), floats, files, getattr(model, "classes", None)])
+    return key_digest([model_fingerprint(model), floats, content_fingerprint(list(model.buffers()))])
 
 
 @dataclass(frozen=True)
