@@ -134,6 +134,12 @@ def test_labels_that_count_from_one_are_refused(outputs):
     assert report(model, data, **advice(refusal(model, data), "count from 1")).mean_error == 0
 
 
+@pytest.mark.parametrize(("stray", "cause"), [("#REF!", "image 3: the label '#REF!'"), ("nan", "no label for image 3")])
+def test_a_word_among_numbers_in_an_array_is_refused(stray, cause):
+    with pytest.raises(ShiftplugError, match=cause):
+        shiftplug.load_data(arrays(["0", "1", "2", stray], colours=[0, 1, 2, 0]))
+
+
 def test_labels_that_only_lack_class_0_are_kept():
     assert report(nearest_colour(5), arrays([1, 2, 3])).mean_error == 0
 

@@ -10,7 +10,8 @@ from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.limits import check_images, check_memory
 from shiftplug._data.disk_array import DiskArray
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.labels import MAX_LABEL, Labels, class_name, from_names
+from shiftplug._data.labels import MAX_LABEL, Labels, class_name, from_names, is_label
+from shiftplug._data.tables.cells import clean_labels
 
 OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
 
@@ -53,6 +54,8 @@ def read_labels(labels: Any, classes: Any, source: str) -> Labels:
     if (names := as_names(labels)) is None:
         values = as_labels(labels, source)
         return Labels(values, class_names(classes, values, source))
+    if classes is None and 2 * sum(map(is_label, names)) > len(names):  # one stray word would renumber them all
+        names = [name or "" for name in clean_labels(names, lambda row: f"{source}, image {row}")]
     if "" in names:
         raise ShiftplugError(f"{source} has no label for image {names.index('')}; every image needs one")
     if (listed := as_names(classes)) is None:
