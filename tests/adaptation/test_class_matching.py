@@ -290,12 +290,14 @@ def test_masks_that_only_lack_some_classes_are_kept(ignore):
     assert miou(segmenter(5), ignore=ignore) == 100
 
 
-def test_a_model_that_reduces_labels_is_believed(monkeypatch):
+def test_a_model_that_reduces_labels_is_believed(monkeypatch, run):
     monkeypatch.setattr(Classifier, "reduces_labels", True)
     masks([1, 2, 3], unlabelled=0)
     model = with_names(segmenter(4), [*ANIMALS, "dog"])
     assert report(model).class_metrics["IoU"]["d"] == {"ant": 100, "bee": 100, "cow": 100, "dog": None}
     assert miou(model, mask_map="ignore,0,1,2") == 100
+    command = "evaluate --method source --model test_class_matching:segmenter --data d --prediction-plot p.png"
+    assert run(command)[0] == 0
     masks([0, 1, 2], unlabelled=255)  # reduced already
     assert miou(model, **advice(refusal(model), "count from 0")) == 100
 

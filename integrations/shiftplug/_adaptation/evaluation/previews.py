@@ -9,6 +9,7 @@ from shiftplug._adaptation.evaluation.metrics.scoring import target_of
 from shiftplug._adaptation.evaluation.segments import StreamDomain
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, scores_of
 from shiftplug._adaptation.method import Method
+from shiftplug._data.annotations import IGNORED
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.tasks.choice import CLASSIFICATION
 from shiftplug._reports.plots.prediction_plot import FramePreview, shrunk
@@ -55,7 +56,9 @@ class FrameAlbum:
 
         if domain.name not in self.frames:
             metric = next(iter(scoring.figures([scoring.tally(judged(answer)[0], target)]).overall))
-            frame = FramePreview(shrunk(images[:1])[0], target, scoring.class_map.names, metric)
+            names = scoring.class_map.names
+            truth = target.where(target >= min(names), IGNORED) if isinstance(target, Tensor) else target
+            frame = FramePreview(shrunk(images[:1])[0], truth, names, metric)
             with torch.no_grad():
                 frame.add("source", *judged(scores_of(method, images[:1], self.stream, instead=self.model)))
             self.frames[domain.name] = frame
