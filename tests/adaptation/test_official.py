@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import shiftplug
 from shiftplug import ShiftplugError, evaluate, load_domains
 from shiftplug._adaptation.corruptions import official
+from shiftplug._data.preprocessing import Preprocessing
 from support import Net, toy_data, write_folder
 
 WNIDS = ["n01440764", "n01443537", "n15075141"]  # ImageNet's classes 0, 1 and 999
@@ -24,7 +26,6 @@ def _no_downloads(monkeypatch, tmp_path):
             for archive, held in archives
         ]
         monkeypatch.setitem(official.ARCHIVES, name, local)
-    monkeypatch.setattr(official, "_robustbench_list", list)
 
 
 def write_cifar_c(folder, per_severity=4, names=("fog", "shot_noise")):
@@ -122,7 +123,7 @@ def write_imagenet_c(folder):
 def test_imagenet_c_plays_the_usual_list_in_its_order(tmp_path, monkeypatch):
     made = write_imagenet_c(tmp_path / "made")
     publish(made, "imagenet-c", tmp_path, monkeypatch, members=list(made.iterdir()))
-    monkeypatch.setattr(official, "_robustbench_list", lambda: [f"{WNIDS[2]}/005.png", f"{WNIDS[0]}/000.png"])
+    monkeypatch.setattr(official, "_usual_images", lambda: ["005", "000"])
     domains = load_domains("imagenet-c", root=tmp_path, corruptions="gaussian_noise,shot_noise", severity=2)
     assert [(marks(data), data.labels.tolist()) for data in domains.values()] == [([2, i], [2, 0]) for i in (0, 1)]
     assert domains["shot_noise"].order().equal(torch.arange(2))
@@ -130,10 +131,10 @@ def test_imagenet_c_plays_the_usual_list_in_its_order(tmp_path, monkeypatch):
     assert marks(domains["shot_noise"].at_severity(1)) == [1, 1]
 
 
-def test_imagenet_c_without_the_list_says_so_and_a_gap_is_found_early(tmp_path):
+def test_imagenet_c_without_the_usual_images_is_used_whole_and_a_gap_is_found_early(tmp_path):
     folder, method = write_imagenet_c(tmp_path / "mine"), shiftplug.adapt("source", Net(classes=1000))
-    with pytest.warns(UserWarning, match="not the usual 5,000"):
-        domains = load_domains(folder, severity=2)
+    domains = load_domains(folder, severity=2)
+    assert domains["shot_noise"].origin.items() >= {"kind": "user", "subset": "all"}.items()
     assert evaluate(method, domains).images == {"gaussian_noise": 6, "shot_noise": 6}
     with pytest.raises(ShiftplugError, match="unpack that severity"):
         load_domains(folder)
@@ -142,6 +143,19 @@ def test_imagenet_c_without_the_list_says_so_and_a_gap_is_found_early(tmp_path):
     with pytest.raises(ShiftplugError, match=r"001\.png"):
         evaluate(method, domains, protocol="gradual")
     assert method.batches == 0
+
+
+def test_the_usual_images_need_no_extra():
+    names = official._usual_images()
+    assert (len(set(names)), names[0]) == (5000, "ILSVRC2012_val_00015253")
+
+
+def test_imagenet_c_is_resized_whole_for_a_model_of_another_size(tmp_path):
+    framed = np.pad(np.zeros((12, 12), np.uint8), 2, constant_values=255)
+    (folder := tmp_path / "fog/5" / WNIDS[0]).mkdir(parents=True)
+    Image.fromarray(framed).save(folder / "0.png")
+    image, _ = load_domains(tmp_path)["fog"].for_model(Preprocessing(size=(32, 32), crop=0.5))[0]
+    assert (image.shape[1:], image[0, 0, 0], image[0, 16, 16]) == ((32, 32), 1, 0)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("../../outside", tarfile.REGTYPE), ("CIFAR-10-C/link", tarfile.SYMTYPE)])

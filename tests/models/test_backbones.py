@@ -13,7 +13,7 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import ShiftplugError, load_model
-from shiftplug._adaptation.corruptions.official import _robustbench_list
+from shiftplug._adaptation.corruptions.official import _usual_images
 from shiftplug._data.image_set import as_float
 from shiftplug._models.robustbench import import_robustbench
 from support import assert_same, host, snapshot
@@ -126,8 +126,8 @@ def test_robustbench_is_never_given_pickled_code(robustbench, tmp_path):
 
 
 def test_imagenet_cs_list_is_robustbenchs(robustbench):
-    listed = _robustbench_list()
-    assert (len(listed), listed[0][0], listed[0][9:25]) == (5000, "n", "/ILSVRC2012_val_")
+    listed = Path(robustbench.__file__).with_name("helper_files") / "imagenet_test_image_ids.txt"
+    assert _usual_images() == [Path(file).stem for file in listed.read_text().split()]
 
 
 def test_without_the_extra_the_error_names_it(monkeypatch):

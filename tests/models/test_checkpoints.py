@@ -21,6 +21,8 @@ from torch.optim.swa_utils import AveragedModel
 import shiftplug
 from shiftplug import ShiftplugError, load_model
 from shiftplug._models.checkpoints.summary import describe_checkpoint
+from shiftplug._models.fingerprint import model_fingerprint
+from shiftplug.toolkit import load_backbone
 from support import TESTS, Net, assert_same
 
 SPEC = f"{TESTS / 'support.py'}:Net"
@@ -229,3 +231,36 @@ def test_a_checkpoint_is_described_without_a_model(model, tmp_path):
     rows = dict(describe_checkpoint(tmp_path / "w.bin"))
     assert (rows["format"], rows["prefix"], rows["input channels"]) == ("safetensors", "none", "3")
     assert "outputs" not in rows  # either linear layer could be the last
+
+
+@pytest.mark.parametrize("name", ["levit_128s", "deit_tiny_distilled_patch16_224"])
+def test_a_fine_tuned_timm_model_may_have_two_heads(name, load):
+    tuned = timm.create_model(name, num_classes=3).state_dict()
+    assert_same(load(tuned, f"timm:{name}").network.state_dict(), tuned)
+
+
+def test_a_pickled_model_gets_one_advice_wherever_it_is_given(model, tmp_path):
+    torch.save(model, file := tmp_path / "whole.pt")
+    for spec, checkpoint in ((file, None), (SPEC, file), (file, file)):
+        with pytest.raises(ShiftplugError, match=r"function that returns torch\.load\(FILE, weights_only=False\)"):
+            load_model(spec, checkpoint=checkpoint)
+    (tmp_path / "own.py").write_text(f"import torch\ndef net(): return torch.load({str(file)!r}, weights_only=False)")
+    assert_same(load_model(f"{tmp_path / 'own.py'}:net").network.state_dict(), model.state_dict())
+
+
+def test_an_adapters_weights_are_named(load):
+    with pytest.raises(ShiftplugError, match="holds a PEFT adapter"):
+        load({"base_model.model.7.lora_A.weight": torch.ones(2, 8)})
+
+
+def test_a_record_has_no_absolute_path(model, load, tmp_path):
+    record = shiftplug.adapt("source", load(model.state_dict())).provenance["model"]
+    backbone = load_backbone(SPEC, checkpoint=tmp_path / "w.pt").record
+    assert {(each["spec"], each["checkpoint"]) for each in (record, backbone)} == {("support.py:Net", "w.pt")}
+
+
+def test_the_fingerprint_follows_weights_preprocessing_and_classes(model, load):
+    weights, changes = model.state_dict(), [{}, {"mean": 0.1}, {"size": 8}, {"classes": ["a", "b", "c"]}]
+    found = [model_fingerprint(load(weights, **each)) for each in changes]
+    assert len({*found, model_fingerprint(load(Net().state_dict()))}) == 5
+    assert model_fingerprint(load({"model": weights})) == found[0]

@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 
 from dense_nets import scenes, segmenter
 from shiftplug import ShiftplugError, adapt, load_model
+from shiftplug._models.tasks.choice import SEGMENTATION
 
 LABELS = {0: "N/A", 1: "cat", 2: "N/A", 3: "dog"}
 SHAPES = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}
@@ -198,3 +200,47 @@ def test_a_graph_may_have_its_classes_last_but_no_argmax(tmp_path):
     assert model.preprocessing.crop_mode == "squash"
     with pytest.raises(ShiftplugError, match="before the argmax"):
         load_model(write(Ended(3, lambda logits: logits.argmax(1)), tmp_path / "b.onnx", images))
+
+
+@pytest.mark.parametrize("kind", ["Detr", "Mask2Former"])
+@pytest.mark.parametrize("size", [(40, 160), (96, 48)])
+def test_a_letterboxed_frame_is_not_stretched_and_its_answer_maps_back(tmp_path, kind, size):
+    network, _ = save(tmp_path, kind)
+    processor = transformers.DetrImageProcessor(
+        size={"max_height": 64, "max_width": 64}, pad_size={"height": 64, "width": 64}
+    )
+    processor.save_pretrained(tmp_path)
+    model, given = load_model(f"hf:{tmp_path}"), []
+    model.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    answer = model(model.preprocess(picture(size))[None])
+    assert_close(given[0], processor(picture(size), return_tensors="pt")["pixel_values"], atol=0.02, rtol=0)
+    output, side = network(given[0]), max(size)  # the padded square, in the frame's pixels
+    if kind == "Detr":
+        (theirs,) = processor.post_process_object_detection(output, threshold=0, target_sizes=[(side, side)])
+        assert_close(answer[0], theirs, atol=1e-3, rtol=0)
+    else:
+        whole = SEGMENTATION.read(output, given[0], network)
+        enlarged = nn.functional.interpolate(whole, (16 * side // size[0], 16 * side // size[1]), mode="bilinear")
+        assert_close(answer, enlarged[..., :16, :16])
+
+
+@pytest.mark.parametrize("key", ["do_reduce_labels", "reduce_labels", "neither"])
+def test_a_processor_says_whether_masks_count_from_one(tmp_path, key):
+    save(tmp_path, "Segformer")
+    config = tmp_path / "preprocessor_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: True}))
+    assert load_model(f"hf:{tmp_path}").reduces_labels == (key != "neither")
+
+
+def test_a_large_mask_is_enlarged_a_few_classes_at_a_time(monkeypatch):
+    logits = 10.0 * (torch.arange(7).view(7, 1, 1) == torch.tensor([[6, 0, 3]]))[None]
+    logits[:, 1], sizes, interpolate = -torch.inf, [], nn.functional.interpolate
+    monkeypatch.setattr("shiftplug._models.tasks.segmentation._VALUES_AT_ONCE", 2 * 4 * 12)
+    monkeypatch.setattr(
+        nn.functional, "interpolate", lambda x, *a, **k: sizes.append(x.shape[1]) or interpolate(x, *a, **k)
+    )
+    assert SEGMENTATION.predictions(logits, (4, 12)).tolist() == [[[6] * 4 + [0] * 4 + [3] * 4] * 4]
+    assert sizes == [2, 2, 2, 1]
+    monkeypatch.setattr(nn.functional, "interpolate", Mock(side_effect=MemoryError))
+    with pytest.raises(ShiftplugError, match="its frame's own size, 4 x 12"):
+        SEGMENTATION.predictions(logits, (4, 12))

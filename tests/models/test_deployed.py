@@ -129,3 +129,15 @@ def test_files_that_are_no_model_are_told_apart(tmp_path):
         (tmp_path / "other").write_bytes(content)
         with pytest.raises(ShiftplugError, match=cause):
             load_model(tmp_path / "other")
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.ONNX", "m.safetensors", "m.onnx.bak"])
+def test_a_format_that_runs_code_is_refused_under_another_name(name, tmp_path):
+    file = tmp_path / name
+    torch.jit.save(deployed("traced", network()), file)
+    with pytest.raises(ShiftplugError, match=r"is TorchScript, which can run code.*rename it to end in \.pt$"):
+        load_model(file)
+    assert_close(load_model(file.rename(tmp_path / "m.pt"))(IMAGES), network()(IMAGES))
+    torch.export.save(export(network()), tmp_path / "m.pt2")
+    with pytest.raises(ShiftplugError, match="is an exported program, which can run code"):
+        load_model((tmp_path / "m.pt2").rename(file))

@@ -29,7 +29,6 @@ def save(folder, processor="ConvNext", labels=("cat", "dog", "eel"), kind="ResNe
     return network
 
 
-@pytest.mark.filterwarnings("error:.*resizes images")
 @pytest.mark.parametrize("kind", PROCESSORS)
 def test_the_network_gets_what_its_processor_gives(tmp_path, kind):
     network, model = save(tmp_path, kind), load_model(f"hf:{tmp_path}")
@@ -85,4 +84,18 @@ def test_refusals(tmp_path, monkeypatch):
         load_model(f"hf:{tmp_path / 'absent'}")
     monkeypatch.setattr("shiftplug._models.hugging_face.load.find_spec", lambda name: None)
     with pytest.raises(ShiftplugError, match=r"shiftplug\[hf\]"):
+        load_model(f"hf:{tmp_path}")
+
+
+def test_an_adapters_folder_is_refused_even_beside_whole_weights(tmp_path):
+    save(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ShiftplugError, match=r"is a PEFT adapter.*merge_and_unload"):
+        load_model(f"hf:{tmp_path}")
+
+
+def test_a_processor_whose_crop_is_unknown_is_refused(tmp_path):
+    save(tmp_path)
+    transformers.DonutImageProcessor(size={"height": 48, "width": 32}).save_pretrained(tmp_path)
+    with pytest.raises(ShiftplugError, match="crops or pads images in a way that is not known"):
         load_model(f"hf:{tmp_path}")

@@ -183,3 +183,9 @@ def test_several_are_a_sequence_or_text_with_commas(tmp_path):
 def test_a_wrong_backbone_is_refused_with_its_cause(specs, keywords, cause):
     with pytest.raises(ShiftplugError, match=cause):
         load_backbones(specs, **keywords)
+
+
+@pytest.mark.parametrize("sides", [(16, 16), (28, 19), (3, 3)])
+def test_the_tiny_backbone_pools_any_size_to_quarters(sides):
+    layers, images = tiny_backbone(size=None).network, torch.rand(2, 3, *sides)
+    torch.testing.assert_close(layers(images), nn.functional.adaptive_avg_pool2d(layers[:4](images), 2).flatten(1))

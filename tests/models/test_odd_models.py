@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import shiftplug
@@ -203,6 +204,27 @@ def test_a_batch_on_another_scale_is_named_once(change, cause):
         with warnings.catch_warnings(record=True, action="always") as told:
             call(images), call(images)
         assert [cause in str(each.message) for each in told] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize("method", [None, "tent"])
+@pytest.mark.parametrize(("scale", "shift", "cause"), [(255, 0, "0 to 255"), (4.4, -2, "already"), (2, -1, "already")])
+def test_a_batch_on_another_scale_is_refused_for_a_model_with_its_own_mean(scale, shift, cause, method):
+    (images,), model = batches(1), load_model(SPEC, mean=0.45, std=0.23)
+    call = adapt(method, model) if method else model
+    for _ in range(2):
+        with pytest.raises(ShiftplugError, match=cause):
+            call(scale * images + shift)
+    images[0, 0, 0, 0] = -0.9  # noise
+    with pytest.warns(UserWarning, match="the batch has values"):
+        assert call(images).shape == (6, 3)
+
+
+def test_a_normalising_layer_counts_as_a_mean_only_if_it_comes_first():
+    normalise, images = torchvision.transforms.Normalize([0.5], [0.25]), 255 * batches(1)[0]
+    with pytest.raises(ShiftplugError, match="divide it by 255"):
+        adapt("source", nn.Sequential(normalise, Net()))(images)
+    with pytest.warns(UserWarning, match="0 to 255"):
+        adapt("source", nn.Sequential(torchvision.transforms.Normalize([0], [255]), normalise, Net()))(images)
 
 
 @pytest.mark.filterwarnings("ignore:the batch")

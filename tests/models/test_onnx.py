@@ -6,6 +6,8 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 from deployed_models import IMAGES, linear, write_onnx
@@ -14,6 +16,7 @@ from onnxruntime import quantization
 from torch.testing import assert_close
 
 from shiftplug import Method, ShiftplugError, adapt, load_model
+from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug.cli._app import main
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin"}
@@ -159,6 +162,34 @@ def test_evaluate_does_not_take_the_cached_run_of_a_replaced_file(file, tmp_path
     errors = []
     for seed in (0, 1, 0):
         flags = {"model": write_onnx(file, seed=seed), "data": tmp_path / "data.npz", "json": tmp_path / "out.json"}
-        main(["evaluate", "--method=source", *(f"--{key}={value}" for key, value in flags.items())])
+        main(
+            [
+                "evaluate",
+                "--method=source",
+                "--class-map=1-2=1-2",
+                *(f"--{key}={value}" for key, value in flags.items()),
+            ]
+        )
         errors.append(json.loads((tmp_path / "out.json").read_text())["evaluate"][0]["mean_error"])
     assert errors[0] == errors[2] == 0 < errors[1]
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, file):
+        super().__init__()
+        self.sessions = {"main": onnxruntime.InferenceSession(file)}
+
+    def forward(self, images):
+        return torch.from_numpy(self.sessions["main"].run(["y"], {"x": images.numpy()})[0])
+
+
+def test_a_module_may_hold_a_session(file):
+    model = Holder(write_onnx(file))
+    for name in ("source", "vdp-plus"):
+        assert_close(copy.deepcopy(adapt(name, model))(IMAGES), linear(IMAGES))
+    with pytest.raises(ShiftplugError, match="needs gradients, and there are none: this model is run by ONNX Runtime"):
+        adapt("vdp", model)
+    before, graph = model_fingerprint(model), onnx.load(file)
+    weight = max(graph.graph.initializer, key=lambda each: each.ByteSize())
+    weight.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(weight), weight.name))
+    assert model_fingerprint(Holder(file)) == before != model_fingerprint(Holder(graph.SerializeToString()))

@@ -1,12 +1,13 @@
 """CIFAR-10-C, CIFAR-100-C and ImageNet-C (Hendrycks and Dietterich, ICLR 2019), in their official layouts."""
 
 import copy
+import functools
 import warnings
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +17,9 @@ from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.arrays import as_labels, class_names
 from shiftplug._data.image_set import Findings, ImageSet
-from shiftplug._data.labels import from_names
-from shiftplug._data.layouts.class_folders import classes_in, list_classes
+from shiftplug._data.layouts.class_folders import list_classes
 from shiftplug._data.layouts.listing import Folder
+from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.download import RemoteArchive, fetch_archive
 from shiftplug._data.readers.npy import NpySet, memory_map
 from shiftplug._data.readers.pictures import ClassFolderSet
@@ -56,7 +57,6 @@ ARCHIVES = {
     "imagenet-c": _IMAGENET,
 }
 _CIFAR_SHAPE = (10_000 * SEVERITIES, 32, 32, 3)
-_IMAGENET_IMAGES = 50_000
 
 
 def corruptions_in(folder: Path) -> list[str]:
@@ -92,7 +92,7 @@ def read_benchmark(
     else:
         first = _ImageNetC(folder / corruptions[0] / str(severity))
         domains = {each: first.with_corruption(each, severity) for each in corruptions}
-        whole = first.listed or len(first) == _IMAGENET_IMAGES
+        whole = first.listed
     if name and not whole:
         warnings.warn(f"{folder} is not the size of the official {name}, so it is reported as your own", stacklevel=1)
     for corruption, domain in domains.items():
@@ -141,17 +141,18 @@ class _ImageNetC(ClassFolderSet, CorruptedSet):
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
             raise ShiftplugError(f"{folder} is missing; unpack that severity, or choose another")
-        usual = _robustbench_list()
-        self.listed = bool(usual) and all((folder / file).is_file() for file in usual)
+        files, labels, _ = list_classes(Folder(folder))
+        rows = {Path(file).stem: row for row, file in enumerate(files)}
+        usual = [rows[name] for name in _usual_images() if name in rows]
+        self.listed = len(usual) == len(_usual_images())
         if self.listed:
-            files, labels = usual, from_names([file.partition("/")[0] for file in usual], classes_in(Folder(folder)))
-        else:
-            files, labels, _ = list_classes(Folder(folder))
+            files, labels = [files[row] for row in usual], labels._replace(values=labels.values[usual])
         super().__init__(folder, files, labels)
         self.origin["subset"] = "robustbench-5000" if self.listed else "all"
-        if not self.listed:
-            reason = "not all of them are there" if usual else "their list comes with the extra shiftplug[robustbench]"
-            warnings.warn(f"playing all of {folder.parents[1]}, not the usual 5,000 images: {reason}", stacklevel=1)
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """The images were cropped before they were corrupted, so RobustBench too only resizes them."""
+        return super().with_preprocessing(preprocessing.uncropped())
 
     def with_corruption(self, corruption: str, severity: int) -> Self:
         changed = copy.copy(self)
@@ -166,9 +167,8 @@ class _ImageNetC(ClassFolderSet, CorruptedSet):
         return torch.arange(len(self)) if self.listed else super().order()
 
 
-def _robustbench_list() -> list[str]:
-    """The 5,000 images that the field reports on, in its order. Reading them needs no import."""
-    package = find_spec("robustbench")
-    if package is None or package.origin is None:
-        return []
-    return (Path(package.origin).parent / "helper_files/imagenet_test_image_ids.txt").read_text().split()
+@functools.cache
+def _usual_images() -> list[str]:
+    """The 5,000 that the field reports on, in its order."""
+    numbers = np.loadtxt(Path(__file__).with_name("imagenet_c_images.txt"), dtype=int)
+    return [f"ILSVRC2012_val_{number:08d}" for number in numbers.flat]

@@ -129,5 +129,5 @@ def _candidates(processor: Any, base: Preprocessing) -> Iterator[Preprocessing]:
     for resized in (side, int(side / (getattr(processor, "crop_pct", None) or 1)), int(side * 256 / 224), height):
         for mode in HF_CROP_MODES:
             for interpolation in dict.fromkeys((_interpolation(processor), "bicubic")):
-                if interpolation in ("nearest", "bilinear", "bicubic") and resized >= height:
+                if interpolation in ("nearest", "bilinear", "bicubic"):
                     yield replace(base, crop=height / resized, crop_mode=mode, interpolation=interpolation)
