@@ -35,7 +35,7 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_plugin_is_its_whole_distribution_and_what_that_imports(install):
+def test_a_plugin_is_its_whole_distribution_and_what_that_imports(install, monkeypatch, tmp_path):
     own = {
         "fp_method.py": "def step():\n    from fp_space.inner import rate",
         "fp_space/inner.py": "import importlib\nimportlib.import_module('fp_late')",
@@ -43,10 +43,13 @@ def test_a_plugin_is_its_whole_distribution_and_what_that_imports(install):
         "fp_editable/rates.yaml": "",  # only top_level.txt tells of this one
         "fp_editable/__init__.py": "",
         "fp_listed/table.json": "",  # and only RECORD of this one
+        "src/fp_on_path.py": "",  # and only a .pth file of this one
     }
     write(own | {"fp_unrelated.py": ""})
     install("mine", PLUGIN)
-    write({"mine-1.0.dist-info/top_level.txt": "fp_editable", "mine-1.0.dist-info/RECORD": "fp_listed/table.json,,"})
+    write({"mine-1.0.dist-info/top_level.txt": "fp_editable", "mine.pth": str(tmp_path / "src")})
+    write({"mine-1.0.dist-info/RECORD": "fp_listed/table.json,,\nmine.pth,,"})
+    monkeypatch.syspath_prepend(tmp_path / "src")
     entry = registry().select("method", "mine")
     assert [file for file in [*own, "fp_unrelated.py"] if changes(lambda: code_fingerprint(entry), file)] == [*own]
 

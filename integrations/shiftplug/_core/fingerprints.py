@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,6 +23,7 @@ from shiftplug._core.plugins.registry import Entry
 from shiftplug._core.records import fingerprint, json_safe
 
 _MOST_BYTES_READ = 2**30  # of a folder; the files of a larger one are known by their sizes and times
+_IMPORTERS = ("import_module", "__import__")
 
 
 def key_digest(key: object) -> str:
@@ -122,10 +124,13 @@ def _distribution_files(name: str, module: str) -> set[Path]:
     for found in list(distributions(name=name))[:1]:
         modules.update(point.module for point in found.entry_points.select(group=GROUP))
         modules.update((found.read_text("top_level.txt") or "").split())
-        if found.read_text("RECORD"):
-            listed = (file for file in found.files or () if file.suffix not in (".pyc", ".pth"))
-            own = (file for file in listed if not file.parts[0].endswith(("..", ".dist-info", "_finder.py")))
-            files.update(Path(str(file.locate())) for file in own)
+        for listed in found.files or () if found.read_text("RECORD") else ():
+            file = Path(str(listed.locate()))
+            if file.suffix == ".pth":  # the folders that it puts on the path
+                folders = filter(None, map(_existing, file.read_text().splitlines()))
+                modules.update(module.name for module in pkgutil.iter_modules(map(str, folders)))
+            elif file.suffix != ".pyc" and not listed.parts[0].endswith(("..", ".dist-info", "_finder.py")):
+                files.add(file)
     for top in {each.partition(".")[0] for each in modules}:
         files.update(file for place in _places(top) for file in _files_under(place))
     return files
@@ -177,6 +182,6 @@ def _local_imports(file: Path) -> Iterator[Path]:
                 case ast.ImportFrom():
                     folder = file.parents[node.level - 1] if node.level else root
                     names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
-                case ast.Call(called, [ast.Constant(str(name))]) if ast.unparse(called).endswith("import_module"):
+                case ast.Call(called, [ast.Constant(str(name))]) if ast.unparse(called).endswith(_IMPORTERS):
                     names = [name]
             yield from (each for name in names for each in _module_files(name, folder))

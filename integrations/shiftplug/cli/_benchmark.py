@@ -126,8 +126,6 @@ def benchmark(
         classifier = shiftplug.load_model(
             model, checkpoint=checkpoint, weights=weights, classes=classes, task=task, root=root, **preprocessing
         )
-        if classifier.assumed:
-            say(classifier.assumed)
         shifts: dict[str, Any] = {"corrupt": corrupt, "corruptions": corruptions, "severity": severity}
         loaded = benchmark_streams.load_benchmark_data(
             data, root=root, clean=clean, video=video, options=reading, **shifts
@@ -149,6 +147,8 @@ def benchmark(
 
         cells = Cells(suited, classifier, opened, on, out / "cells", processes)
         check_outputs(cells.sweep.check_predictions(predictions), read, overwrite=overwrite)
+        if classifier.assumed:
+            say(classifier.assumed)
         if not processes.rank:
             _data.show_sets(data, {domain.name: domain.data for domain in first.domains})
         cells.find_finished(progress_bar)

@@ -138,8 +138,6 @@ def evaluate(
     classifier = shiftplug.load_model(
         model, checkpoint=checkpoint, weights=weights, classes=classes, task=task, root=root, **preprocessing
     )
-    if classifier.assumed:
-        note(classifier.assumed)
     if load_state is not None:
         configs = continuing_from(load_state, configs, classifier)
 
@@ -156,6 +154,8 @@ def evaluate(
         raise ShiftplugError(f"{names[0]} does not derive from shiftplug.Method, so its state cannot be saved")
 
     domains = {domain.name: domain.data for domain in sweep.streams[0].domains}
+    if classifier.assumed:
+        note(classifier.assumed)
     note(f"Domains, in order: {', '.join(domains)}")
     _data.show_sets(data, domains)
     for own_seed, subset in {stream.seed: stream.subset for stream in sweep.streams if stream.subset}.items():
