@@ -1,7 +1,6 @@
 """The condensation loop: the paper's Algorithm 1, which every recipe runs on."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -61,7 +60,6 @@ def learn(
     done = run.restore(**run_state) - earlier_steps if run.restore() > earlier_steps else 0
     run_state |= earlier_state or {}
     total = iterations * outer
-    warned = False
 
     for iteration in range(done // outer, iterations):
         with seeded(run.seed, 1, iteration, device=run.device):
@@ -76,7 +74,7 @@ def learn(
                 if step < outer:
                     recipe.train(network, synthetic)
                 _check_finite(recipe, [loss, synthetic, *network.parameters()], iteration + 1, step, run)
-                warned = warned or _warn_of_runaway(recipe, synthetic, iteration + 1)
+                _check_range(recipe, synthetic, iteration + 1, run)
                 losses[iteration * len(losses) // iterations] += torch.tensor([float(loss), len(synthetic)])
                 done += 1
                 run.keep(earlier_steps + done, **run_state, **(network_state if step < outer else {}))
@@ -84,18 +82,16 @@ def learn(
     return [round(float(summed / count), 3) for summed, count in losses]
 
 
-def _warn_of_runaway(recipe: Recipe, synthetic: Tensor, iteration: int) -> bool:
+def _check_range(recipe: Recipe, synthetic: Tensor, iteration: int, run: Run) -> None:
     data = recipe.data
     pixels = denormalize(synthetic.detach().flatten(0, 1), data.mean, data.std)
     low, high = float(pixels.min()), float(pixels.max())
-    if max(-low, high - 1) < min(_MAX_OVERSHOOT, _MAX_OVERSHOOT_STDS * max(data.std)):
-        return False
-    warnings.warn(
-        f"the pixels have run away: at iteration {iteration} they span {low:.3g} to {high:.3g}, and real ones 0 to 1; "
-        f"lower image_lr from {recipe.learning_rate(0):g}",
-        stacklevel=1,
-    )
-    return True
+    if max(-low, high - 1) >= min(_MAX_OVERSHOOT, _MAX_OVERSHOOT_STDS * max(data.std)):
+        raise ShiftplugError(
+            f"the pixels have run away: at iteration {iteration} they span {low:.3g} to {high:.3g}, and real ones 0 "
+            f"to 1; lower image_lr from {recipe.learning_rate(0):g}"
+            + (f", and delete {run.checkpoint} if it is there" if run.checkpoint else "")
+        )
 
 
 def _check_finite(recipe: Recipe, tensors: list[Tensor], iteration: int, step: int, run: Run) -> None:

@@ -1,6 +1,6 @@
 """`dc-plus`: the loop with our recipe that puts accuracy first."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from plugin_dc._plus.options import PlusOptions
 from plugin_dc._plus.recipe import PlusRecipe
 from plugin_dc._plus.settings import resolve_settings, training_for
 from plugin_dc._real_data import check_classes, check_packable, is_blind_to_scale, jittered, sample_rows
-from shiftplug import ClassImages, CondensedSet, Run
+from shiftplug import ClassImages, CondensedSet, Run, ShiftplugError
 from shiftplug.toolkit import check_options, network_factory, seeded
 
 
@@ -20,6 +20,9 @@ def dc_plus(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> Condens
     """Learn `ipc` images a class that teach a last layer to classify the real ones, and say how to train on them."""
     checked = check_options(PlusOptions, options)
     check_classes(data)
+    if run.plain and (checked.whiten or checked.soft_labels):
+        raise ShiftplugError("this host trains without whitening and soft labels; leave out whiten and soft_labels")
+    checked = replace(checked, whiten=False) if run.plain else checked
     if checked.pack:
         check_packable(data)
     run.if_out_of_memory("lower real_batch, or choose a smaller arch")

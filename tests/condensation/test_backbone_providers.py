@@ -148,10 +148,10 @@ def register_providers(register):
 def test_the_command_advises_on_photographs_before_it_decodes_them(run, install, tmp_path, monkeypatch):
     install("newcomer", PLUGIN)
     write_folder(tmp_path / "my photos", *toy_data(2, (3, 64, 70)), "abc")
-    command = "condense --data 'my photos' --ipc 1 --out s"
+    command = "condense --data 'my photos' --ipc 1 --out s --overwrite"
     status, _, errors = run(f"{command} --provider a-new-one")
     assert (status, "this set is for a pretrained network" in errors) == (0, True)
-    assert "photographs" not in run("condense --data toy.npz --ipc 1 --out s --provider random")[2]
+    assert "photographs" not in run("condense --data toy.npz --ipc 1 --out t --provider random")[2]
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -121,6 +121,13 @@ def test_the_condensed_set_is_advised_only_if_it_beats_the_better_pick_beyond_no
     assert expected in sentence([*rows, {"provider": "whole", "ipc": None, "accuracy": 90, "images": 1200}], [choice])
 
 
+@pytest.mark.filterwarnings("ignore:.*so it is kept")
+def test_results_that_a_later_comparison_does_not_repeat_are_kept(compare, tmp_path):
+    for how in ({"draws": 1}, {"draws": 2}, {"limit": 30}):
+        compare(out=tmp_path, **how)
+    assert sorted(len(json.loads(file.read_text())["score"]) for file in tmp_path.glob("*.json")) == [5, 5]
+
+
 def test_without_a_test_split_no_set_has_a_held_out_image(compare, tmp_path):
     folder = write_folder(tmp_path / "photos", *TRAIN, NAMES)
     found = compare(folder, None, ipc=8, keep_small_classes=True, out=tmp_path / "out")
@@ -147,6 +154,7 @@ def test_an_interrupted_run_goes_on_from_its_sets_and_fine_tunes(out, compare, m
     assert resumed.choices == compare(**how | {"out": None}).choices
 
 
+@pytest.mark.filterwarnings("ignore:.*so it is kept")
 def test_kept_sets_serve_another_backbone_but_not_other_settings(compare, made, here):
     Path("out").mkdir()
     Path("out/results.json").write_text("mine")
@@ -201,7 +209,7 @@ def test_the_default_provider_is_the_one_that_condenses_for_a_backbone(monkeypat
         ({"options": {"speed": 1}}, "unknown option 'speed'"),
         ({"options": {"backbone_size": 8}}, "give --size in place of the option backbone_size"),
         ({"score_on": "support:Net,support:Net"}, "scored on one backbone"),
-        ({"test": TRAIN}, "the test images are the training images"),
+        ({"test": TRAIN}, "60 of the 60 test images .* are also in the training data"),
         ({"test": (TEST[0], TEST[1] + 1)}, "no image of these test classes: 6"),
         ({"holdout": 0.1}, "holdout makes a test set, and one is given"),
         ({"out": __file__}, "out takes a folder"),

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 import shiftplug
 from shiftplug._condensation.coresets import farthest_first, herd, most_forgotten
 from shiftplug._condensation.networks import full_training as _protocol
-from shiftplug.toolkit import build_network, seeded
-from support import assert_same, toy_data
+from shiftplug.toolkit import build_network, central_rows, seeded
+from support import assert_same, toy_data, toy_test
 
 POINTS = torch.tensor([[0.0], [1.0], [3.5], [5.0], [10.5]])  # their mean is 4
 
@@ -21,9 +21,17 @@ def test_k_center_by_hand():
     assert sorted(farthest_first(torch.ones(3, 2), 3).tolist()) == [0, 1, 2]
 
 
+def test_rounding_does_not_choose_between_two_images_that_are_equally_central():
+    pairs = torch.eye(2, 64).repeat_interleave(2, 0) + 0.02 * torch.randn(4, 64)
+    for _ in range(10):
+        rounded = pairs * (1 + 1e-7 * torch.randn(4, 64))
+        assert sorted(central_rows(rounded, 2).tolist()) == [0, 2]
+        assert [int(pick(rounded[:2], 1)) for pick in (central_rows, herd, farthest_first)] == [0, 0, 0]
+
+
 def test_forgetting_by_hand():
     assert most_forgotten(torch.tensor([1, 0, 4, 2]), 2).tolist() == [2, 3]
-    with pytest.warns(UserWarning, match="raise epochs"):
+    with pytest.warns(UserWarning, match="chosen at random"):
         assert most_forgotten(torch.tensor([0, 0, 1, 0]), 2)[0] == 2
 
 
@@ -53,11 +61,12 @@ def test_training_on_all_is_the_protocol_and_counts_each_turn_from_right_to_wron
 
 @pytest.mark.filterwarnings("ignore:too few images were forgotten")
 def test_the_coresets_and_the_whole_sets_score_share_one_network(cache, monkeypatch):
+    monkeypatch.setattr(_protocol, "MIN_STEPS", 3)
     trained, train = [], _protocol.train_on_all
     monkeypatch.setattr(_protocol, "train_on_all", lambda *a, **k: trained.append(1) or train(*a, **k))
     images, labels = data = toy_data()
     sets = [shiftplug.provide(name, data, ipc=2) for name in ("herding", "k-center", "forgetting", "herding")]
-    shiftplug.score(data, toy_data(2))
+    shiftplug.score(data, toy_test())
     assert (len(trained), len(list(cache.rglob("*.safetensors")))) == (1, 1)
     assert_same(sets[3].images, sets[0].images)
     for small in sets:

@@ -19,7 +19,7 @@ from torchvision.transforms import PILToTensor
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._condensation.sets.folder_export import folder_names
-from support import FIXTURES, assert_same, snippets, toy_data
+from support import FIXTURES, Net, assert_same, snippets, toy_data, write_folder
 
 CIFAR = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 
@@ -113,13 +113,35 @@ def test_any_classes_get_plain_folders_in_order(classes):
     assert all(Path(name).name == name and name[0] not in "." and len(name.encode()) < 256 for name in names)
 
 
+def test_pixels_that_ran_away_are_not_clipped_into_a_folder(small, tmp_path):
+    far = CondensedSet(100 * small.images, small.labels)
+    with pytest.raises(ShiftplugError, match="export it as npz"):
+        far.export(tmp_path / "out", "imagefolder")
+    far.export(tmp_path / "out", "npz")
+    assert_same(CondensedSet.load(tmp_path / "out").images, far.images)
+
+
+def test_no_file_that_is_shared_has_an_absolute_path(run, tmp_path):
+    write_folder(tmp_path / "private/photos/train", *toy_data(), "abc")
+    (tmp_path / "private/nets.py").write_text("from support import Net")
+    torch.save(Net().state_dict(), tmp_path / "private/best.pt")
+    backbone = f"-o backbone={tmp_path}/private/nets.py:Net -o backbone_checkpoint={tmp_path}/private/best.pt"
+    command = f"condense --provider central --data {tmp_path}/private/photos {backbone} --ipc 1"
+    assert run(f"{command} --out {tmp_path}/out/s --json out/s.json")[0] == 0
+    assert [run(f"export out/s --format {format}")[0] for format in ("imagefolder", "npz", "dc")] == [0] * 3
+    assert "--data" in run("export out/s --format originals")[2]
+    assert run("export out/s --format originals --data private/photos")[0] == 0
+    for file in filter(Path.is_file, Path("out").rglob("*")):
+        assert tmp_path.name.encode() not in file.read_bytes().replace(b"\0", b""), file
+
+
 def test_a_folder_without_some_classes_warns(tmp_path):
     with pytest.warns(UserWarning, match="number its 2 folders anew"):
         CondensedSet.load(FIXTURES / "condensed-set-v2.safetensors").export(tmp_path, "imagefolder")
     assert ImageFolder(tmp_path).targets == [0] * 4 + [1] * 4
 
 
-def test_the_command_names_its_outputs_and_reports_clipping(run):
+def test_the_command_names_its_outputs_and_reports_clipping(run, other_npz):
     CondensedSet(torch.tensor([-0.1, -0.001, 0.5, 1.0] * 2).view(2, 1, 2, 2), [0, 1]).save("set.safetensors")
     assert run("export set.safetensors --format imagefolder")[1].split()[-5:] == [
         "imagefolder",
@@ -134,7 +156,7 @@ def test_the_command_names_its_outputs_and_reports_clipping(run):
     assert "res_DC_my-photos_ConvNet_1ipc.pt" in run("export own.safetensors --format dc")[1]
     run("condense --provider random --data toy.npz --ipc 2 --out toy.safetensors")
     assert run("export toy.safetensors --format dc")[0] == 0
-    out = run("score toy.safetensors res_DC_toy_ConvNet_2ipc.pt --data toy.npz --epochs 3 --json -")[1]
+    out = run("score toy.safetensors res_DC_toy_ConvNet_2ipc.pt --data other.npz --epochs 3 --json -")[1]
     first, second = json.loads(out)["score"]
     assert first["accuracy"] == second["accuracy"]
 
@@ -168,8 +190,9 @@ def test_reads_the_authors_results(form, tmp_path):
         with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as new, zipfile.ZipFile(path, "w") as old:
             for name in new.namelist():
                 old.writestr(name, new.read(name).replace(b"numpy._core", b"numpy.core"))
-    with pytest.warns(UserWarning, match="holds 2 sets"):
-        first = CondensedSet.load(path)
+    with pytest.raises(ShiftplugError, match="holds 2 sets; choose one with --index"):
+        CondensedSet.load(path)
+    first = CondensedSet.load(path, index=0)
     assert (first.mean, first.std) == CIFAR
     torch.testing.assert_close([first.normalized(), CondensedSet.load(path, index=1).normalized()], sets)
 

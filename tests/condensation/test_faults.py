@@ -1,6 +1,5 @@
 """Memory that runs out, pixels that run away, and classes that are too small."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import plugin_dc
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._core.runtime import explain_out_of_memory
-from support import PROVIDERS, assert_same, briefly, toy_data
+from support import PROVIDERS, assert_same, briefly, toy_data, toy_test
 
 FULL = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nGPU 0 has"),
@@ -55,7 +54,7 @@ def test_the_real_allocator_is_recognised_and_other_errors_pass():
     ],
 )
 def test_a_command_that_runs_out_of_memory_names_an_option(command, where, option, run, monkeypatch):
-    shiftplug.provide("random", toy_data(2), ipc=1).save("set")
+    shiftplug.provide("random", toy_test(2), ipc=1).save("set")
     monkeypatch.setattr(where, raising(FULL[0]))
     status, _, err = run(f"{command} --data toy.npz")
     last = err.splitlines()[-1]  # after any summary of the data
@@ -63,12 +62,10 @@ def test_a_command_that_runs_out_of_memory_names_an_option(command, where, optio
 
 
 @pytest.mark.parametrize("name", ["dc", "dsa", "dc-fast"])
-def test_pixels_that_run_away_give_one_warning_that_names_the_rate(name):
-    with warnings.catch_warnings(record=True, action="always") as said:
-        assert shiftplug.provide(name, toy_data(), ipc=1, iterations=3).images.abs().max() < 5
-        assert said == []
+def test_pixels_that_run_away_stop_the_run_and_name_the_rate(name):
+    assert shiftplug.provide(name, toy_data(), ipc=1, iterations=3).images.abs().max() < 5
+    with pytest.raises(ShiftplugError, match=r"run away.*lower image_lr from 1000"):
         shiftplug.provide(name, toy_data(), ipc=1, iterations=3, image_lr=1000)
-    assert [str(each.message).rpartition("; ")[2] for each in said] == ["lower image_lr from 1000"]
 
 
 def long_tailed():
@@ -123,4 +120,5 @@ def test_the_commands_take_a_long_tailed_set(run):
     assert_small_classes_are_whole(CondensedSet.load("set.npz"), 3)
     assert CondensedSet.load("res_DC_tail_ConvNet_3ipc.pt").labels.tolist() == [0, 2, 2, 2, 5, 5]
     assert ImageFolder("set-images").targets == [0, 1, 1, 1, 2, 2]
-    assert "100.0" in run("score set --data tail.npz --arch mlp --epochs 30")[1]
+    np.savez("test.npz", images=toy_test()[0], labels=torch.tensor([0, 2, 5])[toy_test()[1]])
+    assert "100.0" in run("score set --data test.npz --arch mlp --epochs 30")[1]

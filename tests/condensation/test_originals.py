@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("here")
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*.*")}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("[!.]*.*")}
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def save_pair(labels, images_name="images_best.pt", labels_name="labels_best.pt"
     ("labels", "names"),
     [
         (LABELS, ["images_5000.pt", "labels_5000.pt"]),
-        (LABELS.float(), ["images_zca_best.pt", "labels_best.pt"]),
+        (LABELS.float(), ["images_best.pt", "labels_best.pt"]),
         (torch.eye(3), ["images.pt", "labels.pt"]),
     ],
 )
@@ -37,10 +37,18 @@ def test_a_pair_of_tensors_loads(labels, names, run):
     torch.testing.assert_close([small.images, small.labels], [IMAGES / 255, LABELS])
 
 
-def test_a_pair_is_scored_and_exported_given_its_mean_and_std(run):
+@pytest.mark.parametrize("name", ["images_best.pt", "images_zca_best.pt"])
+def test_a_pair_that_was_learned_under_whitening_is_refused(name, run):
+    save_pair(LABELS)
+    save_pair(None, "images_zca_best.pt")
+    with pytest.raises(ShiftplugError, match="ZCA whitening"):
+        CondensedSet.load(name, **MOMENTS)
+
+
+def test_a_pair_is_scored_and_exported_given_its_mean_and_std(run, other_npz):
     save_pair(LABELS)
     assert "give mean and std" in run("score images_best.pt --data mnist")[2]
-    out = run(f"score images_best.pt --data toy.npz --arch mlp --epochs 30 --json - {FLAGS}")[1]
+    out = run(f"score images_best.pt --data other.npz --arch mlp --epochs 30 --json - {FLAGS}")[1]
     assert json.loads(out)["score"][0]["accuracy"] == 100
     assert run(f"export images_best.pt --format npz {FLAGS}")[0] == 0
     torch.testing.assert_close(CondensedSet.load("images_best.npz").images, IMAGES / 255)

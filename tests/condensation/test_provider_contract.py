@@ -8,7 +8,7 @@ import shiftplug
 from shiftplug._condensation.contract import LINES, ProviderUnderTest
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
-from support import assert_same, briefly, random_state, toy_data
+from support import assert_same, briefly, random_state, toy_data, toy_test
 
 NAMES = [entry.full_name for entry in registry().entries if entry.kind == "provider"]
 
@@ -38,7 +38,7 @@ def test_returns_a_dataset_that_can_be_scored_and_leaves_the_random_state(provid
     assert random_state() == before
     assert (small.images.dtype, small.images.is_cpu) == (torch.float32, True)
     assert_same(next(iter(DataLoader(small, batch_size=6))), [small.images, small.labels])
-    assert len(shiftplug.score(small, toy_data(2, shape), epochs=1).accuracies) == 1
+    assert len(shiftplug.score(small, toy_test(2, shape), epochs=1).accuracies) == 1
 
 
 @pytest.mark.parametrize("name", ["shiftplug:random", "shiftplug:dc", "shiftplug:dc-fast"])
@@ -101,10 +101,10 @@ def test_a_saved_set_records_what_made_it(provide, entry, npz, tmp_path):
     assert (loaded.classes, loaded.mean, loaded.std) == (["ant", "bee", "cat"], small.mean, small.std)
 
     record = loaded.provenance
-    assert record == small.provenance
+    assert record == small.provenance | {"data": small.provenance["data"] | {"source": "toy.npz"}}
     assert (record["provider"], record["ipc"], record["seed"]) == (entry.name, 2, 4)
     assert record["options"].keys() >= list_options(entry.options).keys()
-    assert (record["data"]["source"], record["data"]["kind"], record["data"]["images"]) == (str(npz), "user", 18)
+    assert (record["data"]["source"], record["data"]["kind"], record["data"]["images"]) == ("toy.npz", "user", 18)
     assert record["data"]["sha256"] != provide(toy_data(7)).provenance["data"]["sha256"]
     assert torch.__version__.startswith(record["versions"]["torch"])
 

@@ -61,13 +61,13 @@ def test_a_run_that_stops_again_and_again_gives_the_unbroken_set(name, options, 
 @pytest.mark.filterwarnings("ignore:too few images were forgotten")
 def test_the_coresets_training_resumes(tmp_path, cache):
     data, seen = (torch.rand(600, 1, 4, 4), torch.arange(3).repeat(200)), []
-    shiftplug.provide("forgetting", data, ipc=2)
+    shiftplug.provide("forgetting", data, ipc=2, epochs=2)
     (file,) = cache.rglob("*.safetensors")
     unbroken = safetensors.torch.load(file.read_bytes())
     file.unlink()
-    interrupted("forgetting", tmp_path / "checkpoint", 4, data, ipc=2)
+    interrupted("forgetting", tmp_path / "checkpoint", 4, data, ipc=2, epochs=2)
     shiftplug.provide(
-        "forgetting", data, ipc=2, checkpoint=tmp_path / "checkpoint", progress=lambda n, _: seen.append(n)
+        "forgetting", data, ipc=2, epochs=2, checkpoint=tmp_path / "checkpoint", progress=lambda n, _: seen.append(n)
     )
     assert_same(safetensors.torch.load_file(file), unbroken)
     assert seen[0] == 5
@@ -88,6 +88,27 @@ def test_another_run_is_refused_and_the_checkpoint_stays(change, cause, tmp_path
     with pytest.raises(ShiftplugError, match=cause):
         shiftplug.provide(options.pop("name", "dc"), options.pop("data", toy_data()), checkpoint=path, **options)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("option", ["arch", "backbone"])
+def test_a_run_whose_network_was_edited_is_refused(option, tmp_path):
+    source = "from support import Net\ndef build():\n    return Net()\n"
+    (tmp_path / "nets.py").write_text(source)
+    name, options = ("dc-fast", FAST) if option == "arch" else ("herding", {"ipc": 1})
+    options = options | {option: f"{tmp_path}/nets.py:build"}
+    interrupted(name, path := tmp_path / "checkpoint", 1, **options)
+    assert path.stat().st_mode & 0o077 == 0
+    (tmp_path / "nets.py").write_text(f"{source}GAIN = 2\n")
+    with pytest.raises(ShiftplugError, match="the code of"):
+        shiftplug.provide(name, toy_data(), checkpoint=path, **options)
+
+
+def test_a_run_whose_classes_were_renamed_is_refused(tmp_path):
+    """Their names decide whether images are flipped."""
+    interrupted("dsa", path := tmp_path / "checkpoint", 1, **BRIEFLY)
+    images, labels = toy_data()
+    with pytest.raises(ShiftplugError, match="names of the classes differ"):
+        shiftplug.provide("dsa", (images, ["abc"[label] for label in labels]), checkpoint=path, **BRIEFLY)
 
 
 def test_a_file_that_is_no_checkpoint_is_left_alone(tmp_path):

@@ -3,7 +3,6 @@ import json
 import runpy
 import statistics
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,9 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import ShiftplugError, score
+from shiftplug._condensation.networks.full_training import usual_epochs
 from shiftplug.toolkit import build_network, seeded
-from support import FIXTURES, ROOT, assert_same, random_state, toy_data, write_folder
+from support import FIXTURES, ROOT, assert_same, random_state, toy_data, toy_test, write_folder
 
 NOISE = torch.rand(90, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(3).repeat(30)
 
@@ -59,14 +59,16 @@ def test_score_is_seeded_and_names_its_protocol(small, device):
 
 
 def test_only_mnist_is_augmented_by_default(small):
-    assert score(small, toy_data(1), arch="mlp").protocol.items() >= {"augment": "none", "epochs": 300}.items()
+    assert score(small, toy_test(1), arch="mlp").protocol.items() >= {"augment": "none", "epochs": 300}.items()
     small.provenance["data"]["source"] = "mnist"
-    assert score(small, toy_data(1), epochs=1).protocol["augment"] == "crop-scale-rotate"
+    assert score(small, toy_test(1), epochs=1).protocol["augment"] == "none"
+    small.provenance["data"]["kind"] = "official"
+    assert score(small, toy_test(1), epochs=1).protocol["augment"] == "crop-scale-rotate"
 
 
 def test_test_classes_are_paired_by_name_or_by_label(npz, tmp_path):
     small = shiftplug.provide("random", shiftplug.load_data(npz), ipc=3)
-    images, labels = toy_data(9)
+    images, labels = toy_test(9)
     lacking = write_folder(tmp_path / "test", images[labels > 0], labels[labels > 0], small.classes)
     assert score(small, shiftplug.load_data(lacking), epochs=10).accuracy == 100
     gapped = shiftplug.CondensedSet(small.images, small.labels * 4 + 1)
@@ -76,26 +78,19 @@ def test_test_classes_are_paired_by_name_or_by_label(npz, tmp_path):
 def test_a_resized_set_is_scored_on_resized_images(npz):
     small = shiftplug.provide("random", shiftplug.load_data(npz, size=6), ipc=3)
     assert_same(small.images.shape, (9, 3, 6, 6))
-    assert score(small, toy_data(9), epochs=10).accuracy == 100
-
-
-def test_scoring_on_the_training_images_is_pointed_out(small):
-    with pytest.warns(UserWarning, match="those that the set was made from"):
-        score(small, toy_data(), epochs=1)
-    with warnings.catch_warnings(action="error"):
-        score(small, toy_data(5), epochs=1)
+    assert score(small, toy_test(9), epochs=10).accuracy == 100
 
 
 @pytest.mark.parametrize(
     ("test", "keywords", "cause"),
     [
-        (toy_data(shape=(1, 9, 9)), {}, "are 3 x 8 x 8, but those of the data are 1 x 9 x 9"),
-        (toy_data(classes=4), {}, "no image of these test classes: 3"),
-        (toy_data(), {"arch": "vgg99"}, "architectures: convnet"),
-        (toy_data(), {"augment": "mixup"}, "augmentations: none"),
-        (toy_data(), {"networks": 0}, "networks"),
-        (toy_data(5), {"epochs": 0}, "epochs"),
-        (toy_data(5), {"arch": "timm:nonsense"}, "cannot build timm:nonsense"),
+        (toy_test(shape=(1, 9, 9)), {}, "are 3 x 8 x 8, but those of the data are 1 x 9 x 9"),
+        (toy_test(classes=4), {}, "no image of these test classes: 3"),
+        (toy_test(), {"arch": "vgg99"}, "architectures: convnet"),
+        (toy_test(), {"augment": "mixup"}, "augmentations: none"),
+        (toy_test(), {"networks": 0}, "networks"),
+        (toy_test(), {"epochs": 0}, "epochs"),
+        (toy_test(), {"arch": "timm:nonsense"}, "cannot build timm:nonsense"),
     ],
 )
 def test_score_refuses_before_training(small, test, keywords, cause):
@@ -133,6 +128,16 @@ def test_training_on_the_whole_set(arch):
     assert (result.provenance["set"]["provider"], result.provenance["set"]["images"]) == ("whole", 60)
 
 
+@pytest.mark.parametrize(("images", "epochs"), [(228, 300), (600, 100), (50_000, 2)])
+def test_all_the_data_gets_300_steps_or_more(images, epochs):
+    assert usual_epochs(shiftplug.ClassImages((torch.zeros(images, 1, 4, 4), torch.arange(images) % 2))) == epochs
+
+
+def test_a_small_whole_set_is_learned():
+    result = score(toy_data(), toy_test(), arch="mlp")
+    assert (result.accuracy, result.protocol["epochs"]) == (100, 300)
+
+
 def test_a_path_is_not_a_set():
     with pytest.raises(ShiftplugError, match=r"see CondensedSet\.load"):
         score("set.safetensors", NOISE)
@@ -145,7 +150,8 @@ def splits(run):
         np.savez(f"=toy/{split}.npz", images=images.numpy(), labels=labels.numpy())
 
 
-def test_the_command_pools_the_sets_that_differ_only_in_seed(run, splits):
+def test_the_command_pools_the_sets_that_differ_only_in_seed(run, splits, monkeypatch):
+    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 5)
     made = {"a": "random --ipc 1", "b": "random --ipc 1 --seed 1", "c": "random --ipc 2"}
     made |= {"d": "dc --ipc 1 -o iterations=1", "e": "dc --ipc 1 -o iterations=2 --plot loss.png"}
     for name, how in made.items():
@@ -167,7 +173,7 @@ def test_the_command_pools_the_sets_that_differ_only_in_seed(run, splits):
         ["random", "3", "6", "1", "2"],
         ["dc iterations=1", "3", "3", "1", "2"],
         ["dc iterations=2", "3", "3", "1", "2"],
-        ["whole", "2", "18", "1", "2"],
+        ["whole", "5", "18", "1", "2"],
     ]
     four = saved[0]["accuracies"] + saved[2]["accuracies"]
     assert f"{statistics.fmean(four):.1f} +/- {statistics.stdev(four):.1f}" in out

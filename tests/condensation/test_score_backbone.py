@@ -186,8 +186,13 @@ def test_a_set_for_the_other_kind_of_training_is_pointed_out(backbone, small):
     score(small, TEST, backbone=backbone)
     with pytest.warns(UserWarning, match="made for a pretrained model.* give --backbone timm:mine"):
         score(small, scenes(20, side=8), arch="mlp", epochs=1)  # the set has its backbone's size, not the data's
-    with pytest.warns(UserWarning, match="those that the set was made from"):
-        score(small, TRAIN, backbone=backbone)
+
+
+def test_every_class_counts_alike_however_many_images_it_has():
+    features, outputs = torch.tensor([[1.0, 0.1], [1.0, -0.1]]), torch.tensor([0] * 99 + [1])
+    logits = fit_probe(features[outputs], outputs)(torch.tensor([[1.0, 0.01], [1.0, -0.01]]))
+    assert logits.argmax(1).tolist() == [0, 1]
+    assert outputs[torch.cat(fine_tune.batches(outputs, 99))].bincount().tolist() == [396, 396]
 
 
 def test_a_score_near_chance_says_so(backbone, small):

@@ -14,10 +14,11 @@ from torch import nn
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, Training, score
+from shiftplug._condensation.provide import providing
 from shiftplug._condensation.scoring.random_images import RandomImages
 from shiftplug._data.datasets import as_classified
 from shiftplug.toolkit import Whitening, build_network, pack, seeded, unpack, warp_cutmix
-from support import assert_same, scenes, toy_data
+from support import assert_same, scenes, toy_data, toy_test
 
 OWN = {"augment": "cutmix", "flip": True, "epochs": 3, "batch_size": 4, "lr": 0.02, "schedule": "cosine"}
 NOISE = torch.rand(90, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(3).repeat(30)
@@ -148,14 +149,38 @@ def test_what_cannot_work_is_refused(attempt, cause):
         attempt()
 
 
-@pytest.mark.parametrize("format", [None, "npz", "dc"])
-def test_the_training_is_saved_and_exported_with_the_set(format, tmp_path):
+@pytest.mark.parametrize("format", ["imagefolder", "npz", "dc"])
+def test_a_set_that_other_tools_would_train_worse_on_is_not_exported(format, tmp_path):
+    with pytest.raises(ShiftplugError, match="without this set's whitening and soft labels"):
+        own_set(soft=True).export(tmp_path / "out", format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["imagefolder", "npz", "dc"])
+def test_an_export_is_trained_on_as_its_set_is(format, tmp_path):
+    images, labels = toy_data(2)
+    rows = labels.argsort(stable=True)
+    small = CondensedSet(images[rows] / 255, labels[rows], mean=[0.1] * 3, std=[2] * 3, provenance={"training": OWN})
+    small.export(out := tmp_path / "out", format)
+    ours, theirs = (score(each, NOISE, arch="mlp") for each in (small, out if out.is_dir() else CondensedSet.load(out)))
+    assert (ours.protocol, ours.provenance["preprocessing"]) == (theirs.protocol, theirs.provenance["preprocessing"])
+
+
+def test_a_host_gets_a_set_without_whitening_or_is_refused():
+    def made(provider, **options):
+        with providing(provider, toy_data(), options, 1, 0, "cpu", None, None, plain=True) as small:
+            return small
+
+    assert made("dc-plus", iterations=1).whitening is None
+    with pytest.raises(ShiftplugError, match="leave out whiten and soft_labels"):
+        made("dc-plus", soft_labels=True)
+    with pytest.raises(ShiftplugError, match="this host would train without this set's whitening"):
+        made(lambda *_, **__: own_set())
+
+
+def test_the_training_is_saved_with_the_set(tmp_path):
     small, path = own_set(packed=True, soft=True), tmp_path / "set"
-    if format is None:
-        small.save(path)
-    else:
-        with pytest.warns(UserWarning, match="other tools will not use"):
-            small.export(path, format)
+    small.save(path)
     loaded = CondensedSet.load(path)
     assert_same([loaded.soft_labels, vars(loaded.whitening)], [small.soft_labels, vars(small.whitening)])
     assert Training(loaded).settings == Training(small).settings
@@ -174,33 +199,38 @@ def test_random_images_are_real_ones_treated_as_the_sets_are(packed):
     assert not drawn.images.equal(other.images)
 
 
-def test_random_images_get_a_teachers_soft_labels():
-    source = RandomImages(as_classified(toy_data(200)), (3, 8, 8), False)
+def test_random_images_get_a_teachers_soft_labels(monkeypatch):
+    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 40)
+    source = RandomImages(as_classified(toy_data()), (3, 8, 8), False)
     drawn = source.draw(own_set(soft=True), True, 0, 0, torch.device("cpu"))
     assert drawn.soft_labels.argmax(1).equal(drawn.labels)
-    assert len(drawn.soft_labels.max(1).values.unique()) > 1
+    assert 0.9 < drawn.soft_labels.max(1).values.min() < drawn.soft_labels.max()
 
 
 def test_the_gain_of_useless_images_is_negative():
     useless, seen = CondensedSet(NOISE[0][:6], NOISE[1][:6], provenance={"training": OWN}), []
     how = {"arch": "mlp", "epochs": 40, "networks": 2}
-    result = score(useless, toy_data(3), random_from=toy_data(), progress=lambda *step: seen.append(step), **how)
+    result = score(useless, toy_test(), random_from=toy_data(), progress=lambda *step: seen.append(step), **how)
     assert (result.random_accuracies, result.gain) == ([100, 100], result.accuracy - 100)
-    assert result.accuracies == score(useless, toy_data(3), **how).accuracies
+    assert result.accuracies == score(useless, toy_test(), **how).accuracies
     assert result.gain < -20
     assert seen == [(done, 164) for done in range(1, 165)]
 
 
-def test_the_command_shows_the_gain_and_report_keeps_it(run):
+def test_the_command_shows_the_gain_and_report_keeps_it(run, other_npz, monkeypatch):
+    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 2)
+    Path("toy").mkdir()
+    Path("toy.npz").rename("toy/train.npz")
+    Path("other.npz").rename("toy/test.npz")
     own_set(soft=True).save("own")
     shiftplug.provide("random", toy_data(), ipc=2).save("plain")
-    status, out, _ = run("score own plain --data toy.npz --epochs 1 --random --csv - --json scores.json")
+    status, out, _ = run("score own plain --data toy --epochs 1 --random --csv - --json scores.json")
     header, own, plain = (line.split(",") for line in out.replace(", ", "+").splitlines())
     assert (status, header[4], header[-2:]) == (0, "with", ["random", "gain"])
     assert (own[4], plain[4]) == ('"whitening+soft labels+own rate"', "")
     assert float(own[-4]) - float(own[-2]) == pytest.approx(float(own[-1]), abs=1e-3)
     assert run("report scores.json --csv -")[1] == out
-    assert run("score own --data toy.npz --epochs 1 --protocol paper --json paper.json")[0] == 0
+    assert run("score own --data toy --epochs 1 --protocol paper --json paper.json")[0] == 0
     assert [json.loads(Path(name).read_text())["version"] for name in ("scores.json", "paper.json")] == [4, 1]
 
 
@@ -212,6 +242,6 @@ def test_bfloat16_is_used_and_named():
         network.register_forward_hook(lambda module, _, out: kinds.add((module.training, out.dtype)))
         return network
 
-    result = score(own_set(), toy_data(3), arch=arch, amp=True, device="cpu")
+    result = score(own_set(), toy_test(), arch=arch, amp=True, device="cpu")
     assert kinds == {(True, torch.bfloat16), (False, torch.float32)}
     assert "bfloat16" in str(result)

@@ -1,7 +1,8 @@
 """An accelerator for machines that have none. It computes on the CPU, and is as strict as the real ones.
 
 Like CUDA, it refuses an operation that mixes its tensors with the CPU's, and has a generator of its own. Like Apple's
-MPS, it has no float64, and offers that generator only through functions. Importing this changes PyTorch for the whole
+MPS, it has no float64, and offers that generator only through functions, and pools only to sides that divide. It also
+refuses the operations that are not deterministic on CUDA. Importing this changes PyTorch for the whole
 process, so the tests on it run in a process of their own.
 """
 
@@ -16,6 +17,14 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 _MOVES = {aten._to_copy.default, aten.copy_.default}
 _TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_NOT_DETERMINISTIC = {
+    aten.grid_sampler_2d_backward,
+    aten._adaptive_avg_pool2d_backward,
+    aten.index_add,
+    aten.index_add_,
+    aten.cumsum,
+    aten.cumsum_,
+}
 
 
 class Backend(_DummyBackendModule):
@@ -80,6 +89,10 @@ def _run(func, args, kwargs):
         raise RuntimeError(f"{func} was given tensors on two devices, fake and cpu")
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"{func} was given a CPU generator for a tensor on the fake device")
+    if func.overloadpacket in _NOT_DETERMINISTIC and args[0].is_floating_point():
+        raise RuntimeError(f"{func} is not deterministic on CUDA")
+    if func.overloadpacket is aten._adaptive_avg_pool2d and any(map(int.__mod__, args[0].shape[-2:], args[1])):
+        raise RuntimeError(f"{func} needs sides that divide on MPS")
 
     gives_fake = (
         _is_fake(kwargs["device"]) if kwargs.get("device") else func != aten.copy_.default or not args[0].is_cpu

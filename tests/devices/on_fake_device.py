@@ -3,14 +3,15 @@
 import fake_device
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 import shiftplug
 from shiftplug._adaptation.contract_stream import MODELS, classifier, dense_stream, drifting_stream
 from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
-from shiftplug.toolkit import Backprop, build_network, seeded
-from support import assert_same, briefly, toy_data
+from shiftplug.toolkit import Backprop, build_network, pack, seeded
+from support import assert_same, briefly, toy_data, toy_test
 
 METHODS, PROVIDERS = ([e.name for e in registry().entries if e.kind == kind] for kind in ("method", "provider"))
 
@@ -29,6 +30,20 @@ def test_the_fake_device_refuses_what_real_ones_do(fake):
     for wrong in (lambda: there + torch.ones(2), lambda: torch.ones(2)[there.long()], there.double, there.numpy):
         with pytest.raises((RuntimeError, TypeError)):
             wrong()
+    image, grid = torch.ones(1, 1, 5, 5, device=fake, requires_grad=True), torch.zeros(1, 2, 2, 2, device=fake)
+    for wrong in (
+        lambda: F.adaptive_avg_pool2d(image, 2),
+        lambda: F.grid_sample(image, grid, align_corners=False).sum().backward(),
+        lambda: there.index_add(0, there.long(), there),
+        lambda: there.cumsum(0),
+    ):
+        with pytest.raises(RuntimeError, match=r"on (CUDA|MPS)"):
+            wrong()
+
+
+def test_odd_sides_are_packed_there(fake):
+    images = torch.rand(4, 1, 5, 7)
+    torch.testing.assert_close(pack(images.to(fake)).cpu()[:, :, :3, :4], F.adaptive_avg_pool2d(images[:1], (3, 4)))
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -83,27 +98,28 @@ def test_a_provider_makes_the_set_there_that_it_does_on_the_cpu(name, options, f
 @pytest.mark.parametrize("augment", ["crop-scale-rotate", "dsa", "cutmix"])
 def test_a_set_is_scored_there(augment, fake):
     small = shiftplug.provide("random", toy_data(), ipc=2)
-    here, there = (shiftplug.score(small, toy_data(3), augment=augment, epochs=6, device=on) for on in ("cpu", fake))
+    here, there = (shiftplug.score(small, toy_test(), augment=augment, epochs=6, device=on) for on in ("cpu", fake))
     assert there.accuracy == here.accuracy
 
 
-def test_a_set_is_scored_there_with_its_own_training_and_beside_random_images(fake):
+def test_a_set_is_scored_there_with_its_own_training_and_beside_random_images(fake, monkeypatch):
+    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 2)
     small = shiftplug.provide("dc-plus", toy_data(), ipc=1, iterations=1, soft_labels=True)
     how = {"epochs": 6, "random_from": toy_data()}
-    here, there = (shiftplug.score(small, toy_data(3), device=on, **how) for on in ("cpu", fake))
+    here, there = (shiftplug.score(small, toy_test(), device=on, **how) for on in ("cpu", fake))
     assert (there.accuracy, there.gain) == (here.accuracy, here.gain)
 
 
 @pytest.mark.parametrize("how", [{}, {"training": "fine-tune", "steps": 2}])
 def test_a_backbone_is_trained_there(how, fake):
     small, backbone = shiftplug.provide("random", toy_data(), ipc=2), shiftplug.toolkit.tiny_backbone()
-    here, there = (shiftplug.score(small, toy_data(3), backbone=backbone, device=on, **how) for on in ("cpu", fake))
+    here, there = (shiftplug.score(small, toy_test(), backbone=backbone, device=on, **how) for on in ("cpu", fake))
     assert (there.accuracy, there.provenance["device"], backbone.device.type) == (here.accuracy, "fake:0", "cpu")
 
 
 def test_sets_are_compared_there(fake):
     how = {"ipc": 2, "backbone": shiftplug.toolkit.tiny_backbone(), "provider": "herding", "draws": 1}
-    here, there = (shiftplug.compare(toy_data(), toy_data(3), device=on, **how) for on in ("cpu", fake))
+    here, there = (shiftplug.compare(toy_data(), toy_test(), device=on, **how) for on in ("cpu", fake))
     assert (there.verdict, there.scores[-1].provenance["set"]["device"]) == (here.verdict, "fake:0")
 
 

@@ -23,7 +23,12 @@ FORMAT = "shiftplug.checkpoint"
 VERSION = 1
 SAVE_SECONDS = 10.0  # between writes
 
-_TOO_LONG_TO_SHOW = {"data": "the data differs", "backbones": "the backbone's weights or preprocessing differ"}
+_TOO_LONG_TO_SHOW = {
+    "data": "the data differs",
+    "classes": "the names of the classes differ",
+    "backbones": "the backbone's weights or preprocessing differ",
+    "code": "the code of shiftplug, the provider or a network differs, or a file that an option names",
+}
 
 RunState = Tensor | nn.Module | torch.optim.Optimizer | RandomGenerator
 
@@ -115,7 +120,7 @@ class RunCheckpoint:
 
     def write(self) -> None:
         if self._unwritten and self.path is not None:
-            write_tensors(self.path, FORMAT, VERSION, self._unwritten, {"run": self.record})
+            write_tensors(self.path, FORMAT, VERSION, self._unwritten, {"run": self.record}, private=True)
             self._unwritten, self._written = {}, perf_counter()
 
     @contextmanager

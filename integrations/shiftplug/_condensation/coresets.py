@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
-from shiftplug._condensation.features import central_rows, check_row_count, class_features, unit_length
+from shiftplug._condensation.features import central_rows, check_row_count, class_features, first_least, unit_length
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
-from shiftplug._condensation.networks.full_training import cached_convnet, steps_on_all
+from shiftplug._condensation.networks.full_training import cached_convnet, steps_on_all, usual_epochs
 from shiftplug._condensation.provide import Run
 from shiftplug._condensation.selection import CLASS_ROWS
 from shiftplug._condensation.sets.condensed import CondensedSet
@@ -29,7 +29,9 @@ def random(data: ClassImages, *, ipc: int, run: Run) -> CondensedSet:
     return chosen
 
 
-def central(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Sequence[Backbone] = ()) -> CondensedSet:
+def central(
+    data: ClassImages, *, ipc: int, run: Run, epochs: int | None, backbone: Sequence[Backbone] = ()
+) -> CondensedSet:
     def pick(features: Features, count: int) -> Tensor:
         check_memory(features.shape, "the features of one class", "give a backbone, or a smaller size")
         return central_rows(features[torch.arange(len(features))], count, seed=run.seed)
@@ -37,15 +39,19 @@ def central(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Seq
     return _by_features(data, ipc, run, epochs, backbone, pick)
 
 
-def herding(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Sequence[Backbone] = ()) -> CondensedSet:
+def herding(
+    data: ClassImages, *, ipc: int, run: Run, epochs: int | None, backbone: Sequence[Backbone] = ()
+) -> CondensedSet:
     return _by_features(data, ipc, run, epochs, backbone, herd)
 
 
-def k_center(data: ClassImages, *, ipc: int, run: Run, epochs: int, backbone: Sequence[Backbone] = ()) -> CondensedSet:
+def k_center(
+    data: ClassImages, *, ipc: int, run: Run, epochs: int | None, backbone: Sequence[Backbone] = ()
+) -> CondensedSet:
     return _by_features(data, ipc, run, epochs, backbone, farthest_first)
 
 
-def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int) -> CondensedSet:
+def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int | None) -> CondensedSet:
     return _by_convnet(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
 
 
@@ -73,13 +79,13 @@ def herd(features: Features, ipc: int) -> Tensor:
     mean, chosen = _mean(features), torch.zeros(0, dtype=torch.long)
     for k in range(1, ipc + 1):
         distances = _distances(features, k * mean - features[chosen].sum(0))
-        chosen = torch.cat([chosen, distances.index_fill(0, chosen, torch.inf).argmin()[None]])
+        chosen = torch.cat([chosen, first_least(distances.index_fill(0, chosen, torch.inf))])
     return chosen
 
 
 def farthest_first(features: Features, ipc: int) -> Tensor:
     """The nearest to the mean, then always the farthest from those chosen."""
-    chosen, nearest = _distances(features, _mean(features)).argmin()[None], torch.tensor(torch.inf)
+    chosen, nearest = first_least(_distances(features, _mean(features))), torch.tensor(torch.inf)
     for _ in range(1, ipc):
         nearest = nearest.minimum(_distances(features, features[chosen[-1:]]))
         chosen = torch.cat([chosen, nearest.index_fill(0, chosen, -1).argmax()[None]])
@@ -89,7 +95,7 @@ def farthest_first(features: Features, ipc: int) -> Tensor:
 def most_forgotten(forgotten: Tensor, ipc: int) -> Tensor:
     """Ties, of which a short training has many, are broken at random."""
     if forgotten.count_nonzero() < ipc:
-        warnings.warn("too few images were forgotten, so some are chosen at random; raise epochs", stacklevel=1)
+        warnings.warn("too few images were forgotten, so the rest are chosen at random", stacklevel=1)
     shuffled = torch.randperm(len(forgotten))
     return shuffled[forgotten[shuffled].argsort(descending=True, stable=True)[:ipc]]
 
@@ -113,7 +119,7 @@ def _by_features(
     data: ClassImages,
     ipc: int,
     run: Run,
-    epochs: int,
+    epochs: int | None,
     backbones: Sequence[Backbone],
     pick: Callable[[Features, int], Tensor],
 ) -> CondensedSet:
@@ -131,10 +137,10 @@ def _by_features(
 
 
 def _by_convnet(
-    data: ClassImages, run: Run, epochs: int, pick: Callable[[Callable[[], Features], Tensor], Tensor]
+    data: ClassImages, run: Run, epochs: int | None, pick: Callable[[Callable[[], Features], Tensor], Tensor]
 ) -> CondensedSet:
     """`pick` gives a class's rows, from a function for their features and from how often each was forgotten."""
-    data = data.to(run.device)
+    data, epochs = data.to(run.device), epochs or usual_epochs(data)
     steps = steps_on_all(data, epochs)
     total = steps + len(data)
     run.restore()  # every process must look, even one that will find the network in its cache

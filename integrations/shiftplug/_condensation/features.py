@@ -36,6 +36,11 @@ def check_row_count(count: int, points: Tensor) -> None:
         raise ShiftplugError(f"cannot take {count} different rows of {len(points)}")
 
 
+def first_least(distances: Tensor) -> Tensor:
+    """The row of the least, as a tensor (1,). Two images are equally far from their mean; rounding must not choose."""
+    return (distances <= distances.min() * (1 + 1e-4)).nonzero()[0]
+
+
 def central_rows(features: Tensor | Sequence[Tensor], count: int, *, seed: int = 0) -> Tensor:
     """The rows nearest to the k-means centres of the features, once each row is scaled to unit length.
 
@@ -54,14 +59,16 @@ def central_rows(features: Tensor | Sequence[Tensor], count: int, *, seed: int =
     points = unit_length(features)
     check_row_count(count, points)
     if count == 1:
-        return (points - points.mean(0)).norm(dim=1).argmin()[None]
+        return first_least((points - points.mean(0)).norm(dim=1))
 
     from scipy.optimize import linear_sum_assignment  # these are slow to import
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
 
+    precise = points.double().numpy()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # equal images give equal centres
-        clusters = KMeans(count, n_init=_K_MEANS_STARTS, random_state=derived_seed(seed)).fit(points.numpy())
-    rows = torch.from_numpy(linear_sum_assignment(clusters.transform(points.numpy()).T ** 2)[1])
+        clusters = KMeans(count, n_init=_K_MEANS_STARTS, random_state=derived_seed(seed)).fit(precise)
+    ties = 1e-12 * torch.arange(len(points)).double().numpy()  # a cluster of two gives its first, on any device
+    rows = torch.from_numpy(linear_sum_assignment(clusters.transform(precise).T ** 2 + ties)[1])
     sizes = torch.from_numpy(clusters.labels_).long().bincount(minlength=count)
     return rows[sizes.argsort(descending=True, stable=True)]

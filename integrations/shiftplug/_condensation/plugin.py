@@ -8,12 +8,10 @@ from annotated_types import Gt
 from shiftplug._core.plugins.backbone_options import BackboneOptions
 from shiftplug._core.plugins.hooks import Register, hookimpl
 
-FULL_DATA_EPOCHS = 2  # of training on all the data, where the paper has hundreds: each takes a minute or two on a CPU
-
 
 @dataclass(frozen=True, kw_only=True)
 class CoresetOptions:
-    epochs: Annotated[int, Gt(0), "Of the ConvNet's training on all the data"] = FULL_DATA_EPOCHS
+    epochs: Annotated[int | None, Gt(0), "Of the ConvNet's training on all the data: 2, or enough for 300 steps"] = None
 
 
 @dataclass(frozen=True, kw_only=True)

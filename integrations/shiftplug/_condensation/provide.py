@@ -16,13 +16,15 @@ from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.run_backbones import RunBackbones
 from shiftplug._condensation.selection import CLASS_ROWS, describe_selection, selected_rows
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.small_classes import refuse_small_classes, with_small_classes_whole
+from shiftplug._condensation.sets.contents import require_plain
+from shiftplug._condensation.small_classes import check_class_sizes, with_small_classes_whole
 from shiftplug._condensation.stored_images import training_shape
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.limits import check_ipc, check_memory
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.processes import ProcessGroup, current_processes
+from shiftplug._core.provenance import MADE_FROM
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import (
@@ -34,6 +36,7 @@ from shiftplug._core.runtime import (
     without_autocast,
 )
 from shiftplug._data.datasets import Data, as_classified
+from shiftplug._data.layouts.holdout import image_hashes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,7 @@ class Run:
         device: Where to work.
         progress: Call it with the steps done and the steps in all.
         checkpoint: Where unfinished work may be kept, if anywhere.
+        plain: The caller trains on images and hard labels alone, so a set with whitening or soft labels is refused.
 
     Example:
         >>> def means(data, *, ipc, run):
@@ -61,6 +65,7 @@ class Run:
     device: torch.device
     progress: Progress
     checkpoint: Path | None
+    plain: bool = False
     _state: RunCheckpoint = field(
         default_factory=lambda: RunCheckpoint(None, {}, ProcessGroup()), repr=False, compare=False
     )
@@ -140,6 +145,8 @@ def providing(
     checkpoint: PathLike | None,
     keep_small_classes: bool = False,
     before_reading: Callable[[], None] = lambda: None,
+    *,
+    plain: bool = False,
 ) -> Iterator[CondensedSet]:
     """`provide`, with the checkpoint kept until the block has saved the set. `before_reading` follows the checks."""
     declared = None
@@ -162,21 +169,23 @@ def providing(
     with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 0):
         source = as_classified(data)
         present, counts = source.labels.unique(return_counts=True)
-        if not keep_small_classes:
-            refuse_small_classes([source.classes[label] for label in present], counts, ipc)
+        check_class_sizes(source, ipc, keep_small_classes)
         source = backbones.reading(source)
         shape = (len(present) * ipc, *backbones.largest_shape(training_shape(source)))
         check_memory(shape, f"a set of {shape[0]:,} images", "lower ipc, or give a smaller size")
         if path is not None and processes.rank == 0:  # the set, and a checkpoint with two moments of each pixel
             check_writable(path, room=4 * 4 * math.prod(shape))
         before_reading()
-        by_class = ClassImages(source)
+        by_class, hashes = ClassImages(source), image_hashes(source)
     record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
     record["options"] |= backbones.recorded_options
-    state = RunCheckpoint(path, record | {"data": by_class.identity} | backbones.identity, processes)
+    identity: dict[str, Any] = {"data": by_class.identity, "classes": by_class.classes, "plain": plain}
+    identity |= backbones.identity(entry if isinstance(provider, str) else provider, options)
+    state = RunCheckpoint(path, record | identity, processes)
     state.check_same_run()
+    progress = progress or no_progress
     run = Run(
-        seed=seed, device=on, progress=progress or no_progress, checkpoint=path, _state=state, _memory_advice=advice
+        seed=seed, device=on, progress=progress, checkpoint=path, plain=plain, _state=state, _memory_advice=advice
     )
     filled = by_class if counts.min() >= ipc else by_class._filled_to(ipc)
 
@@ -185,15 +194,18 @@ def providing(
             made = factory(filled, ipc=ipc, run=run, **backbones.factory_options(options))
         if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
             raise ShiftplugError(f"{name} did not return a CondensedSet of the data's classes")
+        if plain:
+            require_plain(made, "this host")
         rows = selected_rows(made, by_class.counts, ipc, name)
         made = with_small_classes_whole(made, by_class, ipc, backbones.fit)
-        record |= owner | backbones.provenance
+        record |= owner | backbones.provenance | {"code": identity["code"]}
         if rows is not None:
             record["selected"] = describe_selection(source, made.labels, rows)
         own = {key: value for key, value in made.provenance.items() if key != CLASS_ROWS}
         record |= {
             "options": record["options"] | made.provenance.get("options", {}) | backbones.recorded_options,
             "data": source.origin | {"images": len(source), "sha256": by_class.sha256},
+            MADE_FROM: " ".join(sorted(set(hashes))),
             "seconds": round(state.seconds, 3),
             "processes": processes.size,
         }

@@ -1,7 +1,7 @@
 """The backbones of one run of a provider: what it is given, how its data is read, and what is recorded."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
 from shiftplug._core.plugins.backbone_options import BackboneOptions
+from shiftplug._core.plugins.registry import Entry
+from shiftplug._core.records import json_safe
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.backbones.backbone import Backbone
@@ -47,11 +50,15 @@ class RunBackbones:
     def provenance(self) -> dict[str, Any]:
         return {"backbones": [each.record for each in self.loaded]} if self.loaded else {}
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What a resumed run must share with the interrupted one."""
+    def identity(self, provider: Entry | Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+        """What a set depends on, beside its data, its size, its seed and the text of its options."""
+        own = {name: value for name, value in options.items() if not (self.managed and name in _OPTIONS)}
+        code = code_fingerprint(provider, *self.loaded, *filter(callable, own.values()))
+        files = {
+            name: found for name, value in own.items() if (found := content_fingerprint(value)) != json_safe(value)
+        }
         described = [(each.record["sha256"], each.record["preprocessing"]) for each in self.loaded]
-        return {"backbones": described} if described else {}
+        return {"code": key_digest([code, files])} | ({"backbones": described} if described else {})
 
     def reading(self, data: ImageSet) -> ImageSet:
         """`data` at its own size, if it has one and that is no larger than the backbone's; or else resized to that."""

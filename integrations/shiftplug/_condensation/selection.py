@@ -41,7 +41,8 @@ def describe_selection(data: ImageSet, labels: Tensor, selected: Sequence[Sequen
         folder = found[0].expanduser().resolve()
         paths = [_without_dots(folder / file) for file in found[1]]
         top = os.path.commonpath([folder, *paths])  # a table of labels may name files outside its folder
-        record["folder"], record["files"] = top, [path.relative_to(top).as_posix() for path in paths]
+        record["folder"] = os.path.normpath(found[0] / os.path.relpath(top, folder))
+        record["files"] = [path.relative_to(top).as_posix() for path in paths]
         record["sha256"] = list(map(file_sha256, paths))
     return record
 

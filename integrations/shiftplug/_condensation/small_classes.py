@@ -9,12 +9,18 @@ from torch import Tensor
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.holdout import Holdout
 
 
-def refuse_small_classes(names: list[str], counts: Tensor, ipc: int) -> None:
-    if (fewest := int(counts.min())) < ipc:
+def check_class_sizes(data: ImageSet, ipc: int, keep_small_classes: bool) -> None:
+    if isinstance(data, Holdout) and not data.is_test:
+        data.require_every_class()
+    present, counts = data.labels.unique(return_counts=True)
+    if (fewest := int(counts.min())) < ipc and not keep_small_classes:
+        name, held = data.classes[present[counts.argmin()]], " that are not held out" * ("holdout" in data.origin)
         raise ShiftplugError(
-            f"class {names[counts.argmin()]!r} has only {fewest} images; lower ipc from {ipc} to {fewest}, or keep "
+            f"class {name!r} has only {fewest} images{held}; lower ipc from {ipc} to {fewest}, or keep "
             f"small classes whole with --keep-small-classes (keep_small_classes=True in Python)"
         )
 

@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 FULL_DATA = "whole"  # the `provider` of a score that trained on all the real images
+MADE_FROM = "made_from"  # of a set's record: the hash of each image that made it, with spaces between. Results omit it.
 
 
 class DataOrigin(TypedDict, total=False):
@@ -23,6 +24,7 @@ class DataOrigin(TypedDict, total=False):
     frost: Literal["drawn"]  # present if the benchmark's photographs of frost were not installed
     images: int
     sha256: str
+    set_sha256: str  # of all the labels and a sample of the images, whichever of them were played
 
 
 class ModelSource(TypedDict):
@@ -45,7 +47,7 @@ class Selection(TypedDict):
 
     version: int
     rows: list[int]  # in the data that was given
-    folder: NotRequired[str]  # absolute; these three are present if the images were files
+    folder: NotRequired[str]  # never absolute in a saved file; these three are present if the images were files
     files: NotRequired[list[str]]  # from `folder`, with "/" between the parts
     sha256: NotRequired[list[str]]
 
@@ -74,6 +76,7 @@ class SetRecord(TypedDict, total=False):
     whole_classes: list[str]  # those with fewer than `ipc` images, which are kept as they are
     backbones: list[BackboneRecord]
     selected: Selection
+    code: str  # a hash of the code that made it and of the files that its options name; or of another tool's file
 
     # A provider may declare these.
     training: TrainingHints

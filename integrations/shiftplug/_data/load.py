@@ -34,7 +34,7 @@ def load_data(
         split: "train" or "test", which also finds "val". Data that has no splits is returned whole.
         root: Where named data sets are kept, and downloaded to.
         size: One side, or height and width, to resize and crop every image to.
-        holdout: The share of each class's training images that becomes the test split. It is always the same images.
+        holdout: About this share of the training images becomes the test split. An image's pixels decide its side.
         layout: What the subfolders are: "classes" or "domains"; or "table", if the labels are in one.
         labels: The table of labels for a folder, if it lies elsewhere or is one of several.
         file_column: The table's column of images. Without a header, its number from 1.

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from shiftplug._core.fingerprints import key_digest
+from shiftplug._core.paths import short_path, without_paths
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import SetRecord
-from shiftplug._reports.paths import short_path
 from shiftplug._reports.records import OWN_TRAINING, ScoreFields
 
 ScoreT = TypeVar("ScoreT", bound=ScoreFields)
@@ -85,23 +86,25 @@ class ScoreRow:
 
 def _name(made: SetRecord) -> str:
     if made.get("folder"):
-        return made["file"]
+        return short_path(made["file"])
     return f"{made.get('provider') or 'unknown'}{' packed' if made.get('packed') else ''}"
 
 
 def _recipe(made: SetRecord) -> dict[str, Any]:
     """What, besides its provider, size and seed, made a set."""
-    if "provider" not in made:
-        return {"file": made.get("file", made["sha256"][:8])}
+    if "provider" not in made or made.get("folder"):
+        return {"file": short_path(made.get("file", made["sha256"][:8])), "hash": made["sha256"][:8]}
     speed_options = with_declarations(made)["speed_options"]
     options = {key: value for key, value in made.get("options", {}).items() if key not in speed_options}
-    return options | {"data": made.get("data", {}).get("sha256", "")[:8]}
+    weights = [each.get("sha256") for each in made.get("backbones", [])]
+    hashes = {"data": made.get("data", {}).get("sha256", "")[:8], "hash": key_digest([made.get("code"), weights])[:8]}
+    return {**without_paths(options), **hashes}
 
 
 def _backbone(score: ScoreFields) -> dict[str, Any]:
     """What, besides its name, makes a backbone's features."""
     if (record := score.provenance.get("backbone")) is None:
-        return {}
+        return {"hash": code[:8]} if (code := score.provenance.get("network_code")) else {}
     return {"weights": record["sha256"][:8], **record["preprocessing"]}
 
 
@@ -110,18 +113,22 @@ def score_rows(scores: Sequence[ScoreFields]) -> list[ScoreRow]:
     for score in scores:
         made, tested = score.provenance["set"], score.provenance["data"]["sha256"]
         alike = [_name(made), made["images"], _recipe(made), score.arch, _backbone(score), score.protocol, tested]
-        groups.setdefault(json.dumps(alike, sort_keys=True), []).append(score)
+        groups.setdefault(json.dumps(without_paths(alike), sort_keys=True), []).append(score)
     joined = [pooled(each_once(group)) for group in groups.values()]
     return [ScoreRow(_label(score, joined), _network(score, joined), score) for score in joined]
 
 
 def _told_apart(name: str, own: dict[str, Any], rivals: Sequence[dict[str, Any]]) -> str:
-    differing = (f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in rivals))
-    return " ".join([name, *differing])
+    """A hash is shown only where nothing else tells two rows apart."""
+    twins = [other for other in rivals if other | {"hash": ""} == own | {"hash": ""}]
+    shown = (key for key in own if any(other.get(key) != own[key] for other in (twins if key == "hash" else rivals)))
+    return " ".join([name, *(f"{key}={own[key]}" for key in shown)])
 
 
 def _network(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
-    rivals = [_backbone(other) for other in scores if other.arch == score.arch and _backbone(other)]
+    rivals = [
+        _backbone(other) for other in scores if short_path(other.arch) == short_path(score.arch) and _backbone(other)
+    ]
     return _told_apart(score.arch, _backbone(score), rivals)
 
 
@@ -130,7 +137,7 @@ def _label(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
         return (
             _name(each.provenance["set"]),
             each.provenance["set"]["images"],
-            each.provenance["data"]["source"],
+            short_path(each.provenance["data"]["source"]),
         )
 
     rivals = [_recipe(other.provenance["set"]) for other in scores if kind(other) == kind(score)]

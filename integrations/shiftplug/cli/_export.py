@@ -22,7 +22,7 @@ def export(
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For originals: where the data is now, if it has moved.")
     ] = None,
-    index: Annotated[int | None, typer.Option(min=0, metavar="N", help="Which set, if FILE has several [0].")] = None,
+    index: Annotated[int | None, typer.Option(min=0, metavar="N", help="Which set, if FILE has several.")] = None,
     mean: arguments.SetMean = None,
     std: arguments.SetStd = None,
     overwrite: arguments.Overwrite = False,

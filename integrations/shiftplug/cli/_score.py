@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-import shiftplug
-from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._condensation.scoring.pretrained.recipe import recipe_for, refuse_mixed_settings
 from shiftplug._condensation.sets.paths import labels_path
 from shiftplug._core.errors import ShiftplugError
@@ -33,7 +31,7 @@ def score(
     pixel_range: _data.PixelRange = None,
     whole: Annotated[bool, typer.Option("--whole", help="Also train on the whole training split.")] = False,
     whole_epochs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help=f"Its epochs [{FULL_DATA_EPOCHS}].")
+        int | None, typer.Option(min=1, metavar="N", help="Its epochs [2, or enough for 300 steps].")
     ] = None,
     size: Annotated[
         str | None, typer.Option(metavar="N|H,W", help="Resize and crop images to this size; or the backbone's size.")
@@ -92,7 +90,7 @@ def score(
     check_outputs(outputs.paths, [*inputs, arch, backbone, checkpoint], overwrite=overwrite, results=json_file)
 
     from shiftplug._condensation.networks.architectures import check_arch
-    from shiftplug._condensation.scoring.job import holdout_of, run_all, sets_in
+    from shiftplug._condensation.scoring.job import real_images, run_all, sets_in
     from shiftplug._condensation.scoring.pretrained.runs import backbones_on, plan_on_backbones
     from shiftplug._condensation.scoring.runs import plan
     from shiftplug._reports.run_cache import RunCache
@@ -102,11 +100,7 @@ def score(
         check_arch(name)
     of_data = dict.fromkeys(given) if recipe else given  # those three flags describe the backbone, if there is one
     small = list(sets_in(files, of_data["mean"], of_data["std"], data))
-    reading["holdout"] = holdout_of(small, data, reading) if holdout is None else holdout
-    real = {
-        split: shiftplug.load_data(data, split=split, root=root, size=of_data["size"], **reading)
-        for split in ("test", "train")[: 1 + (whole or random)]
-    }
+    real = real_images(small, data, reading, {"root": root, "size": of_data["size"]}, train=whole or random)
     sets: list[tuple[object, int | None]] = [(each, epochs) for each in small]
     if whole:
         sets.append((real["train"], whole_epochs or (None if files else epochs)))

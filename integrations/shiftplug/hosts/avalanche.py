@@ -1,6 +1,5 @@
 """Avalanche: a replay buffer that any provider fills."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import shiftplug
-from shiftplug._condensation.sets.contents import warn_of_unused_training
+from shiftplug._condensation.provide import providing
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
@@ -89,11 +87,9 @@ class CondensedBuffer(ExemplarsBuffer):
         self._fit(self._memories, whole_number("new_size", new_size, least=0))
 
     def _fit(self, memories: list[_StoredExperience], size: int) -> None:
-        while (classes := sum(len(memory.slots) for memory in memories)) > size:
-            warnings.warn(
-                f"{size} images cannot hold {classes} classes; the oldest experience is dropped", stacklevel=1
-            )
-            memories = memories[1:]
+        memories = memories if size else []
+        if (classes := sum(len(memory.slots) for memory in memories)) > size:
+            raise ShiftplugError(f"{size} images cannot hold {classes} classes; give the buffer one or more for each")
         share = min(size // max(classes, 1), self.ipc or size)
         self._memories, self.max_size = [self._reduced(memory, share) for memory in memories], size
         self.buffer = concat_datasets([self._dataset(memory) for memory in self._memories])
@@ -109,11 +105,10 @@ class CondensedBuffer(ExemplarsBuffer):
         labels = torch.arange(len(real)).repeat_interleave(torch.tensor(list(map(len, real))))
         names = [str(memory.targets[label][0]) for label in large] + ["noise"] * (len(real) - len(large))
         data = ArraySet(torch.cat(real), Labels(labels, names), "an experience")
-        small = shiftplug.provide(self.provider, data, ipc=ipc, seed=self.seed, device=self.device, **self.options)
-        warn_of_unused_training(small, "a replay buffer")
         images, slots = list(memory.images), list(memory.slots)
-        for number, label in enumerate(large):
-            images[label], slots[label] = small.images[small.labels == number], ipc
+        with providing(self.provider, data, self.options, ipc, self.seed, self.device, None, None, plain=True) as small:
+            for number, label in enumerate(large):
+                images[label], slots[label] = small.images[small.labels == number], ipc
         return replace(memory, images=images, slots=slots)
 
     def _dataset(self, memory: _StoredExperience) -> Any:

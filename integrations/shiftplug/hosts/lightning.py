@@ -1,7 +1,5 @@
 """Lightning: a DataModule that condenses once, and a module that adapts as it is tested."""
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -16,13 +14,15 @@ import shiftplug
 from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
+from shiftplug._condensation.run_backbones import RunBackbones
+from shiftplug._condensation.scoring.leaks import unseen
 from shiftplug._condensation.scoring.test_set import TestSet
-from shiftplug._condensation.sets.contents import warn_of_unused_training
+from shiftplug._condensation.sets.condensed import write_set
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, cache_folder, check_writable
+from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
-from shiftplug._core.records import json_safe
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.load import has_test_split
@@ -103,13 +103,14 @@ class CondensedDataModule(LightningDataModule):
             for split in ("val", "test"):  # so that a wrong path is found before the long work
                 self._real(split)
             settings = self._options, self._ipc, self._seed, self._device, None, self.file.with_suffix(".checkpoint")
-            with providing(self._entry.full_name, self._train, *settings, self._keep_small_classes) as small:
-                small.save(self.file)
+            with providing(
+                self._entry.full_name, self._train, *settings, self._keep_small_classes, plain=True
+            ) as small:
+                write_set(small, self.file, private=True)
 
     def setup(self, stage: str | None = None) -> None:
         """Read the set into `condensed`. It is the same at every `stage`."""
         self.condensed = shiftplug.CondensedSet.load(self.file)
-        warn_of_unused_training(self.condensed, "a DataModule")
 
     @cached_property
     def file(self) -> Path:
@@ -117,8 +118,10 @@ class CondensedDataModule(LightningDataModule):
         with seeded(self._seed, 0):  # a user's Dataset may draw random numbers
             images = shiftplug.ClassImages(self._train).identity
         data = [images, self._train.classes, self._train.labels.unique().tolist()]
-        made_by = [self._entry.full_name, self._entry.version, self._entry.check(self._options), self._ipc, self._seed]
-        key = hashlib.sha256(json.dumps(json_safe([data, made_by])).encode()).hexdigest()[:16]
+        options = self._entry.check(self._options)
+        backbones = RunBackbones.of(self._entry.options, options, torch.device("cpu"))
+        made_by = [self._entry.full_name, options, backbones.identity(self._entry, options), self._ipc, self._seed]
+        key = key_digest([data, made_by])[:16]
         return cache_folder(self._root) / "condensed" / f"{self._entry.name}-{self._ipc}ipc-{key}.safetensors"
 
     @cached_property
@@ -132,7 +135,9 @@ class CondensedDataModule(LightningDataModule):
         return as_classified(data)
 
     def _real(self, split: str) -> ImageSet | None:
-        return None if self._sources[split] is None else self._read(self._sources[split], "test")
+        if self._sources[split] is None:
+            return None
+        return unseen(self._read(self._sources[split], "test"), [self._train], None, self._seed)
 
     def train_dataloader(self) -> DataLoader[Any]:
         """The condensed images, shuffled."""
@@ -153,7 +158,7 @@ class CondensedDataModule(LightningDataModule):
         if (real := self._real(split)) is None:
             return []
         small = self.condensed
-        images = TestSet(real, small.images.shape[1:], self._size is not None, None, self._seed)
+        images = TestSet(real, small.images.shape[1:], self._size is not None, self._seed)
         return self._loader(images.stored, images.rows, images.outputs(small.classes, range(len(small.classes))))
 
     def _loader(self, stored: Any, rows: Tensor, labels: Tensor, training: bool = False) -> DataLoader[Any]:

@@ -169,11 +169,11 @@ def test_a_packed_set_unpacks_itself_and_is_stored_packed(tmp_path):
     assert_same([loaded.slots, loaded.images, loaded.labels], [small.slots, small.images, small.labels])
 
 
-def test_it_is_the_default_and_packed_sets_are_reported_apart(run):
+def test_it_is_the_default_and_packed_sets_are_reported_apart(run, other_npz):
     command = "condense --data toy.npz --ipc 1 -o iterations=1"
     assert "dc-fast packed" in run(f"{command} -o pack=true --out packed")[1]
     assert run(f"{command} --out plain")[0] == 0
-    status, out, _ = run("score packed plain --data toy.npz --epochs 1 --csv -")
+    status, out, _ = run("score packed plain --data other.npz --epochs 1 --csv -")
     rows = [line.split(",") for line in out.splitlines()[1:]]
     assert (status, [(row[0], row[5]) for row in rows]) == (0, [("dc-fast packed", "12"), ("dc-fast", "3")])
 

@@ -229,10 +229,9 @@ def test_blank_images_and_classes_of_one_image_stay_blank(pack, whiten):
     [
         ({"data": toy_data(classes=1)}, "two classes or more"),
         ({"data": toy_data(shape=(1, 1, 9)), "pack": True}, "2 x 2 pixels"),
-        ({"image_lr": 1e37}, "diverged at iteration .*lower image_lr"),
+        ({"image_lr": 1e37}, "at iteration .*lower image_lr"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the pixels have run away")
 def test_what_cannot_work_is_refused(options, cause):
     with pytest.raises(ShiftplugError, match=cause):
         plus(**options)

@@ -12,12 +12,13 @@ from shiftplug._condensation.command.advice import ProviderAdvice, are_photograp
 from shiftplug._condensation.command.contact_sheet import draw_sheet, sheet_path
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.contents import fields_of
 from shiftplug._condensation.sets.paths import checkpoint_path
 from shiftplug._condensation.stored_images import training_shape
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import TooLargeToTrain
 from shiftplug._core.processes import sharded
-from shiftplug._core.provenance import SetRecord
+from shiftplug._core.provenance import MADE_FROM, SetRecord
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.plots.score_plots import save_loss_plot
@@ -104,5 +105,5 @@ def save_with_contact_sheet(small: CondensedSet, out: Path) -> dict[str, Any]:
         "images": len(small),
         "packed": small.packed,
         "shape": list(small.images.shape[1:]),
-        "provenance": small.provenance,
+        "provenance": {key: value for key, value in fields_of(small)["provenance"].items() if key != MADE_FROM},
     }

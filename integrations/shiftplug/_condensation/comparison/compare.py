@@ -65,7 +65,7 @@ def compare(
         steps: Of the fine-tune. Left out, 40.
         draws: How many random sets to score at each size.
         seeds: How many sets each other provider makes at each size.
-        holdout: The share of each class to hold out and test on. Left out, 0.2 if there are no test images.
+        holdout: The share of the images to hold out and test on. Left out, 0.2 if there are no test images.
         keep_small_classes: A class with fewer than `ipc` images keeps all its real ones. Left out, it is refused.
         limit: The most test images to use.
         out: A folder to keep the sets and `results.json` in. A later call uses the sets that it finds there.

@@ -15,21 +15,23 @@ from shiftplug._condensation.comparison.kept_sets import KeptSets
 from shiftplug._condensation.comparison.makers import SetMaker
 from shiftplug._condensation.comparison.out_folder import results_path
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
+from shiftplug._condensation.scoring.leaks import unseen
 from shiftplug._condensation.scoring.pretrained.features import FeatureCache
 from shiftplug._condensation.scoring.pretrained.images import BackboneImages
 from shiftplug._condensation.scoring.pretrained.recipe import Recipe
 from shiftplug._condensation.scoring.pretrained.runs import BackboneRun, Scorer, backbones_on
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.small_classes import refuse_small_classes
+from shiftplug._condensation.small_classes import check_class_sizes
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._core.limits import check_ipc, check_memory, check_training_shape
+from shiftplug._core.paths import short_path
 from shiftplug._core.plugins.registry import Entry, registry
 from shiftplug._core.provenance import FULL_DATA
 from shiftplug._core.runtime import Progress, ProgressBar, no_progress
 from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.holdout import hashed
 from shiftplug._reports.own_files import check_outside_data
-from shiftplug._reports.paths import short_path
 from shiftplug._reports.results import Score, results_json
 from shiftplug._reports.run_cache import RunCache
 from shiftplug._reports.score_groups import each_once, pooled
@@ -72,13 +74,14 @@ class ComparisonJob:
         central = registry().select("provider", f"{providers.OWNER}:{providers.CENTRAL}")
         self.provided = [(central, {}), (provider, providers.checked_options(provider, settings.options))]
         provider.load()
-        present, counts = train.labels.unique(return_counts=True)
-        if not settings.keep_small_classes:
-            refuse_small_classes([train.classes[label] for label in present], counts, self.ipcs[-1])
+        check_class_sizes(train, self.ipcs[-1], settings.keep_small_classes)
+        present, train = train.labels.unique(), hashed(train)
+        test = unseen(test, [train], settings.limit, seed)
         out = None if settings.out is None else Path(settings.out).expanduser()
         if out is not None:
             check_outside_data(out, [train.origin["source"], test.origin["source"]])
-        self.results = None if out is None else results_path(out)
+            if out.exists() and not out.is_dir():
+                raise ShiftplugError(f"out takes a folder, and {out} is a file")
 
         matched = backbones_on(settings.device, settings.backbone, settings.loading)
         if provider.owner == providers.OWNER and providers.condenses_for_backbone(provider):
@@ -89,7 +92,7 @@ class ComparisonJob:
             scored, *others = backbones_on(settings.device, settings.score_on, {})
         if others:
             raise ShiftplugError("a comparison is scored on one backbone; run it again, with the same out, for another")
-        self.scorer = Scorer(scored, settings.recipe, test, settings.limit, seed)
+        self.scorer = Scorer(scored, settings.recipe, test, seed)
         self.caches = [self.scorer.cache if each is scored else FeatureCache(each) for each in matched]
         self.train = BackboneImages(train, matched)
 
@@ -101,8 +104,6 @@ class ComparisonJob:
         self.finished = RunCache()
 
         own = self.train if matched == [scored] else BackboneImages(train, [scored])
-        if own.sha256 == self.scorer.test.sha256:
-            raise ShiftplugError("the test images are the training images; leave them out, and a share is held out")
         self.whole = self.scorer.plan_on(train, own)
 
     def run(self, bar: ProgressBar, progress: Progress) -> SetComparison:
@@ -132,8 +133,8 @@ class ComparisonJob:
             choices.append(choose(ipc, shares, self.settings.provider.name))
 
         found = SetComparison(title=self._title(), rows=[*rows, whole], choices=choices, scores=scores)
-        if self.results is not None:
-            write_atomically(self.results, results_json(**sections(found)).encode())
+        if self.kept.out is not None:
+            write_atomically(results_path(self.kept.out, scores), results_json(**sections(found)).encode())
         return found
 
     def close(self) -> None:

@@ -1,7 +1,5 @@
 """The sets of a comparison as files, so that an interrupted one goes on from those that it has made."""
 
-import hashlib
-import json
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -9,11 +7,11 @@ from pathlib import Path
 
 from shiftplug._condensation.checkpoints import claimed_checkpoint
 from shiftplug._condensation.command.job import save_with_contact_sheet
-from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.condensed import CondensedSet, write_set
 from shiftplug._condensation.sets.paths import checkpoint_path
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder, check_writable
-from shiftplug._core.records import json_safe
+from shiftplug._core.fingerprints import key_digest
 
 Making = Callable[[Path | None], AbstractContextManager[CondensedSet]]  # is given a checkpoint's path
 
@@ -36,8 +34,7 @@ class KeptSets:
             warnings.warn(f"finished sets would be made again after a stop: {error}", stacklevel=1)
 
     def file(self, name: str, identity: object) -> Path | None:
-        digest = hashlib.sha256(json.dumps(json_safe(identity), sort_keys=True).encode()).hexdigest()
-        return None if self.folder is None else self.folder / f"{name}-{digest[:12]}.safetensors"
+        return None if self.folder is None else self.folder / f"{name}-{key_digest(identity)[:12]}.safetensors"
 
     def get(self, file: Path | None, making: Making, *, sheet: bool) -> CondensedSet:
         """The set in `file`. If it is not there, or is damaged, it is made. A `sheet` is drawn only in `out`."""
@@ -48,7 +45,10 @@ class KeptSets:
         with suppress(ShiftplugError):
             return self._named(CondensedSet.load(file), file)
         with claimed_checkpoint(checkpoint_path(file)), making(checkpoint_path(file)) as small:
-            save_with_contact_sheet(small, file) if self.out and sheet else small.save(file)
+            if self.out and sheet:
+                save_with_contact_sheet(small, file)
+            else:
+                write_set(small, file, private=not self.out)
         return self._named(small, file)
 
     def _named(self, small: CondensedSet, file: Path) -> CondensedSet:

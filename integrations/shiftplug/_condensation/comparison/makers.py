@@ -14,9 +14,11 @@ from shiftplug._condensation.comparison.providers import RANDOM
 from shiftplug._condensation.comparison.random_sets import random_set
 from shiftplug._condensation.moments import channel_moments
 from shiftplug._condensation.provide import providing
+from shiftplug._condensation.run_backbones import RunBackbones
 from shiftplug._condensation.scoring.pretrained.features import FeatureCache, counting
 from shiftplug._condensation.scoring.pretrained.images import BackboneImages
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.fingerprints import code_fingerprint
 from shiftplug._core.plugins.backbone_options import takes_backbone
 from shiftplug._core.plugins.registry import Entry
 from shiftplug._core.records import fingerprint
@@ -32,7 +34,7 @@ class SetMaker:
 
     def drawn(self, ipc: int, seed: int) -> CondensedSet:
         """It is quicker to draw again than to read, so it is saved only for the user."""
-        file = self._file(RANDOM, ipc, seed, []) if self.kept.out else None
+        file = self._file(RANDOM, ipc, seed, code_fingerprint()) if self.kept.out else None
         return self.kept.get(file, lambda _: nullcontext(random_set(self.train, ipc, seed, self._moments)), sheet=False)
 
     def provided(self, entry: Entry, options: Mapping[str, Any], ipc: int, seed: int) -> CondensedSet:
@@ -41,7 +43,8 @@ class SetMaker:
             device = self.caches[0].backbone.device
             return providing(entry.full_name, self.train.source, given, ipc, seed, device, progress, checkpoint, True)
 
-        made_by = [entry.full_name, entry.version, options, [cache.identity for cache in self.caches]]
+        code = RunBackbones([], managed=False).identity(entry, options)
+        made_by = [entry.full_name, entry.version, options, code, [cache.identity for cache in self.caches]]
         with self.bar(f"Making {entry.name}, ipc {ipc}, seed {seed}") as progress:
             file = self._file(entry.name, ipc, seed, made_by)
             return self.kept.get(file, lambda checkpoint: making(checkpoint, progress), sheet=True)

@@ -1,24 +1,30 @@
 """The folder in which a comparison leaves its sets and results."""
 
-import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.files import check_writable
+from shiftplug._core.fingerprints import key_digest
 from shiftplug._reports.own_files import free_path
+from shiftplug._reports.results import Score, read_results
 
 
-def results_path(out: Path) -> Path:
-    """It replaces only the results of an earlier comparison."""
-    if out.exists() and not out.is_dir():
-        raise ShiftplugError(f"out takes a folder, and {out} is a file")
-    check_writable(path := free_path(out / "results.json", _is_comparison))
-    return path
+def results_path(out: Path, scores: Sequence[Score]) -> Path:
+    """It replaces only results that `scores` have all of."""
+
+    def is_repeated(path: Path) -> bool:
+        with suppress(ShiftplugError, KeyError):
+            reports, earlier = read_results(path)
+            return not reports and _measured(earlier) <= _measured(scores)
+        return False
+
+    return free_path(out / "results.json", is_repeated)
 
 
-def _is_comparison(path: Path) -> bool:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        results = json.loads(path.read_bytes())
-        return results["format"] == "shiftplug.results" and "compare" in results
-    return False
+def _measured(scores: Sequence[Score]) -> set[str]:
+    parts = ("set", "data", "backbone")
+    return {
+        key_digest([each.protocol, each.accuracies, [each.provenance[part]["sha256"] for part in parts]])
+        for each in scores
+    }

@@ -8,8 +8,10 @@ from shiftplug._condensation.comparison.providers import RANDOM
 from shiftplug._condensation.scoring.pretrained.images import BackboneImages
 from shiftplug._condensation.selection import describe_selection
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.provenance import MADE_FROM
 from shiftplug._core.random_state import new_generator
 from shiftplug._data.image_set import Moments, as_float
+from shiftplug._data.layouts.holdout import image_hashes
 
 
 def random_set(train: BackboneImages, ipc: int, seed: int, moments: Moments) -> CondensedSet:
@@ -28,6 +30,7 @@ def random_set(train: BackboneImages, ipc: int, seed: int, moments: Moments) -> 
         "seed": seed,
         "data": train.source.origin | {"images": len(train), "sha256": train.sha256},
         "selected": describe_selection(train.source, numbered, [drawn.tolist() for drawn in rows]),
+        MADE_FROM: " ".join(sorted(set(image_hashes(train.source)))),
         "seconds": round(perf_counter() - started, 3),
     }
     return CondensedSet(images, train.labels[places], train.classes, mean=moments[0], std=moments[1], provenance=record)

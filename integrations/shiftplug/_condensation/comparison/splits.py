@@ -25,11 +25,12 @@ def train_and_test(
         raise ShiftplugError("holdout makes a test set, and one is given; leave out one of them")
     with seeded(0):  # a user's Dataset may draw random numbers
         if not isinstance(data, str | os.PathLike):
-            whole, share = as_classified(data), options.holdout or HOLDOUT
-            if test is None:
-                return Holdout(whole, share, test=False), Holdout(whole, share, test=True)
+            whole = as_classified(data)
+        else:
+            whole = load_data(data, split="train", root=root, **{**reading, "holdout": None})
+            if test is None and options.holdout is None and has_test_split(data, options):
+                test = load_data(data, split="test", root=root, **reading)
+        if test is not None:
             return whole, as_classified(test)
-        if test is None and options.holdout is None and not has_test_split(data, options):
-            reading = {**reading, "holdout": HOLDOUT}
-        train = load_data(data, split="train", root=root, **reading)
-        return train, load_data(data, split="test", root=root, **reading) if test is None else as_classified(test)
+    train = Holdout(whole, options.holdout or HOLDOUT, test=False)
+    return train, Holdout(train.whole, train.share, test=True)

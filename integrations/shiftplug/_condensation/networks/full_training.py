@@ -1,8 +1,7 @@
 """How the condensation paper trains a network that it will test: on a small set, or on all the data."""
 
-import hashlib
-import json
 import math
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -17,15 +16,18 @@ from shiftplug._condensation.networks.paper import convnet
 from shiftplug._condensation.networks.training import shuffled_batches, train_step
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder, check_writable
+from shiftplug._core.fingerprints import code_fingerprint, key_digest
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress
 from shiftplug._core.tensor_files import read_tensors, write_tensors
 
 SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
 BATCH_SIZE = 256
+MIN_STEPS = 300  # on all the data: as many as the paper gives a small set
+_MIN_EPOCHS = 2  # where the paper has hundreds: each takes a minute or two on a CPU, for 50,000 images
 
 FORMAT = "shiftplug.cached-network"
-VERSION = 1  # is part of a file's name; raise it whenever the training changes
+VERSION = 1
 
 
 class Resumable(Protocol):
@@ -47,6 +49,10 @@ def check_trained(network: nn.Module, what: str) -> None:
 
 def steps_on_all(data: ClassImages, epochs: int) -> int:
     return epochs * math.ceil(sum(data.counts) / BATCH_SIZE)
+
+
+def usual_epochs(data: ClassImages) -> int:
+    return max(_MIN_EPOCHS, math.ceil(MIN_STEPS / steps_on_all(data, 1)))
 
 
 def train_on_all(
@@ -95,16 +101,15 @@ def cached_convnet(
     resumable: Resumable | None = None,
 ) -> tuple[nn.Sequential, Tensor]:
     """A ConvNet after `train_on_all`, and what that returned. It is trained once for the same data, epochs and seed."""
-    key = hashlib.sha256(json.dumps([VERSION, data.identity, epochs, seed, device.type]).encode()).hexdigest()
+    key = key_digest([code_fingerprint(), torch.__version__, data.identity, epochs, seed, device.type])
     path = cache_folder() / "networks" / f"{key[:32]}.safetensors"
     with seeded(seed, 1, 0):
         network = with_cpu_kernels(convnet(data.shape, len(data))).to(device)
-    if path.exists():
-        with read_tensors(path, FORMAT, VERSION, []) as (tensors, _):
-            forgotten = tensors.pop("forgotten")
-            network.load_state_dict(tensors)
-    else:
-        check_writable(path)
-        forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
-        write_tensors(path, FORMAT, VERSION, network.state_dict() | {"forgotten": forgotten}, {})
+    with suppress(ShiftplugError), read_tensors(path, FORMAT, VERSION, []) as (tensors, _):  # not there, or damaged
+        forgotten = tensors.pop("forgotten")
+        network.load_state_dict(tensors)
+        return network.eval(), forgotten
+    check_writable(path)
+    forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
+    write_tensors(path, FORMAT, VERSION, network.state_dict() | {"forgotten": forgotten}, {}, private=True)
     return network.eval(), forgotten

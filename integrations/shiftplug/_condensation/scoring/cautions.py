@@ -2,41 +2,10 @@
 
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._core.provenance import DataOrigin, SetRecord
-from shiftplug._data.image_set import ImageSet
+from shiftplug._core.provenance import SetRecord
 from shiftplug._models.backbones.backbone import Backbone
-
-
-def warn_if_made_from_test(made_from: DataOrigin, test: ImageSet, same_pixels: bool) -> None:
-    if same_pixels or _is_same_folder(made_from, test):
-        warnings.warn("the test images are those that the set was made from; accuracy will look high", stacklevel=1)
-    elif _overlaps(made_from, test.origin):
-        warnings.warn(
-            "the set was made from some of the test images; condense and score with one holdout", stacklevel=1
-        )
-
-
-def _same_source(made_from: DataOrigin, test: DataOrigin) -> bool:
-    return "source" in made_from and Path(made_from["source"]).resolve() == Path(test["source"]).resolve()
-
-
-def _is_same_folder(made_from: DataOrigin, test: ImageSet) -> bool:
-    """Read at two sizes, the same files have different pixels. A table may give one folder several splits."""
-    split = "holdout" in made_from or "holdout" in test.origin or test.findings.others
-    same = _same_source(made_from, test.origin) and made_from.get("images") == len(test)
-    return same and not split and Path(test.origin["source"]).is_dir()
-
-
-def _overlaps(made_from: DataOrigin, test: DataOrigin) -> bool:
-    """A smaller share is held out from within a larger one."""
-    if not (("holdout" in made_from or "holdout" in test) and _same_source(made_from, test)):
-        return False
-    if "holdout" in test:
-        return made_from.get("holdout", 0) < test["holdout"]
-    return Path(test["source"]).is_dir()  # a file, or a name, may have a test split of its own
 
 
 def warn_if_made_for_backbone(made: SetRecord) -> None:

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
+from shiftplug._condensation.scoring.leaks import Trained, are_too_many, as_split_for
 from shiftplug._condensation.scoring.pretrained.runs import BackboneRun
 from shiftplug._condensation.scoring.runs import ScoringRun
 from shiftplug._condensation.scoring.trainers import SetTrainer
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.files import ChannelValues, read_sets
 from shiftplug._core.runtime import ProgressBar
-from shiftplug._data.load import has_test_split
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.holdout import Holdout, hashed
+from shiftplug._data.load import has_test_split, load_data
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.named import NAMED_SETS
 from shiftplug._reports.results import Score
@@ -33,14 +36,22 @@ def sets_in(files: Sequence[Path], mean: ChannelValues, std: ChannelValues, data
             yield small
 
 
-def holdout_of(sets: Sequence[CondensedSet | Path], data: str, options: Mapping[str, Any]) -> float | None:
-    """The share that the sets left out of `data`, if it has no test split of its own. A folder does not say."""
-    origins = [small.provenance.get("data", {}) for small in sets if isinstance(small, CondensedSet)]
-    shares = {origin.get("holdout") for origin in origins}
-    place = Path(data).expanduser().resolve()
-    if len(shares) != 1 or None in shares or has_test_split(data, ReadOptions(**options)):
-        return None
-    return shares.pop() if all(Path(each["source"]).resolve().is_relative_to(place) for each in origins) else None
+def real_images(
+    sets: Sequence[CondensedSet | Path], data: str, reading: Mapping[str, Any], loading: Mapping[str, Any], train: bool
+) -> dict[str, ImageSet]:
+    """The test split, and the training split if `train`. Data that has none is split as it was to make the sets."""
+    splits, trained = ("test", "train")[: 1 + train], list(map(Trained.of, sets))
+    shares = {each.origin.get("holdout") for each in trained}
+    if (
+        reading["holdout"] is None
+        and shares
+        and None not in shares
+        and not has_test_split(data, ReadOptions(**reading))
+    ):
+        whole = hashed(load_data(data, split="train", **reading, **loading))
+        if any(are_too_many(each.seen(whole, whole)) for each in trained):  # or else they are other images altogether
+            return {split: as_split_for(sets, Holdout(whole, min(shares), test=split == "test")) for split in splits}
+    return {split: as_split_for(sets, load_data(data, split=split, **reading, **loading)) for split in splits}
 
 
 def run_all(

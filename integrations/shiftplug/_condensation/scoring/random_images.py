@@ -5,8 +5,7 @@ import torch
 from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
-from shiftplug._condensation.networks.full_training import cached_convnet
-from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
+from shiftplug._condensation.networks.full_training import cached_convnet, usual_epochs
 from shiftplug._condensation.scoring.classes import as_outputs
 from shiftplug._condensation.scoring.test_set import check_same_shape, read_like_set
 from shiftplug._condensation.sets.condensed import CondensedSet
@@ -47,7 +46,7 @@ class RandomImages:
                 images[small.labels == label] = drawn[torch.arange(count) % len(drawn)]
         soft_labels = None
         if soft:
-            teacher, _ = cached_convnet(self.data.to(device), FULL_DATA_EPOCHS, seed, device, no_progress)
+            teacher, _ = cached_convnet(self.data.to(device), usual_epochs(self.data), seed, device, no_progress)
             logits = Backprop().logits(teacher, normalize(images, self.data.mean, self.data.std).to(device)).cpu()
             soft_labels = torch.zeros(len(small), len(small.classes))
             soft_labels[:, present] = logits[:, classes].softmax(1)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from shiftplug._condensation.networks.architectures import Arch, check_arch, network_factory
 from shiftplug._condensation.networks.augment import check_augment
-from shiftplug._condensation.scoring.cautions import warn_if_made_for_backbone, warn_if_made_from_test
+from shiftplug._condensation.scoring.cautions import warn_if_made_for_backbone
+from shiftplug._condensation.scoring.leaks import as_split_for, unseen
 from shiftplug._condensation.scoring.random_images import RandomImages
 from shiftplug._condensation.scoring.test_set import TestSet
 from shiftplug._condensation.scoring.trainers import FullDataTrainer, SetTrainer, TrainingConfig
@@ -19,6 +20,7 @@ from shiftplug._condensation.scoring.training_sets import training_set
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.training.recipe import check_protocol
 from shiftplug._core.errors import whole_number
+from shiftplug._core.fingerprints import content_fingerprint
 from shiftplug._core.limits import check_training_shape
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.random_state import seeded
@@ -26,7 +28,6 @@ from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, gradients_enabled, without_autocast
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._reports.results import Score
-from shiftplug._reports.run_cache import code_fingerprint
 from shiftplug._reports.score_groups import accuracy_statistics
 
 _LESS_MEMORY = "choose a smaller arch or another device, or use images of a smaller size"
@@ -76,6 +77,8 @@ class ScoringRun:
             "preprocessing": {"mean": mean, "std": std},
             "seed": config.seed,
         }
+        if (code := content_fingerprint(config.arch)) != self.network:  # the user's own
+            record["network_code"] = code
         if self.random is not None:
             record["random_from"] = self.random.record
         return json_safe(record | environment(config.device))
@@ -86,7 +89,7 @@ class ScoringRun:
         config = self.config
         with seeded(0):
             network = config.fresh()
-        return [self.provenance, config.arch, code_fingerprint(network), self.protocol, self.networks]
+        return [self.provenance, config.arch, content_fingerprint(network), self.protocol, self.networks]
 
     def score(self, progress: Progress) -> Score:
         config = self.config
@@ -133,29 +136,29 @@ def plan(
     check_augment(augment)
     check_protocol(protocol)
     networks, seed = whole_number("networks", networks), whole_number("seed", seed, least=0)
-    limit = None if limit is None else whole_number("limit", limit)
     on, runs = choose_device(device), []
     tests: dict[tuple[tuple[int, ...], bool], TestSet] = {}
     drawn_from: dict[tuple[tuple[int, ...], bool], RandomImages] = {}
 
     # A user's Dataset may draw random numbers.
     with explain_out_of_memory(_LESS_MEMORY), gradients_enabled(), without_autocast(on), seeded(seed, 0):
-        real = as_classified(test)
+        given_sets = [small for small, _ in sets]
+        drawn = [] if random_from is None else [as_split_for(given_sets, as_classified(random_from))]
+        real = unseen(as_classified(test), [*given_sets, *drawn], limit, seed)
         for small, epochs in sets:
-            found = training_set(small, lambda folder: folder, real.classes)
+            found = training_set(as_split_for(given_sets, small), lambda folder: folder, real.classes)
             trainer = SetTrainer(found) if isinstance(found, CondensedSet) else FullDataTrainer(found)
             made_from, (channels, height, width) = trainer.record.get("data", {}), trainer.shape
             check_training_shape(trainer.shape, "the set")
             key = trainer.shape, "size" in made_from or "backbones" in trainer.record
-            images = tests[key] = tests.get(key) or TestSet(real, *key, limit, seed)
+            images = tests[key] = tests.get(key) or TestSet(real, *key, seed)
             outputs = images.outputs(trainer.classes, trainer.present)
-            warn_if_made_from_test(made_from, real, images.is_training_data(made_from.get("sha256"), outputs))
             warn_if_made_for_backbone(trainer.record)
             given = None if epochs is None else whole_number("epochs", epochs)
             recipe = trainer.recipe(protocol, augment, given, real.origin["source"])
             random = None
-            if random_from is not None and isinstance(found, CondensedSet):
-                random = drawn_from[key] = drawn_from.get(key) or RandomImages(as_classified(random_from), *key)
+            if drawn and isinstance(found, CondensedSet):
+                random = drawn_from[key] = drawn_from.get(key) or RandomImages(drawn[0], *key)
                 random.classes_of(found)
             for arch in archs:
                 fresh = network_factory(arch, (channels, height, width), len(trainer.present))

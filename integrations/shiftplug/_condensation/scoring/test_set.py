@@ -32,14 +32,13 @@ def check_same_shape(of_set: Sequence[int], of_real: Sequence[int], real_images:
 
 
 class TestSet:
-    """Up to `limit` images of `real`, for networks that take `shape` (C, H, W)."""
+    """The images of `real`, for networks that take `shape` (C, H, W)."""
 
-    def __init__(self, real: ImageSet, shape: Sequence[int], resized: bool, limit: int | None, seed: int) -> None:
+    def __init__(self, real: ImageSet, shape: Sequence[int], resized: bool, seed: int) -> None:
         real = read_like_set(real, shape, resized)
-        with seeded(seed, 0):
-            rows = real.order()[:limit].sort().values
-            self.stored, self.rows = decode_rows(real, rows)
-        self.classes, self.labels, self.origin = real.classes, real.labels[rows], real.origin
+        with seeded(seed, 0):  # a user's Dataset may draw random numbers
+            self.stored, self.rows = decode_rows(real, torch.arange(len(real)))
+        self.classes, self.labels, self.origin = real.classes, real.labels, real.origin
         check_same_shape(shape, self.stored.shape[1:], f"those of {real.origin['source']}")
         self.pieces = len(self.rows.split(piece_rows(shape)))
 
@@ -50,9 +49,6 @@ class TestSet:
     def record(self, outputs: Tensor) -> DataOrigin:
         sha256 = fingerprint(chain(in_pieces(self.stored, self.rows), [outputs]))
         return self.origin | {"images": len(self.rows), "sha256": sha256}
-
-    def is_training_data(self, sha256: str | None, outputs: Tensor) -> bool:
-        return sha256 == fingerprint(in_pieces(self.stored, self.rows[outputs.argsort(stable=True)]))
 
     def accuracy(
         self, network: nn.Module, outputs: Tensor, preprocess: Callable[[Tensor], Tensor], tick: Callable[[], None]

@@ -14,9 +14,14 @@ from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.architectures import Arch
 from shiftplug._condensation.networks.augment import may_flip
 from shiftplug._condensation.networks.backprop import Backprop
-from shiftplug._condensation.networks.full_training import cached_convnet, check_trained, steps_on_all, train_on_all
+from shiftplug._condensation.networks.full_training import (
+    cached_convnet,
+    check_trained,
+    steps_on_all,
+    train_on_all,
+    usual_epochs,
+)
 from shiftplug._condensation.networks.training import train_step
-from shiftplug._condensation.plugin import FULL_DATA_EPOCHS
 from shiftplug._condensation.scoring.training_sets import full_data_record, set_record
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.training.recipe import Recipe, recipe_of, with_flip
@@ -83,7 +88,8 @@ class FullDataTrainer:
         self.record = full_data_record(real, data.sha256)
 
     def recipe(self, protocol: str, augment: str | None, epochs: int | None, test_source: str) -> Recipe:
-        return Recipe(augment=with_flip(augment or "none", may_flip(self.classes)), epochs=epochs or FULL_DATA_EPOCHS)
+        augment = with_flip(augment or "none", may_flip(self.classes))
+        return Recipe(augment=augment, epochs=epochs or usual_epochs(self.data))
 
     def steps(self, recipe: Recipe) -> int:
         return steps_on_all(self.data, recipe.epochs)

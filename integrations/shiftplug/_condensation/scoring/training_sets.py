@@ -10,10 +10,11 @@ import torch
 
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.contents import training_tensors
-from shiftplug._condensation.sets.folder_export import safe_name
+from shiftplug._condensation.sets.folder_export import exported_fields, safe_name
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
 from shiftplug._core.limits import check_memory
-from shiftplug._core.provenance import FULL_DATA, SetRecord
+from shiftplug._core.provenance import FULL_DATA, MADE_FROM, SetRecord
 from shiftplug._core.records import fingerprint
 from shiftplug._data.datasets import as_classified
 from shiftplug._data.image_set import ImageSet
@@ -26,15 +27,20 @@ def training_set(
     """`read` chooses how a folder's images are resized."""
     if not isinstance(given, str | os.PathLike):
         return given if isinstance(given, CondensedSet) else as_classified(given)
-    if not (given and Path(given).expanduser().is_dir()):
-        kind = type(given).__name__
-        raise ShiftplugError(f"score takes a CondensedSet or an exported folder, not {kind}; see CondensedSet.load")
-    found = read(load_data(given, layout="classes"))
+    found = read(open_folder(given))
     shape = len(found), *found.read(torch.tensor([0])).shape[1:]
     check_memory(shape, f"the images of {given}", "to train on a whole data set, give --whole, or a Dataset in Python")
     labels, classes = _as_exported(found, test_classes)
-    record = {"file": os.fspath(given), "folder": True}
-    return CondensedSet(found.batch(torch.arange(len(found))), labels, classes, provenance=record)
+    fields = exported_fields(given)
+    fields["provenance"] = fields.get("provenance", {}) | {"file": os.fspath(given), "folder": True}
+    return CondensedSet(found.batch(torch.arange(len(found))), labels, classes, **fields)
+
+
+def open_folder(given: PathLike) -> ImageSet:
+    if not (given and Path(given).expanduser().is_dir()):
+        kind = type(given).__name__
+        raise ShiftplugError(f"score takes a CondensedSet or an exported folder, not {kind}; see CondensedSet.load")
+    return load_data(given, layout="classes")
 
 
 def _as_exported(found: ImageSet, test_classes: Sequence[str]) -> tuple[torch.Tensor, list[str]]:
@@ -55,7 +61,7 @@ def _as_exported(found: ImageSet, test_classes: Sequence[str]) -> tuple[torch.Te
 
 
 def set_record(small: CondensedSet) -> SetRecord:
-    made = {key: value for key, value in small.provenance.items() if key != "loss"}
+    made = {key: value for key, value in small.provenance.items() if key not in ("loss", MADE_FROM)}
     sha256 = fingerprint([small.images, small.labels, *training_tensors(small).values()])
     classes = len(small.labels.unique())
     return cast(SetRecord, made) | SetRecord(images=len(small), classes=classes, sha256=sha256, packed=small.packed)

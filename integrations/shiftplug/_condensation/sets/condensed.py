@@ -1,7 +1,6 @@
 """A condensed set."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +14,8 @@ from shiftplug._condensation.sets.contents import (
     SetContents,
     fields_of,
     has_own_training,
+    require_plain,
     training_tensors,
-    warn_of_unused_training,
 )
 from shiftplug._condensation.sets.dc_file import write_dc_file
 from shiftplug._condensation.sets.files import FORMAT, read_sets
@@ -54,6 +53,8 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         >>> shiftplug.CondensedSet.load("small.safetensors")
         CondensedSet(3 images of 3x8x8 in 3 classes)
     """
+
+    _file: Path | None = None  # that it was loaded from
 
     def __init__(
         self,
@@ -131,9 +132,7 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file to `path`. An existing one is replaced only once the new one is whole."""
-        name, version = ("slots", 2) if self.packed else ("images", 1)
-        tensors = {name: self.slots, "labels": self.slot_labels} | training_tensors(self)
-        write_tensors(path, FORMAT, 3 if has_own_training(self) else version, tensors, fields_of(self))
+        write_set(self, path)
 
     def export(self, path: PathLike, format: str, *, data: PathLike | None = None) -> None:
         """Write the set to `path`, unpacked, for other tools. `format` is "imagefolder", "npz", "dc" or "originals".
@@ -141,14 +140,14 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         "originals" copies the files that a selected set took into class folders. If they have moved, `data` says where.
         """
         if format == "originals":
-            copy_originals(self, Path(path), data)
+            copy_originals(self, Path(path), data, self._file)
         elif format not in _EXPORTS:
             raise ShiftplugError(f"unknown format {format!r}; formats: {', '.join(_EXPORTS)}, originals")
         elif data is not None:
             raise ShiftplugError(f"data is only for the format originals; leave it out for {format}")
         else:
+            require_plain(self, "other tools")
             _EXPORTS[format](self, Path(path))
-            warn_of_unused_training(self, "other tools")
 
     @classmethod
     def load(
@@ -167,10 +166,17 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
         """
         sets = read_sets(cls, path, mean, std)
         if index is None and len(sets) > 1:
-            warnings.warn(f"{path} holds {len(sets)} sets; this is the first, and index chooses another", stacklevel=2)
+            raise ShiftplugError(f"{path} holds {len(sets)} sets; choose one with --index 0 (index=0 in Python)")
         if (index := whole_number("index", index or 0, least=0)) >= len(sets):
             raise ShiftplugError(f"{path} has no set {index}; the last is {len(sets) - 1}")
+        sets[index]._file = Path(path).expanduser().resolve()
         return sets[index]
+
+
+def write_set(small: CondensedSet, path: PathLike, *, private: bool = False) -> None:
+    name, version = ("slots", 2) if small.packed else ("images", 1)
+    tensors = {name: small.slots, "labels": small.slot_labels} | training_tensors(small)
+    write_tensors(path, FORMAT, 3 if has_own_training(small) else version, tensors, fields_of(small), private=private)
 
 
 def _probabilities(given: Tensor, images: int, classes: int) -> Tensor:

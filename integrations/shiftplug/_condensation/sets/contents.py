@@ -1,12 +1,13 @@
 """What the readers and writers of each format need to know of a condensed set."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from shiftplug._condensation.sets.whitening import Whitening
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.paths import without_paths
 from shiftplug._data.datasets import UnclippedImages
 
 FIELDS = ("classes", "mean", "std", "provenance")  # saved as JSON, beside the tensors
@@ -21,7 +22,9 @@ class SetContents(UnclippedImages):
 
 
 def fields_of(small: SetContents) -> dict[str, Any]:
-    return {name: getattr(small, name) for name in FIELDS}
+    """As they are saved. People share sets, so no path is absolute."""
+    names = {key: value for key, value in small.provenance.items() if key == "whole_classes"}
+    return {name: getattr(small, name) for name in FIELDS} | {"provenance": without_paths(small.provenance) | names}
 
 
 def training_tensors(small: SetContents) -> dict[str, Tensor]:
@@ -44,11 +47,11 @@ def has_own_training(small: SetContents) -> bool:
     return bool(training_tensors(small) or set(small.provenance.get("training", ())) - {"augment", "flip"})
 
 
-def warn_of_unused_training(small: SetContents, user: str) -> None:
+def require_plain(small: SetContents, user: str) -> None:
     """`user` takes only the images and their hard labels."""
-    if training_tensors(small):
-        warnings.warn(
-            f"{user} will not use this set's whitening or soft labels, so expect a lower score; train with "
-            "shiftplug.Training, or make a set that has neither",
-            stacklevel=3,
+    needs = {"whitening": small.whitening, "soft labels": small.soft_labels}
+    if lost := " and ".join(name for name, value in needs.items() if value is not None):
+        raise ShiftplugError(
+            f"{user} would train without this set's {lost}, and score lower; train with shiftplug.Training, or make "
+            f"the set again with the provider's options for {lost} off (`shiftplug plugins` lists them)"
         )

@@ -21,7 +21,6 @@ from shiftplug._condensation.sets.contents import (
     fields_of,
     has_own_training,
     training_arguments,
-    training_tensors,
 )
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version
 from shiftplug._core.files import write_atomically
@@ -53,7 +52,6 @@ def write_dc_file(small: SetContents, path: Path) -> None:
         "data": [[normalize(small.images, small.mean, small.std), small.labels.clone()]],
         "accs_all_exps": {},
         "shiftplug": json.dumps(json_safe(own)),
-        **training_tensors(small),
     }
     torch.save(content, buffer := io.BytesIO())
     write_atomically(path, buffer.getvalue())

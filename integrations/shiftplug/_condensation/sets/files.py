@@ -12,7 +12,7 @@ from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, usu
 from shiftplug._condensation.sets.paths import base_name
 from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
-from shiftplug._core.files import PathLike
+from shiftplug._core.files import PathLike, file_digest
 from shiftplug._core.tensor_files import read_tensors
 from shiftplug._data.readers.npz_archive import is_npz, is_npz_export, open_npz, read_npz_export
 
@@ -85,6 +85,8 @@ def _from_pytorch_file(
         usual = None, None  # the codes that write these do not all use the DC authors' values
     else:
         sets, fields = read_dc_file(content, file)
+    if "classes" not in fields:  # two files of other tools may have one name
+        fields["provenance"]["code"] = file_digest(file).hex()
     found = fields.get("mean"), fields.get("std")
     choices = [found] if "classes" in fields else [given, found, usual]  # values that our export recorded come first
     mean, std = next((pair for pair in choices if pair[0] is not None), found)

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from shiftplug._condensation.sets.contents import SetContents, fields_of, has_own_training, training_tensors
+from shiftplug._condensation.sets.contents import SetContents, fields_of, has_own_training
 from shiftplug._core.files import write_atomically
-from shiftplug._core.records import json_safe
 from shiftplug._core.text import printable
 from shiftplug._data.readers.npz_archive import EXPORT_FORMAT, EXPORT_VERSION
 
 
 def write_npz_export(small: SetContents, path: Path) -> None:
-    arrays: dict[str, Any] = fields_of(small) | {"provenance": json.dumps(json_safe(small.provenance))}
+    arrays: dict[str, Any] = fields_of(small)
+    arrays["provenance"] = json.dumps(arrays["provenance"])
     # NumPy would drop a NUL from the end of a name.
     arrays["classes"] = [printable(name) if name.endswith("\0") else name for name in small.classes]
-    arrays |= {name: tensor.numpy() for name, tensor in training_tensors(small).items()}
     buffer = io.BytesIO()
     np.savez(
         buffer,

@@ -3,7 +3,6 @@
 import re
 import shutil
 import unicodedata
-from collections.abc import Sequence
 from itertools import chain, count
 from pathlib import Path, PurePath
 from typing import Any
@@ -27,21 +26,25 @@ def file_sha256(path: Path) -> str:
         raise ShiftplugError(f"cannot read {path}: {error.strerror}") from None
 
 
-def copy_originals(small: SetContents, path: Path, data: PathLike | None) -> None:
+def copy_originals(small: SetContents, path: Path, data: PathLike | None, set_file: Path | None) -> None:
     """Nothing is written until every file is found, with the content that it had when it was selected."""
     recorded, files, hashes = _recorded_files(small)
-    folder = Path(recorded) if data is None else _moved_folder(Path(data).expanduser(), recorded, files)
+    if data is None:
+        places = [place / Path(recorded).expanduser() for place in (Path(), *(set_file.parents if set_file else ()))]
+    else:
+        places = _places_under(Path(data).expanduser(), recorded)
+    folder = max(places, key=lambda place: sum(_is_file(place / file) for file in files))
     if missing := [file for file in files if not _is_file(folder / file)]:
         raise ShiftplugError(
             f"{folder} lacks {len(missing)} of the set's {len(files)} files: {short_list(missing, 3)}; "
-            "if the data has moved, give its folder with --data (data= in Python)"
+            "give the folder that has them with --data (data= in Python)"
         )
     if changed := [file for file, sha256 in zip(files, hashes, strict=True) if file_sha256(folder / file) != sha256]:
         raise ShiftplugError(
             f"{len(changed)} of the set's files in {folder} changed after they were selected: "
             f"{short_list(changed, 3)}; select again, or {_ADVICE}"
         )
-    with class_folders(small, path) as folders:
+    with class_folders(small, path, ["provenance"]) as folders:
         taken: dict[int, set[str]] = {label: set() for label in folders}
         for file, label in zip(files, small.labels.tolist(), strict=True):
             shutil.copyfile(folder / file, inside(folders[label], _new_name(file, taken[label])))
@@ -83,12 +86,11 @@ def _is_file(path: Path) -> bool:
         return False
 
 
-def _moved_folder(data: Path, recorded: str, files: Sequence[str]) -> Path:
+def _places_under(data: Path, recorded: str) -> list[Path]:
     """`data` is what `condense` would be given now. The files may lie further down, as in its `train`."""
     data = data.parent if _is_file(data) else data  # a table of labels
     parts = [part for part in re.split(r"[/\\:]", recorded) if part.strip(".")][-_MAX_DEPTH:]
-    places = [data.joinpath(*parts[start:]) for start in range(len(parts), -1, -1)]
-    return max(places, key=lambda place: sum(_is_file(place / file) for file in files))
+    return [data.joinpath(*parts[start:]) for start in range(len(parts), -1, -1)]
 
 
 def _new_name(file: str, taken: set[str]) -> str:

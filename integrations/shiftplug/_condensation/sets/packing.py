@@ -42,13 +42,16 @@ def pack(images: Tensor, *, sharp: bool = False) -> Tensor:
                   [2., 3.]]]])
     """
     heights, widths = (((side + 1) // 2, side // 2) for side in images.shape[2:])
-    shrink = _sharp_shrink if sharp else F.adaptive_avg_pool2d
-    small = [shrink(images[at::4], (heights[at // 2], widths[at % 2])) for at in range(4)]
+    small = [_shrink(images[at::4], (heights[at // 2], widths[at % 2]), sharp) for at in range(4)]
     return torch.cat([torch.cat(small[:2], dim=3), torch.cat(small[2:], dim=3)], dim=2)
 
 
-def _sharp_shrink(images: Tensor, size: tuple[int, int]) -> Tensor:
+def _shrink(images: Tensor, size: tuple[int, int], sharp: bool) -> Tensor:
+    """By matrices, which work on any device for any side."""
+
     def along(side: int, part: int) -> Tensor:
+        if not sharp:
+            return F.adaptive_avg_pool1d(torch.eye(side), part).T.to(images)
         enlarge, low = F.interpolate(torch.eye(part)[None], side, mode="linear")[0].T, cosines(side)[:part]
         return torch.linalg.solve(low @ enlarge, low).to(images)
 

@@ -14,8 +14,7 @@ def contact_sheet_path(out: Path) -> Path:
 
 
 def labels_path(images: Path) -> Path | None:
-    """`images_zca_best.pt` holds the same set without its whitening, and shares `labels_best.pt`."""
-    name = images.name.replace("images_zca", "images", 1).replace("images", "labels", 1)
+    name = images.name.replace("images", "labels", 1)
     return None if name == images.name else images.with_name(name)
 
 

@@ -16,6 +16,12 @@ def read_tensor_pair(images: Tensor, path: Path) -> tuple[list[tuple[Tensor, Ten
     """As `read_dc_file`, for the `images` that `path` holds."""
     if not (images.is_floating_point() and images.ndim == 4):
         raise WrongKindOfFile(f"it holds one {images.dtype} tensor of shape {tuple(images.shape)}, not float NCHW")
+    unwhitened = path.with_name(path.name.replace("images", "images_zca", 1))
+    if "images_zca" in path.name or (unwhitened != path and unwhitened.is_file()):
+        raise ShiftplugError(
+            "it was learned under ZCA whitening, as its images_zca file shows. Test images would need the same "
+            "whitening, which is not saved with it; give a set that was made without --zca"
+        )
     if (beside := labels_path(path)) is None:
         raise ShiftplugError("it holds images alone; call it images_NAME.pt, and save its labels as labels_NAME.pt")
     if not beside.is_file():

@@ -66,7 +66,9 @@ def recipe_of(
     elif has_own_training(small):
         hints = {}
     if augment is None:
-        mnist = "mnist" in (test_source, small.provenance.get("data", {}).get("source"))
+        origin = small.provenance.get("data", {})  # a user's folder may be recorded under that name too
+        is_named = origin.get("kind") != "user" or "holdout" in origin
+        mnist = test_source == "mnist" or (is_named and origin.get("source") == "mnist")
         augment = hints.get("augment", "crop-scale-rotate" if mnist else "none")
         if not (isinstance(augment, str) and augment in AUGMENTATIONS):
             raise ShiftplugError(f"the set asks for the unknown augmentation {augment!r}; choose one with augment")

@@ -1,6 +1,8 @@
-"""A test split made from a share of the training images."""
+"""A test split made from a share of the training images. An image's pixels alone decide its side."""
 
+import hashlib
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,15 +11,42 @@ import torch
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.random_state import seeded
+from shiftplug._data.arrays import ArraySet
+from shiftplug._data.disk_array import in_pieces
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.preprocessing import Preprocessing
 
+_DIGITS = 12  # of a hash, in hexadecimal. Saved sets hold these hashes, so they can never change.
 
-def held_out(labels: Tensor, share: float) -> Tensor:
-    """Whether each image is held out: that share of each class, but at least one image, and never all.
 
-    No seed changes it, so that every command agrees on the split. NumPy never changes `RandomState`'s numbers.
-    """
+def hash_of(image: np.ndarray[Any, Any]) -> str:
+    """Of HWC pixels. It is the same for bytes and for those bytes over 255, and for grey in one channel or three."""
+    if image.dtype.kind == "f" and np.abs(image * 255 - (levels := (image * 255).round().clip(0, 255))).max() < 1e-3:
+        image = levels.astype(np.uint8)
+    if np.array_equal(image[..., 0], image[..., -1]) and np.array_equal(image[..., 0], image[..., image.shape[2] // 2]):
+        image = image[..., :1]
+    return hashlib.sha256(image.tobytes()).hexdigest()[:_DIGITS]
+
+
+def image_hashes(data: ImageSet) -> list[str]:
+    """Of each image as it is stored, so that its name, label, file format and the size it is read at do not count."""
+    if isinstance(data, Subset):
+        return data.hashes
+    if isinstance(data, ArraySet):
+        return [hash_of(image) for piece in in_pieces(data.stored) for image in piece.permute(0, 2, 3, 1).numpy()]
+    return hashed(data).hashes
+
+
+def hashed(data: ImageSet) -> "Subset":
+    """The same images, whose hashes are computed now and only once."""
+    found = data if isinstance(data, Subset) else Subset(data, torch.arange(len(data)))
+    _ = found.hashes
+    return found
+
+
+def released_holdout(labels: Tensor, share: float) -> Tensor:
+    """Whether version 0.2 held each image out. The sets that it saved are still tested on those."""
     shuffled = torch.from_numpy(np.random.RandomState(0).permutation(len(labels)))
     by_class = shuffled[labels[shuffled].argsort(stable=True)].split(labels.unique(return_counts=True)[1].tolist())
     held = torch.zeros(len(labels), dtype=torch.bool)
@@ -26,23 +55,23 @@ def held_out(labels: Tensor, share: float) -> Tensor:
     return held
 
 
-class Holdout(ImageSet):
-    """One side of the split: the images that are held out if `test`, or else the rest."""
+class Subset(ImageSet):
+    """The `rows` of `whole`."""
 
-    def __init__(self, whole: ImageSet, share: float, *, test: bool) -> None:
-        held = held_out(whole.labels, share)
-        if not held.any():
-            raise ShiftplugError(f"nothing can be held out of {whole.origin['source']}: each class has one image")
-        self.whole, self.rows = whole, (held == test).nonzero()[:, 0]
-        super().__init__(whole.labels[self.rows], whole.classes, whole.origin["source"], whole.numbers)
-        self.annotate(whole.annotations and whole.annotations.subset(self.rows))
-        side = f"{len(self):,} of the {len(whole):,} training images, {'' if test else 'not '}held out by {share:g}"
-        self.findings, self.moments, self.fits_any_shape = (
-            whole.findings.noting(side),
-            whole.moments,
-            whole.fits_any_shape,
-        )
-        self.origin = whole.origin | {"kind": "user", "holdout": share}
+    def __init__(self, whole: ImageSet, rows: Tensor) -> None:
+        self.whole, self.rows = whole, rows
+        super().__init__(whole.labels[rows], whole.classes, whole.origin["source"], whole.numbers)
+        self.annotate(whole.annotations and whole.annotations.subset(rows))
+        self.findings, self.moments, self.origin = whole.findings, whole.moments, whole.origin.copy()
+        self.preprocessing, self.fits_any_shape = whole.preprocessing, whole.fits_any_shape
+
+    @cached_property
+    def hashes(self) -> list[str]:
+        if isinstance(self.whole, Subset | ArraySet):
+            every = image_hashes(self.whole)
+            return [every[row] for row in self.rows.tolist()]
+        with seeded(0):  # a user's Dataset may draw random numbers
+            return list(map(hash_of, self.whole.stored_images(self.rows)))
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
         changed = super().with_preprocessing(preprocessing)
@@ -72,3 +101,39 @@ class Holdout(ImageSet):
 
     def _own(self, order: Tensor) -> Tensor:
         return torch.searchsorted(self.rows, order[torch.isin(order, self.rows)])
+
+
+class Holdout(Subset):
+    """One side of the split: the images that are held out if `test`, or else the rest.
+
+    An image is held out if its hash, as a fraction, is below `share`. So a smaller share lies within a larger one.
+    """
+
+    def __init__(self, whole: ImageSet, share: float, *, test: bool, held: Tensor | None = None) -> None:
+        whole, self.share, self.is_test = hashed(whole), share, test
+        self._fractions = torch.tensor([int(each, 16) / 16**_DIGITS for each in whole.hashes], dtype=torch.float64)
+        held = self._fractions < share if held is None else held
+        if not (held == test).any():
+            raise ShiftplugError(
+                f"holdout {share:g} leaves none of the {len(whole):,} images of {whole.origin['source']} to "
+                f"{'test on; raise' if test else 'train on; lower'} it, or add different images"
+            )
+        super().__init__(whole, (held == test).nonzero()[:, 0])
+        side = f"{len(self):,} of the {len(whole):,} training images, {'' if test else 'not '}held out by {share:g}"
+        self.findings = whole.findings.noting(side)
+        self.origin |= {"kind": "user", "holdout": share}
+
+    def as_released(self) -> "Holdout":
+        found = Holdout(self.whole, self.share, test=self.is_test, held=released_holdout(self.whole.labels, self.share))
+        found.origin = self.origin
+        return found
+
+    def require_every_class(self) -> None:
+        """For the side that a set is to be made from."""
+        labels = self.whole.labels
+        if lost := sorted(set(labels.tolist()) - set(self.labels.tolist())):
+            most = min(float(self._fractions[labels == label].max()) for label in lost)
+            raise ShiftplugError(
+                f"holdout {self.share:g} takes every image of class {self.classes[lost[0]]!r}, and leaves none to "
+                f"train on; add images of it, or give --holdout {0.9 * most:.2g}"
+            )

@@ -1,7 +1,5 @@
 """A backbone's features of many images, and their cache on disk."""
 
-import hashlib
-import json
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,14 +11,14 @@ from torch import Tensor
 from shiftplug._condensation.scoring.pretrained.images import BackboneImages
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder
+from shiftplug._core.fingerprints import code_fingerprint, key_digest
 from shiftplug._core.records import fingerprint
 from shiftplug._core.runtime import Progress
 from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._models.backbones.backbone import Backbone
-from shiftplug._reports.run_cache import code_fingerprint
 
 FORMAT = "shiftplug.cached-features"
-VERSION = 1  # is part of a file's name; raise it whenever the features change
+VERSION = 1
 
 Advance = Callable[[int], None]  # is told how many more images are done
 
@@ -57,12 +55,10 @@ class FeatureCache:
 
     def __init__(self, backbone: Backbone) -> None:
         self.backbone = backbone
-        code = code_fingerprint(backbone.network)
         self.identity = [
-            VERSION,
             backbone.record["sha256"],
             backbone.record["preprocessing"],
-            [code.pop("layers"), sorted(code.values())],  # where the files lie does not matter
+            code_fingerprint(backbone),
             torch.__version__,
             backbone.device.type,
         ]
@@ -78,7 +74,7 @@ class FeatureCache:
         return self._kept.setdefault(images, torch.cat([self._entry(images, *entry, advance) for entry in entries]))
 
     def _entry(self, images: BackboneImages, places: Tensor, content: str, advance: Advance) -> Tensor:
-        key = hashlib.sha256(json.dumps([self.identity, content], sort_keys=True).encode()).hexdigest()
+        key = key_digest([self.identity, content])
         path = cache_folder() / "features" / f"{key[:32]}.safetensors"
         features = read_entry(path)
         if features is not None and features.shape == (len(places), self.backbone.width):
@@ -87,7 +83,8 @@ class FeatureCache:
         features = embedded(self.backbone, images, places, advance)
         try:
             if self._writable:
-                write_tensors(path, FORMAT, VERSION, {"features": features}, {"sha256": fingerprint([features])})
+                fields = {"sha256": fingerprint([features])}
+                write_tensors(path, FORMAT, VERSION, {"features": features}, fields, private=True)
         except (ShiftplugError, OSError) as error:
             self._writable = False
             warnings.warn(f"features are not cached, so the next run computes them again: {error}", stacklevel=1)

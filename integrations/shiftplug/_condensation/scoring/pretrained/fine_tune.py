@@ -28,9 +28,12 @@ def crop_and_flip(images: Tensor, flip: bool) -> Tensor:
     return warp(images, torch.zeros(count), zoom * mirror, shift, "border")
 
 
-def batches(count: int, steps: int) -> tuple[Tensor, ...]:
-    """Full batches, from one shuffle of the `count` images after another."""
-    shuffles = [torch.randperm(count) for _ in range(math.ceil(steps * BATCH_SIZE / count))]
+def batches(outputs: Tensor, steps: int) -> tuple[Tensor, ...]:
+    """Full batches, from one shuffle after another. A smaller class is repeated, so that all count alike."""
+    counts = outputs.bincount()
+    classes = outputs.argsort(stable=True).split(counts.tolist())
+    rows = torch.cat([own[torch.arange(int(counts.max())) % len(own)] for own in classes])
+    shuffles = [rows[torch.randperm(len(rows))] for _ in range(math.ceil(steps * BATCH_SIZE / len(rows)))]
     return torch.cat(shuffles)[: steps * BATCH_SIZE].split(BATCH_SIZE)
 
 
@@ -49,7 +52,7 @@ def fine_tune(
     weights = [each.requires_grad_() for each in (*tuned.parameters(), *head.parameters()) if each.is_floating_point()]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for places in batches(len(images), steps):
+    for places in batches(outputs, steps):
         batch = crop_and_flip(tuned.fit(images.read(places).to(device)), flip)
         F.cross_entropy(head(tuned(batch)), outputs[places].to(device)).backward()
         optimizer.step()

@@ -26,14 +26,13 @@ def read_for(backbones: Sequence[Backbone], data: ImageSet) -> ImageSet:
 
 
 class BackboneImages:
-    """Up to `limit` images of `data`, one class after another. None is kept in memory."""
+    """The images of `data`, one class after another. None is kept in memory."""
 
-    def __init__(self, data: ImageSet, backbones: Sequence[Backbone], limit: int | None = None, seed: int = 0) -> None:
+    def __init__(self, data: ImageSet, backbones: Sequence[Backbone], seed: int = 0) -> None:
         with seeded(seed, 0):  # a user's Dataset may draw random numbers
             self.source = read_for(backbones, data)
-            rows = data.order()[:limit].sort().values
-            self.sides = tuple(self.source.read(rows[:1]).shape[2:])
-        self.rows = rows[data.labels[rows].argsort(stable=True)]
+            self.sides = tuple(self.source.read(torch.tensor([0])).shape[2:])
+        self.rows = data.labels.argsort(stable=True)
         self.labels, self.classes = data.labels[self.rows], data.classes
         self.entries = torch.arange(len(self.rows)).split(_ENTRY_ROWS)
         self._piece_rows = min(backbone.batch_size(self.sides) for backbone in backbones)

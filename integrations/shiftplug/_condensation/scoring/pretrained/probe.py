@@ -21,12 +21,13 @@ class ProbeHead(nn.Module):
 
 
 def fit_probe(features: Tensor, outputs: Tensor) -> ProbeHead:
-    """`outputs` run from 0, and miss none. The problem is convex, and nothing is drawn at random."""
+    """`outputs` run from 0, and miss none. Every class counts alike, as it does in a set. Nothing is random."""
     from sklearn.linear_model import LogisticRegression  # slow to import
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # one image per class is expected
-        fitted = LogisticRegression(**PROBE, max_iter=1000).fit(F.normalize(features).double().numpy(), outputs.numpy())
+        probe = LogisticRegression(**PROBE, class_weight="balanced", max_iter=1000)
+        fitted = probe.fit(F.normalize(features).double().numpy(), outputs.numpy())
     weight, bias = torch.from_numpy(fitted.coef_).float(), torch.from_numpy(fitted.intercept_).float()
     if len(weight) == 1:  # of two classes, it gives the difference of the logits
         weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2

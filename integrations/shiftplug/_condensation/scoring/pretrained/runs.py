@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from shiftplug._condensation.networks.augment import may_flip
-from shiftplug._condensation.scoring.cautions import warn_if_made_from_test, warn_unless_made_for_backbone
+from shiftplug._condensation.scoring.cautions import warn_unless_made_for_backbone
 from shiftplug._condensation.scoring.classes import as_outputs
+from shiftplug._condensation.scoring.leaks import as_split_for, unseen
 from shiftplug._condensation.scoring.pretrained.features import Advance, FeatureCache, counting, embedded
 from shiftplug._condensation.scoring.pretrained.fine_tune import BATCH_SIZE, LEARNING_RATE, fine_tune
 from shiftplug._condensation.scoring.pretrained.images import BackboneImages, read_for
@@ -37,13 +38,12 @@ LESS_MEMORY = "choose a smaller backbone or size, or another device"
 class Scorer:
     """A backbone, on its device, with the recipe that it is trained by and the images that it is tested on."""
 
-    def __init__(self, backbone: Backbone, recipe: Recipe, test: ImageSet, limit: int | None, seed: int) -> None:
+    def __init__(self, backbone: Backbone, recipe: Recipe, test: ImageSet, seed: int) -> None:
         self.backbone, self.recipe, self.seed = backbone, recipe, whole_number("seed", seed, least=0)
         if recipe.fine_tunes:
             backbone.require_gradients("a fine-tune", "the probe")
         self.cache = FeatureCache(backbone)
-        limit = None if limit is None else whole_number("limit", limit)
-        self.test = BackboneImages(test, [backbone], limit, self.seed)
+        self.test = BackboneImages(test, [backbone], self.seed)
 
     @property
     def protocol(self) -> dict[str, Any]:
@@ -70,8 +70,6 @@ class Scorer:
             warn_unless_made_for_backbone(found, record, self.test.sides, self.backbone)
         else:
             record = full_data_record(images.source, images.sha256)
-        made_from = record.get("data", {})
-        warn_if_made_from_test(made_from, self.test.source, made_from.get("sha256") == self.test.sha256)
         return BackboneRun(self, record, images, outputs, expected, is_real=not isinstance(found, CondensedSet))
 
 
@@ -170,6 +168,6 @@ def plan_on_backbones(
 ) -> list[BackboneRun]:
     """A run of each set on each backbone. Whatever is wrong with any is refused here."""
     with explain_out_of_memory(LESS_MEMORY), seeded(whole_number("seed", seed, least=0), 0):
-        real = as_classified(test)  # a user's Dataset may draw random numbers
-        scorers = [Scorer(backbone, recipe, real, limit, seed) for backbone in backbones]
-        return [scorer.plan(given) for given in sets for scorer in scorers]
+        real = unseen(as_classified(test), sets, limit, seed)  # a user's Dataset may draw random numbers
+        scorers = [Scorer(backbone, recipe, real, seed) for backbone in backbones]
+        return [scorer.plan(as_split_for(sets, given)) for given in sets for scorer in scorers]

@@ -1,0 +1,143 @@
+"""Keeps the images that made a set out of its test. They are known by their pixels, whatever their names."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shiftplug._condensation.scoring.training_sets import open_folder
+from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.folder_export import exported_fields
+from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.provenance import MADE_FROM
+from shiftplug._core.random_state import seeded
+from shiftplug._core.records import fingerprint
+from shiftplug._data.datasets import as_classified
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.holdout import Holdout, Subset, hash_of, hashed, image_hashes, released_holdout
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.spellings import split_in
+
+_MOST_COPIES = 0.1  # of the test images. Public data sets have a few in both splits; more means that there is no split.
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a network is to be trained on. Real data has no `record`."""
+
+    name: str
+    images: ImageSet
+    record: Mapping[str, Any] | None = None
+    is_foreign: bool = False  # a folder or another tool's file
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        if isinstance(given, str | os.PathLike):
+            return cls(os.fspath(given), open_folder(given), exported_fields(given).get("provenance", {}), True)
+        if not isinstance(given, CondensedSet):
+            return cls("the training data", as_classified(given))
+        record = given.provenance
+        return cls(record.get("file", "the set"), as_classified(given), record, "file" in record.get("options", {}))
+
+    @property
+    def origin(self) -> Mapping[str, Any]:
+        return (self.record or {}).get("data", {})
+
+    @property
+    def is_released(self) -> bool:
+        """Whether it was made by version 0.2, which kept one hash of all its data."""
+        return "sha256" in self.origin and MADE_FROM not in (self.record or {})
+
+    def seen(self, test: Subset, split: ImageSet) -> Tensor:
+        """Whether each image of `test`, which is taken from `split`, is one of these or helped to make them."""
+        known = set(image_hashes(self.images))
+        if self.record is not None and MADE_FROM in self.record:
+            known.update(self.record[MADE_FROM].split())
+        elif self.record is not None:
+            channels, *size = self.images.read(torch.tensor([0])).shape[1:]
+            alike = _pieces(test, replace(test.preprocessing, size=(size[0], size[1]), channels=channels))
+            resized = (hash_of(image) for piece in alike for image in piece.permute(0, 2, 3, 1).numpy())
+            known.update([own for own, small in zip(test.hashes, resized, strict=True) if small in known])
+            known.update(self._rebuilt(split))
+        return torch.tensor([each in known for each in test.hashes])
+
+    def _rebuilt(self, split: ImageSet) -> list[str]:
+        """The hashes of the images that made a set which does not list them."""
+        whole, origin = split.whole if isinstance(split, Holdout) else split, self.origin
+        if self.is_released:
+            kept = ~released_holdout(whole.labels, origin["holdout"]) if "holdout" in origin else whole.labels >= 0
+            rows = kept.nonzero()[:, 0]
+            made = Subset(whole, rows[whole.labels[rows].argsort(stable=True)])
+            readings = [{"size": origin.get("size")}]
+            readings += [each["preprocessing"] for each in (self.record or {}).get("backbones", [])]
+            for reading in readings if len(made) == origin.get("images") else ():
+                fields = {key: tuple(value) if isinstance(value, list) else value for key, value in reading.items()}
+                if fingerprint(_pieces(made, Preprocessing(**fields | {"channels": None}))) == origin["sha256"]:
+                    return made.hashes
+        place = Path(split.origin["source"])
+        is_test_split = split.findings.others or split_in(place.stem) in ("test", "val")
+        is_own_data = "holdout" in origin or (
+            place.exists() and place.resolve() == Path(origin.get("source", "")).resolve()
+        )
+        if self.is_released and (isinstance(split, Holdout) or (is_own_data and not is_test_split)):
+            raise ShiftplugError(
+                f"{self.name} is from an earlier release, and {place} is not the data that made it, so which of its "
+                "images are fit to test on cannot be told; give that data unchanged, or condense again"
+            )
+        if self.is_foreign and isinstance(split, Holdout):
+            raise ShiftplugError(
+                f"{self.name} does not record which images made it, so it may have seen those that are held out; "
+                "score the file that condense wrote, or give separate test images and no holdout"
+            )
+        return []
+
+
+def _pieces(data: ImageSet, reading: Preprocessing) -> Iterator[Tensor]:
+    return map(data.with_preprocessing(reading).read, torch.arange(len(data)).split(32))
+
+
+def are_too_many(seen: Tensor) -> bool:
+    return bool(seen.all() or seen.sum() > max(1, _MOST_COPIES * len(seen)))
+
+
+def as_split_for(sets: Sequence[Any], data: Any) -> Any:
+    """`data`; but if it is a side of a holdout and a set is from version 0.2, the side that that version took."""
+    if not isinstance(data, Holdout):
+        return data
+    made = (Trained.of(each) for each in sets if isinstance(each, CondensedSet | str | os.PathLike))
+    return data.as_released() if any(each.is_released and "holdout" in each.origin for each in made) else data
+
+
+def unseen(test: ImageSet, sets: Sequence[Any], limit: int | None, seed: int) -> ImageSet:
+    """Up to `limit` images of `test`, of which none made any of `sets`. A few copies are left out, and more refused."""
+    test, source = as_split_for(sets, test), test.origin["source"]
+    with seeded(seed, 0):  # a user's Dataset may draw random numbers
+        rows = test.order()[: None if limit is None else whole_number("limit", limit)].sort().values
+        trained = [Trained.of(as_split_for(sets, each)) for each in sets]
+    chosen, copies = hashed(Subset(test, rows)), torch.zeros(len(rows), dtype=torch.bool)
+    for each in trained:
+        if are_too_many(seen := each.seen(chosen, test)):
+            raise ShiftplugError(
+                f"{int(seen.sum()):,} of the {len(seen):,} test images of {source} are also in "
+                f"{'' if each.record is None else 'the data that made '}{each.name}; {_advice(each, test)}"
+            )
+        copies |= seen
+    if copies.any():
+        warnings.warn(f"left out of {source}: {int(copies.sum()):,} copies of training images", stacklevel=1)
+    return test if len(rows) == len(test) and not copies.any() else Subset(test, rows[~copies])
+
+
+def _advice(trained: Trained, test: ImageSet) -> str:
+    share, python = trained.origin.get("holdout"), "(holdout= of load_data in Python)"
+    if trained.record is None:
+        return f"test on other images, or hold some out with --holdout 0.2 {python}"
+    if share is None:
+        return f"test on other images, or condense again and score, both with --holdout 0.2 {python}"
+    if test.origin.get("holdout", 1) > share:
+        return f"test on those that it left out, with --holdout {share:g} {python}"
+    return "its holdout is not that of the other sets, since they are from different releases; score it alone"
