@@ -6,13 +6,13 @@ from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.full_training import cached_convnet, usual_epochs
-from shiftplug._condensation.scoring.classes import as_outputs
 from shiftplug._condensation.scoring.test_set import check_same_shape, read_like_set
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.packing import pack
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import no_progress
+from shiftplug._data.class_matching import as_outputs
 from shiftplug._data.image_set import ImageSet
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._condensation.networks.backprop import Backprop
-from shiftplug._condensation.scoring.classes import as_outputs
 from shiftplug._condensation.stored_images import decode_rows
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
+from shiftplug._data.class_matching import as_outputs
 from shiftplug._data.disk_array import in_pieces, piece_rows
 from shiftplug._data.image_set import ImageSet, as_float
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from shiftplug._condensation.networks.augment import may_flip
 from shiftplug._condensation.scoring.cautions import warn_unless_made_for_backbone
-from shiftplug._condensation.scoring.classes import as_outputs
 from shiftplug._condensation.scoring.leaks import as_split_for, unseen
 from shiftplug._condensation.scoring.pretrained.features import Advance, FeatureCache, counting, embedded
 from shiftplug._condensation.scoring.pretrained.fine_tune import BATCH_SIZE, LEARNING_RATE, fine_tune
@@ -25,6 +24,7 @@ from shiftplug._core.provenance import SetRecord
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, fingerprint, json_safe
 from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, gradients_enabled, without_autocast
+from shiftplug._data.class_matching import as_outputs
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet
 from shiftplug._models.backbones.backbone import Backbone
