@@ -20,7 +20,7 @@ import plugin_vdp
 import shiftplug
 from shiftplug._core.plugins import hooks
 from shiftplug._core.plugins.registry import registry
-from support import Net, batches, host, toy_data, write_folder
+from support import Net, batches, host, toy_data, toy_test, write_folder
 
 HOSTS = {
     "argparse": ["add_method_arguments"],
@@ -46,7 +46,7 @@ def public(request):
 @pytest.fixture
 def scope(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, train, test = Net().eval(), toy_data(), toy_data(4)
+    model, train, test = Net().eval(), toy_data(), toy_test(4)
     for split, data in (("train", train), ("test", test)):
         write_folder(Path("photos", split), *data, ["ant", "bee", "cat"])
     Path("nets.py").write_text("from support import Net as build")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shiftplug
-from colours import class_folders, flat, write_table
+from colours import class_folders, flat, put, write_table
 from support import FIXTURES, Net, batches
 from videos import camera, write_video
 
@@ -21,6 +21,8 @@ def rows(text):
 def test_the_summary_of_data(run):
     class_folders("d/train", count=4)
     write_table("d/val.csv", flat("d/val"))
+    for number in range(6):
+        put(f"d/val/{number}.png", number % 3, 10 + number)
     flat("d/test", count=2)
     for name in ("d/train/ant/.DS_Store", "d/train/bee/notes.doc"):
         Path(name).touch()
@@ -43,13 +45,11 @@ def test_the_summary_of_data(run):
 
 def test_a_holdout_goes_from_condense_to_score(run):
     class_folders("d", count=5)
-    run("condense --provider random --data d --holdout 0.4 --ipc 3 --out held")
+    run("condense --provider random --data d --holdout 0.4 --ipc 1 --out held")
     _, out, err = run("score held --data d --epochs 1 --json -")
     tested = json.loads(out)["score"][0]["provenance"]["data"]
-    assert (tested["images"], tested["holdout"], "warning" in err) == (6, 0.4, False)
-    run("condense --provider random --data d --ipc 3 --out all")
-    for command in ("score all --holdout 0.4", "score held --holdout 0.6"):
-        assert "made from some of the test images" in run(f"{command} --data d --epochs 1")[2]
+    held = shiftplug.load_data("d", split="test", holdout=0.4)
+    assert (tested["images"], tested["holdout"], "warning" in err) == (len(held), 0.4, False)
     assert "the held-out 40% of d" in run("evaluate --method source --model support:Net --data d --holdout .4")[1]
 
 

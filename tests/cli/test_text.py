@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,7 +17,7 @@ import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._core.text import printable
 from shiftplug.cli._app import main
-from support import toy_data, write_folder
+from support import toy_data, toy_test, write_folder
 
 SPELLINGS = {"caf\udce9": r"caf\xe9", "a\nb\tc": r"a\nb\tc", "\x1b[2Jd": r"\x1b[2Jd"}
 EVALUATE = "evaluate --model support:Net --method source"
@@ -56,6 +57,8 @@ def test_odd_class_names_survive_a_sheet_a_saved_set_and_each_export(run):
     assert CondensedSet.load("npz").classes == CondensedSet.load("dc").classes == small.classes
     assert ImageFolder("imagefolder").targets == small.labels.tolist()
     assert all(name.isprintable() for name in os.listdir("imagefolder"))  # noqa: PTH208
+    shutil.rmtree("d\udce9")
+    write_folder(Path("d\udce9"), *toy_test(), list(SPELLINGS))
     status, out, _ = run("score s\udce9 --data d\udce9 --epochs 1 --arch mlp --plot a.svg --json s.json")
     assert (status, r"d\xe9" in out, r"d\xe9" in run("report s.json")[1]) == (0, True, True)
 
@@ -73,7 +76,7 @@ def test_output_under_a_code_page_is_printed(encoding, run, monkeypatch):
             return main(shlex.split(command)), *(each.buffer.getvalue().decode(encoding, "replace") for each in streams)
 
     Path("toy.npz").rename("猫.npz")
-    shiftplug.provide("random", toy_data(), ipc=1).save("猫")
+    shiftplug.provide("random", toy_test(), ipc=1).save("猫")
     status, out, _ = printed(f"{EVALUATE} --data 猫.npz --seeds 2 --json r.json")
     assert (status, r"\u732b" in out, "-----" in out, r"\u25" in out) == (0, True, True, False)
     for flag in ("json", "csv", "markdown", "latex"):

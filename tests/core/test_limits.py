@@ -13,7 +13,6 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import ShiftplugError
-from shiftplug.cli._condense import condense
 from support import toy_data
 
 CONDENSE = "condense --data toy.npz --ipc 2 --out set.safetensors"
@@ -91,8 +90,7 @@ def test_photographs_need_a_size(run):
             Path(folder, name).mkdir(parents=True)
             Image.new("RGB", (side, 40)).save(f"{folder}/{name}/0.jpg")
     assert "40 x 1100" in refusal(run, "condense --data huge --ipc 1 --out set")
-    with pytest.warns(UserWarning, match="40 x 130.*--size"):
-        condense(provider="random", data="large", ipc=1, out=Path("set"))
+    assert "40 x 130, and the time grows" in run("condense --provider random --data large --ipc 1 --out slow")[2]
     assert run("condense --provider random --data huge --ipc 1 --out set --size 16")[0] == 0
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shiftplug
 from shiftplug._data import disk_array as disk_array
 from shiftplug._data.disk_array import DiskArray
-from support import assert_same, toy_data, write_folder
+from support import assert_same, toy_data, toy_test, write_folder
 
 
 @given(st.lists(st.integers(-40, 39), max_size=30), st.sampled_from([torch.uint8, torch.float32]))
@@ -52,10 +52,10 @@ def test_a_large_set_gives_what_it_would_in_memory(form, tmp_path, monkeypatch):
         data = torch.utils.data.Subset(data, range(20)) if form == "dataset" else data
         sets = [
             shiftplug.provide("dc", data, ipc=1, iterations=2, arch="mlp"),
-            shiftplug.provide("k-center", data, ipc=3),
+            shiftplug.provide("k-center", data, ipc=3, epochs=2),
         ]
-        with pytest.warns(UserWarning, match="those that the set was made from"):
-            scored = shiftplug.score(sets[0], data, arch="mlp", epochs=2)
+        test = torch.utils.data.TensorDataset(*toy_test())
+        scored = shiftplug.score(sets[0], test, arch="mlp", epochs=2)
         hashes = sets[0].provenance["data"]["sha256"], scored.provenance["data"]["sha256"], scored.accuracy
         return shiftplug.ClassImages(data)._stored, [small.images for small in sets], hashes
 

@@ -9,6 +9,7 @@ process, so the tests on it run in a process of their own.
 from contextlib import contextmanager
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
@@ -17,14 +18,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 _MOVES = {aten._to_copy.default, aten.copy_.default}
 _TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-_NOT_DETERMINISTIC = {
-    aten.grid_sampler_2d_backward,
-    aten._adaptive_avg_pool2d_backward,
-    aten.index_add,
-    aten.index_add_,
-    aten.cumsum,
-    aten.cumsum_,
-}
+_NOT_DETERMINISTIC = {aten.index_add, aten.index_add_, aten.cumsum, aten.cumsum_}
 
 
 class Backend(_DummyBackendModule):
@@ -137,6 +131,9 @@ class _Functions(TorchFunctionMode):
             result = func(*args, **kwargs)
         if isinstance(result, FakeTensor) and result.dtype == torch.float64:
             raise TypeError("the fake device, like MPS, has no float64")
+        resamples = func is F.grid_sample or (func is F.adaptive_avg_pool2d and result.shape[-2:] != (1, 1))
+        if resamples and isinstance(result, FakeTensor) and result.requires_grad:  # an error in backward would abort
+            raise RuntimeError(f"the gradient of {func.__name__} is not deterministic on CUDA")
         return result
 
 

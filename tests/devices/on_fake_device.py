@@ -32,8 +32,8 @@ def test_the_fake_device_refuses_what_real_ones_do(fake):
             wrong()
     image, grid = torch.ones(1, 1, 5, 5, device=fake, requires_grad=True), torch.zeros(1, 2, 2, 2, device=fake)
     for wrong in (
-        lambda: F.adaptive_avg_pool2d(image, 2),
-        lambda: F.grid_sample(image, grid, align_corners=False).sum().backward(),
+        lambda: F.adaptive_avg_pool2d(image.detach(), 2),
+        lambda: F.grid_sample(image, grid, align_corners=False),
         lambda: there.index_add(0, there.long(), there),
         lambda: there.cumsum(0),
     ):

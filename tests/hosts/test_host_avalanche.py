@@ -104,9 +104,9 @@ def test_shares_shrink_small_classes_stay_and_slots_count():
     assert_same(buffer.buffer[0][0], images[0] / 255)
     buffer.resize(None, 3)
     assert (buffer.max_size, len(buffer.buffer)) == (3, 9)
-    with pytest.warns(UserWarning, match="3 images cannot hold 5 classes"):
+    with pytest.raises(ValueError, match="3 images cannot hold 5 classes"):
         buffer.post_adapt(None, experience(images[labels < 2] / 255, labels[labels < 2] + 7))
-    assert set(buffer.buffer.targets) == {7, 8}
+    assert set(buffer.buffer.targets) == {0, 1, 2}
 
 
 def test_bad_input_is_refused():

@@ -7,9 +7,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dense_nets
 import shiftplug
+from colours import class_folders
 from support import (
     METHODS,
     PROVIDERS,
+    Net,
     assert_same,
     briefly,
     drifting,
@@ -78,7 +80,9 @@ def test_test_and_predict_give_the_error_of_evaluate(name, protocol, trainer, ex
 def test_trains_on_what_provide_gives(name, trainer, example):
     module, learner = ours.CondensedDataModule(toy_data(), name, ipc=2, options=briefly(name), seed=1), Learner()
     trainer.fit(learner, module)
-    expected = shiftplug.provide(name, toy_data(), ipc=2, seed=1, **briefly(name))
+    plain = {"whiten": False} if name == "dc-plus" else {}
+    expected = shiftplug.provide(name, toy_data(), ipc=2, seed=1, **briefly(name) | plain)
+    assert module.condensed.whitening is None
     assert_same(torch.cat(learner.seen["train"]).unique(dim=0), expected.images.unique(dim=0))
     assert not learner.seen["val"]
 
@@ -109,11 +113,21 @@ def test_condenses_once_and_again_only_when_something_differs(photos, cache, mon
     assert len(prepared()) == 6
 
 
+def test_condenses_again_when_a_backbones_weights_change(photos, tmp_path, cache):
+    for _ in range(2):
+        torch.save(Net().state_dict(), tmp_path / "best.pt")
+        options = {"backbone": "support:Net", "backbone_checkpoint": str(tmp_path / "best.pt")}
+        ours.CondensedDataModule(photos, "central", ipc=1, options=options).prepare_data()
+    assert [file.stat().st_mode & 0o077 for file in (cache / "condensed").iterdir()] == [0, 0]
+
+
 def test_bad_input_is_refused_before_the_work(photos, cache, model):
     with pytest.raises(ValueError, match="unknown option 'steps'"):
         ours.CondensedDataModule(photos, ipc=1, options={"steps": 1})
     with pytest.raises(ValueError, match="'nowhere' is neither"):
         ours.CondensedDataModule(photos, ipc=1, val="nowhere").prepare_data()
+    with pytest.raises(ValueError, match="are also in the training data"):
+        ours.CondensedDataModule(photos, ipc=1, val=photos / "train").prepare_data()
     with pytest.raises(ValueError, match="takes a method"):
         ours.AdaptingModule(model)
     assert not list(cache.iterdir())
@@ -158,3 +172,11 @@ def test_a_detector_takes_frames_of_any_size_and_logs_its_map(trainer):
     loader = DataLoader(items, 2, collate_fn=lambda items: tuple(zip(*items, strict=True)))
     (result,) = trainer.test(ours.AdaptingModule(shiftplug.adapt("source", model)), loader, verbose=False)
     assert result == {"test_map": pytest.approx(50)}
+
+
+def test_a_datasets_classes_are_matched_with_the_models_by_name(trainer, tmp_path):
+    class_folders(tmp_path / "d", ["cow", "ant"])
+    model = shiftplug.load_model("colours:twelve_colours", classes=["cow", "ant", *"abcdefghij"])
+    loader = DataLoader(shiftplug.load_data(tmp_path / "d"), 2)
+    (result,) = trainer.test(ours.AdaptingModule(shiftplug.adapt("source", model)), loader, verbose=False)
+    assert result == {"test_error": 0}

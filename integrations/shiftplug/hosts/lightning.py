@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 import shiftplug
+from shiftplug._adaptation.evaluation.matching import model_classes
 from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
@@ -23,6 +25,8 @@ from shiftplug._core.files import PathLike, cache_folder, check_writable
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
+from shiftplug._data.arrays import as_names
+from shiftplug._data.class_matching import DataClasses, has_words, match_classes
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.load import has_test_split
@@ -234,10 +238,24 @@ class AdaptingModule(LightningModule):
             return logits
         if not isinstance(logits, Tensor):
             raise ShiftplugError("Trainer.test needs a classifier's images as one tensor, and not as a list")
-        labels = batch[1].reshape(-1)
-        wrong = (class_scores(self.method, logits).argmax(1) != labels).float()
+        labels, scores = batch[1].reshape(-1), class_scores(self.method, logits)
+        if batch_idx == 0:
+            self._labels = self._label_of_each_output(scores, dataloader_idx)
+        wrong = (self._labels[scores.argmax(1)] != labels).float()
         self.log("test_error", 100 * wrong.mean(), batch_size=len(labels), sync_dist=True)
         return logits
+
+    def _label_of_each_output(self, scores: Tensor, loader: int) -> Tensor:
+        """If the Dataset names its classes, they are matched with the model's as in `evaluate`."""
+        loaders = self.trainer.test_dataloaders
+        data = getattr(loaders[loader] if isinstance(loaders, Sequence) else loaders, "dataset", None)
+        names = [] if getattr(data, "target_transform", None) else as_names(getattr(data, "classes", None)) or []
+        if not has_words(names):
+            return torch.arange(scores.shape[1], device=scores.device)
+        model = model_classes(getattr(self.method, "model", None), scores)
+        model = replace(model, advice="list the outputs in the data's spelling with load_model(classes=)")
+        outputs = match_classes(DataClasses(dict(enumerate(names)), lambda _: True), model)
+        return torch.tensor([outputs.get(output, -1) for output in range(scores.shape[1])], device=scores.device)
 
     def _score(self, answer: Any, target: Any, loader: int) -> None:
         if loader not in self._metrics:

@@ -137,7 +137,7 @@ def test_blank_images_and_classes_of_one_image_stay_finite(packed):
         ({"arch": lambda: nn.Sequential(nn.Linear(8, 8), nn.Conv2d(3, 3, 8), nn.Flatten())}, "must end in an"),
         ({"data": toy_data(classes=1)}, "two classes or more"),
         ({"data": toy_data(shape=(1, 1, 9)), "pack": True}, "2 x 2 pixels"),
-        ({"image_lr": 1e37}, "diverged at iteration 1.*lower image_lr"),
+        ({"image_lr": 1e37}, "at iteration 1.*lower image_lr"),
     ],
 )
 def test_what_cannot_work_is_refused(options, cause):

@@ -18,6 +18,7 @@ from shiftplug._condensation.scoring.test_set import TestSet
 from shiftplug._condensation.scoring.trainers import FullDataTrainer, SetTrainer, TrainingConfig
 from shiftplug._condensation.scoring.training_sets import training_set
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.stored_images import training_shape
 from shiftplug._condensation.training.recipe import check_protocol
 from shiftplug._core.errors import whole_number
 from shiftplug._core.fingerprints import content_fingerprint
@@ -27,6 +28,7 @@ from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, gradients_enabled, without_autocast
 from shiftplug._data.datasets import Data, as_classified
+from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.results import Score
 from shiftplug._reports.score_groups import accuracy_statistics
 
@@ -143,6 +145,9 @@ def plan(
     # A user's Dataset may draw random numbers.
     with explain_out_of_memory(_LESS_MEMORY), gradients_enabled(), without_autocast(on), seeded(seed, 0):
         given_sets = [small for small, _ in sets]
+        for each in given_sets:
+            if isinstance(each, ImageSet):  # before every image is read
+                training_shape(each)
         drawn = [] if random_from is None else [as_split_for(given_sets, as_classified(random_from))]
         real = unseen(as_classified(test), [*given_sets, *drawn], limit, seed)
         for small, epochs in sets:
