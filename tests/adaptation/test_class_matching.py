@@ -148,6 +148,7 @@ def test_a_model_whose_names_are_numbers():
     model = with_names(nearest_colour(3, [2, 0, 1]), "120")
     class_folders("d", "012")
     assert report(model).mean_error == 0
+    assert "the data's '2'" in refusal(with_names(nearest_colour(), "015"))
     assert report(model, "d.npz", **advice(refusal(model, arrays([0, 1, 2])), "outputs' names")).mean_error == 0
 
 
@@ -374,4 +375,4 @@ def test_objects_that_a_detector_has_no_name_for_are_refused_unless_a_class_map_
     model = with_names(Detector(0, 1), ["bee", "cattle"])
     class_map = advice(refusal(model), "as in")["class_map"]
     assert mean_ap(model, class_map=class_map.replace("OUTPUT", "cattle")) == 100
-    assert mean_ap(model, class_map="bee=bee") == 50
+    assert mean_ap(model, **advice(refusal(model), "missed")) == 50

@@ -53,14 +53,16 @@ def match_classes(data: DataClasses, model: ModelClasses, class_map: MappingLike
     if not missing or (class_map is not None and data.task == "detection"):  # those objects count as missed
         return outputs
     has = f"the outputs are {short_list(model.names)}" if by_name else f"the model has only {model.count} classes"
-    ways = [_way_to_name(outputs, missing, data)]
+    ways = [_way_to_name(outputs, missing, data)] * (len(outputs) != model.count)
     if by_name and len(data.names) == model.count and not data.from_names:
         ways.append(f"give {_flag(dict(enumerate(data.names)))} if both are in one order")
     if flag := data.leave_out(missing):
         ways.append(f"leave them unscored with {flag}")
+    elif data.task == "detection" and outputs:
+        ways.append(f"count their objects as missed with {_flag(outputs)}")
     raise ShiftplugError(
         f"no output stands for the data's {short_list(repr(data.names[label]) for label in missing)} "
-        f"({has if class_map is None else 'the class map gives none'}); {', or '.join(ways)}"
+        f"({has if class_map is None else 'the class map gives none'}); {', or '.join(ways) or 'correct the labels'}"
     )
 
 
@@ -140,16 +142,18 @@ def _by_number(data: DataClasses, model: ModelClasses) -> Outputs:
         return {label: label for label in labels}
     is_named = has_words(names.values())
     if is_named and (len(labels) < count or (len(labels) > count and data.task == "classification")):
+        way = _way_to_name({}, labels, data) + "; --keep-classes plays only some" * (len(labels) > count)
         raise ShiftplugError(
             f"the data has {len(labels)} classes ({short_list(names.values())}), and no names say which of the {count} "
-            f"outputs they are; {model.advice or _way_to_name({}, labels, data)}"
+            f"outputs they are; {model.advice or way}"
         )
     if data.task == "segmentation":
         return {output: output + (model.from_one and not is_named) for output in range(count)}
 
     own = {label: label for label in labels if label < count}
     readings = {"the data's labels are the outputs": own}
-    if model.names and len(named := _by_name(data, model)) == len(labels):  # the model's names are numbers
+    named = {} if is_named else _by_name(data, model)  # the model's names may be numbers
+    if named and (data.from_names or len(named) == len(labels)):
         if data.from_names or len(own) < len(labels) or any(names[label] != str(label) for label in labels):
             return named
         readings["they are the outputs' names"] = named

@@ -87,7 +87,7 @@ def match_targets(
     domains: Sequence[StreamDomain], model: ModelClasses, predict: Predict, class_map: MappingLike | None
 ) -> list[ClassMap]:
     """For each of some domains that have masks or boxes."""
-    found = {}
+    found: dict[int, ClassMap] = {}
     for group, names, outputs in _matched(domains, model, predict, class_map):
         has_masks = _task(domains[0]) == "segmentation"
         if not has_words(names.values()):
