@@ -276,6 +276,10 @@ def turned(orientation):
         (lambda: save("d/masks/1.png", MASK[:2]), r"1\.png is 2 x 6, and its image .* is 4 x 6"),
         (lambda: save("d/masks/1.png", photo()), r"1\.png is in colour.*--mask-map '#"),
         (lambda: save("d/masks/1.png", MASK + 9), "has the value 8, but there are only 3 classes.*--ignore 8"),
+        (
+            lambda: save("d/masks/1.png", MASK, format="TIFF", save_all=True, append_images=[Image.fromarray(BINARY)]),
+            r"1\.png has several pages",
+        ),
         (lambda: save("d/masks/1.png", MASK, format="JPEG", quality=1), "is a JPEG"),
         (lambda: save("d/masks/1.png", np.dstack([0 * photo(), MASK])), "only in its transparency"),
         (lambda: Path("d/masks/1.png").write_text("<html>"), r"cannot read the image d.masks.1\.png"),

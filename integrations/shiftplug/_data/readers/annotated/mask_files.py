@@ -10,7 +10,7 @@ from shiftplug._data.annotations.mapping import COLOURS
 from shiftplug._data.annotations.mask_pictures import mask_values
 from shiftplug._data.annotations.masks import MaskOptions, Masks, Values
 from shiftplug._data.readers.annotated.files import size_and_orientation
-from shiftplug._data.readers.image_files import open_image
+from shiftplug._data.readers.image_files import has_pages, open_image
 
 
 class MaskFiles(Masks):
@@ -26,6 +26,8 @@ class MaskFiles(Masks):
 
     def values(self, row: int) -> Values:
         with open_image(self.masks[row]) as mask:
+            if has_pages(mask):
+                raise ShiftplugError(f"the mask {self.name(row)} has several pages; save each as a mask of its own")
             by_colour = mask.mode == "P" and (self.labelmap or max(self.mapping or [0]) >= COLOURS)
             return mask_values(mask.convert("RGB") if by_colour else mask, self.name(row))
 
