@@ -166,6 +166,12 @@ def test_one_dim_image_of_16_bits_stops_no_run(bright):
         Image.fromarray(np.full((4, 4), np.uint16(2570) if file == "3.png" else bright)).save(file)
     for given in (".", files, Playlist(files), map(Image.open, files)):
         assert greys(given, channels=1) == pytest.approx([0.8, 0.8, 0.8, 10 / 255, 0.8])
+    assert greys(files[3:] + files[:3], channels=1)[0] == pytest.approx(10 / 255)
+
+
+def test_a_black_first_frame_does_not_settle_the_range():
+    with pytest.raises(ShiftplugError, match="--pixel-range 0,4095"):
+        read(Image.fromarray(np.full((4, 4), value, np.uint16)) for value in (0, 4000))
 
 
 def test_an_empty_frame_is_skipped():

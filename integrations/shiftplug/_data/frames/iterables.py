@@ -17,7 +17,7 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._data.arrays import as_images
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
-from shiftplug._data.frames.paths import Playlist, frames_in_image
+from shiftplug._data.frames.paths import Playlist, frames_in_image, ranges_of
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing
 from shiftplug._data.readers.deep_pixels import Range, Ranges, as_eight_bits
@@ -50,6 +50,8 @@ def _frames(items: Any, to: Preprocessing, pixel_range: Range | None) -> Iterato
         items = map(items.__getitem__, range(len(items)))
     number = 0
     ranges = Ranges(pixel_range, "the stream", lambda: repeat(None, min(number, RANGE_SAMPLE)))  # the frames so far
+    if isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items):
+        ranges = ranges_of("the list of files", list(map(str, items)), pixel_range)
     for item in items:
         images, batched = _images_in(item)
         for place, image in enumerate(images, start=1):

@@ -44,10 +44,13 @@ def frames_in_image(file: str, number: int, to: Preprocessing, ranges: Ranges) -
         yield unreadable(file, number, str(error))
 
 
-def _deep_values(files: Sequence[str]) -> Iterator[Values | None]:
-    for file in random.Random(0).sample(files, min(len(files), RANGE_SAMPLE)):
-        with suppress(ShiftplugError), open_image(Path(file).expanduser()) as image:
-            yield from map(deep_values, pages(image) if has_pages(image) else [image])
+def ranges_of(name: str, files: Sequence[str], pixel_range: Range | None) -> Ranges:
+    def sample() -> Iterator[Values | None]:
+        for file in random.Random(0).sample(files, min(len(files), RANGE_SAMPLE)):
+            with suppress(ShiftplugError), open_image(Path(file).expanduser()) as image:
+                yield from map(deep_values, pages(image) if has_pages(image) else [image])
+
+    return Ranges(pixel_range, name, lambda: islice(sample(), RANGE_SAMPLE))
 
 
 class ImageFiles:
@@ -72,7 +75,7 @@ class Playlist:
     def __init__(self, paths: Sequence[PathLike], pixel_range: Range | None = None) -> None:
         self.paths, self.pixel_range, self.skipped = paths, pixel_range, Counter[str]()
         self._named_images: list[str] = []  # they share their ranges, as those of a folder do
-        self._named_ranges = self._ranges(short_list(map(str, paths)), self._named_images)
+        self._named_ranges = ranges_of(short_list(map(str, paths)), self._named_images, pixel_range)
         self.parts = [part for path in paths for part in self._parts(str(path))]
         for reason in self.skipped.keys() - {*HARMLESS}:
             warnings.warn(f"skipped {self.skipped[reason]:,} {reason}", stacklevel=1)
@@ -109,9 +112,6 @@ class Playlist:
         skipped = "; ".join(f"{count:,} {reason}" for reason, count in (+self.skipped).most_common())
         return [*rows, ("skipped", skipped or "nothing")]
 
-    def _ranges(self, name: str, files: Sequence[str]) -> Ranges:
-        return Ranges(self.pixel_range, name, lambda: islice(_deep_values(files), RANGE_SAMPLE))
-
     def _parts(self, name: str) -> Sequence[ImageFiles | Video]:
         given = Path(name)
         if not (name and (path := given.expanduser()).exists()):
@@ -141,7 +141,7 @@ class Playlist:
         self.skipped += skipped
         if images:
             files = [str(given / name) for name in images]
-            return [ImageFiles(str(given), files, self._ranges(str(given), files))]
+            return [ImageFiles(str(given), files, ranges_of(str(given), files, self.pixel_range))]
         if not videos:
             found = "; ".join(f"{count:,} {reason}" for reason, count in (+skipped).items())
             raise ShiftplugError(f"{given} has no images or videos" + (f", only {found}" if found else ""))

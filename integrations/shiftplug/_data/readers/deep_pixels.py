@@ -76,6 +76,8 @@ class Ranges:
 
     def __call__(self, values: Values) -> Range:
         if self.given is None and values.dtype.name not in self._found:
+            if not values.any():  # an empty frame is black on any usual range, and tells nothing of the others
+                return 0, 1
             self._found[values.dtype.name] = usual_range(values, self.sample(), self.source)
         return self.given or self._found[values.dtype.name]
 
@@ -90,7 +92,7 @@ def usual_range(first: Values, images: Iterable[Values | None] = (), source: str
         if values is None or values.dtype.name != kind.name:
             others += 1
             continue
-        colour, alike = values[..., :3] if values.ndim == 3 else values, alike + 1
+        colour, alike = values[..., :3] if values.ndim == 3 else values, alike + bool(values.any())
         if (finite := colour[np.isfinite(colour)]).size:
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
         if kind.name == "uint16" and high > _DARK_SHARE * 65535:
