@@ -130,6 +130,7 @@ def test_a_video_of_16_bits_has_one_range_or_is_refused(pixels):
     with pytest.raises(ShiftplugError, match="--pixel-range 0,4095"):
         read(write_deep_video([819, 4095], pixels))
     assert greys("deep.mkv", pixel_range=(0, 4095)) == pytest.approx([0.2, 1])
+    assert read("deep.mkv", pixel_range=(0, 4095))[0][0].shape == (2, 3, 8, 8)
 
 
 def test_a_pixel_range_is_in_a_videos_own_bits():

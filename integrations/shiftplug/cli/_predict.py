@@ -85,6 +85,7 @@ def predict(
     from shiftplug._core.runtime import choose_device
     from shiftplug._data.frames.paths import Playlist
     from shiftplug._data.parts import ReadOptions
+    from shiftplug._models.fingerprint import model_fingerprint
     from shiftplug._reports.drift.page import check_page_name
 
     own = [save_state] if same_file(save_state, load_state) else []  # a state may be continued in place
@@ -109,9 +110,10 @@ def predict(
         "method": entry.name,
         "options": content_fingerprint(options),
         "seed": seed,
-        "model": [adapting.provenance["model"][key] for key in ("sha256", "preprocessing")],
+        "weights": adapting.provenance["model"]["sha256"],
+        "model": model_fingerprint(classifier),
         "classes": classifier.classes,
-        "code": code_fingerprint(classifier, entry),
+        "code": code_fingerprint(entry),
         "loaded state": load_state and hash_of(load_state),
         "task": task,
         "masks": masks and str(masks),
@@ -139,6 +141,8 @@ def predict(
     sides = classifier.preprocessing.size
     read_at = f"{sides[0]} x {sides[1]}" if sides else "each frame's own size; --size gives the model's"
     _data.show_summary(f"Data: {short_list(data)}", [*playlist.summary(), ("read at", read_at)])
+    if classifier.assumed:
+        note(classifier.assumed)
     if job.resumes:
         note(f"Going on with {out}: the rows and the method are as they were after {job.position.rows:,} frames")
     with progress_bar(entry.name) as advance:

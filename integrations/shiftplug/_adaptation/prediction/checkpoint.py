@@ -21,7 +21,7 @@ FORMAT = "shiftplug.prediction-checkpoint"
 VERSION = 2
 START_AGAIN = "choose another --out, or add --overwrite"
 
-_IN_EVERY_VERSION = ("method", "seed", "model", "task", "masks", "threshold")
+_IN_EVERY_VERSION = ("method", "seed", "weights", "task", "masks", "threshold")
 
 
 @dataclass
@@ -74,6 +74,8 @@ def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple
     """
     with read_tensors(path, FORMAT, VERSION, ["run", "position", "log"]) as (tensors, fields):
         now, then, saved = json_safe(run), fields["run"], fields["position"].get("saved")
+        if saved is None:
+            then["weights"] = then.get("model", [None])[0]
         other = [key for key in (_IN_EVERY_VERSION if saved is None else now | then) if now.get(key) != then.get(key)]
         if saved is None and not other:
             return Position(), None

@@ -118,7 +118,7 @@ class Video:
         if bits == 16 or (bits > 8 and given):  # 16 bits may hold fewer
             values = convert(format="gray16le" if len(frame.format.components) == 1 else "rgb48le").to_ndarray()
             black, white = (end * 65535 / (2**bits - 1) for end in self._ranges(values))
-            image = as_eight_bits(values, (black, white))
+            image = as_eight_bits(values, (black, white)).convert("RGB")
         else:
             image = Image.fromarray(convert(format="rgb24").to_ndarray())
         return pixels_of(_upright(image, frame), to, self._ranges)
