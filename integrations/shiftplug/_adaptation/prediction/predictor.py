@@ -101,7 +101,7 @@ class Predictor:
         """The model has been tried on the first batch, and a classifier on each shape."""
         for batch in batches_of(frames, size, self._skip, taken, self._usual_batch_size):
             self._try(batch.places[0], batch.images[0])
-            if batch.places[0].seconds is not None or (not self.answered and _is_one_scene(batch.images)):
+            if not self.answered and (all(p.seconds is not None for p in batch.places) or _is_one_scene(batch.images)):
                 self._require_no_shuffling()
             yield batch
         if self._skips > _WARNED_FRAMES:

@@ -100,7 +100,8 @@ class Playlist:
 
     def frames(self, to: Preprocessing) -> Iterator[Frame]:
         """A later part's first frame is read now, so that pixels of an unknown range are refused before the work."""
-        for frame in chain.from_iterable(islice(part.frames(to), 1) for part in self.parts[1:]):
+        later = (part for part in self.parts[1:] if isinstance(part, ImageFiles) or part.has_16_bits)
+        for frame in chain.from_iterable(islice(part.frames(to), 1) for part in later):
             with suppress(UnreadableFrame):
                 frame.read()
         return chain.from_iterable(part.frames(to) for part in self.parts)

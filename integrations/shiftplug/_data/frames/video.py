@@ -41,6 +41,7 @@ class Video:
             seconds = max(_stated_end(container, stream) - _seconds(stream.start_time, stream), 0)
             rate = float(stream.average_rate or stream.guessed_rate or 0)
             self.count = stream.frames or round(seconds * rate)  # 0 if the file does not tell
+            self.has_16_bits = stream.format is not None and stream.format.components[0].bits == 16
             length = [f"{seconds:,.1f} s", f"about {self.count:,} frames"] if seconds else []
             self.summary = ", ".join(
                 [f"{stream.codec_context.name} video", f"{stream.width} x {stream.height}", *length]
@@ -199,7 +200,8 @@ def _upright(image: Image.Image, frame: "VideoFrame") -> Image.Image:
     """Apply the display matrix: any mirror, and then the turn."""
     from av.sidedata.sidedata import SideDataContainer, Type  # `frame.side_data` would tie the frame into a cycle
 
-    if (matrix := SideDataContainer(frame).get(Type.DISPLAYMATRIX)) is None:
+    matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
+    if matrix is None:
         return image
     (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
     if a * d < b * c:
