@@ -58,6 +58,11 @@ class Memory:
         sums = self.theta_sums + torch.stack([domain.prompt.theta, domain.prompt.theta.square()])
         return replace(memory, theta_sums=sums, learned_count=self.learned_count + 1)
 
+    def without_frames(self, window: int) -> "Memory":
+        """With no image and no thumbnail."""
+        blank, domains = Memory.empty(self.theta_sums[0]), tuple(each.without_frames(window) for each in self.domains)
+        return replace(self, domains=domains, scenes=blank.scenes, shot=blank.shot)
+
     def bounded(self, pool: int, sample_size: Callable[[Domain], int]) -> "Memory":
         """With at most `pool` domains, and few enough images. Those that were away longest give way."""
         young = {d.number for d in self.domains[1:] if len(d.members) < MIN_ESTABLISHED}

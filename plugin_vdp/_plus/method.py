@@ -14,6 +14,7 @@ from plugin_vdp._plus.by_domain import answered, domains_of, prompted
 from plugin_vdp._plus.dense.guard import FrameGuard
 from plugin_vdp._plus.dense.learner import DenseLearner
 from plugin_vdp._plus.dense.views import view_size, views_of
+from plugin_vdp._plus.frozen.examples import examples
 from plugin_vdp._plus.frozen.module import frozen
 from plugin_vdp._plus.learning.classes import are_varied
 from plugin_vdp._plus.learning.forward_only import ForwardLearner
@@ -28,7 +29,7 @@ from plugin_vdp._plus.routing.mixture import NO_DOMAIN
 from plugin_vdp._plus.routing.signature import signatures_of
 from plugin_vdp._plus.state import MemoryModule
 from shiftplug import Method, ShiftplugError
-from shiftplug.toolkit import check_options, choose_preset, sample_images, thaw_batch_norms
+from shiftplug.toolkit import check_options, choose_preset, thaw_batch_norms
 
 _MAX_CALIBRATION_IMAGES = 64
 
@@ -83,8 +84,11 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         self.options = checked
         self.backbone = Backbone(self.model, logits_only=self.model.opaque or checked.without == "gradients")
         self.provenance |= {"method": "vdp-plus", "options": self._recorded()}
-        self.register_constant("reference", self._source_statistics)
-        if self.backbone.layers and self.reference.shape[1] != sum(self.backbone.widths):  # as it was when it was saved
+        if checked.calibrate is None:
+            self.register_constant("reference", self._source_statistics)
+        else:
+            self.register_calibration("reference", checked.calibrate, _MAX_CALIBRATION_IMAGES, self._source_statistics)
+        if self.backbone.layers and self.reference.shape[-1] not in (0, sum(self.backbone.widths)):  # as it was saved
             self._watch_frozen_batch_norms()
 
     def _watch_frozen_batch_norms(self) -> None:
@@ -96,25 +100,21 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         return self.model.task.name if self.model.task else "classification"
 
     @torch.no_grad()
-    def _source_statistics(self) -> Tensor:
+    def _source_statistics(self, clean: Tensor | None = None) -> Tensor:
         # A classifier that can do without its frozen layers is left as it is.
-        has_statistics = self.backbone.norms or self.options.calibrate is not None
+        has_statistics = self.backbone.norms or clean is not None
         if self.backbone.layers and not (has_statistics and self._task == "classification"):
             self._watch_frozen_batch_norms()
-        if self.options.calibrate is None:
+        if clean is None:
             if self.backbone.layers and not self.backbone.norms:
                 raise ShiftplugError(
                     "vdp-plus needs the statistics of the source data, and this model has no BatchNorm to hold them; "
                     "give the option calibrate a few dozen clean images, or give without=gradients"
                 )
             return self.backbone.stored()
-        try:
-            clean = sample_images(self.options.calibrate, self.model, _MAX_CALIBRATION_IMAGES, seed=self.seed)
-            if len(clean) < 2:
-                raise ShiftplugError("it has one image, and statistics need more")
-            return self.backbone.calibrated(clean) if self.backbone.layers else look_of(clean)
-        except (ValueError, RuntimeError) as error:  # the second is the model's, on images that it cannot take
-            raise ShiftplugError(f"option calibrate: {error}") from error
+        if len(clean) < 2:
+            raise ShiftplugError("it has one image, and statistics need more")
+        return self.backbone.calibrated(clean) if self.backbone.layers else look_of(clean)
 
     def _recorded(self) -> dict[str, Any]:
         """Images that came from memory have no name to record."""
@@ -152,6 +152,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     @torch.no_grad()
     def _adapted(self, frames: Tensor) -> tuple[Any, Memory]:
         """The logits or boxes, and the memory after this batch."""
+        self._require_learned_size(frames)
         frames, memory, logits, start = frames.float(), self.memory.value, [], 0
         images = self._views(frames)
         with self.backbone.autocast_model_only():
@@ -169,6 +170,20 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
                     memory = after_light_change(memory, images[end : end + 1], signatures[end : end + 1], before)
                     start = end
         return joined(logits), replace(memory, shot=shot)
+
+    def _require_learned_size(self, frames: Tensor) -> None:
+        """Frames of another size would begin new domains, and nothing that was loaded would be used."""
+        if self.loaded_from is None or not (domains := self.memory.value.domains):
+            return
+        sizes = [self.frame_shape[1:]] if self.view else [domain.members.images.shape[2:] for domain in domains]
+        then, now = self.loaded_from["model"]["preprocessing"]["size"], self.model.preprocessing.size
+        same_scale = self.view and tuple(then or ()) == (now or ())  # frames of any size then share a domain
+        if frames.shape[2:] not in sizes and not same_scale:
+            height, width = sizes[0]
+            raise ShiftplugError(
+                f"the state was learned on images of {height} x {width}, and would not be used on these, of "
+                f"{frames.shape[2]} x {frames.shape[3]}; give --size {height},{width}, or begin without the state"
+            )
 
     def _adapted_to_images(self, earlier: Memory, images: Tensor, signatures: Tensor) -> tuple[Tensor, Memory]:
         """For a classifier. No shot changes its look within these images."""
@@ -214,6 +229,18 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         return frozen(
             self.model, self.memory.value.domains, domain, prompt_only, self.frame_shape if self.view else None
         )
+
+    def frozen_examples(self, shape: tuple[int, ...]) -> list[Tensor]:
+        """An image of `shape` for each domain that has a prompt, or statistics of its own."""
+        like = torch.empty(0, shape[0], *(self.view if self.view and shape == self.frame_shape else shape[1:]))
+        return examples([domain for domain in self.memory.value.domains if domain.fits(like)], shape)
+
+    def without_frames(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """In that `state`, a domain that has not settled answers as it does now, until it has collected again."""
+        if "memory.version" not in state:
+            return state
+        memory = MemoryModule(self.memory.value.without_frames(self.preset.window)).state_dict(prefix="memory.")
+        return {key: value for key, value in state.items() if not key.startswith("memory.")} | memory
 
     def describe(self, images: Tensor) -> dict[str, Any]:
         images, memory = images.float(), self.memory.value

@@ -35,8 +35,7 @@ class Batch:
     @classmethod
     def of(cls, images: Tensor, own_signatures: Tensor, memory: Memory, dense: bool = False) -> "Batch":
         scenes, signatures, distinct = memory.scenes.matched(images, own_signatures, strict=dense)
-        arrivals = memory.arrivals + torch.arange(int(distinct.sum()), device=images.device)
-        newcomers = Group(arrivals, signatures[distinct], images[distinct])
+        newcomers = Group(memory.arrivals + distinct.cumsum(0) - 1, signatures, images)[distinct]
         return cls(scenes, signatures, torch.where(distinct, 1, _REPEAT_WEIGHT), distinct, newcomers, dense)
 
 

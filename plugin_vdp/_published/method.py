@@ -1,7 +1,6 @@
 """The method: a student's prompts learn from a teacher's, in front of one frozen backbone."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Literal
@@ -131,10 +130,9 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         corner = prompts.place(torch.empty(0, *self.shape), placement, self.generator)
         fixed = FixedPrompts(prompts, corner if placement == "random" else placement)
         if prompt_only and self.options.statistics == "batch" and batch_norms(self.model):
-            warnings.warn(
-                "the filter leaves out the BatchNorm statistics that vdp learned its prompts with; freeze the model "
-                "too to keep them, or adapt with the option statistics=stored",
-                stacklevel=1,
+            raise ShiftplugError(
+                "vdp learned its prompts with the batch's BatchNorm statistics, which a filter cannot hold; freeze "
+                "the model too, without prompt_only (--prompt-only), or adapt with the option statistics=stored"
             )
         return fixed if prompt_only else nn.Sequential(fixed, self.model)
 

@@ -84,8 +84,9 @@ def test_cotta_keeps_to_the_sizes_that_a_network_takes():
         [1, 11],
     ]
     fixed, (frame,) = segmenter(wrap=lambda logits: logits + torch.zeros(12, 20)).double(), dim_frames(1)
-    with pytest.warns(UserWarning, match="only the mirror image is averaged"):
-        logits = adapt("cotta", fixed, confidence=1)(frame)
+    with pytest.raises(ValueError, match="give the option augmentations=2"):
+        adapt("cotta", fixed, confidence=1)(frame)
+    logits = adapt("cotta", fixed, confidence=1, augmentations=2)(frame)
     torch.testing.assert_close(logits.exp(), (fixed(frame).softmax(1) + fixed(frame.flip(3)).softmax(1).flip(3)) / 2)
 
 

@@ -184,9 +184,10 @@ def test_what_cannot_be_frozen_is_refused(model):
 @pytest.mark.parametrize("placement", ["random", "bottom-right"])
 def test_the_prompt_of_vdp_alone(placement, model):
     *stream, images = batches(3)
-    method = played("vdp", model, stream, placement=placement, size=4, lr=0.1, ema=0.5)
-    with pytest.warns(UserWarning, match="leaves out the BatchNorm statistics"):
-        prompt = method.freeze(prompt_only=True)
+    with pytest.raises(ShiftplugError, match="statistics=stored"):
+        played("vdp", model, stream).freeze(prompt_only=True)
+    method = played("vdp", model, stream, placement=placement, size=4, lr=0.1, ema=0.5, statistics="stored")
+    prompt = method.freeze(prompt_only=True)
     assert_same(prompt(images), method.inspect(images)["prompted"])
     assert prompt(0 * images[:1, :, :4, :4]).count_nonzero() > 40
 

@@ -121,6 +121,15 @@ def test_a_moving_average_in_a_plain_attribute_is_found_even_if_it_acts_late(sta
     assert (status, cause in out.partition(_methods.state.__doc__)[2].splitlines()[1]) == (1, True)
 
 
+def test_a_method_that_would_save_frames_is_found(example, install, run, monkeypatch):
+    prepare = "def prepare(self, shape): super().prepare(shape); self.register_buffer('last', None)"
+    step = "def step(self, x): self.last = (255 * x.clamp(0, 1)).byte(); return super().step(x)"
+    install("mine", METHOD.format(f"{prepare}\n    {step}"))
+    monkeypatch.setattr(_methods, "LINES", [_methods.state])
+    status, out, _ = run("check mine")
+    assert (status, "last holds images of the stream" in out) == (1, True)
+
+
 def test_a_plugin_that_was_written_for_the_release_passes_with_a_note(example, install, run):
     noisy = "def step(self, x): return super().step(x + torch.rand(()) / 10)"
     install("mine", METHOD.replace(", seed_globals=False", "").format(noisy))

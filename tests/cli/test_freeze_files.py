@@ -16,7 +16,8 @@ from torch import nn
 import shiftplug
 from frozen_prompt import PARTS, method_with
 from shiftplug._adaptation.contract_stream import classifier, scenes
-from support import ROOT, Net, batches
+from support import ROOT, Net, batches, write_folder
+from videos import write_video
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -130,6 +131,41 @@ def test_the_filter_of_one_domain_with_every_part_is_served(run):
     assert_served({"filter.onnx": method.memory.value.domains[0].prompt(images)}, images)
 
 
+def test_each_prompt_is_checked_without_data(run, monkeypatch):
+    """The file is wrong in one prompt alone, which no generic image reaches."""
+    day, *_ = conditions((3, 9, 14))
+    hazy, tinted = 0.8 + 0.05 * day, day * torch.tensor([1, 0.1, 0.5]).view(3, 1, 1)
+    method = method_with(model_file(), [(day, ()), (hazy, {"levels"}), (tinted, {"exposure"})])
+    method.save("state")
+
+    def runner(content, suffix):
+        return method_with(model_file(), [(day, ()), (hazy, ()), (tinted, {"exposure"})]).freeze()
+
+    monkeypatch.setattr("shiftplug._adaptation.freezing.job._content", lambda *_: b"")
+    monkeypatch.setattr("shiftplug._adaptation.freezing.check.runner", runner)
+    assert "answers differ" in run("freeze state --model nets.py:build --out x.pt2")[2]
+    monkeypatch.setattr(type(method), "frozen_examples", lambda *_: [])
+    succeeds(run, "state --model nets.py:build --out x.pt2")
+
+
+def test_data_may_be_a_video_or_frames_of_any_size_and_the_file_holds_no_path(run, tmp_path):
+    model_file()
+    Path("clips").mkdir()
+    frames = (255 * scenes(20, (3, 32, 48), torch.Generator().manual_seed(0))[0].clamp(0, 1)).byte()
+    write_video(Path("clips/camera.mp4"), frames / 255)
+    write_folder(Path(), frames, [0] * 20, ["frames"])
+    method = shiftplug.adapt(
+        "eata", shiftplug.load_model(spec := f"{tmp_path}/nets.py:build"), calibrate=tmp_path / "frames"
+    )
+    method(batches(1)[0])
+    method.save("state")
+    for data in ("clips/camera.mp4", "clips", "frames"):
+        succeeds(run, f"state --model '{spec}' --data {data} --out x.pt2 --overwrite")
+    assert all(str(tmp_path).encode() not in Path(file).read_bytes() for file in ("state", "x.pt2"))
+    drawn = shiftplug.toolkit.sample_images("clips", nn.Identity(), 6)
+    assert (drawn.shape, len(drawn.unique(dim=0))) == ((6, 3, 32, 48), 6)
+
+
 class Bytes(nn.Module):
     """As a phone's model is: NHWC bytes in, and probabilities out."""
 
@@ -187,7 +223,7 @@ def test_an_exported_program_is_frozen_and_torchscript_is_refused(file, run):
     succeeds(run, f"model.pt2.state --model model.pt2 --out {file}")
     with torch.no_grad():
         torch.testing.assert_close(shiftplug.load_model(file)(images), classifier(3)(images), rtol=0, atol=1e-3)
-    assert "give it as ONNX, or use --prompt-only" in run(f"freeze model.pt.state --model model.pt --out {file}")[2]
+    assert "give it as ONNX, or use --prompt-only" in run(f"freeze model.pt.state --model model.pt --out x{file}")[2]
 
 
 class Brightened(shiftplug.Method):
@@ -209,7 +245,7 @@ class Choosy(Net):
 def test_a_file_that_fails_replaces_nothing(model, cause, run):
     shiftplug.adapt("source", shiftplug.load_model(f"{__name__}:{model}")).save("state")
     Path("old.pt2").write_text("kept")
-    status, out, errors = run(f"freeze state --model {__name__}:{model} --size 8 --out old.pt2")
+    status, out, errors = run(f"freeze state --model {__name__}:{model} --size 8 --out old.pt2 --overwrite")
     assert (status, out, len(errors.splitlines()), Path("old.pt2").read_text()) == (1, "", 3, "kept")
     assert cause in errors
 
@@ -225,7 +261,7 @@ def test_bad_input_is_refused_in_one_line_before_the_export(run):
         ("absent --out x.onnx", "cannot read absent"),
         ("plus --out x.onnx --mean 0.5", "learned with the mean"),
         ("plus --out x.onnx --domain 3", "choose one of 1, 2"),
-        ("plus --out x.onnx --data toy.npz", "are 3 x 8 x 8"),
+        ("plus --out x.onnx --data absent.mp4", "does not exist"),
         ("fresh --out x.onnx", "give --size"),
         ("fresh --out x.onnx --prompt-only", "norm has no prompt"),
         ("of-four --model four.onnx --out x.onnx", "batches of exactly 4"),

@@ -29,6 +29,7 @@ from shiftplug._core.plugins.contract import (
     snapshot,
 )
 from shiftplug._core.random_state import new_generator, seeded
+from shiftplug._data.image_set import as_float
 from shiftplug._models.tasks.task import DETECTION_KEYS
 
 _NOT_DECLARED = "is all that it learns in parameters, buffers and optimizers?"
@@ -276,7 +277,7 @@ def _plain_numbers(method: nn.Module) -> dict[str, str]:
 
 
 def state(subject: MethodUnderTest) -> None:
-    """After load_state_dict() it continues identically, from tensors alone"""
+    """After load_state_dict() it continues identically, from tensors alone; and save() writes no frames"""
     stream, learned, first = subject.long_stream(), len(subject.stream()) - 2, subject.fresh(1)
     expected, states, numbers = [], [snapshot(first)], []
     for images in stream:
@@ -297,6 +298,16 @@ def state(subject: MethodUnderTest) -> None:
             _play(again := subject.fresh(1), stream[: rest.stop])  # a timing differs in this one too, and is no state
             lost = sorted(name for name, _ in differing & _plain_numbers(again).items())
             require(not lost, f"the plain attribute {', '.join(lost)} remembers earlier batches; use register_buffer")
+    if isinstance(first, Method):
+        _require_no_frames(first, torch.cat(stream).flatten(1).cpu())
+
+
+def _require_no_frames(method: Method, frames: Tensor) -> None:
+    for name, tensor in method.without_frames(method._learned_tensors()).items():
+        if tensor.numel() and tensor.numel() % frames.shape[1] == 0:
+            rows = as_float(tensor).reshape(-1, frames.shape[1])
+            near = torch.cdist(rows, frames, p=torch.inf) < 0.01
+            require(not near.any(), f"{name} holds images of the stream; leave them out in without_frames()")
 
 
 def not_finite(subject: MethodUnderTest) -> None:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self, cast
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from shiftplug._adaptation.freezing.latest_statistics import LatestStatistics
 from shiftplug._adaptation.freezing.module import Frozen, check_hook, plain_copy
 from shiftplug._adaptation.random_models import draws_random_numbers
-from shiftplug._adaptation.state import LearnedState
+from shiftplug._adaptation.state import LearnedState, shareable
 from shiftplug._core.errors import ShiftplugError, one_line, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.options import list_options
@@ -24,7 +25,8 @@ from shiftplug._core.provenance import ModelRecord
 from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._core.runtime import gradients_enabled, without_autocast, without_autocast_cache
 from shiftplug._core.tensor_files import read_tensors, write_tensors
-from shiftplug._models.batches import batch_warning, channels_last, naming_wrong_shape
+from shiftplug._data.sample import sample_images
+from shiftplug._models.batches import batch_warning, channels_last, check_scale, naming_wrong_shape
 from shiftplug._models.classifier import Classifier, describe_model, with_task
 from shiftplug._models.compiled import uncompiled_copy
 from shiftplug._models.norm_layers import uses_batch_statistics
@@ -41,12 +43,21 @@ _GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded
 _being_loaded: ContextVar[Mapping[str, Tensor] | None] = ContextVar("being_loaded", default=None)
 
 
+@dataclass
+class _Calibration:
+    clean: Any
+    count: int
+    compute: Callable[[Tensor], Tensor]
+    size: tuple[int, ...] | None = None  # of the images that it was last computed on
+
+
 class Method(LearnedState, nn.Module):
     """A model that adapts as it predicts. This class keeps the contract; a subclass is its algorithm.
 
-    A subclass overrides any of `prepare`, `classify`, `step`, `describe` and `build_frozen`. It declares what it learns
-    as any module does: parameters, buffers, submodules, and optimizers or schedulers held as attributes. Those are
-    moved, saved and reset. A buffer may grow, or begin as None. Plain attributes are not saved.
+    A subclass overrides any of `prepare`, `classify`, `step`, `describe`, `build_frozen`, `frozen_examples` and
+    `without_frames`. It declares what it learns as any module does: parameters, buffers, submodules, and optimizers or
+    schedulers held as attributes. Those are moved, saved and reset. A buffer may grow, or begin as None. Plain
+    attributes are not saved.
 
     With the class keyword `seed_globals=False`, the subclass draws from `self.generator` alone, and no other thread
     can see that it ran. Without it, the global generators are seeded for each call and restored afterwards.
@@ -65,7 +76,9 @@ class Method(LearnedState, nn.Module):
             method's answer back in the model's own form. Its `task` is known from then on too.
         generator: With `seed_globals=False`, a CPU `torch.Generator` that is seeded for each batch.
         batches: How many batches it has adapted on.
-        provenance: The method, its options, its seed and its model, for the record of a result.
+        provenance: The method, its options, its seed and its model, for the record of a result. A method that
+            departs from its published form says how under "variant", in a few words that tables show.
+        loaded_from: The provenance of the file that `load` read, until the method has adapted on another batch.
 
     Example:
         >>> class RemoveBias(shiftplug.Method, seed_globals=False):
@@ -85,6 +98,7 @@ class Method(LearnedState, nn.Module):
     """
 
     generator: torch.Generator
+    loaded_from: dict[str, Any] | None = None
 
     _warned_of_batch = False
     _seeds_globals: ClassVar[bool] = False
@@ -112,6 +126,7 @@ class Method(LearnedState, nn.Module):
             "model": described,
         }
         self._model_is_random: bool | None = None  # known from the first batch on
+        self._calibrations: dict[str, _Calibration] = {}  # by the constant's name; not those that were loaded
 
     # What a subclass overrides.
 
@@ -141,6 +156,14 @@ class Method(LearnedState, nn.Module):
         """
         return self.model
 
+    def frozen_examples(self, shape: tuple[int, ...]) -> list[Tensor]:
+        """Return made-up images of `shape` (C, H, W) that reach every part of the frozen module, to check a file on."""
+        return []
+
+    def without_frames(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return `state`, a copy of the `state_dict()`, with no image of the stream in it. `save` writes that."""
+        return state
+
     def register_constant(self, name: str, compute: Callable[[], Tensor]) -> None:
         """In `__init__`, declare the buffer `name` for something that is measured once, such as a calibration.
 
@@ -152,6 +175,23 @@ class Method(LearnedState, nn.Module):
             self.register_buffer(name, (compute() if saved is None else saved).to(self._anchor.device, copy=True))
         self._constant_names.add(name)
 
+    def register_calibration(self, name: str, clean: Any, count: int, compute: Callable[[Tensor], Tensor]) -> None:
+        """Declare the constant `name`: `compute` of up to `count` of `clean`, the images of the option `calibrate`.
+
+        They have the model's size. For a classifier without one, it is computed again at the size of the stream.
+        """
+
+        def first() -> Tensor:
+            self._calibrations[name] = calibration = _Calibration(clean, count, compute)
+            try:
+                return self._calibrated(calibration)
+            except ShiftplugError as error:
+                if self.model.preprocessing.size or not isinstance(error.__cause__, RuntimeError | AssertionError):
+                    raise
+                return torch.empty(0)  # the model may take only the stream's size
+
+        self.register_constant(name, first)
+
     # What a host calls.
 
     def forward(self, images: Tensor) -> Any:
@@ -161,6 +201,7 @@ class Method(LearnedState, nn.Module):
             with latest.measuring(len(batch)) if latest and latest.is_due(len(batch), self.batches) else nullcontext():
                 logits = self._as_the_model_answers(detached(self.step(batch)))
             self.batches += 1
+            vars(self)["loaded_from"] = None
         return logits
 
     def predict(self, images: Tensor) -> Any:
@@ -210,10 +251,15 @@ class Method(LearnedState, nn.Module):
     def reset(self) -> None:
         """Forget every batch."""
         self._load_initial_state()
+        self.loaded_from = None
 
     def save(self, path: PathLike) -> None:
-        """Write all that has been learned to the file `path`. Weights that are still the model's own are left out."""
-        write_tensors(path, FORMAT, VERSION, self._learned_tensors(), {"provenance": self.provenance})
+        """Write what has been learned to the file `path`, with no frames, and none of the model's own weights."""
+        with self._call_lock:
+            if any(calibration.size is None for calibration in self._calibrations.values()):
+                raise ShiftplugError("the images of calibrate wait for the stream's size; adapt on a batch, then save")
+            learned = self.without_frames(self._learned_tensors())
+        write_tensors(path, FORMAT, VERSION, learned, {"provenance": shareable(self.provenance)})
 
     @classmethod
     def load(cls, path: PathLike, model: nn.Module, /, **options: Any) -> "Method":
@@ -229,6 +275,9 @@ class Method(LearnedState, nn.Module):
             stack.callback(_being_loaded.reset, _being_loaded.set(learned))
             method = build(model, seed=saved["seed"], **saved["options"] | options)
             method.load_state_dict(method.state_dict() | learned)
+        replaced = {name: value for name, value in method.provenance.get("nondefault", {}).items() if name in options}
+        kept = {name: value for name, value in saved.get("nondefault", {}).items() if name not in options}
+        method.provenance["nondefault"], method.loaded_from = kept | replaced, saved
         return method
 
     @property
@@ -274,6 +323,7 @@ class Method(LearnedState, nn.Module):
         low, high = torch.stack(batch.aminmax()).cpu().tolist()  # one pass, and NaN carries through it
         if not (math.isfinite(low) and math.isfinite(high)):
             raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
+        check_scale(batch, low, high, self.model)
         if not self._warned_of_batch and (doubt := batch_warning(batch.shape, low, high)):
             warnings.warn(doubt, stacklevel=1)
             vars(self)["_warned_of_batch"] = True
@@ -298,10 +348,24 @@ class Method(LearnedState, nn.Module):
                     held.refusal = refusal
         if refusal := self._refusal_of(getattr(self.model, "task", None)):
             raise ShiftplugError(refusal)
+        for name, calibration in self._calibrations.items():
+            follows_stream = self.model.task == CLASSIFICATION and not self.model.preprocessing.size
+            if calibration.size is None or (follows_stream and calibration.size != shape[1:]):
+                self._buffers[name] = self._calibrated(calibration, shape[1:]).to(self._anchor.device)
         with self._random_state_for_keys(0):
             self.prepare(shape)
         if (latest := LatestStatistics.of(self)) is not None:
             self.add_module(_LATEST_STATISTICS, latest)
+
+    def _calibrated(self, calibration: _Calibration, size: tuple[int, int] | None = None) -> Tensor:
+        try:
+            images = sample_images(calibration.clean, self.model, calibration.count, seed=self.seed, size=size)
+            with without_autocast(self._anchor.device):
+                value = calibration.compute(images)
+        except (ValueError, RuntimeError, AssertionError) as error:  # also the model's, on images that it cannot take
+            raise ShiftplugError(f"option calibrate: {one_line(error)}") from error
+        calibration.size = tuple(images.shape[2:])
+        return value
 
     def _blank_images(self, shape: tuple[int, int, int]) -> Tensor:
         own = self.model.blank_images(shape) if isinstance(self.model, Classifier) else torch.zeros(2, *shape)
@@ -386,7 +450,9 @@ def served_tasks(factory: object) -> tuple[str, ...]:
 
 def _check_same_model(saved: ModelRecord, given: ModelRecord) -> None:
     if saved["sha256"] != given["sha256"]:
-        raise ShiftplugError(f"it was learned on other weights, those of {saved.get('checkpoint') or saved['spec']}")
+        source, which = saved.get("checkpoint") or saved["spec"], saved.get("weights")
+        advice = f"; give that with --weights {which}" if which else ""
+        raise ShiftplugError(f"it was learned on other weights, those of {source}{advice}")
     if saved["spec"] == "OptimizedModule":  # older records of a compiled model did not see its mean and std
         return
     for name in ("mean", "std"):
@@ -435,5 +501,5 @@ def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> M
         raise ShiftplugError(f"{entry.full_name} did not return an nn.Module with reset() and predict()")
     described = method.provenance["model"] if isinstance(method, Method) else describe_model(model)
     record = {"method": entry.name, "owner": f"{entry.owner} {entry.version}", "options": values, "seed": seed}
-    method.provenance = record | {"model": described}
+    method.provenance = record | {"nondefault": entry.nondefault(options), "model": described}
     return method

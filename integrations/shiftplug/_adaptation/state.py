@@ -1,7 +1,8 @@
 """What a method learns: how it is declared, moved, saved, loaded and forgotten."""
 
+import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.optimizers import follow_parameters, load_optimizer_tensors, optimizer_tensors
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.paths import without_paths
+from shiftplug._core.records import json_safe
 from shiftplug._core.runtime import gradients_enabled
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.deployed.sealed import sealed
@@ -220,3 +223,9 @@ class LearnedState(nn.Module):
                 if saved is not None and not fixed and (buffer is None or buffer.shape != saved.shape):
                     dtype = precision if saved.is_floating_point() else saved.dtype
                     module._buffers[name] = self._anchor.new_empty(saved.shape, dtype=dtype)
+
+
+def shareable(provenance: dict[str, Any]) -> Any:
+    """With no absolute path, and with None for an option that is images in memory: their text would show pixels."""
+    text = json.dumps(provenance, default=lambda value: None if isinstance(value, Sized) else json_safe(value))
+    return without_paths(json.loads(text))

@@ -34,7 +34,9 @@ def freeze(
     out: Annotated[Path, _text("FILE", "The .onnx or .pt2 file to write.")],
     domain: Annotated[int | None, _text("N", "Treat every image as of this domain [each image's own].")] = None,
     prompt_only: Annotated[bool, typer.Option("--prompt-only", help="Write just the image filter.")] = False,
-    data: Annotated[str | None, _text("NAME_OR_PATH", "Also check the file on a few of these images.")] = None,
+    data: Annotated[
+        str | None, _text("NAME_OR_PATH", "Also check the file on a few of these images or frames.")
+    ] = None,
     overwrite: arguments.Overwrite = False,
 ) -> None:
     """Write an adapted method as one ONNX or .pt2 file. The file learns no more, and runs without shiftplug."""

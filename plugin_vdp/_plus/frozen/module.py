@@ -27,10 +27,16 @@ class PromptedModel(nn.Module):
     """
 
     def __init__(
-        self, model: nn.Module | None, groups: Sequence[Sequence[Domain]], frame_shape: Shape | None, *, routed: bool
+        self,
+        model: nn.Module | None,
+        groups: Sequence[Sequence[Domain]],
+        frame_shape: Shape | None,
+        *,
+        routed: bool,
+        met: Sequence[Shape],
     ) -> None:
         super().__init__()
-        self.model, self.routed = model, routed
+        self.model, self.met = model, [] if frame_shape else met
         self.shapes = [frame_shape or _shape(domains[0]) for domains in groups]
         self.filters = nn.ModuleList(
             ImageFilter(*each, routed=routed) for each in zip(groups, self.shapes, strict=True)
@@ -61,12 +67,12 @@ class PromptedModel(nn.Module):
         return torch.cat([prompts[place](frame) if place < len(prompts) else frame for frame, place in pairs]), places
 
     def _filter_for(self, shape: Shape) -> int | None:
-        """An image of another shape fits no domain. But a file for that shape, or a chosen domain, is a mistake."""
+        """None if images of this shape need no prompt. A shape that was never met would bypass all that was learned."""
         if shape in self.shapes:
             return self.shapes.index(shape)
         if self.prompts and not torch.compiler.is_compiling():
             return 0
-        if self.shapes and (not self.routed or torch.compiler.is_compiling()):
+        if self.shapes and shape not in self.met:
             learned = " or ".join(map(_in_words, self.shapes))
             raise ShiftplugError(
                 f"the prompt was learned on images of {learned}, not {_in_words(shape)}; use that size"
@@ -104,7 +110,7 @@ def frozen(
             "if the camera gives clean images, adapt on some before you freeze",
             stacklevel=1,
         )
-    return PromptedModel(None if prompt_only else model, groups, frame_shape, routed=number is None)
+    return PromptedModel(None if prompt_only else model, groups, frame_shape, routed=number is None, met=[*by_shape])
 
 
 def _usual(domains: Sequence[Domain]) -> list[Domain]:

@@ -3,14 +3,14 @@
 Collecting <-> Searching -> Learning -> Comparing -> Measuring -> Provisional, and the second time -> Settled
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from plugin_vdp._plus.learning.descent import Descent
 from plugin_vdp._plus.learning.guard import Trial
 from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.routing.group import Group
+from plugin_vdp._plus.routing.group import MAX_MEMBERS, Group
 
 
 @dataclass(frozen=True)
@@ -87,3 +87,16 @@ class Domain:
 
     def fits(self, images: Tensor) -> bool:
         return self.members.images.shape[1:] == images.shape[1:]
+
+    def without_frames(self, window: int) -> "Domain":
+        """Its work waits for a `window` of new images, or for as many as it had: one or two would judge badly."""
+        members, stage = self.members.trimmed(0), self.stage
+        if isinstance(stage, Settled):
+            return replace(self, members=members)
+        awaited = min(len(members), window, MAX_MEMBERS // 2)
+        room = MAX_MEMBERS - awaited  # a full group's count rises no further
+        members = Group(members.arrivals[:room], members.signatures[:room], members.images)
+        if not isinstance(stage, Provisional):
+            needed = max(len(members) + awaited, stage.needed if isinstance(stage, Collecting) else 0)
+            stage = Collecting(needed, stage.rival if isinstance(stage, Collecting | Searching) else self.prompt)
+        return replace(self, members=members, stage=stage)

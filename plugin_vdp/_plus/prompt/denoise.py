@@ -23,9 +23,8 @@ def denoise(images: Tensor) -> Tensor:
 
 def noise_level(images: Tensor) -> Tensor:
     """The deviation of white noise in each channel, from the median of its finest wave (Donoho and Johnstone, 1994)."""
-    return _deviation(
-        F.conv2d(images.flatten(0, 1)[:, None], _filters(images.device)[-1:]).unflatten(0, images.shape[:2])
-    )
+    finest = dct_matrix(PATCH, images.device)[-1].tolist()
+    return torch.cat([_deviation(_one_wave(image, finest)[None]) for image in images])
 
 
 def _deviation(finest: Tensor) -> Tensor:
@@ -74,7 +73,7 @@ def _shrunk_in_strips(padded: Tensor, filters: Tensor, counts: torch.Size) -> Te
 
 
 def _one_wave(planes: Tensor, wave: list[float]) -> Tensor:
-    """Each patch's coefficient for `wave` both down and across. A convolution is slow with a single filter."""
+    """Each patch's coefficient for `wave` both down and across. A convolution is slow and large with one filter."""
     for dim in (1, 2):
         length = planes.shape[dim] - PATCH + 1
         total = planes.narrow(dim, 0, length) * wave[0]

@@ -37,6 +37,8 @@ class Group:
 
     def __getitem__(self, chosen: Tensor) -> "Group":
         """Those where the mask `chosen` is true."""
+        if chosen.all():  # a copy of large frames takes more memory than the model
+            return self
         return Group(
             self.arrivals[chosen], self.signatures[chosen], self.images[chosen[len(self) - len(self.images) :]]
         )

@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import fields, replace
 from itertools import groupby
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -17,6 +18,7 @@ import plugin_vdp
 import shiftplug
 from plugin_vdp._plus.backbone import Backbone
 from plugin_vdp._plus.learning.descent import Descent
+from plugin_vdp._plus.prompt.repair import find_pattern
 from plugin_vdp._plus.prompt.transform import split
 from plugin_vdp._plus.state import _SCHEMA
 from shiftplug import Method, ShiftplugError, adapt
@@ -310,18 +312,53 @@ def test_bad_clean_images_are_refused_at_once(model, clean, cause):
 
 
 @pytest.mark.parametrize("played", [20, 60, 140, 500])  # collecting, learning, comparing, settled
-def test_a_saved_state_keeps_the_domains_and_the_calibration(network, played, tmp_path):
-    stream = torch.cat([domain("holes", 500)[0], domain("haze", 100)[0], domain("holes", 100)[0]]).split(20)
+def test_a_saved_state_keeps_its_prompts_and_goes_on_learning(network, played, tmp_path):
+    stream = domain("holes", 1100)[0].split(20)
     first = adapt("vdp-plus", network, calibrate=scenes(8)[0])
     for images in stream[: played // 20]:
         first(images)
+    before, rest = snapshot(first), stream[played // 20 :]
     first.save(tmp_path / "state")
-    rest = stream[played // 20 :][:12]
-    others = [
-        [method(images) for images in rest]
-        for method in (Method.load(tmp_path / "state", network), copy.deepcopy(first))
-    ]
-    assert_same(others, [[first(images) for images in rest]] * 2)
+    assert_same(snapshot(first), before)
+    loaded, twin = Method.load(tmp_path / "state", network), copy.deepcopy(first)
+    assert_same(loaded.reference, first.reference)
+    assert_same(loaded.inspect(rest[0])["prompted"], first.inspect(rest[0])["prompted"])
+    assert_same([twin(images) for images in rest[:3]], [first(images) for images in rest[:3]])
+    for images in rest:
+        loaded(images)
+    assert [details(loaded, "holes")[key] for key in ("domain", "settled")] == [1, True]
+    assert error(loaded, "holes", seed=5) < error(adapt("source", network), "holes", seed=5) / 4
+
+
+@pytest.mark.parametrize("played", [60, 380, 400])  # learning; provisional; learning again, with a full group
+def test_a_loaded_domain_waits_for_a_window_of_images(network, played, passes, tmp_path):
+    images, method = domain("holes", 440)[0], adapt("vdp-plus", network)
+    for batch in images[:played].split(20):
+        method(batch)
+    method.save(tmp_path / "state")
+    loaded = Method.load(tmp_path / "state", network)
+    passes.clear()
+    loaded(images[-40:-16])
+    assert sum(passes) == 24
+    loaded(images[-16:])
+    assert sum(passes) > 40
+
+
+def test_a_loaded_state_refuses_another_size_and_its_advice_works(run):
+    write_folder(Path("frames"), (255 * scenes(8)[0]).byte(), [0] * 8, ["all"])
+    command = "predict --model support:Net --mean 0 --std 1 --method vdp-plus --data frames --out -"
+    assert run(f"{command} --size 12 --save-state small")[0] == 0
+    for size in ("", "--size 20"):
+        status, out, errors = run(f"{command} --load-state small {size}")
+        assert (status, out, "give --size 12,12" in errors) == (1, "", True)
+    assert run(f"{command} --load-state small --size 12,12")[0] == 0
+
+
+def test_the_noise_of_large_frames_is_measured_in_little_memory():
+    frames = torch.rand(8, 3, 135, 240)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        find_pattern(frames)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < frames.nbytes
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -336,13 +373,16 @@ def test_an_earlier_version_of_the_saved_state_keeps_its_domains_and_prompts(ver
 
 
 @pytest.mark.parametrize("version", [3, 4])
-def test_a_later_version_of_the_saved_state_opens_whole(version):
+def test_a_later_version_of_the_saved_state_opens_whole(version, tmp_path):
     fixture = FIXTURES / f"vdp-plus-state-v{version}.safetensors"
     method, saved = Method.load(fixture, fixed_net()), safetensors.torch.load_file(fixture)
     assert saved.pop("memory.version") == version
     assert len({type(found.stage) for found in method.memory.value.domains}) == 7
     assert_same({key: method.state_dict()[key] for key in saved}, saved)
-    assert method(scenes(40)[0]).isfinite().all()
+    assert method(scenes(40, side=4)[0]).isfinite().all()
+    Method.load(fixture, fixed_net()).save(tmp_path / "again")  # it has each stage that holds images
+    again = safetensors.torch.load_file(tmp_path / "again")
+    assert not any(again[key].numel() for key in again if key.endswith("images"))
 
 
 def fixed_net():

@@ -20,6 +20,8 @@ from plugin_vdp._plus.prompt import denoise
 from plugin_vdp._plus.prompt.repair import find_lost
 from plugin_vdp._plus.prompt.transform import Prompt, split
 from plugin_vdp._plus.routing.group import Group
+from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._models.classifier import Classifier
 from support import assert_same, snapshot
 
 FRAMES, MASKS = scenes(24, seed=1)
@@ -86,18 +88,29 @@ def test_a_large_frame_is_learned_from_its_middle_and_exports_whole(model, monke
     assert {domain.members.images.shape[2:] for domain in method.memory.value.domains} == {(24, 32)}
     frozen = method.freeze(prompt_only=True)
     assert frozen(DARK[:2]).std() > 2 * DARK[:2].std()
+    (example,) = method.frozen_examples((3, 32, 48))
+    assert not frozen(example[None])[0].equal(example)
     exported = torch.export.export(frozen, (DARK[:2],)).module()
     torch.testing.assert_close(exported(DARK[:2]), frozen(DARK[:2]), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("model", [segmenter, detector])
-def test_a_saved_state_goes_on_identically_from_any_frame(model, tmp_path):
-    method = shiftplug.adapt("vdp-plus", model(), steps=4)
+def test_a_state_dict_goes_on_identically_from_any_frame(model):
+    method, loaded = (shiftplug.adapt("vdp-plus", model(), steps=4) for _ in range(2))
     for frame in DARK[:14]:
-        method.save(tmp_path / "state")
-        loaded = shiftplug.Method.load(tmp_path / "state", model())
+        loaded.load_state_dict(method.state_dict())
         torch.testing.assert_close(loaded(frame[None]), method(frame[None]), atol=0, rtol=0)
     assert_same(snapshot(loaded), snapshot(method))
+
+
+def test_a_saved_state_serves_frames_of_any_size_but_not_resized_ones(tmp_path):
+    method, (frame, mask) = shiftplug.adapt("vdp-plus", segmenter(), without="statistics"), scenes(1, (40, 36))
+    played(method, DARK[:10])
+    method.save(tmp_path / "state")
+    assert accuracy(shiftplug.Method.load(tmp_path / "state", segmenter())(0.2 * frame), mask) > 0.9
+    resizing = Classifier(segmenter(), Preprocessing(size=(40, 36)))
+    with pytest.raises(ValueError, match="give --size 32,48"):
+        shiftplug.Method.load(tmp_path / "state", resizing)(0.2 * frame)
 
 
 def test_a_batch_of_two_domains_is_answered_in_its_order():

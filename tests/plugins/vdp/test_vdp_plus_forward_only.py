@@ -47,7 +47,7 @@ def test_it_leaves_clean_images_alone_whichever_classes_they_have(classes):
     assert after <= before
 
 
-def test_no_frame_costs_more_than_its_work_and_a_saved_state_goes_on_alike(tmp_path):
+def test_no_frame_costs_more_than_its_work_and_a_state_dict_goes_on_alike():
     model, frames = Sealed(), (0.3 * scenes(90, seed=1)[0]).split(1)
     method = shiftplug.adapt("vdp-plus", model, window=8)
     method(frames[0])
@@ -56,8 +56,8 @@ def test_no_frame_costs_more_than_its_work_and_a_saved_state_goes_on_alike(tmp_p
         method(frame)
         assert Sealed.passes <= 7
     assert method.inspect(frame)["stage"] == "learning"
-    method.save(tmp_path / "state")
-    loaded = shiftplug.Method.load(tmp_path / "state", model)
+    loaded = shiftplug.adapt("vdp-plus", model, window=8)
+    loaded.load_state_dict(method.state_dict())
     assert_same([loaded(frame) for frame in frames[70:]], [method(frame) for frame in frames[70:]])
     assert_same(loaded.state_dict(), method.state_dict())
 

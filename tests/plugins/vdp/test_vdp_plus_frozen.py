@@ -99,9 +99,10 @@ def test_what_it_learned_from_a_stream_gives_what_predict_does():
 def test_a_chosen_domain_treats_every_image_and_other_sizes_have_their_own(camera, model):
     day, larger = conditions()[0], conditions((3, 20, 16))[1]
     near(camera.freeze(domain=3)(day), model(camera.memory.value.domains[2].prompt(day)))
-    assert_same(camera.freeze()(larger), model(larger))
-    with pytest.raises(ShiftplugError, match="learned on images of 3 x 16 x 16, not 3 x 20 x 16"):
-        camera.freeze(domain=3)(larger)
+    assert_same(method_with(model, [(day, {"levels"}), (larger, ())]).freeze()(larger), model(larger))
+    for number in (None, 3):
+        with pytest.raises(ShiftplugError, match="learned on images of 3 x 16 x 16, not 3 x 20 x 16"):
+            camera.freeze(domain=number)(larger)
     for method, number in itertools.product([camera, shiftplug.adapt("vdp-plus", model)], [0, 4, True]):
         with pytest.raises(ShiftplugError, match=r"choose one of 1, 2, 3|met no images"):
             method.freeze(domain=number)
@@ -121,3 +122,17 @@ def test_freezing_warns_if_no_usual_condition_goes_without_a_prompt():
     _, night, *_ = conditions((3, 12, 12))
     with pytest.warns(UserWarning, match="every condition that vdp-plus has met needs a prompt"):
         method_with(Net(), [(night, {"exposure"})]).freeze()
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 16), (1, 9, 20)])
+def test_a_made_up_image_reaches_each_prompt(shape):
+    day, *others = conditions(shape)
+    others += [day * (torch.rand(day.shape, generator=torch.Generator().manual_seed(1)) > 0.3), 0.9 * others[1]]
+    method = method_with(Net(shape[0]).eval(), [(day, ()), *((images, {"levels"}) for images in others)])
+    assert method.freeze().module.filters[0].places(torch.stack(method.frozen_examples(shape))).tolist() == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.augment import cotta_augment, noise_like
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy, symmetric_cross_entropy
-from shiftplug._adaptation.baselines.multi_scale import VIEWS, averaged_logits, usable_views
+from shiftplug._adaptation.baselines.multi_scale import VIEWS, averaged_logits, check_scales
 from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
 from shiftplug._models.norm_layers import use_stored_statistics
 from shiftplug._models.tasks.choice import SEGMENTATION
@@ -53,7 +53,8 @@ class CoTTA(GradientMethod[Options], seed_globals=False, tasks=("classification"
         if self.options.preset == "segmentation":  # the authors' segmentation code stays in eval mode
             use_stored_statistics(self.model)
         if self.model.task == SEGMENTATION:
-            self.views = usable_views(self.model, self.model.blank_images(shape), VIEWS[: self.options.augmentations])
+            self.views = VIEWS[: self.options.augmentations]
+            check_scales(self.model, self.model.blank_images(shape), self.views)
         self.source = copy.deepcopy(self.model).requires_grad_(False)
         self.teacher = copy.deepcopy(self.source)
 

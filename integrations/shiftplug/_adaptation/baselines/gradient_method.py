@@ -72,10 +72,13 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label(type(self).__name__)
         self.classes = self.model.count_classes(shape)
-        preset = self.given.preset or ("segmentation" if self.model.task == SEGMENTATION else choose_preset(shape))
+        usual = "segmentation" if self.model.task == SEGMENTATION else choose_preset(shape)
+        preset = self.given.preset or usual
         left_out = {name: value for name, value in self.defaults(preset).items() if getattr(self.given, name) is None}
         self.options = replace(self.given, preset=preset, **left_out)
         self.provenance["options"] = option_values(self.options)
+        published, given = self.defaults(preset) | {"preset": usual}, self.provenance.get("nondefault", {})
+        self.provenance["nondefault"] = {k: v for k, v in given.items() if k not in published or published[k] != v}
 
         weights, lr = self.trainable(self.model), cast(float, self.options.lr)
         if self.options.optimizer == "adam":

@@ -1,7 +1,6 @@
 """A segmenter's answer, averaged over several scales of the image and their mirror images."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from itertools import product
 
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._core.errors import one_line
+from shiftplug._core.errors import ShiftplugError, one_line
 
 View = tuple[float, bool]  # a scale, and whether it is mirrored
 
@@ -25,8 +24,8 @@ def scaled_size(size: Sequence[int], scale: float) -> list[int]:
 
 
 @torch.no_grad()
-def usable_views(model: nn.Module, blank: Tensor, views: Sequence[View]) -> list[View]:
-    """Without the other scales, if `model` takes only the size of the images `blank`."""
+def check_scales(model: nn.Module, blank: Tensor, views: Sequence[View]) -> None:
+    """Refuse a `model` that takes only the size of the images `blank`."""
     sizes = {tuple(scaled_size(blank.shape[2:], scale)) for scale, _ in views} - {tuple(blank.shape[2:])}
     try:
         if sizes:
@@ -34,10 +33,10 @@ def usable_views(model: nn.Module, blank: Tensor, views: Sequence[View]) -> list
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        message = f"the model fails on a rescaled frame, so only the mirror image is averaged: {one_line(error)}"
-        warnings.warn(message, stacklevel=1)
-        return [view for view in views if view[0] == 1]
-    return list(views)
+        raise ShiftplugError(
+            "cotta averages rescaled frames, and the model fails on one; give the option augmentations=2, to average "
+            f"only the mirror image ({one_line(error)})"
+        ) from error
 
 
 def averaged_logits(model: nn.Module, images: Tensor, plain: Tensor, views: Sequence[View]) -> Tensor:

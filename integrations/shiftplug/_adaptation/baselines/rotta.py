@@ -83,6 +83,12 @@ class RoTTA(GradientMethod[Options], seed_globals=False):
     def build_frozen(self) -> nn.Module:
         return self.teacher
 
+    def without_frames(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`state` with an empty memory, which has `update_every` images to fill before the next step."""
+        if "images" not in state:
+            return state
+        return state | {"images": torch.zeros(0), "entries": state["entries"][:0], "seen": torch.tensor(0)}
+
     def step(self, images: Tensor) -> Tensor:
         logits = self.teacher(images)
         entries, seen = self.entries.tolist(), int(self.seen)

@@ -48,9 +48,8 @@ def runner(content: bytes, suffix: str) -> Callable[[Tensor], Any]:
 
 @torch.no_grad()
 def largest_difference(run: Callable[[Tensor], Tensor], module: nn.Module, images: Tensor) -> float:
-    """In one batch, and for one image alone. Too large a one is refused."""
-    expected = torch.cat([module(images), module(images[:1])])
-    found = torch.cat([run(images), run(images[:1])])
+    """In batches, and for one image alone. Too large a one is refused."""
+    expected, found = (torch.cat([*map(each, images.split(IMAGES)), each(images[:1])]) for each in (module, run))
     difference = float(_differences(found, expected).max())
     return _at_most(
         _allowed(module, expected), difference, f"answers differ from the frozen module's by {difference:.2g}"

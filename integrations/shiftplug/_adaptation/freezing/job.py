@@ -18,6 +18,7 @@ from shiftplug._adaptation.freezing.detectors import OneFrameDetector, check_exp
 from shiftplug._adaptation.freezing.onnx_export import as_onnx
 from shiftplug._adaptation.freezing.programs import as_pt2, quietly
 from shiftplug._adaptation.freezing.stand_ins import check_exportable
+from shiftplug._adaptation.state import shareable
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.files import write_atomically
 from shiftplug._core.records import json_safe
@@ -42,6 +43,7 @@ class Method(Protocol):
     _shape: tuple[int, ...]
 
     def freeze(self, *, domain: int | None, prompt_only: bool) -> nn.Module: ...
+    def frozen_examples(self, shape: tuple[int, ...]) -> list[Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ def write_frozen(
     shape = _shape(method, size)
     task, form = _task_and_form(method.model, shape)
     export = _Export(frozen, "prompted", check.largest_difference) if prompt_only else _with_model(frozen, task, form)
-    images = _images(method, shape, data, task)
+    count = check.IMAGES if task == CLASSIFICATION else check.FRAMES
+    images = check.generated_images(shape, count)
+    if data is not None:
+        images = torch.cat([images, _sample(data, method.model, shape, count, task)])
     example = images[: export.batch or 2]  # two leave the batch size free
     with torch.no_grad():
         answer = export.module(example)
@@ -92,6 +97,8 @@ def write_frozen(
     if not method.batches:
         note("The state has met no images, so nothing that was learned is in the file")
     note("Exporting and checking; this can take a minute or two")
+    if method.batches and domain is None:
+        images = torch.stack([*images, *method.frozen_examples(shape)])
     with _exporting(suffix, export.output):
         content = _content(export, example, suffix, json_safe(metadata))
         difference = export.difference(check.runner(content, suffix), export.module, images)
@@ -125,19 +132,14 @@ def _shape(method: Method, size: tuple[int, int] | None) -> tuple[int, ...]:
     return (met[0] if met else usual.channels or 3, *sides)
 
 
-def _images(method: Method, shape: tuple[int, ...], data: str | None, task: Task) -> Tensor:
-    model, count = method.model, check.IMAGES if task == CLASSIFICATION else check.FRAMES
-    generated = check.generated_images(shape, count)
-    if data is None:
-        return generated
-    if task != CLASSIFICATION:  # its frames may differ in size
-        model = copy.copy(model)
-        model.preprocessing = replace(model.preprocessing, size=(shape[1], shape[2])).uncropped()
-    own = sample_images(data, model, count)
-    if own.shape[1:] != shape:
-        given, wanted = (" x ".join(map(str, each)) for each in (own.shape[1:], shape))
-        raise ShiftplugError(f"the images of {data} are {given}, and the file is for {wanted}; give --size")
-    return torch.cat([own, generated])
+def _sample(data: str, model: Classifier, shape: tuple[int, ...], count: int, task: Task) -> Tensor:
+    """Brought to the file's `shape`, as its metadata says."""
+    model, sized = copy.copy(model), replace(model.preprocessing, size=(shape[1], shape[2]), channels=shape[0])
+    model.preprocessing = sized if task == CLASSIFICATION else sized.uncropped()
+    images = sample_images(data, model, count)
+    if images.shape[1] != shape[0]:
+        raise ShiftplugError(f"the images of {data} have {images.shape[1]} channels, and the file takes {shape[0]}")
+    return images
 
 
 def _metadata(method: Method, shape: tuple[int, ...], task: Task) -> dict[str, Any]:
@@ -153,7 +155,7 @@ def _metadata(method: Method, shape: tuple[int, ...], task: Task) -> dict[str, A
         "method": method.provenance["method"],
         "preprocessing": resizing | {"size": list(shape[1:]), "channels": shape[0], "layout": "NCHW", "range": [0, 1]},
         "classes": method.model.classes,
-        "provenance": method.provenance | {"batches": method.batches, "shiftplug": version("shiftplug")},
+        "provenance": shareable(method.provenance) | {"batches": method.batches, "shiftplug": version("shiftplug")},
     }
 
 

@@ -14,8 +14,6 @@ from torch.nn.utils import parameters_to_vector
 from shiftplug._adaptation.baselines.gradient_method import entropy
 from shiftplug._adaptation.baselines.options import ETAOptions
 from shiftplug._adaptation.baselines.selective.selective_method import SelectiveMethod, share_of_entropy
-from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.sample import sample_images
 from shiftplug._models.outputs import OutputForm
 
 OptionsT = TypeVar("OptionsT", bound=ETAOptions)
@@ -69,7 +67,10 @@ class EATA(ETA[Options], seed_globals=False):
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         super().__init__(model, seed=seed, **options)
-        self.register_constant("fisher", self._fisher_information)
+        if self.given.calibrate is None:
+            self.register_constant("fisher", self._no_information)
+        else:
+            self.register_calibration("fisher", self.given.calibrate, self.given.fisher_images, self._information)
 
     def defaults(self, preset: str) -> dict[str, Any]:
         return super().defaults(preset) | {"fisher_weight": 1.0 if preset == "cifar" else 2000.0}
@@ -78,26 +79,24 @@ class EATA(ETA[Options], seed_globals=False):
         super().prepare(shape)
         path = self.given.calibrate  # images that came from memory have no name to record
         self.provenance["options"]["calibrate"] = str(path) if isinstance(path, str | Path) else None
+        if not self.fisher.any():
+            self.provenance["variant"] = "without calibrate"
 
     def penalty(self) -> Tensor:
         """Eq. 8."""
         moved = parameters_to_vector(self.weights) - parameters_to_vector(self.source)
         return cast(float, self.options.fisher_weight) * (self.fisher * moved.square()).sum()
 
-    def _fisher_information(self) -> Tensor:
+    def _no_information(self) -> Tensor:
+        return torch.zeros_like(parameters_to_vector(self.trainable(self.model)), dtype=torch.float32)
+
+    def _information(self, clean: Tensor) -> Tensor:
         """Eq. 9: the mean squared gradient of the loss on the model's own labels. As in the authors' code, by batch."""
-        weights = self.trainable(self.model)
-        fisher = torch.zeros_like(parameters_to_vector(weights), dtype=torch.float32)
-        if self.given.calibrate is None:
-            return fisher
-        try:
-            clean = sample_images(self.given.calibrate, self.model, self.given.fisher_images, seed=self.seed)
-            form = self.model.find_output_form(clean[:2].to(weights[0])) or OutputForm()
-            for images in (batches := clean.split(_FISHER_BATCH)):
-                logits = form.to_logits(self.model(images.to(weights[0])))
-                loss = F.cross_entropy(logits, logits.argmax(dim=1))
-                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-                fisher += parameters_to_vector(gradients).float().square()
-        except (ValueError, RuntimeError) as error:  # the second is the model's, on images that it cannot take
-            raise ShiftplugError(f"option calibrate: {error}") from error
+        weights, fisher = self.trainable(self.model), self._no_information()
+        form = None if self.model.output_form else self.model.find_output_form(clean[:2].to(weights[0]))
+        for images in (batches := clean.split(_FISHER_BATCH)):
+            logits = (form or OutputForm()).to_logits(self.model(images.to(weights[0])))
+            loss = F.cross_entropy(logits, logits.argmax(dim=1))
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+            fisher += parameters_to_vector(gradients).float().square()
         return fisher / len(batches)
