@@ -232,15 +232,14 @@ def test_a_processor_says_whether_masks_count_from_one(tmp_path, key):
     assert load_model(f"hf:{tmp_path}").reduces_labels == (key != "neither")
 
 
-def test_a_large_mask_is_enlarged_a_few_classes_at_a_time(monkeypatch):
+def test_a_large_mask_is_enlarged_one_class_at_a_time(monkeypatch):
     logits = 10.0 * (torch.arange(7).view(7, 1, 1) == torch.tensor([[6, 0, 3]]))[None]
     logits[:, 1], sizes, interpolate = -torch.inf, [], nn.functional.interpolate
-    monkeypatch.setattr("shiftplug._models.tasks.segmentation._VALUES_AT_ONCE", 2 * 4 * 12)
     monkeypatch.setattr(
         nn.functional, "interpolate", lambda x, *a, **k: sizes.append(x.shape[1]) or interpolate(x, *a, **k)
     )
     assert SEGMENTATION.predictions(logits, (4, 12)).tolist() == [[[6] * 4 + [0] * 4 + [3] * 4] * 4]
-    assert sizes == [2, 2, 2, 1]
+    assert sizes == [1] * 7
     monkeypatch.setattr(nn.functional, "interpolate", Mock(side_effect=MemoryError))
     with pytest.raises(ShiftplugError, match="its frame's own size, 4 x 12"):
         SEGMENTATION.predictions(logits, (4, 12))

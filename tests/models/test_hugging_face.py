@@ -64,6 +64,8 @@ def test_an_onnx_export_reads_the_files_beside_it(tmp_path):
     model = load_model(write_onnx(tmp_path / "onnx" / "model.onnx", name="pixel_values"))
     assert (model.classes, model.preprocessing.size) == (["cat", "dog", "eel"], (8, 8))
     assert_close(model(IMAGES), linear((IMAGES - 0.5) / 0.5))
+    transformers.SegformerImageProcessor(do_reduce_labels=True).save_pretrained(tmp_path)
+    assert (model.reduces_labels, load_model(tmp_path / "onnx" / "model.onnx").reduces_labels) == (False, True)
 
 
 def test_code_in_the_folder_is_never_run(tmp_path):

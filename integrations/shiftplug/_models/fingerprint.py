@@ -17,12 +17,18 @@ def model_fingerprint(model: nn.Module) -> str:
     """Its weights, code, preprocessing, classes and task. It does not depend on where its files lie."""
     record = describe_model(model)
     own = model if isinstance(model, Classifier) else Classifier(model)
-    folder = Path(own.source["spec"].removeprefix("hf:")).expanduser()
-    configs = sorted(folder.glob("*config.json")) if own.source["spec"].startswith("hf:") else []
-    outputs = own.classes, own.class_ids, own.task and own.task.name, own.reduces_labels
-    held = _answer_to_noise(own) if any(map(sessions_of, model.modules())) else None
-    inputs = record["preprocessing"], content_fingerprint(configs)
-    return key_digest([record["sha256"], code_fingerprint(model), inputs, outputs, content_fingerprint(held)])
+    outputs = own.classes, own.class_ids, own.task and own.task.name
+    return key_digest(
+        [record["sha256"], record["preprocessing"], code_fingerprint(model), hidden_fingerprint(own), outputs]
+    )
+
+
+def hidden_fingerprint(model: Classifier) -> str:
+    """What neither its weights nor its code show: a Hugging Face folder's settings, and sessions that it holds."""
+    spec = model.source["spec"]
+    configs = sorted(Path(spec[3:]).expanduser().glob("*config.json")) if spec.startswith("hf:") else []
+    held = _answer_to_noise(model) if any(map(sessions_of, model.modules())) else None
+    return key_digest(content_fingerprint([configs, held]))
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ class Checkpoint:
     """The set of weights that was chosen in a file. `chosen` names it, if there was a choice."""
 
     def __init__(self, path: PathLike, wanted: str | None = None) -> None:
+        if Path(path, "adapter_config.json").expanduser().is_file():
+            raise ShiftplugError(f"checkpoint {path} is {ADAPTER}")
         self.path = path
         self._content = read_file(path)
         self._take(wanted)

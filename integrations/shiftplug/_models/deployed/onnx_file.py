@@ -122,7 +122,7 @@ def _from_files_beside(
     folder = next((each for each in folders if (each / "preprocessor_config.json").is_file()), None)
     if folder is None or network.takes.dtype == torch.uint8:
         return own, names
-    found, network.bgr = hugging_face_preprocessing(str(folder), network.takes.channels or 3)
+    found, network.bgr = hugging_face_preprocessing(str(folder), network.takes.channels or 3, network)
     with suppress(OSError, ValueError, AttributeError):
         names = hugging_face_names(json.loads((folder / "config.json").read_bytes()).get("id2label"))
     return replace(found, size=own.size or found.size), names

@@ -14,7 +14,7 @@ from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.checkpoints.fitting import ADAPTER
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
 from shiftplug._models.hugging_face import dense
-from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor, reduces_labels
+from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor
 
 _MIN_MATCHING_SHARE = 0.9  # lists of ImageNet's classes differ in a few words
 
@@ -38,7 +38,7 @@ def build_hugging_face(
             network = _classifier(transformers, name, config, pretrained)
         else:
             network = _encoder(transformers, name, config, pretrained)
-    preprocessing, bgr = hugging_face_preprocessing(name, getattr(config, "num_channels", 3))
+    preprocessing, bgr = hugging_face_preprocessing(name, getattr(config, "num_channels", 3), network)
     if bgr:
         network.register_forward_pre_hook(_to_bgr)
     return network.float(), preprocessing, hugging_face_names(config.id2label), None
@@ -56,10 +56,8 @@ def _dense_model(
             )
     else:
         network = dense.shaped_for(weights, auto, config)
-    with _reading(f"the image processor of hf:{name}"):
-        processor = transformers.AutoImageProcessor.from_pretrained(_place(name), trust_remote_code=False)
+    with _image_processor(name, network) as processor:
         preprocessing, bgr, resize = measure_dense_processor(processor, getattr(config, "num_channels", None) or 3)
-    vars(network)["reduces_labels"] = reduces_labels(processor)
     if resize is not None and not has_size:
         network.register_forward_pre_hook(resize)
         vars(network)["inner_resize"] = resize
@@ -106,12 +104,20 @@ def _instance(auto: Any, name: str, config: Any, pretrained: bool) -> tuple[Any,
     return network, dense.weights_among(found["missing_keys"])
 
 
-def hugging_face_preprocessing(name: str, channels: int) -> tuple[Preprocessing, bool]:
+def hugging_face_preprocessing(name: str, channels: int, network: nn.Module) -> tuple[Preprocessing, bool]:
     """That of its image processor, and whether it then puts the channels in the order BGR."""
-    place = _place(name)
-    with _reading(f"the image processor of hf:{name}") as transformers:
-        processor = transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+    with _image_processor(name, network) as processor:
         return measure_processor(processor, channels)
+
+
+@contextmanager
+def _image_processor(name: str, network: nn.Module) -> Iterator[Any]:
+    """It also tells `network` how its masks were numbered. Published configurations have the older name for that."""
+    with _reading(f"the image processor of hf:{name}") as transformers:
+        processor = transformers.AutoImageProcessor.from_pretrained(_place(name), trust_remote_code=False)
+        reduces = any(getattr(processor, key, False) for key in ("do_reduce_labels", "reduce_labels"))
+        vars(network)["reduces_labels"] = reduces
+        yield processor
 
 
 def hugging_face_names(id2label: dict[Any, str] | None) -> ClassNames:

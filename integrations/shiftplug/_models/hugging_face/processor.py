@@ -100,11 +100,6 @@ class _Placements:
         return found
 
 
-def reduces_labels(processor: Any) -> bool:
-    """Published configurations still have the older name, which transformers keeps and no longer reads."""
-    return any(getattr(processor, name, False) for name in ("do_reduce_labels", "reduce_labels"))
-
-
 def _interpolation(processor: Any) -> str:
     resample = getattr(processor, "resample", 2)
     return (Image.Resampling(resample).name if isinstance(resample, int) else resample.name).lower()

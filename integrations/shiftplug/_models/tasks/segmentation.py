@@ -14,7 +14,6 @@ from shiftplug._models.tasks.warp import Warp
 
 _LOGITS_NAMES = ("logits", "out")  # in transformers, and in torchvision
 _LEAST_SCORE = 1e-6  # of a class that no query claims
-_VALUES_AT_ONCE = 2**24  # of resized scores: 150 classes at 4K would take 5 GB
 
 
 class Segmentation(Task):
@@ -59,19 +58,19 @@ class Segmentation(Task):
 
 
 def winners(scores: Tensor, size: Sequence[int], outputs: Sequence[int]) -> Tensor:
-    """For each pixel, which of the `outputs` in `scores` (classes, h, w) is highest at `size`. The first wins a tie."""
-    step = max(_VALUES_AT_ONCE // (size[0] * size[1]), 1)
+    """For each pixel, which of the `outputs` in `scores` (classes, h, w) is highest at `size`. The first wins a tie.
 
-    def highest(start: int) -> tuple[Tensor, Tensor]:
-        part = _finite(scores.detach()[list(outputs[start : start + step])].float())
-        return F.interpolate(part[None], tuple(size), mode="bilinear")[0].max(dim=0)
-
+    One class is enlarged at a time: 150 at once would take 5 GB at 4K.
+    """
     with explain_out_of_memory(f"a mask is made at its frame's own size, {size[0]} x {size[1]}, so shrink the files"):
-        best, found = highest(0)
-        for start in range(step, len(outputs), step):
-            values, which = highest(start)
-            best, found = torch.maximum(best, values), torch.where(values > best, which + start, found)
-        return found
+        best = scores.new_full(tuple(size), -torch.inf, dtype=torch.float32)
+        found = torch.zeros_like(best)
+        for place, output in enumerate(outputs):
+            own = _finite(scores[output].detach().float())
+            values = F.interpolate(own[None, None], tuple(size), mode="bilinear")[0, 0]
+            found.masked_fill_(values > best, place)
+            torch.maximum(best, values, out=best)
+        return found.long()
 
 
 def _finite(logits: Tensor) -> Tensor:
