@@ -126,8 +126,12 @@ def test_a_folder_without_its_record_is_not_trusted(run):
     run("condense --provider random --data d --ipc 2 --size 6 --out s")
     run("export s --format imagefolder")
     Path("s-images/.shiftplug.json").unlink()
-    assert "6 of the 36 test images" in run(f"score s-images --data d {QUICK}")[2]
-    assert "does not record which images made it" in run(f"score s-images --data d --holdout 0.3 {QUICK}")[2]
+    for flags in ("", "--holdout 0.3"):
+        assert "does not record which images made it" in run(f"score s-images --data d {flags} {QUICK}")[2]
+    shutil.copytree("d", "copy/test")
+    assert "6 of the 36 test images" in run(f"score s-images --data copy/test {QUICK}")[2]
+    write_folder(Path("test"), *toy_test(), "abc")
+    assert run(f"score s-images --data test {QUICK}")[0] == 0
 
 
 def test_a_released_set_keeps_its_split_while_its_data_is_unchanged(run, scored):

@@ -41,7 +41,7 @@ def real_images(
 ) -> dict[str, ImageSet]:
     """The test split, and the training split if `train`. Data that has none is split as it was to make the sets."""
     splits, trained = ("test", "train")[: 1 + train], list(map(Trained.of, sets))
-    shares = {each.origin.get("holdout") for each in trained}
+    shares: set[Any] = {each.origin.get("holdout") for each in trained}
     if (
         reading["holdout"] is None
         and shares

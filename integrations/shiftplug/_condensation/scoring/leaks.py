@@ -76,7 +76,9 @@ class Trained:
             readings = [{"size": origin.get("size")}]
             readings += [each["preprocessing"] for each in (self.record or {}).get("backbones", [])]
             for reading in readings if len(made) == origin.get("images") else ():
-                fields = {key: tuple(value) if isinstance(value, list) else value for key, value in reading.items()}
+                fields: dict[str, Any] = {
+                    key: tuple(value) if isinstance(value, list) else value for key, value in reading.items()
+                }
                 if fingerprint(_pieces(made, Preprocessing(**fields | {"channels": None}))) == origin["sha256"]:
                     return made.hashes
         place = Path(split.origin["source"])
@@ -89,10 +91,13 @@ class Trained:
                 f"{self.name} is from an earlier release, and {place} is not the data that made it, so which of its "
                 "images are fit to test on cannot be told; give that data unchanged, or condense again"
             )
-        if self.is_foreign and isinstance(split, Holdout):
+        is_bare_folder = self.is_foreign and not self.record
+        if (self.is_foreign and isinstance(split, Holdout)) or (
+            is_bare_folder and place.exists() and not is_test_split
+        ):
             raise ShiftplugError(
-                f"{self.name} does not record which images made it, so it may have seen those that are held out; "
-                "score the file that condense wrote, or give separate test images and no holdout"
+                f"{self.name} does not record which images made it, so {place} may have; score the file that condense "
+                "wrote, or give other images as a folder or an .npz called test, with no holdout"
             )
         return []
 
