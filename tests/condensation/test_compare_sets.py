@@ -23,7 +23,7 @@ TRAIN, TEST = (((255 * images).round().byte(), labels) for images, labels in (sc
 NAMES = ["=ant", "bee", "cat", "dog", "eel", "fox"]
 TINY = "shiftplug.toolkit:tiny_backbone"
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*near chance")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(near chance|so it is kept)")
 
 
 @pytest.fixture
@@ -121,7 +121,6 @@ def test_the_condensed_set_is_advised_only_if_it_beats_the_better_pick_beyond_no
     assert expected in sentence([*rows, {"provider": "whole", "ipc": None, "accuracy": 90, "images": 1200}], [choice])
 
 
-@pytest.mark.filterwarnings("ignore:.*so it is kept")
 def test_results_that_a_later_comparison_does_not_repeat_are_kept(compare, tmp_path):
     for how in ({"draws": 1}, {"draws": 2}, {"limit": 30}):
         compare(out=tmp_path, **how)
@@ -154,7 +153,6 @@ def test_an_interrupted_run_goes_on_from_its_sets_and_fine_tunes(out, compare, m
     assert resumed.choices == compare(**how | {"out": None}).choices
 
 
-@pytest.mark.filterwarnings("ignore:.*so it is kept")
 def test_kept_sets_serve_another_backbone_but_not_other_settings(compare, made, here):
     Path("out").mkdir()
     Path("out/results.json").write_text("mine")

@@ -73,28 +73,22 @@ class Trained:
             kept = ~released_holdout(whole.labels, origin["holdout"]) if "holdout" in origin else whole.labels >= 0
             rows = kept.nonzero()[:, 0]
             made = Subset(whole, rows[whole.labels[rows].argsort(stable=True)])
-            readings = [{"size": origin.get("size")}]
+            readings: list[Any] = [{"size": origin.get("size")}]
             readings += [each["preprocessing"] for each in (self.record or {}).get("backbones", [])]
             for reading in readings if len(made) == origin.get("images") else ():
-                fields: dict[str, Any] = {
-                    key: tuple(value) if isinstance(value, list) else value for key, value in reading.items()
-                }
+                fields: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in reading.items()}
                 if fingerprint(_pieces(made, Preprocessing(**fields | {"channels": None}))) == origin["sha256"]:
                     return made.hashes
-        place = Path(split.origin["source"])
+        place, made_in = Path(split.origin["source"]), Path(origin.get("source", "")).resolve()
         is_test_split = split.findings.others or split_in(place.stem) in ("test", "val")
-        is_own_data = "holdout" in origin or (
-            place.exists() and place.resolve() == Path(origin.get("source", "")).resolve()
-        )
+        is_own_data = "holdout" in origin or (place.exists() and place.resolve() == made_in)
         if self.is_released and (isinstance(split, Holdout) or (is_own_data and not is_test_split)):
             raise ShiftplugError(
                 f"{self.name} is from an earlier release, and {place} is not the data that made it, so which of its "
                 "images are fit to test on cannot be told; give that data unchanged, or condense again"
             )
-        is_bare_folder = self.is_foreign and not self.record
-        if (self.is_foreign and isinstance(split, Holdout)) or (
-            is_bare_folder and place.exists() and not is_test_split
-        ):
+        may_be_its_data = not self.record and place.exists() and not is_test_split
+        if self.is_foreign and (isinstance(split, Holdout) or may_be_its_data):
             raise ShiftplugError(
                 f"{self.name} does not record which images made it, so {place} may have; score the file that condense "
                 "wrote, or give other images as a folder or an .npz called test, with no holdout"
