@@ -22,7 +22,7 @@ from annotated import save
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import app
-from support import PAGES, ROOT, Net, batches, toy_data, write_folder
+from support import PAGES, ROOT, Net, batches, toy_data, toy_test, write_folder
 
 SHORTLY = {
     "evaluate": "--limit 4 --size 32 --seeds 1",
@@ -50,13 +50,14 @@ def commands(page):
 def _files(run, cache, monkeypatch):
     wnids = ["n01440764", "n01443537", "n01484850"]
     for folder in ("photos/train", "photos/val", "val", "drift/day1", "drift/day2", "clean", "frames"):
-        write_folder(Path(folder), *toy_data(2 + len(folder) // 3, (3, 32, 32)), wnids)
+        images = toy_test if folder == "photos/val" else toy_data
+        write_folder(Path(folder), *images(2 + len(folder) // 3, (3, 32, 32)), wnids)
     Path("nets.py").write_text("from support import Net as build, Net as resnet20")
     for name in ("best.pt", "resnet20.pt"):
         torch.save(Net().state_dict(), name)
     (raw := cache / "MNIST/raw").mkdir(parents=True)
-    for prefix, count in (("train", 3), ("t10k", 2)):
-        images, labels = toy_data(count, (28, 28))
+    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 2)
+    for prefix, (images, labels) in (("train", toy_data(3, (28, 28))), ("t10k", toy_test(2, (28, 28)))):
         for kind, values in (("images-idx3", images), ("labels-idx1", labels.byte())):
             header = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape)
             (raw / f"{prefix}-{kind}-ubyte").write_bytes(header + values.numpy().tobytes())

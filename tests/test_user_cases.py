@@ -17,8 +17,6 @@ from torch import nn
 import shiftplug
 from support import METHODS, Net, assert_same, batches, drifting, scenes, toy_data, write_folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:the test images are those")
-
 BRIEFLY = {"dc-fast": "-o iterations=1", "dc": "-o iterations=1 -o outer=2 -o inner=1"}
 UNGUARDED = {  # an untrained network is sure of no image, and nothing can help it
     **{name: {"entropy_margin": 1} for name in ("eata", "rdumb", "sar")},
@@ -30,10 +28,14 @@ UNGUARDED = {  # an untrained network is sure of no image, and nothing can help 
 
 def condensed(run, data, provider, flags):
     """The set, once it has also been scored."""
-    assert run(f"condense --data {data} --out set --provider {provider} {BRIEFLY[provider]} {flags}")[0] == 0
-    status, out, _ = run(f"score set --data {data} --epochs 1 --json -")
+    assert (
+        run(f"condense --data {data} --out set --overwrite --provider {provider} {BRIEFLY[provider]} {flags}")[0] == 0
+    )
+    small = shiftplug.CondensedSet.load("set")
+    np.savez("=test.npz", images=torch.rand_like(small.images), labels=small.labels, classes=small.classes)
+    status, out, _ = run("score set --data =test.npz --epochs 1 --json -")
     assert (status, len(json.loads(out)["score"])) == (0, 1)
-    return shiftplug.CondensedSet.load("set")
+    return small
 
 
 def test_a_checkpoint_that_was_saved_from_a_gpu(model, tmp_path):
@@ -98,8 +100,8 @@ def test_class_names_stay_text_and_exports_stay_inside(run):
     ]
     run("export set --format npz")
     assert np.load("set.npz")["classes"].tolist() == names
-    rows = list(csv.DictReader(io.StringIO(run("score set --data =odd.npz --epochs 1 --csv -")[1])))
-    assert rows[0]["data"] == "'=odd.npz"
+    rows = list(csv.DictReader(io.StringIO(run("score set --data =test.npz --epochs 1 --csv -")[1])))
+    assert rows[0]["data"] == "'=test.npz"
 
 
 @pytest.mark.parametrize("provider", BRIEFLY)
@@ -124,7 +126,7 @@ def test_any_ipc_from_any_classes(provider, counts, ipc, run):
 
 def test_augmentation_at_one_image_a_class(run):
     assert condensed(run, "toy.npz", "dc", "--ipc 1 -o augment=dsa").provenance["options"]["augment"] == "dsa"
-    assert run("score set --data toy.npz --epochs 2 --augment crop-scale-rotate")[0] == 0
+    assert run("score set --data =test.npz --epochs 2 --augment crop-scale-rotate")[0] == 0
 
 
 @pytest.mark.parametrize("kind", ["regenerated", "files"])

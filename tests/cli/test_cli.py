@@ -14,7 +14,7 @@ from shiftplug import _demo
 from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._reports.tables import as_text, error_tables
 from shiftplug.cli._demo import PROVIDERS
-from support import FIXTURES, toy_data, write_folder
+from support import FIXTURES, toy_data, toy_test, write_folder
 
 EVALUATE = "evaluate --model support:Net --data toy.npz --method"
 CONDENSE = "condense --data toy.npz --ipc 1 --out set.safetensors"
@@ -40,7 +40,7 @@ def test_evaluate_gives_what_the_python_call_gives(run, model, npz):
 def test_condense_then_score(run):
     names = ["[bold]$x^$", "=b é", "猫"]
     write_folder(Path("pets/train"), *toy_data(), names)
-    write_folder(Path("pets/test"), *toy_data(2), names)
+    write_folder(Path("pets/test"), *toy_test(2), names)
     status, out, err = run(
         "condense --provider dc --data pets --ipc 2 --out a/set.safetensors -o iterations=1 -o inner=1 --json -"
     )
@@ -49,12 +49,19 @@ def test_condense_then_score(run):
     assert "warning" not in err
     (made,) = json.loads(out)["condense"]
     small = shiftplug.CondensedSet.load(made["file"])
+    assert len(small.provenance.pop("made_from").split()) == 18  # results leave out the hashes of the images
     assert (made["images"], made["provenance"], small.classes) == (6, small.provenance, sorted(names))
     with Image.open("a/set.png") as sheet:
         assert np.asarray(sheet.convert("RGB")).std(axis=2).max() > 50  # the images are there, in colour
 
     status, out, _ = run("score a/set.safetensors --data pets --epochs 2 --networks 2 --seed 1 --json score.json")
-    expected = shiftplug.score(small, shiftplug.load_data("pets", split="test"), epochs=2, networks=2, seed=1)
+    expected = shiftplug.score(
+        shiftplug.CondensedSet.load(made["file"]),
+        shiftplug.load_data("pets", split="test"),
+        epochs=2,
+        networks=2,
+        seed=1,
+    )
     assert json.loads(Path("score.json").read_text())["score"][0]["accuracies"] == expected.accuracies
     assert f"{expected.accuracy:.1f} +/- {expected.std:.1f}" in out
 

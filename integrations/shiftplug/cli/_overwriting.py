@@ -111,7 +111,8 @@ def _contains(folder: Path, file: Path, *, links: bool) -> bool:
 def _keep_copy(file: Path) -> None:
     """The copy goes again if the command ends without having changed `file`."""
     names = (file.with_name(f"{file.name}.{number}") for number in itertools.count(1))
-    copy = shutil.copy(file, next(name for name in names if not os.path.lexists(name)))
+    copy = next(name for name in names if not os.path.lexists(name))
+    shutil.copy(file, copy)
     _command.get().callback(lambda: filecmp.cmp(file, copy, shallow=False) and copy.unlink())
 
 
