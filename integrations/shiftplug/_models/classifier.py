@@ -275,4 +275,5 @@ def describe_model(model: nn.Module, saved: ModelRecord | None = None) -> ModelR
     model = unwrapped(model)
     classifier = model if isinstance(model, Classifier) else Classifier(model)
     digest = weights_hash(model, saved["sha256"] if saved else None)
-    return {**without_paths(classifier.source), "sha256": digest, "preprocessing": asdict(classifier.preprocessing)}
+    source: ModelSource = without_paths(classifier.source)
+    return {**source, "sha256": digest, "preprocessing": asdict(classifier.preprocessing)}
