@@ -95,7 +95,7 @@ def test_a_run_that_was_kept_with_fewer_figures_is_repeated(stopped, run, monkey
 def test_after_kill_9(run):
     Path("net.py").write_text(NET)
     code = "import os, plugin_vdp, shiftplug.cli._app as app; plugin_vdp.VDP.step = lambda *_: os.kill(os.getpid(), 9)"
-    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
     command = [sys.executable, "-c", f"{code}; app.main()", *shlex.split(EVALUATE)]
     assert subprocess.run(command, env=environment, capture_output=True, check=False).returncode == -9
     assert run(EVALUATE)[2].count("kept from") == 2

@@ -168,8 +168,18 @@ def test_predictions_replace_only_their_own(command, run):
     assert np.load(file)["logits"].shape == (18, 3)
 
 
+def test_the_ranking_has_a_row_for_each_different_file_of_one_name(run, tmp_path):
+    save("a/clean.npz"), save("b/clean.npz"), save("c/clean.npz", 1)
+    files = " ".join(f"-o calibrate={tmp_path}/{folder}/clean.npz" for folder in "abc")
+    command = "benchmark --model net.py:Mine --data toy.npz --corrupt fog --streams clean --seeds 1 --method eata"
+    assert run(f"{command} {files} --out out")[0] == 0
+    assert Path("out/table.csv").read_text().count("eata calibrate=clean.npz [files ") == 2
+
+
 def test_the_ranking_says_regenerated_whichever_stream_is_first(run, monkeypatch):
     for module in ("frost", "formulas"):
         monkeypatch.setattr(f"shiftplug._adaptation.corruptions.{module}.has_photographs", lambda: False)
-    run("benchmark --model net.py:Mine --data toy.npz --corrupt frost --streams clean,standard --method source --out b")
+    run(
+        "benchmark --model net.py:Mine --data toy.npz --corrupt frost --streams clean,standard --method source --seeds 1 --out b"
+    )
     assert "regenerated from toy.npz, with drawn frost" in Path("b/table.md").read_text()

@@ -49,7 +49,8 @@ class Cells:
         by_seed = zip(*([(name, stream) for stream in own] for name, own in streams.items()), strict=True)
         named = [pair for pairs in by_seed for pair in pairs]
         self.sweep = Sweep(configs, model, [stream for _, stream in named], device, any_hardware=True)
-        self.cells = [Cell(self.sweep.label(config), config, *pair) for pair, config in product(named, configs)]
+        rows = {self.sweep.label(config): config for config in configs}  # two spellings of one run make one row
+        self.cells = [Cell(*row, *pair) for pair, row in product(named, rows.items())]
         self.finished, self.processes = RunCache(folder), processes
         self.outcomes: dict[int, Report | str] = {}
 
