@@ -88,5 +88,6 @@ def test_a_record_loses_its_paths_and_keeps_its_names():
     record = {"model": {"spec": "/a/nets.py:build"}, "all": [Path("/a/b"), "timm:x,hf:/a/m"], "classes": ["/m/01g317"]}
     short = {"model": {"spec": "nets.py:build"}, "all": ["b", "timm:x,hf:m"], "classes": ["/m/01g317"]}
     assert without_paths(record) == short
+    assert without_paths({"calibrate": torch.rand(1, 1, 2, 2)}) == {"calibrate": "Tensor"}
     message = r"no '/home/ann/my data/1.png' or C:\Users\ann\2.png; 1/2 and/or https://a.org/b/c"
     assert without_folders(message) == "no '1.png' or 2.png; 1/2 and/or https://a.org/b/c"

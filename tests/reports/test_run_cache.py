@@ -101,11 +101,12 @@ def test_after_kill_9(run):
     assert run(EVALUATE)[2].count("kept from") == 2
 
 
+@pytest.mark.usefixtures("other_npz")
 def test_score_goes_on_too(run, monkeypatch):
     run("condense --provider random --data toy.npz --ipc 1 --out set")
     calls, command = (
         counted(monkeypatch, _score.ScoringRun, "score", 2),
-        "score set --data toy.npz --arch mlp,lenet --epochs 2",
+        "score set --data other.npz --arch mlp,lenet --epochs 2",
     )
     assert run(command)[0] == 130
     resumed = run(f"{command} --json -")[1]

@@ -1,7 +1,8 @@
 """Records without absolute paths, for files that people share and for titles."""
 
 import re
-from pathlib import PureWindowsPath
+from collections.abc import Sized
+from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 from shiftplug._core.records import json_safe
@@ -32,14 +33,14 @@ def without_paths(record: Any) -> Any:
     def shorten(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: each if key in _NAMES else shorten(each) for key, each in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [shorten(each) for each in value]
-        if isinstance(value, str):
-            first, *others = _BEFORE_PATH.split(value)
+        if isinstance(value, str | PurePath):
+            first, *others = _BEFORE_PATH.split(str(value))
             return ",".join([short_path(first), *(short_path(each.strip()) for each in others)])
-        return value
+        return type(value).__name__ if isinstance(value, Sized) else value  # its text would show pixels, or a folder
 
-    return shorten(json_safe(record))
+    return json_safe(shorten(record))
 
 
 def without_folders(message: str) -> str:

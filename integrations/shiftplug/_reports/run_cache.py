@@ -8,7 +8,6 @@ from typing import Any
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder, write_atomically
-from shiftplug._core.fingerprints import code_fingerprint as code_fingerprint
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._reports.results import Report, Score, read_results, results_json
 
