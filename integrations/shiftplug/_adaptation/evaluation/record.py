@@ -6,6 +6,7 @@ from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, 
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._models.classifier import Classifier
+from shiftplug._models.fingerprint import hidden_fingerprint
 
 
 def hashes_of(method: nn.Module) -> dict[str, str]:
@@ -16,12 +17,11 @@ def hashes_of(method: nn.Module) -> dict[str, str]:
     declared = list_options(entries[0].options) if entries else {}
     options = record.get("options", {}).items()
     texts = {name: value for name, value in options if name not in declared or declared[name].takes_text}
+    models = [each for each in method.modules() if isinstance(each, Classifier)][:1]
     hashes = {
         "code": code_fingerprint(type(method), *entries),
-        "model code": code_fingerprint(
-            *(each.source["spec"] for each in method.modules() if isinstance(each, Classifier))
-        ),
-        "files": key_digest(content_fingerprint(texts)),
+        "model code": code_fingerprint(*(model.source["spec"] for model in models)),
+        "files": key_digest([content_fingerprint(texts), *map(hidden_fingerprint, models)]),
     }
     return hashes | ({"state": state_hash(method)} if getattr(method, "batches", 0) else {})
 
