@@ -26,7 +26,7 @@ def warp_matrices(images: Tensor, degrees: Tensor, zoom: Tensor, shift: Tensor) 
 
 def resample(images: Tensor, theta: Tensor, padding: str) -> Tensor:
     precise = images.to(torch.promote_types(images.dtype, torch.float32))  # half floats cannot address pixels
-    grid = F.affine_grid(theta.to(precise).expand(len(images), 2, 3), list(images.shape), align_corners=False)
+    grid = F.affine_grid(theta.to(precise).expand(images.shape[0], 2, 3), list(images.shape), align_corners=False)
     if images.requires_grad and not images.is_cpu and padding != "reflection":
         return sample_by_indexing(precise, grid, padding).to(images.dtype)
     return F.grid_sample(precise, grid, padding_mode=padding, align_corners=False).to(images.dtype)
