@@ -106,10 +106,9 @@ def test_the_tuned_step_is_the_plain_one_on_cifar10(reference):
     assert (tuned - plain).norm() < 1e-2 * plain.norm()  # float32: rounding can flip a ReLU
 
 
-def test_photographs_get_their_imagenet_labels(reference):
+def test_photographs_have_a_class_for_each_folder(reference):
     photos = shiftplug.load_data(reference("photos"))
-    assert (len(photos), len(photos.labels.unique())) == (1000, 430)
-    assert photos.labels.max() > 900
+    assert (len(photos), len(photos.classes), photos.labels.unique().tolist()) == (1000, 430, list(range(430)))
 
 
 @pytest.mark.parametrize("every", [25, pytest.param(1, marks=pytest.mark.slow)])

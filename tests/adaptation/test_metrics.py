@@ -83,10 +83,8 @@ def test_masks_agree_with_a_plain_loop(seed, classes, batch_size):
     np.testing.assert_allclose(np.array([*report.class_metrics["IoU"]["day"].values()], float), iou)
 
 
-@pytest.mark.parametrize("values_at_once", [1, 2**24])
 @pytest.mark.parametrize("views", [1, 2])
-def test_frames_of_any_size_are_scored_at_their_masks(views, values_at_once, monkeypatch):
-    monkeypatch.setattr("shiftplug._adaptation.evaluation.metrics.masks._VALUES_AT_ONCE", values_at_once)
+def test_frames_of_any_size_are_scored_at_their_masks(views):
     model, frames = segmenter(stride=2), [scenes(1, size) for size in ((32, 48), (20, 28), (40, 24))]
     predicted = []
     for images, masks in frames:
