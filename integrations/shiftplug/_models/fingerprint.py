@@ -9,6 +9,7 @@ from torch import nn
 from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
 from shiftplug._core.random_state import new_generator
 from shiftplug._models.classifier import Classifier, describe_model
+from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.deployed.sessions import sessions_of
 from shiftplug._models.load import USUAL_SIZES
 
@@ -27,7 +28,8 @@ def hidden_fingerprint(model: Classifier) -> str:
     """What neither its weights nor its code show: a Hugging Face folder's settings, and sessions that it holds."""
     spec = model.source["spec"]
     configs = sorted(Path(spec[3:]).expanduser().glob("*config.json")) if spec.startswith("hf:") else []
-    held = _answer_to_noise(model) if any(map(sessions_of, model.modules())) else None
+    holds_sessions = not isinstance(model.network, DeployedNetwork) and any(map(sessions_of, model.modules()))
+    held = _answer_to_noise(model) if holds_sessions else None  # a deployed file is hashed as it is
     return key_digest(content_fingerprint([configs, held]))
 
 
