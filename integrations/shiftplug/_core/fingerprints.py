@@ -12,15 +12,15 @@ from contextlib import suppress
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Any
 
 from shiftplug._core.files import file_digest
 from shiftplug._core.plugins.hooks import GROUP
 from shiftplug._core.plugins.registry import Entry
 from shiftplug._core.records import fingerprint, json_safe
+
+if TYPE_CHECKING:  # tables use `key_digest`, and `shiftplug --help` imports them
+    from torch import nn
 
 _MOST_BYTES_READ = 2**30  # of a folder; the files of a larger one are known by their sizes and times
 _IMPORTERS = ("import_module", "__import__")
@@ -30,13 +30,15 @@ def key_digest(key: object) -> str:
     return hashlib.sha256(json.dumps(json_safe(key), sort_keys=True).encode()).hexdigest()
 
 
-def code_fingerprint(*parts: nn.Module | Entry | str | Callable[..., Any]) -> str:
+def code_fingerprint(*parts: "nn.Module | Entry | str | Callable[..., Any]") -> str:
     """A hash of shiftplug's code, and that of `parts` with the local modules that it imports.
 
     An entry stands for its plugin's whole distribution; text for a model's spec; a function or a class for its file;
     and a module for its layers, their files and its spec. Call it before the work: a later edit does not reach the
     code that is running.
     """
+    from torch import nn
+
     files: set[Path] = set()
     networks = [part for part in parts if isinstance(part, nn.Module)]
     layers = [layer for network in networks for layer in network.modules()]
@@ -63,6 +65,9 @@ def code_fingerprint(*parts: nn.Module | Entry | str | Callable[..., Any]) -> st
 
 def content_fingerprint(value: Any) -> Any:
     """`value`, such as a dict of options, with a hash in place of each array, network, and file or folder it names."""
+    import numpy as np
+    from torch import Tensor, nn
+
     if isinstance(value, Mapping):
         return {str(key): content_fingerprint(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
