@@ -34,7 +34,8 @@ def test_evaluate_gives_what_the_python_call_gives(run, model, npz):
     expected = shiftplug.evaluate(method, shiftplug.load_domains("toy.npz"), batch_size=5, limit=16, seed=2)
     source, vdp = json.loads(Path("new/results.json").read_text())["evaluate"]
     assert (source["method"], vdp["errors"], vdp["provenance"]) == ("source", expected.errors, expected.provenance)
-    assert {"vdp", "lr=0.5", "ema=0.0", f"{expected.mean_error:.1f}"} in [set(line.split()[:4]) for line in out.splitlines()]
+    row = {"vdp", "lr=0.5", "ema=0.0", f"{expected.mean_error:.1f}"}
+    assert row in [set(line.split()[:4]) for line in out.splitlines()]
 
 
 def test_condense_then_score(run):
