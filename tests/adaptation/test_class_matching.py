@@ -67,6 +67,12 @@ def test_arrays_that_name_their_classes_are_matched_by_name():
     assert report(model, arrays([0, 1], ["ant", "bee", "unicorn"])).mean_error == 0  # no image needs that output
 
 
+@pytest.mark.parametrize("key", ["class_names", "label_names"])
+def test_arrays_may_keep_their_names_under_another_key(key):
+    np.savez("d.npz", images=np.stack([patch(0), patch(1), patch(2), patch(2)]), labels=[0, 1, 2, 2], **{key: ANIMALS})
+    assert report(with_names(nearest_colour(3, [1, 2, 0]), ["cow", "ant", "bee"]), "d.npz").mean_error == 0
+
+
 def test_parquet_files_and_datasets_are_matched_by_name():
     datasets = pytest.importorskip("datasets")
     features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=ANIMALS))
@@ -269,8 +275,9 @@ def test_masks_that_count_from_one_are_refused(outputs, ignore):
     assert miou(model, ignore=ignore, **advice(refusal(model, ignore=ignore), "count from 1")) == 100
 
 
-def test_named_masks_that_count_from_one_are_refused():
-    masks([1, 2, 3], unlabelled=0, names=[*ANIMALS, "dog"])
+@pytest.mark.parametrize("absent", [[], ["dog"]])
+def test_named_masks_that_count_from_one_are_refused(absent):
+    masks([1, 2, 3], unlabelled=0, names=[*ANIMALS, *absent])
     model = with_names(segmenter(4, [3, 2, 1]), ["dog", *ANIMALS[::-1]])
     assert miou(model, **advice(refusal(model), "count from 1")) == 100
 
@@ -368,6 +375,20 @@ def test_a_detector_that_counts_otherwise_is_refused(data, labels):
     boxes(**data)
     model = Detector(*labels)
     assert mean_ap(model, **advice(refusal(model), f"from {labels[0]}")) == 100
+
+
+def test_an_empty_first_category_does_not_hide_that_a_detector_counts_otherwise():
+    boxes()
+    content = json.loads((path := Path("d/_annotations.coco.json")).read_text())
+    path.write_text(json.dumps(content | {"categories": [{"id": 0, "name": "all"}, *content["categories"]]}))
+    assert mean_ap(Detector(0, 1), **advice(refusal(Detector(0, 1)), "from 0")) == 100
+
+
+@pytest.mark.parametrize(("labels", "names"), [((1, 2), ["bee", "cow"]), ((0, 1), ["background", "bee", "cow"])])
+def test_a_detector_whose_labels_are_one_off_from_its_names_is_refused(labels, names):
+    boxes()
+    model = with_names(Detector(*labels), names)
+    assert mean_ap(model, **advice(refusal(model), "one off")) == 100
 
 
 def test_objects_that_a_detector_has_no_name_for_are_refused_unless_a_class_map_leaves_them():

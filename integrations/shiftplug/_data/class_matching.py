@@ -87,7 +87,7 @@ def has_words(names: Iterable[str]) -> bool:
 def _as_asked(class_map: MappingLike, data: DataClasses, model: ModelClasses) -> Outputs:
     targets = [data.names.get(label, str(label)) for label in range(max(data.names, default=-1) + 1)]
     read = read_mapping(class_map, "class map", sources=model.names, targets=targets)
-    if model.count is not None and max(read) >= model.count:
+    if model.count is not None and max(read) >= model.count + (data.task == "detection"):  # it may count from 1
         raise ShiftplugError(f"the class map has the output {max(read)}, but the model has only {model.count}, from 0")
     is_void = data.task != "classification" and 255 not in data.names and 254 not in read.values()  # as in Cityscapes
     outputs = {output: label for output, label in read.items() if label != IGNORED and not (label == 255 and is_void)}
@@ -142,7 +142,7 @@ def _by_number(data: DataClasses, model: ModelClasses) -> Outputs:
         return {label: label for label in labels}
     is_named = has_words(names.values())
     if is_named and (len(labels) < count or (len(labels) > count and data.task == "classification")):
-        way = _way_to_name({}, labels, data) + "; --keep-classes plays only some" * (len(labels) > count)
+        way = _way_to_name({}, labels, data) + ", and name those in --keep-classes too" * (len(labels) > count)
         raise ShiftplugError(
             f"the data has {len(labels)} classes ({short_list(names.values())}), and no names say which of the {count} "
             f"outputs they are; {model.advice or way}"
@@ -183,7 +183,7 @@ def _check_offset(outputs: Outputs, data: DataClasses, model: ModelClasses, by_n
     The model's predictions for a few images can confirm `outputs`, or put them in doubt. They never choose others.
     """
     labels, is_named = sorted(data.names), has_words(data.names.values())
-    if data.trial is None or not outputs or (by_name and data.task != "segmentation"):
+    if data.trial is None or not outputs or (by_name and data.task == "classification"):
         return
     if data.task == "classification" and (0 in labels or any(key != label for key, label in outputs.items())):
         return
@@ -199,9 +199,15 @@ def _check_offset(outputs: Outputs, data: DataClasses, model: ModelClasses, by_n
     if data.task == "classification":
         other = {output: output + 1 for output in range(model.count or 0)}
         lead = -1 if 1 < labels[-1] == len(labels) else lead
+    elif data.task == "detection" and by_name:  # its list of names may lack a background, or add one
+        shifted = ({output + by: label for output, label in outputs.items() if output + by >= 0} for by in (1, -1))
+        other, when = max(shifted, key=agreement), "the model's labels are one off from its list of names"
+        lead = 0 if any(each == model.count for _, each in trial) else lead
     elif data.task == "detection":
         ids = labels if is_named else range(labels[0], labels[-1] + 1)
-        other = max((each for start in (0, 1) if (each := dict(enumerate(ids, start))) != outputs), key=agreement)
+        lists = (ids, ids if data.occurs(ids[0]) else ids[1:])  # an empty first category may be no class
+        readings = (dict(enumerate(each, start)) for each in lists for start in (0, 1))
+        other = max((each for each in readings if each != outputs), key=agreement)
         when, lead = f"the model counts its classes from {min(other)}", -any(each not in outputs for _, each in trial)
     elif model.from_one and not is_named:
         other, when, lead = {output: output for output in outputs}, "the labels count from 0", 0

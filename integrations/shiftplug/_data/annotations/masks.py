@@ -166,6 +166,8 @@ class Masks(Annotations):
             way_out = f"give it a class, or add {spelled(value)}=ignore"
         elif found[0] == 0 and found[-1] == 255 and len(found) > 32:
             way_out = "if it is black and white with soft edges, give --mask-map 0-127=0,128-255=1"
+        elif self.mapping is None and value == len(self.classes):
+            way_out = f"if they count from 1, give --mask-map 0=ignore,1-{value}=0-{value - 1}; if not, {way_out}"
         return ShiftplugError(f"the mask {self.name(row)} has the value {spelled(value)}, {why}; {way_out}")
 
 

@@ -23,6 +23,7 @@ from shiftplug._data.spellings import split_in, words
 
 _IMAGES = ("images", "image", "imgs", "img", "x", "data")
 _LABELS = ("labels", "label", "y", "targets", "target")
+_CLASSES = ("classes", "class_names", "label_names")
 
 
 def reads(path: Path) -> bool:
@@ -76,7 +77,7 @@ def _part(archive: NpzArchive, path: Path, name: str, images: str, labels: str |
     given = None if labels is None else archive[labels]
     if given is not None and given.size and given.dtype.kind in "if" and (given == -1).all():
         labels = None
-    names = None if "classes" in archive else as_names(given)
+    names = None if any(key in archive for key in _CLASSES) else as_names(given)
     read = partial(_read, path, images, labels, options.black_and_white)
     part = Part(read=read, name=name, split=split_in(name), class_names=sorted(set(names or ())))
     return part if labels else replace(part, unlabelled=f"no array in {path} labels its {images!r}")
@@ -90,7 +91,11 @@ def _read(path: Path, images: str, labels: str | None, pixel_range: Range | None
         else:
             pixels = _images(archive, images, pixel_range)
             given = np.zeros(len(pixels)) if labels is None else archive[labels]
-            found = with_labels(pixels, given, archive.get("classes"), source=str(path))
+            lists = (archive[key] for key in _CLASSES[1:] if key in archive)  # these may also name each image's class
+            classes = (
+                archive["classes"] if "classes" in archive else next((x for x in lists if len(x) != len(given)), None)
+            )
+            found = with_labels(pixels, given, classes, source=str(path))
     found.findings = Findings("arrays in an .npz")
     return found
 
