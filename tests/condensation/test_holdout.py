@@ -81,6 +81,20 @@ def test_a_class_or_a_side_that_is_left_empty_is_refused_with_a_share_that_works
         held(share=1e-9)
 
 
+@pytest.mark.filterwarnings("default:not tested")
+@pytest.mark.parametrize(
+    "command", [f"score --whole {BACKBONE}", f"compare --ipc 1 --draws 1 -o iterations=1 {BACKBONE}"]
+)
+def test_a_class_that_is_wholly_held_out_is_left_out_of_the_test(command, run):
+    Path("d/rare").mkdir()
+    next(Path("d").glob(f"*/{min(held())}.png")).rename("d/rare/one.png")
+    status, _, said = run(f"{command} --data d --holdout 0.3 --json r.json")
+    assert status == 0
+    assert "no image of them to train on: rare" in said
+    scores = json.loads(Path("r.json").read_text())["score"]
+    assert {each["provenance"]["data"]["images"] for each in scores} == {HELD - 1}
+
+
 @pytest.mark.parametrize("format", [None, "imagefolder", "originals", "npz", "dc"])
 @pytest.mark.parametrize("how", [QUICK, BACKBONE])
 def test_a_set_and_its_exports_are_tested_only_on_images_that_were_left_out(format, how, run, scored):

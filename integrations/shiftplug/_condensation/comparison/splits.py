@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._core.random_state import seeded
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.layouts.holdout import Holdout
+from shiftplug._data.layouts.holdout import Holdout, Subset
 from shiftplug._data.load import has_test_split, load_data
 from shiftplug._data.parts import ReadOptions
 
@@ -33,4 +35,5 @@ def train_and_test(
         if test is not None:
             return whole, as_classified(test)
     train = Holdout(whole, options.holdout or HOLDOUT, test=False)
-    return train, Holdout(train.whole, train.share, test=True)
+    # As a plain subset it may lack a class, which is then left out of the test.
+    return Subset(train, torch.arange(len(train))), Holdout(train.whole, train.share, test=True)

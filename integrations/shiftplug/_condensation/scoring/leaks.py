@@ -13,7 +13,7 @@ from torch import Tensor
 from shiftplug._condensation.scoring.training_sets import open_folder
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.folder_export import exported_fields
-from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.errors import ShiftplugError, short_list, whole_number
 from shiftplug._core.provenance import MADE_FROM
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
@@ -116,7 +116,12 @@ def unseen(test: ImageSet, sets: Sequence[Any], limit: int | None, seed: int) ->
     """Up to `limit` images of `test`, of which none made any of `sets`. A few copies are left out, and more refused."""
     test, source = as_split_for(sets, test), test.origin["source"]
     with seeded(seed, 0):  # a user's Dataset may draw random numbers
-        rows = test.order()[: None if limit is None else whole_number("limit", limit)].sort().values
+        rows = test.order()
+        if isinstance(test, Holdout) and 0 < len(lost := test.lost_classes) < len(test.labels.unique()):
+            names = short_list(test.classes[label] for label in lost)
+            warnings.warn(f"not tested, since the holdout leaves no image of them to train on: {names}", stacklevel=1)
+            rows = rows[~torch.isin(test.labels[rows], torch.tensor(lost))]
+        rows = rows[: None if limit is None else whole_number("limit", limit)].sort().values
         trained = [Trained.of(as_split_for(sets, each)) for each in sets]
     chosen, copies = hashed(Subset(test, rows)), torch.zeros(len(rows), dtype=torch.bool)
     for each in trained:

@@ -119,6 +119,7 @@ class Holdout(Subset):
                 f"{'test on; raise' if test else 'train on; lower'} it, or add different images"
             )
         super().__init__(whole, (held == test).nonzero()[:, 0])
+        self.lost_classes = sorted(set(whole.labels.tolist()) - set(whole.labels[~held].tolist()))  # wholly held out
         side = f"{len(self):,} of the {len(whole):,} training images, {'' if test else 'not '}held out by {share:g}"
         self.findings = whole.findings.noting(side)
         self.origin |= {"kind": "user", "holdout": share}
@@ -130,9 +131,8 @@ class Holdout(Subset):
 
     def require_every_class(self) -> None:
         """For the side that a set is to be made from."""
-        labels = self.whole.labels
-        if lost := sorted(set(labels.tolist()) - set(self.labels.tolist())):
-            most = min(float(self._fractions[labels == label].max()) for label in lost)
+        if lost := self.lost_classes:
+            most = min(float(self._fractions[self.whole.labels == label].max()) for label in lost)
             raise ShiftplugError(
                 f"holdout {self.share:g} takes every image of class {self.classes[lost[0]]!r}, and leaves none to "
                 f"train on; add images of it, or give --holdout {0.9 * most:.2g}"
