@@ -19,7 +19,7 @@ from torchvision.transforms import PILToTensor
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._condensation.sets.folder_export import folder_names
-from support import FIXTURES, Net, assert_same, snippets, toy_data, write_folder
+from support import FIXTURES, Net, assert_same, snippets, toy_data, toy_test, write_folder
 
 CIFAR = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 
@@ -121,6 +121,7 @@ def test_pixels_that_ran_away_are_not_clipped_into_a_folder(small, tmp_path):
     assert_same(CondensedSet.load(tmp_path / "out").images, far.images)
 
 
+@pytest.mark.filterwarnings("ignore:.*(near chance|low score)")
 def test_no_file_that_is_shared_has_an_absolute_path(run, tmp_path):
     write_folder(tmp_path / "private/photos/train", *toy_data(), "abc")
     (tmp_path / "private/nets.py").write_text("from support import Net")
@@ -131,6 +132,9 @@ def test_no_file_that_is_shared_has_an_absolute_path(run, tmp_path):
     assert [run(f"export out/s --format {format}")[0] for format in ("imagefolder", "npz", "dc")] == [0] * 3
     assert "--data" in run("export out/s --format originals")[2]
     assert run("export out/s --format originals --data private/photos")[0] == 0
+    write_folder(tmp_path / "private/test", *toy_test(), "abc")
+    model = f"--backbone {tmp_path}/private/nets.py:Net --checkpoint private/best.pt"
+    assert run(f"score out/s --data {tmp_path}/private/test {model} --csv out/s.csv --json out/r.json")[0] == 0
     for file in filter(Path.is_file, Path("out").rglob("*")):
         assert tmp_path.name.encode() not in file.read_bytes().replace(b"\0", b""), file
 

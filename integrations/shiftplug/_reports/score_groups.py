@@ -165,7 +165,7 @@ def score_grid(scores: Sequence[ScoreFields], plus_minus: str | None) -> list[li
         counts = score.protocol.get("epochs", ""), row.made["images"], sets, len(score.accuracies)
         how = row.network, row.training, score.protocol.get("augment", "none"), row.aids
         named = [row.label, row.data, *how]
-        grid.append([*(map(short_path, named) if plus_minus else named), *map(str, counts), *figures])
+        grid.append([*map(short_path, named), *map(str, counts), *figures])
     kinds = {training_of(score) for score in scores}
     unused = {"training"} if kinds <= {"scratch"} else set() if "scratch" in kinds else {"augmentation", "epochs"}
     unused |= set() if any(row.aids for row in rows) else {"with"}
