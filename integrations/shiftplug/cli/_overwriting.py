@@ -113,7 +113,7 @@ def _keep_copy(file: Path) -> None:
     names = (file.with_name(f"{file.name}.{number}") for number in itertools.count(1))
     copy = next(name for name in names if not os.path.lexists(name))
     shutil.copy(file, copy)
-    _command.get().callback(lambda: filecmp.cmp(file, copy, shallow=False) and copy.unlink())
+    _command.get().callback(lambda: copy.unlink() if filecmp.cmp(file, copy, shallow=False) else None)
 
 
 def _resolved(path: str | Path) -> Path:
