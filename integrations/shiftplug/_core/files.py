@@ -64,7 +64,7 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
     """A folder to fill, which then becomes `path`. One that holds anything is refused: it is never replaced."""
     target = Path(path).expanduser().resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise ShiftplugError(f"cannot write the folder {path}: it exists, and is not an empty folder")
+        raise ShiftplugError(f"cannot write the folder {path}: it exists, and is not an empty folder; choose another")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.mkdir(parents=True)
