@@ -23,7 +23,6 @@ from shiftplug._data.spellings import split_in, words
 
 _IMAGES = ("images", "image", "imgs", "img", "x", "data")
 _LABELS = ("labels", "label", "y", "targets", "target")
-_CLASSES = ("classes", "class_names", "label_names")
 
 
 def reads(path: Path) -> bool:
@@ -77,7 +76,7 @@ def _part(archive: NpzArchive, path: Path, name: str, images: str, labels: str |
     given = None if labels is None else archive[labels]
     if given is not None and given.size and given.dtype.kind in "if" and (given == -1).all():
         labels = None
-    names = None if any(key in archive for key in _CLASSES) else as_names(given)
+    names = None if given is None or _classes(archive, given.size) is not None else as_names(given)
     read = partial(_read, path, images, labels, options.black_and_white)
     part = Part(read=read, name=name, split=split_in(name), class_names=sorted(set(names or ())))
     return part if labels else replace(part, unlabelled=f"no array in {path} labels its {images!r}")
@@ -91,13 +90,19 @@ def _read(path: Path, images: str, labels: str | None, pixel_range: Range | None
         else:
             pixels = _images(archive, images, pixel_range)
             given = np.zeros(len(pixels)) if labels is None else archive[labels]
-            lists = (archive[key] for key in _CLASSES[1:] if key in archive)  # these may also name each image's class
-            classes = (
-                archive["classes"] if "classes" in archive else next((x for x in lists if len(x) != len(given)), None)
-            )
-            found = with_labels(pixels, given, classes, source=str(path))
+            found = with_labels(pixels, given, _classes(archive, given.size), source=str(path))
     found.findings = Findings("arrays in an .npz")
     return found
+
+
+def _classes(archive: NpzArchive, count: int) -> Any:
+    """The list of class names. Under the other keys, some files have a name for each of their `count` images."""
+    for key in ("class_names", "label_names"):
+        if key in archive and "classes" not in archive:
+            with archive.member(key) as (_, (shape, _, dtype)):
+                if dtype.kind in "US" and len(shape) == 1 and shape != (count,):
+                    return archive[key]
+    return archive.get("classes")
 
 
 def _images(archive: NpzArchive, key: str, pixel_range: Range | None) -> Tensor | disk_array.DiskArray:
