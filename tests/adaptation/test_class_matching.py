@@ -310,6 +310,15 @@ def test_a_model_that_reduces_labels_is_believed(monkeypatch, run):
     assert miou(model, **advice(refusal(model), "count from 0")) == 100
 
 
+def test_a_list_of_names_does_not_undo_reduced_labels(monkeypatch):
+    masks([2, 2, 2], unlabelled=0, names=ANIMALS)
+    network = segmenter()
+    network.bias.data[1] = 100
+    model = with_names(network, ANIMALS)
+    monkeypatch.setattr(Classifier, "reduces_labels", True)
+    assert miou(model, **advice(refusal(model), "count from 1")) == 100
+
+
 def test_an_output_that_the_masks_lack_may_win():
     masks([0, 1, 1], names=["ant", "bee"])
     found = report(with_names(segmenter(3, [2, 1, 0]), ANIMALS[::-1]))

@@ -214,6 +214,7 @@ def _check_offset(outputs: Outputs, data: DataClasses, model: ModelClasses, by_n
     else:
         other, last = {output: label + 1 for output, label in outputs.items()}, max(outputs.values())
         flag, lacks_0 = f"--mask-map 0=ignore,1-{last + 1}=0-{last}", not (is_named or 0 in totals)
+        lacks_0 |= model.from_one and 0 in outputs.values()  # its processor says that 0 is no class
         lead = -1 if lacks_0 or (not by_name and len(labels) != model.count and agreement(other)) else lead
     if agreement(other) - agreement(outputs) > lead and not any(_without_output(other, data)):  # it may leave out 0
         left_out = data.leave_out(missing) if (missing := _without_output(outputs, data)) else ""
