@@ -202,7 +202,7 @@ def test_a_graph_may_have_its_classes_last_but_no_argmax(tmp_path):
         load_model(write(Ended(3, lambda logits: logits.argmax(1)), tmp_path / "b.onnx", images))
 
 
-@pytest.mark.parametrize("kind", ["Detr", "Mask2Former"])
+@pytest.mark.parametrize("kind", ["Detr", "Yolos", "Mask2Former"])
 @pytest.mark.parametrize("size", [(40, 160), (96, 48)])
 def test_a_letterboxed_frame_is_not_stretched_and_its_answer_maps_back(tmp_path, kind, size):
     network, _ = save(tmp_path, kind)
@@ -212,11 +212,13 @@ def test_a_letterboxed_frame_is_not_stretched_and_its_answer_maps_back(tmp_path,
     processor.save_pretrained(tmp_path)
     model, given = load_model(f"hf:{tmp_path}"), []
     model.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
-    answer = model(model.preprocess(picture(size))[None])
-    assert_close(given[0], processor(picture(size), return_tensors="pt")["pixel_values"], atol=0.02, rtol=0)
-    output, side = network(given[0]), max(size)  # the padded square, in the frame's pixels
-    if kind == "Detr":
-        (theirs,) = processor.post_process_object_detection(output, threshold=0, target_sizes=[(side, side)])
+    answer, inputs = model(model.preprocess(picture(size))[None]), processor(picture(size), return_tensors="pt")
+    assert_close(given[0], inputs["pixel_values"], atol=0.02, rtol=0)
+    output = network(given[0], inputs["pixel_mask"]) if kind == "Detr" else network(given[0])
+    side = max(size)  # the padded square, in the frame's pixels
+    if kind != "Mask2Former":
+        whole = size if kind == "Detr" else (side, side)  # only DETR knows where the padding is
+        (theirs,) = processor.post_process_object_detection(output, threshold=0, target_sizes=[whole])
         assert_close(answer[0], theirs, atol=1e-3, rtol=0)
     else:
         whole = SEGMENTATION.read(output, given[0], network)

@@ -29,6 +29,7 @@ class InnerResize:
     place: Callable[[Sides], Placement]  # from a frame's height and width
     interpolation: str = "bilinear"
     fill: tuple[float, ...] = (0.0,)  # of the padding, once normalised
+    masked: bool = False  # the network is also told where the frame lies, and answers in shares of the frame alone
 
     def __call__(self, network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
         images = inputs[0]
@@ -43,13 +44,16 @@ class InnerResize:
             fill = images.new_tensor(self.fill).view(-1, 1, 1)
             bottom, right = placed.canvas[0] - top - height, placed.canvas[1] - left - width
             images = fill + F.pad(images - fill, (left, right, top, bottom))
+            if self.masked:
+                frame = images.new_ones(images.shape[0], height, width, dtype=torch.long)
+                return images, F.pad(frame, (left, right, top, bottom))
         return images, *inputs[1:]
 
     def without_padding(self, answer: Any, images: Tensor) -> Any:
         """The map or the boxes of the frame alone, from an `answer` that was read as if there were no padding."""
         own = int(images.shape[2]), int(images.shape[3])
         placed = self.place(own)
-        if placed.sides == placed.canvas:
+        if self.masked or placed.sides == placed.canvas:
             return answer
         spans = zip(placed.corner, placed.sides, placed.canvas, strict=True)
         (top, height), (left, width) = ((start / whole, side / whole) for start, side, whole in spans)  # as shares

@@ -19,6 +19,8 @@ _TASKS = {
     "ForObjectDetection": "detection",
 }
 _MASK_CLASSIFIERS = {"mask2former": "UniversalSegmentation", "maskformer": "InstanceSegmentation"}
+# These measure positions within `pixel_mask`. RT-DETR, D-FINE and the mask classifiers take one, and ignore it.
+USE_PIXEL_MASK = ("detr", "conditional_detr", "dab-detr", "deformable_detr", "lw_detr", "rf_detr", "table-transformer")
 
 
 def task_of_config(transformers: Any, config: Any, stated: str | None) -> str | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ def _dense_model(
     with _image_processor(name, network) as processor:
         preprocessing, bgr, resize = measure_dense_processor(processor, getattr(config, "num_channels", None) or 3)
     if resize is not None and not has_size:
+        resize = replace(resize, masked=config.model_type in dense.USE_PIXEL_MASK)
         network.register_forward_pre_hook(resize)
         vars(network)["inner_resize"] = resize
     if bgr:
