@@ -91,6 +91,16 @@ def test_frames_after_a_damaged_stretch_keep_their_numbers_and_the_lost_are_coun
     assert (places[-1].number, len(places) < 90, len(places) + sum(each.count for each in skipped)) == (99, True, 100)
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.ts", "libx264"), ("a.wmv", "wmv2")])
+def test_a_long_damaged_stretch_is_passed_and_counted(name, codec):
+    noise = torch.rand(100, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    content = Path(write_video(name, noise, codec)).read_bytes()
+    start, end = len(content) // 4, 3 * len(content) // 4  # in the TS, over 64 KB
+    Path(name).write_bytes(content[:start] + bytes(end - start) + content[end:])
+    _, places, skipped = read(name)
+    assert (places[-1].number, len(places) < 70, "it is damaged there" in skipped[0]) == (99, True, True)
+
+
 @pytest.mark.parametrize(("first", "sound"), [(0, 5), (600, 0)])
 def test_a_whole_mkv_with_longer_sound_or_a_late_start_is_not_cut(first, sound):
     with av.open("a.mkv", "w") as container:
@@ -210,6 +220,13 @@ def test_a_cut_file_gives_what_it_has_and_says_so(name, options):
     _, places, skipped = read(name)
     assert 15 < len(places) < 35
     assert "of the 6.0 s that it states; it may be cut" in skipped[-1]
+
+
+def test_a_cut_avi_says_so():
+    content = Path(write_video("a.avi", camera(60))).read_bytes()
+    assert not read("a.avi")[2]
+    Path("a.avi").write_bytes(content[: content.index(b"idx1") // 2])
+    assert "of the 6.0 s that it states; it may be cut" in read("a.avi")[2][-1]
 
 
 def test_what_is_no_video_is_refused_at_once(monkeypatch):

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MISSING_SECONDS = 1.0  # a whole file may end this much before its stated length
 _SUSPECT_FRAMES = 32  # after a sign of damage, a gap among this many is a loss; decoders hold back up to 16
 # These demuxers pass over damaged bytes without an error. Each has its most bytes of headers for one packet.
-_HEADERS = {"matroska,webm": 64, "flv": 64, "mpegts": 1500}
+_HEADERS = {"matroska,webm": 64, "flv": 64, "mpegts": 1500, "asf": 6400}
 _HDR_TRANSFERS, _BT709 = (16, 18), 1  # PQ and HLG, as ITU-T H.273 numbers them
 
 
@@ -55,7 +55,7 @@ class Video:
             raise ShiftplugError(f'reading {self.name} as a video needs PyAV; pip install "shiftplug[video]"') from None
         try:
             # FFmpeg would take a name with a colon for an address, and would follow those in a playlist.
-            local = {"protocol_whitelist": "file"}
+            local = {"protocol_whitelist": "file", "resync_size": str(2**31 - 1)}  # a TS would end at 64 KB of damage
             container = av.open(f"file:{self.path.absolute()}", container_options=local, metadata_errors="replace")
         except av.FFmpegError as error:
             raise ShiftplugError(
@@ -191,6 +191,8 @@ def _seconds(stamp: int | None, stream: "Stream") -> float:
 
 def _stated_end(container: "InputContainer", stream: "VideoStream") -> float:
     """In seconds, or 0. Matroska states only the whole file's, from the time 0."""
+    if container.format.name == "avi":  # FFmpeg scales its duration by the file's size
+        return _seconds(stream.frames % 2**30, stream)  # one that was written to a pipe states 2**30
     if stream.duration:
         return _seconds((stream.start_time or 0) + stream.duration, stream)
     return (container.duration or 0) / 1e6
