@@ -32,6 +32,7 @@ from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import check_options, choose_preset, thaw_batch_norms
 
 _MAX_CALIBRATION_IMAGES = 64
+_MAX_WHOLE_PIXELS = 2**21  # a classifier learns from the whole of a frame up to 1080p
 
 
 class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation", "detection")):
@@ -124,9 +125,10 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label("vdp-plus")
         options = self.options
-        self.view = None if self._task == "classification" else view_size(shape, self.model)
+        large = shape[1] * shape[2] > _MAX_WHOLE_PIXELS and self.backbone.layers
+        self._view = view_size(shape, self.model) if self._dense or large else None
         self.frame_shape = shape
-        name = None if self.view else options.preset or choose_preset(shape)
+        name = None if self._dense else options.preset or choose_preset(shape)
         usual = PRESETS[name] if name else FOR_FRAMES
         self.preset = replace(
             usual, lr=usual.lr if options.lr is None else options.lr, window=options.window or usual.window
@@ -137,6 +139,18 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             "window": self.preset.window,
         }
         self.memory = MemoryModule(Memory.empty(Prompt.blank(torch.zeros(1, *shape)).theta))
+
+    @property
+    def _dense(self) -> bool:
+        return self._task != "classification"
+
+    @property
+    def view(self) -> tuple[int, int] | None:
+        """None for a classifier that learns from whole frames, as that of an older state did at any size."""
+        if self._dense or self._view is None:
+            return self._view
+        held = {domain.members.images.shape[2:] for domain in self.memory.value.domains}
+        return self._view if self._view != self.frame_shape[1:] and held <= {self._view} else None
 
     def _views(self, frames: Tensor) -> Tensor:
         return views_of(frames, self.view) if self.view else frames
@@ -160,11 +174,8 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             shot, changes = memory.shot.followed(images, signatures)
             for end, before in (*changes, (len(images), None)):
                 if start < end:
-                    some = images[start:end], signatures[start:end]
-                    if self.view:
-                        answers, memory = self._adapted_to_frames(memory, frames[start:end], *some)
-                    else:
-                        answers, memory = self._adapted_to_images(memory, *some)
+                    adapted = self._adapted_to_frames if self._dense else self._adapted_to_images
+                    answers, memory = adapted(memory, frames[start:end], images[start:end], signatures[start:end])
                     logits.append(answers)
                 if before is not None:
                     memory = after_light_change(memory, images[end : end + 1], signatures[end : end + 1], before)
@@ -185,10 +196,12 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
                 f"{frames.shape[2]} x {frames.shape[3]}; give --size {height},{width}, or begin without the state"
             )
 
-    def _adapted_to_images(self, earlier: Memory, images: Tensor, signatures: Tensor) -> tuple[Tensor, Memory]:
+    def _adapted_to_images(
+        self, earlier: Memory, images: Tensor, views: Tensor, signatures: Tensor
+    ) -> tuple[Tensor, Memory]:
         """For a classifier. No shot changes its look within these images."""
         threshold, budget, logits = self.options.threshold, self.options.work * len(images), None
-        batch = Batch.of(images, signatures, earlier)
+        batch = Batch.of(views, signatures, earlier)
         memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
 
         # A change that a new class could make is a shift only if the classes are varied, so the model is asked.
@@ -219,10 +232,10 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def _learner(self, memory: Memory) -> Learner:
         given = self.backbone, self.reference.float(), self.options, self.preset, memory.agnostic, self.generator
-        if self.view:
-            skipped_parts = () if self.view == self.frame_shape[1:] else ("pattern", "peaks")
+        skipped_parts = () if self.view in (None, self.frame_shape[1:]) else ("pattern", "peaks")
+        if self._dense:
             return DenseLearner(*given, skipped=skipped_parts, guard=FrameGuard(self._task))
-        return Learner(*given) if self.backbone.layers else ForwardLearner(*given)
+        return Learner(*given, skipped=skipped_parts) if self.backbone.layers else ForwardLearner(*given)
 
     def build_frozen(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:
         """Each image under its own domain's prompt, or all under that of `domain`; with `prompt_only`, no model."""
@@ -245,7 +258,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     def describe(self, images: Tensor) -> dict[str, Any]:
         images, memory = images.float(), self.memory.value
         with self.backbone.autocast_model_only():
-            numbers = known_domains(memory, self._views(images), dense=bool(self.view))
+            numbers = known_domains(memory, self._views(images), dense=self._dense)
             details = {
                 "prompted": prompted(memory, numbers, images),
                 "shifts": memory.shifts,

@@ -428,3 +428,20 @@ def test_the_schema_covers_every_field_and_refuses_a_later_version(network):
     method(scenes(2)[0])
     with pytest.raises(ShiftplugError, match=r"version 5.*upgrade"):
         method.load_state_dict(method.state_dict() | {"memory.version": torch.tensor(5)})
+
+
+def test_a_large_frame_is_learned_from_its_middle_unless_the_state_had_whole_ones(network, monkeypatch, tmp_path):
+    frames = SHIFTS["haze"](F.pad(scenes(32)[0], (4,) * 4, mode="reflect"))
+    whole = adapt("vdp-plus", network)
+    whole(frames)
+    monkeypatch.setattr("plugin_vdp._plus.method._MAX_WHOLE_PIXELS", 16 * 16)
+    monkeypatch.setattr("plugin_vdp._plus.method.view_size", lambda *_: (16, 16))
+    cut = adapt("vdp-plus", network)
+    cut(frames)
+    for method, side in ((whole, 24), (cut, 16)):
+        method.save(tmp_path / f"{side}.safetensors")
+        loaded = Method.load(tmp_path / f"{side}.safetensors", network)
+        prompted = loaded.inspect(frames)["prompted"]
+        assert prompted.std() > 2 * frames.std()
+        torch.testing.assert_close(loaded(frames), network(prompted))
+        assert {domain.members.images.shape[2:] for domain in loaded.memory.value.domains} == {(side, side)}
