@@ -19,7 +19,7 @@ def fingerprint(tensors: Iterable["torch.Tensor"]) -> str:
 
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        digest.update(tensor.detach().cpu().reshape(-1).contiguous()[:, None].view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
