@@ -275,3 +275,10 @@ def test_other_tables_beside_class_folders_are_left_alone():
     write_table("d/metadata.csv", [("ant/0.png", "me", "x"), ("bee/0.png", "you", "x")], "file,photographer,camera")
     Path("d/sources.xlsx").touch()
     assert seen(load_data("d")) == right()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_class_list_names_numbered_labels(first):
+    write_table("d/labels.csv", [(file, first + ANIMALS[::-1].index(name)) for file, name in flat("d")], "file,label")
+    Path("d/Classes.txt").write_text("\n".join(ANIMALS[::-1]))
+    assert seen(load_data("d")) == right()

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,17 @@ _NAME_COLUMNS = (
 _HEADERS = {"wnid"}.union(*_INDEX_COLUMNS, *_NAME_COLUMNS)
 _PLAIN_HEADERS = set[str]().union(*_NAME_COLUMNS) - {"name", "label", "category"}  # those may be classes themselves
 
+CLASS_LISTS = [f"{name}.{ending}" for name in ("classes", "class_names") for ending in ("txt", "json", "csv")]
+CLASS_LISTS += ["_classes.csv", "id2label.json"]  # the names under which one is found beside the data
 NO_CLASS = "N/A"  # the name of an id that a detector does not use
+
+
+def files_called(names: Sequence[str], places: Sequence[Path]) -> Iterator[Path]:
+    """In any letter case."""
+    for place in places:
+        with suppress(OSError):  # a folder above the data may be closed to the user
+            found = {path.name.lower(): path for path in place.iterdir() if path.name.lower() in names}
+            yield from (found[name] for name in names if name in found and found[name].is_file())
 
 
 def read_class_list(classes: ClassList, *, by_id: bool = False) -> tuple[list[str], list[str] | None]:

@@ -7,6 +7,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.class_lists import CLASS_LISTS, files_called, read_class_list
 from shiftplug._data.image_set import Findings
 from shiftplug._data.labels import class_name, is_label
 from shiftplug._data.layouts.label_columns import Columns, LabelTable
@@ -197,8 +198,20 @@ class LabelledFiles:
                 )
         return found
 
+    def _listed_names(self) -> dict[str, str]:
+        """Of numbered labels, from a class list beside them, if the labels show whether it counts from 0 or 1."""
+        labels = set(filter(None, self.labels.values()))
+        tables = {how.partition(", ")[0] for hows in self.tables.values() for how in hows}
+        lists = [path for path in files_called(CLASS_LISTS, [self.images.folder.path]) if path.name not in tables]
+        if not (lists and all(map(is_label, labels))):
+            return {}
+        names, _ = read_class_list(lists[0])
+        if "0" not in labels and str(len(names)) not in labels:
+            return {}
+        return {str(label): name for label, name in enumerate(names, start=int("0" not in labels))}
+
     def _read(self, files: Sequence[str], source: Path, findings: Findings) -> FileSet:
-        labels = to_labels([str(self.labels[file]) for file in files], self.names)
+        labels = to_labels([str(self.labels[file]) for file in files], self.names or self._listed_names())
         found = FileSet(self.images.folder.path, files, labels, self.options.black_and_white)
         found.origin["source"], found.findings = str(source), findings
         return found

@@ -97,7 +97,7 @@ def _read(path: Path, images: str, labels: str | None, pixel_range: Range | None
 
 def _classes(archive: NpzArchive, count: int) -> Any:
     """The list of class names. Under the other keys, some files have a name for each of their `count` images."""
-    for key in ("class_names", "label_names"):
+    for key in ("class_names", "label_names", "target_names"):
         if key in archive and "classes" not in archive:
             with archive.member(key) as (_, (shape, _, dtype)):
                 if dtype.kind in "US" and len(shape) == 1 and shape != (count,):

@@ -1,8 +1,7 @@
 """One set of images and masks: which mask is whose, and what the classes are called."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from natsort import natsorted
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.annotations.mapping import labelmap_classes
-from shiftplug._data.class_lists import read_class_list
+from shiftplug._data.class_lists import CLASS_LISTS, files_called, read_class_list
 from shiftplug._data.image_set import Findings, ImageSet
 from shiftplug._data.layouts.annotated.names import loose_stem, stem
 from shiftplug._data.parts import ReadOptions
@@ -18,7 +17,6 @@ from shiftplug._data.readers.annotated.files import AnnotatedFiles
 from shiftplug._data.readers.annotated.mask_files import MaskFiles
 from shiftplug._data.readers.image_files import open_image
 
-_CLASS_LISTS = ("classes.txt", "class_names.txt", "classes.json", "classes.csv", "_classes.csv", "id2label.json")
 NO_IMAGE = "masks that have no image"
 
 
@@ -81,22 +79,14 @@ class Pairs:
             return mask.mode in ("RGB", "RGBA") or (mask.mode == "L" and all(len(set(rgb)) == 1 for rgb in colours))
 
 
-def _files_called(names: Sequence[str], places: Sequence[Path]) -> Iterator[Path]:
-    """In any letter case."""
-    for place in places:
-        with suppress(OSError):  # a folder above the data may be closed to the user
-            found = {path.name.lower(): path for path in place.iterdir() if path.name.lower() in names}
-            yield from (found[name] for name in names if name in found and found[name].is_file())
-
-
 def find_labelmap(places: Sequence[Path]) -> Path | None:
     """CVAT's. Other programs have other files of that name."""
-    return next(filter(labelmap_classes, _files_called(["labelmap.txt"], places)), None)
+    return next(filter(labelmap_classes, files_called(["labelmap.txt"], places)), None)
 
 
 def class_list(places: Sequence[Path]) -> Path | None:
     """The first in those folders."""
-    found = (next(_files_called(_CLASS_LISTS, [place]), None) or find_labelmap([place]) for place in places)
+    found = (next(files_called(CLASS_LISTS, [place]), None) or find_labelmap([place]) for place in places)
     return next(filter(None, found), None)
 
 
