@@ -52,7 +52,8 @@ def test_the_buffer_holds_what_provide_gives(name, example):
     images, labels = toy_data()
     buffer = CondensedBuffer(7, name, options=briefly(name), seed=1)
     buffer.post_adapt(None, experience(images / 255, 2 * labels + 3))
-    expected = shiftplug.provide(name, (images / 255, 2 * labels + 3), ipc=2, seed=1, **briefly(name))
+    plain = {"whiten": False} if name == "dc-plus" else {}  # a host trains on the images as they are
+    expected = shiftplug.provide(name, (images / 255, 2 * labels + 3), ipc=2, seed=1, **briefly(name) | plain)
     assert_same(kept(buffer)[0], expected.images)
     assert list(buffer.buffer.targets) == expected.labels.tolist()
 
