@@ -10,7 +10,7 @@ from ._condensation.provide import Run as Run
 from ._condensation.provide import provide as provide
 from ._condensation.scoring.score import score as score
 from ._condensation.sets.condensed import CondensedSet as CondensedSet
-from ._condensation.training.training import Training as Training
+from ._condensation.training import Training as Training
 from ._core.errors import ShiftplugError as ShiftplugError
 from ._core.plugins.backbone_options import BackboneOptions as BackboneOptions
 from ._core.plugins.hooks import hookimpl as hookimpl

@@ -16,8 +16,7 @@ from shiftplug._adaptation.evaluation.domains import load_domains
 from shiftplug._condensation import checkpoints
 from shiftplug._condensation.sets import files
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file
-from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
+from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import cache_folder
 from shiftplug._core.tensor_files import read_tensors
@@ -27,7 +26,7 @@ from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.layouts.layout import KINDS, is_data_file, read_layout
 from shiftplug._data.layouts.summary import summarize, summarize_layout
 from shiftplug._data.parts import ReadOptions
-from shiftplug._data.readers.npz_archive import is_npz_export, open_npz
+from shiftplug._data.readers.npz import is_npz_export, open_npz
 from shiftplug._data.spellings import VIDEO_ENDINGS, ending
 from shiftplug._models.checkpoints.summary import describe_checkpoint
 from shiftplug._models.deployed.summary import describe_model_file

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, grad_and_value, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from plugin_dc._published.distance import distance, matched_weights
 from plugin_dc._published.graphs import Graphed
-from plugin_dc._published.matching import Pair
+from plugin_dc._published.matching import Pair, distance, matched_weights
 
 _WEIGHTS = 2**27  # in all the classes of a pass, since each has its own gradient of every weight
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from plugin_dc._published.batched import Batched
-from plugin_dc._published.distance import matched_weights
-from plugin_dc._published.matching import Pair, image_gradients
+from plugin_dc._published.matching import Pair, image_gradients, matched_weights
 from plugin_dc._published.options import Options
 from plugin_dc._published.settings import Settings
 from plugin_dc._real_data import freeze_norms

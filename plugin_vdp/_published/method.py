@@ -9,12 +9,68 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugin_vdp._published.homeostasis import Homeostasis
 from plugin_vdp._published.options import SIZES, Options, Placement
 from plugin_vdp._published.prompts import FixedPrompts, Prompts
-from plugin_vdp._published.shift import ShiftDetector
 from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import Warp, batch_norms, check_options, choose_preset, cotta_view, task_of, use_batch_statistics
+
+# The homeostatic term, which holds back the parameters that mattered in past domains.
+
+
+class Homeostasis(nn.Module):
+    """Keeps `Lambda` and `theta*` for one parameter tensor, `theta`."""
+
+    Lambda: Tensor  # the importance of each parameter, summed over past domains
+    theta_star: Tensor  # theta at the last batch of the previous domain
+    eta: Tensor  # each parameter's share of the fall in the loss, in this domain
+    last_step: Tensor
+
+    def __init__(self, theta: Tensor, *, alpha: float, xi: float, delta: Literal["domain", "step"]) -> None:
+        super().__init__()
+        self.alpha, self.xi, self.delta = alpha, xi, delta
+        self.register_buffer("theta_star", theta.detach().clone())
+        for name in ("Lambda", "eta", "last_step"):
+            self.register_buffer(name, torch.zeros_like(theta))
+
+    def penalty(self, theta: Tensor) -> Tensor:
+        """L(psi) = alpha * sum(Lambda * (theta - theta*)^2)"""
+        return self.alpha * (self.Lambda * (theta - self.theta_star).square()).sum()
+
+    @torch.no_grad()
+    def record(self, gradient: Tensor, step: Tensor) -> None:
+        """eta = -(integral of g . d theta), one step at a time. `gradient` leaves out the penalty's."""
+        self.eta -= gradient * step
+        self.last_step.copy_(step)
+
+    @torch.no_grad()
+    def consolidate(self, theta: Tensor) -> None:
+        """A domain has ended: Lambda += eta / (delta^2 + xi)."""
+        delta = theta - self.theta_star if self.delta == "domain" else self.last_step
+        self.Lambda += self.eta.clamp(min=0) / (delta.square() + self.xi)  # below 0 it would be a reward
+        self.theta_star.copy_(theta)
+        self.eta.zero_()
+
+
+class ShiftDetector(nn.Module):
+    """A domain ends when |Conf_t+1 - Conf_t| > S, where Conf is a batch's mean top probability."""
+
+    confidence: Tensor  # of the last batch; 0, which no batch can have, before the first
+    shifts: Tensor  # how many so far
+
+    def __init__(self, threshold: float) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.register_buffer("confidence", torch.tensor(0.0))
+        self.register_buffer("shifts", torch.tensor(0))
+
+    @torch.no_grad()
+    def forward(self, logits: Tensor) -> bool:
+        """Whether this batch is the first of a new domain."""
+        confidence = logits.softmax(dim=1).amax(dim=1).mean()
+        shifted = bool((self.confidence > 0) & ((confidence - self.confidence).abs() > self.threshold))
+        self.confidence.copy_(confidence)
+        self.shifts += shifted
+        return shifted
 
 
 def _add_noise(images: Tensor, generator: torch.Generator) -> tuple[Tensor, Warp]:

@@ -6,8 +6,7 @@ import torch
 
 from annotated import coco, masked, masks_of, photo, right_masks
 from shiftplug import load_domains
-from shiftplug._adaptation.corruptions.formulas import corrupt
-from shiftplug._adaptation.corruptions.severities import CORRUPTIONS
+from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, corrupt
 from shiftplug._data.preprocessing import Preprocessing
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -15,8 +15,7 @@ from scipy import ndimage
 import shiftplug
 from shiftplug import ShiftplugError, evaluate, load_domains
 from shiftplug._adaptation.corruptions import filters, frost
-from shiftplug._adaptation.corruptions.formulas import corrupt
-from shiftplug._adaptation.corruptions.severities import CORRUPTIONS
+from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, corrupt
 from support import Net, assert_same, random_state, toy_data
 
 rng = np.random.default_rng

@@ -9,9 +9,8 @@ import torch
 import shiftplug
 from dense_nets import boxes_of, detector, scenes, segmenter
 from shiftplug import ShiftplugError, adapt, evaluate
-from shiftplug._adaptation.evaluation.counting.metrics import MetricCounter
-from shiftplug._adaptation.evaluation.metrics.masks import MaskScoring
-from shiftplug._adaptation.evaluation.metrics.scoring import ClassMap
+from shiftplug._adaptation.evaluation.counting import MetricCounter
+from shiftplug._adaptation.evaluation.metrics import ClassMap, MaskScoring
 from shiftplug._data.class_matching import DataClasses, ModelClasses, match_classes
 from support import Net
 
@@ -152,7 +151,7 @@ def test_what_cannot_be_scored_is_refused_before_the_first_batch(model, domains,
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr("shiftplug._adaptation.evaluation.metrics.choice.find_spec", lambda name: None)
+    monkeypatch.setattr("shiftplug._adaptation.evaluation.metrics.find_spec", lambda name: None)
     with pytest.raises(ShiftplugError, match=r'needs torchmetrics; pip install "shiftplug\[metrics\]"'):
         evaluate(adapt("source", segmenter()), DAY)
 

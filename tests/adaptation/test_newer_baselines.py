@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from shiftplug import Method, ShiftplugError, adapt
-from shiftplug._adaptation.baselines.forward_only.lame import affinities, laplacian_adjusted
+from shiftplug._adaptation.baselines.deyo import shuffled_patches
+from shiftplug._adaptation.baselines.gradient_method import lower_norm_parameters
+from shiftplug._adaptation.baselines.lame import affinities, laplacian_adjusted
 from shiftplug._adaptation.baselines.rotta import robust_batch_norm
-from shiftplug._adaptation.baselines.selective.deyo import shuffled_patches
-from shiftplug._adaptation.baselines.selective.selective_method import lower_norm_parameters
 from shiftplug.toolkit import norm_parameters
 from support import Net, assert_same, descend, drifting, entropy, scenes, snapshot
 
@@ -120,7 +120,7 @@ def test_sar_and_deyo_leave_the_top_layers_alone(name, left_out):
 
 
 def test_deyo_written_out(model, stream, monkeypatch):
-    monkeypatch.setattr("shiftplug._adaptation.baselines.selective.deyo.shuffled_patches", lambda x, *_: x.flip(3))
+    monkeypatch.setattr("shiftplug._adaptation.baselines.deyo.shuffled_patches", lambda x, *_: x.flip(3))
     method, (plain, weights) = adapt("deyo", model, lr=0.02), on_batch_statistics(model)
     adam, dropped = torch.optim.Adam(weights, 0.02), 0
     for images in stream:

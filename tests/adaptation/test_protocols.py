@@ -38,7 +38,7 @@ def test_each_image_is_played_once_and_scored_against_its_own_label(protocol, ba
 def test_reading_ahead_changes_no_batch(protocol, batches_ahead, monkeypatch):
     whole, whole_report = play(protocol, batch_size=2)
     monkeypatch.setattr(
-        "shiftplug._adaptation.evaluation.counting.counter._READ_AHEAD", batches_ahead * TWO["a"][0][:2].numel()
+        "shiftplug._adaptation.evaluation.counting._READ_AHEAD", batches_ahead * TWO["a"][0][:2].numel()
     )
     parts, report = play(protocol, batch_size=2)
     assert (parts.seen, report.provenance["data"]) == (whole.seen, whole_report.provenance["data"])

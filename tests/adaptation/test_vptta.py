@@ -11,8 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from dense_nets import scenes, segmenter
 from shiftplug import ShiftplugError, adapt
-from shiftplug._adaptation.baselines.vptta.prompt import LowFrequencies, MemoryBank
-from shiftplug._adaptation.baselines.vptta.warm_up import warmed_up
+from shiftplug._adaptation.baselines.vptta import LowFrequencies, MemoryBank, warmed_up
 from support import assert_same, snapshot
 
 

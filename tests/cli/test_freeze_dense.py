@@ -12,7 +12,7 @@ import shiftplug
 from dense_nets import detector, scenes, segmenter
 from shiftplug import ShiftplugError
 from shiftplug._adaptation.freezing import check
-from shiftplug._adaptation.freezing.detectors import OneFrameDetector
+from shiftplug._adaptation.freezing.export import OneFrameDetector
 from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry

@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
-from shiftplug._core.text import printable
+from shiftplug._core.errors import printable
 from shiftplug.cli._app import main
 from support import toy_data, toy_test, write_folder
 

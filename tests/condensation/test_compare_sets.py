@@ -12,7 +12,7 @@ from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._condensation.comparison import makers, providers
 from shiftplug._condensation.comparison.known_features import KnownFeatures
 from shiftplug._condensation.scoring.pretrained import runs
-from shiftplug._condensation.scoring.pretrained.images import BackboneImages
+from shiftplug._condensation.scoring.pretrained.features import BackboneImages
 from shiftplug._core.plugins.registry import Registry, registry
 from shiftplug._data.datasets import as_image_set
 from shiftplug._reports.set_comparison.verdict import choose, paired_difference, sentence
@@ -34,7 +34,7 @@ def backbone():
 
 @pytest.fixture
 def compare(backbone, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.command.job.draw_sheet", lambda *_: None)  # it is slow
+    monkeypatch.setattr("shiftplug._condensation.command.draw_sheet", lambda *_: None)  # it is slow
 
     def compare(data=TRAIN, test=TEST, **how):
         return shiftplug.compare(

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import shiftplug
 from shiftplug._condensation.coresets import farthest_first, herd, most_forgotten
-from shiftplug._condensation.networks import full_training as _protocol
+from shiftplug._condensation.networks import training as _protocol
 from shiftplug.toolkit import build_network, central_rows, seeded
 from support import assert_same, toy_data, toy_test
 

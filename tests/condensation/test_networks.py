@@ -11,7 +11,7 @@ from torch import nn
 
 from shiftplug import ShiftplugError
 from shiftplug._condensation.kernels.winograd import Winograd
-from shiftplug._condensation.networks.paper import NETWORKS
+from shiftplug._condensation.networks.architectures import NETWORKS
 from shiftplug.toolkit import Backprop, build_network, network_factory, train_epoch
 from support import Net, random_state
 

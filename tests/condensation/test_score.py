@@ -13,7 +13,7 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import ShiftplugError, score
-from shiftplug._condensation.networks.full_training import usual_epochs
+from shiftplug._condensation.networks.training import usual_epochs
 from shiftplug.toolkit import build_network, seeded
 from support import FIXTURES, ROOT, assert_same, random_state, toy_data, toy_test, write_folder
 
@@ -27,9 +27,7 @@ def small():
 
 def test_score_is_the_papers_protocol_written_out(small, monkeypatch):
     built = []
-    monkeypatch.setattr(
-        "shiftplug._condensation.scoring.trainers.check_trained", lambda network, _: built.append(network)
-    )
+    monkeypatch.setattr("shiftplug._condensation.scoring.runs.check_trained", lambda network, _: built.append(network))
     images, labels = torch.rand(60, 3, 8, 8), torch.arange(3).repeat(20)
     result = score(small, (images, labels), epochs=4, seed=3, device="cpu")
 
@@ -151,7 +149,7 @@ def splits(run):
 
 
 def test_the_command_pools_the_sets_that_differ_only_in_seed(run, splits, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 5)
+    monkeypatch.setattr("shiftplug._condensation.networks.training.MIN_STEPS", 5)
     made = {"a": "random --ipc 1", "b": "random --ipc 1 --seed 1", "c": "random --ipc 2"}
     made |= {"d": "dc --ipc 1 -o iterations=1", "e": "dc --ipc 1 -o iterations=2 --plot loss.png"}
     for name, how in made.items():

@@ -12,8 +12,9 @@ from sklearn.linear_model import LogisticRegression
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, score
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
-from shiftplug._condensation.scoring.pretrained import features, fine_tune, runs
-from shiftplug._condensation.scoring.pretrained.probe import fit_probe
+from shiftplug._condensation.scoring.pretrained import features, runs
+from shiftplug._condensation.scoring.pretrained import training as fine_tune
+from shiftplug._condensation.scoring.pretrained.training import fit_probe
 from shiftplug._reports.results import read_results
 from shiftplug.toolkit import load_backbone, seeded
 from support import FIXTURES, assert_same, drifting, random_state, scenes, toy_data, write_folder
@@ -123,7 +124,7 @@ def test_a_crop_stays_inside_its_image(flip):
 
 
 def test_real_features_are_cached_by_weights_preprocessing_and_pixels(backbone, small, embedded, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.scoring.pretrained.images._ENTRY_ROWS", 50)
+    monkeypatch.setattr("shiftplug._condensation.scoring.pretrained.features._ENTRY_ROWS", 50)
     first = score(TRAIN, TEST, backbone=backbone)
     assert (score(TRAIN, TEST, backbone=load_backbone(trained(), size=16)), embedded) == (first, [50, 10, 50, 40])
 

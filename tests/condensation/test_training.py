@@ -15,7 +15,7 @@ from torch import nn
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, Training, score
 from shiftplug._condensation.provide import providing
-from shiftplug._condensation.scoring.random_images import RandomImages
+from shiftplug._condensation.scoring.runs import RandomImages
 from shiftplug._data.datasets import as_classified
 from shiftplug.toolkit import Whitening, build_network, pack, seeded, unpack, warp_cutmix
 from support import assert_same, scenes, toy_data, toy_test
@@ -76,7 +76,7 @@ def test_cutmix_mirrors_only_if_it_may(flip):
 @pytest.mark.parametrize("soft", [False, True])
 def test_score_and_a_users_loop_are_the_sets_recipe_written_out(soft, monkeypatch):
     small, built = own_set(soft=soft), []
-    monkeypatch.setattr("shiftplug._condensation.scoring.trainers.check_trained", lambda net, _: built.append(net))
+    monkeypatch.setattr("shiftplug._condensation.scoring.runs.check_trained", lambda net, _: built.append(net))
     result, training = score(small, NOISE, seed=3, device="cpu"), Training(small)
     with seeded(3, 1, 0):
         users = build_network("convnet", (3, 8, 8), 3)
@@ -200,7 +200,7 @@ def test_random_images_are_real_ones_treated_as_the_sets_are(packed):
 
 
 def test_random_images_get_a_teachers_soft_labels(monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 40)
+    monkeypatch.setattr("shiftplug._condensation.networks.training.MIN_STEPS", 40)
     source = RandomImages(as_classified(toy_data()), (3, 8, 8), False)
     drawn = source.draw(own_set(soft=True), True, 0, 0, torch.device("cpu"))
     assert drawn.soft_labels.argmax(1).equal(drawn.labels)
@@ -218,7 +218,7 @@ def test_the_gain_of_useless_images_is_negative():
 
 
 def test_the_command_shows_the_gain_and_report_keeps_it(run, other_npz, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.networks.full_training.MIN_STEPS", 2)
+    monkeypatch.setattr("shiftplug._condensation.networks.training.MIN_STEPS", 2)
     Path("toy").mkdir()
     Path("toy.npz").rename("toy/train.npz")
     Path("other.npz").rename("toy/test.npz")

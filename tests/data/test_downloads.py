@@ -17,9 +17,8 @@ import scipy.io
 import torchvision
 
 from shiftplug import ShiftplugError, load_data
-from shiftplug._data.readers import transfer
-from shiftplug._data.readers.download import RemoteArchive, fetch_archive
-from shiftplug._data.readers.transfer import download, partial_path
+from shiftplug._data.readers import download as transfer
+from shiftplug._data.readers.download import RemoteArchive, download, fetch_archive, partial_path
 
 CONTENT = random.Random(0).randbytes(10_000)
 

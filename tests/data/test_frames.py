@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from shiftplug import ShiftplugError
-from shiftplug._data.frames.batches import batches_of
+from shiftplug._data.frames.frame import batches_of
 from shiftplug._data.frames.iterables import frames_in
 from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.preprocessing import Preprocessing

@@ -6,7 +6,7 @@ import torch
 from dense_nets import scenes, segmenter
 from shiftplug import ShiftplugError, adapt, load_model
 from shiftplug.hosts._dense_metrics import BoxMetric
-from shiftplug.hosts._tasks import require_classifier
+from shiftplug.hosts._shared import require_classifier
 
 
 def test_a_task_is_refused_once_it_is_stated_or_seen(model):

@@ -26,7 +26,7 @@ def offline(*args, **keywords):
 @pytest.fixture(autouse=True)
 def _no_downloads(monkeypatch):
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", offline)
-    monkeypatch.setattr("shiftplug._models.torchvision.load.download", offline)
+    monkeypatch.setattr("shiftplug._models.torchvision.download", offline)
 
 
 @pytest.fixture

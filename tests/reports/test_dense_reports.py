@@ -17,7 +17,8 @@ from dense_nets import boxes_of, scenes
 from shiftplug import Report
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.exports import as_csv, as_latex, as_markdown
-from shiftplug._reports.plots import error_plots, prediction_plot
+from shiftplug._reports.plots import error_plots
+from shiftplug._reports.plots import image_plots as prediction_plot
 from shiftplug._reports.results import read_results, results_json
 from shiftplug._reports.run_cache import RunCache
 from shiftplug._reports.tables import as_text, error_tables

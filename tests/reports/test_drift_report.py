@@ -15,9 +15,9 @@ import shiftplug
 from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import log as logs
 from shiftplug._reports.drift.evidence import Agreement, Answers, Evidence
-from shiftplug._reports.drift.measures import describe_change, measure
+from shiftplug._reports.drift.log import FrameTimes
 from shiftplug._reports.drift.page import Subject, shifts_in_words, write_page
-from shiftplug._reports.drift.timeline import FrameTimes
+from shiftplug._reports.drift.shifts import describe_change, measure
 from support import scenes
 from videos import camera
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shiftplug._adaptation.contract_stream import BATCH_SIZE, CLASSES, MODELS, dense_stream, drifting_stream, scenes
 from shiftplug._adaptation.freezing.module import CannotFreeze
 from shiftplug._adaptation.method import Method, seeds_globals, served_tasks
-from shiftplug._adaptation.optimizers import plain_attributes
+from shiftplug._adaptation.state import plain_attributes
 from shiftplug._core.plugins.contract import (
     ContractViolation,
     Inconclusive,

@@ -11,9 +11,8 @@ from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.features import central_rows, check_row_count, class_features, first_least, unit_length
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
-from shiftplug._condensation.networks.full_training import cached_convnet, steps_on_all, usual_epochs
-from shiftplug._condensation.provide import Run
-from shiftplug._condensation.selection import CLASS_ROWS
+from shiftplug._condensation.networks.training import cached_convnet, steps_on_all, usual_epochs
+from shiftplug._condensation.provide import CLASS_ROWS, Run
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.limits import check_memory
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows

@@ -1,7 +1,9 @@
 """`provide`, which runs a data provider, and what it tells the provider about the run."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,19 +14,17 @@ import torch
 from torch import Tensor
 
 from shiftplug._condensation.checkpoints import RunCheckpoint, RunState, claimed_checkpoint
-from shiftplug._condensation.class_images import ClassImages
+from shiftplug._condensation.class_images import ClassImages, training_shape
 from shiftplug._condensation.run_backbones import RunBackbones
-from shiftplug._condensation.selection import CLASS_ROWS, describe_selection, selected_rows
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.contents import require_plain
-from shiftplug._condensation.small_classes import check_class_sizes, with_small_classes_whole
-from shiftplug._condensation.stored_images import training_shape
+from shiftplug._condensation.sets.folder_export import SELECTION_VERSION, file_sha256
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.limits import check_ipc, check_memory
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.processes import ProcessGroup, current_processes
-from shiftplug._core.provenance import MADE_FROM
+from shiftplug._core.provenance import MADE_FROM, Selection
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import (
@@ -36,7 +36,90 @@ from shiftplug._core.runtime import (
     without_autocast,
 )
 from shiftplug._data.datasets import Data, as_classified
-from shiftplug._data.layouts.holdout import image_hashes
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.holdout import Holdout, image_hashes
+
+# The record of which real images a provider selected.
+
+
+CLASS_ROWS = "class_rows"  # under this key of its provenance, a provider gives each image's row in its class
+
+
+def selected_rows(made: CondensedSet, counts: Sequence[int], ipc: int, provider: str) -> list[list[int]] | None:
+    """For each class, its selected rows in the set's order; a small class keeps all. None for a synthetic set."""
+    if (declared := made.provenance.get(CLASS_ROWS)) is None:
+        return None
+    rows = declared.tolist() if isinstance(declared, Tensor) else declared
+    pairs = list(zip(made.labels.tolist(), rows, strict=False)) if isinstance(rows, list | tuple) else []
+    fits = all(isinstance(row, int) and 0 <= row < max(counts[label], ipc) for label, row in pairs)
+    if not (fits and pairs and len(rows) == len(made)):
+        raise ShiftplugError(f"{provider} must give, as {CLASS_ROWS}, each image's row among those of its class")
+    found: list[list[int]] = [[] for _ in counts]
+    for label, row in pairs:
+        found[label].append(row)
+    return [list(range(count)) if count < ipc else own for count, own in zip(counts, found, strict=True)]
+
+
+def describe_selection(data: ImageSet, labels: Tensor, selected: Sequence[Sequence[int]]) -> Selection:
+    """`labels` are the set's, which number the classes that `data` has from 0."""
+    of_class = data.labels.argsort(stable=True).split(data.labels.unique(return_counts=True)[1].tolist())
+    remaining = [iter(own) for own in selected]
+    rows = [int(of_class[label][next(remaining[label])]) for label in labels.tolist()]
+    record = Selection(version=SELECTION_VERSION, rows=rows)
+    if (found := data.files_of(torch.tensor(rows))) is not None:
+        folder = found[0].expanduser().resolve()
+        paths = [_without_dots(folder / file) for file in found[1]]
+        top = os.path.commonpath([folder, *paths])  # a table of labels may name files outside its folder
+        record["folder"] = os.path.normpath(found[0] / os.path.relpath(top, folder))
+        record["files"] = [path.relative_to(top).as_posix() for path in paths]
+        record["sha256"] = list(map(file_sha256, paths))
+    return record
+
+
+def _without_dots(path: Path) -> Path:
+    """Any other path keeps its links, so that it still holds in a copy of the folder."""
+    return path.parent.resolve() / path.name if ".." in path.parts else path
+
+
+# Classes that have fewer images than `ipc`. The provider works on repeats of them, and the set gets the real ones.
+
+
+def check_class_sizes(data: ImageSet, ipc: int, keep_small_classes: bool) -> None:
+    if isinstance(data, Holdout) and not data.is_test:
+        data.require_every_class()
+    present, counts = data.labels.unique(return_counts=True)
+    if (fewest := int(counts.min())) < ipc and not keep_small_classes:
+        name, held = data.classes[present[counts.argmin()]], " that are not held out" * ("holdout" in data.origin)
+        raise ShiftplugError(
+            f"class {name!r} has only {fewest} images{held}; lower ipc from {ipc} to {fewest}, or keep "
+            f"small classes whole with --keep-small-classes (keep_small_classes=True in Python)"
+        )
+
+
+def with_small_classes_whole(
+    made: CondensedSet, data: ClassImages, ipc: int, fit: Callable[[Tensor, Sequence[int]], Tensor]
+) -> CondensedSet:
+    """`made`, with the real images of each small class in place of its own. `fit` brings them to its size."""
+    small = [label for label, count in enumerate(data.counts) if count < ipc]
+    if not small:
+        return made
+    if made.packed:
+        warnings.warn("a slot cannot hold a whole image, so this set is kept unpacked", stacklevel=1)
+    parts = [
+        fit(data.images(label), made.images.shape[2:]) if label in small else made.images[made.labels == label]
+        for label in range(len(data))
+    ]
+    labels = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    record = made.provenance | {"whole_classes": [data.classes[label] for label in small]}
+    if (soft_labels := made.soft_labels) is not None:
+        hard = torch.eye(len(data))
+        soft_labels = torch.cat(
+            [
+                hard[label].expand(len(part), -1) if label in small else soft_labels[made.labels == label]
+                for label, part in enumerate(parts)
+            ]
+        )
+    return CondensedSet(torch.cat(parts), labels, provenance=record, whitening=made.whitening, soft_labels=soft_labels)
 
 
 @dataclass(frozen=True, kw_only=True)

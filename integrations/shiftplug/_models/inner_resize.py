@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._models.tasks.warp import Warp
+from shiftplug._models.tasks.task import Warp
 
 Sides = tuple[int, int]
 

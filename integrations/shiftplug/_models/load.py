@@ -30,7 +30,7 @@ from shiftplug._models.robustbench import build_robustbench
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION, task_named, task_of_answer
 from shiftplug._models.tasks.task import Task
 from shiftplug._models.timm import build_timm
-from shiftplug._models.torchvision.load import build_torchvision
+from shiftplug._models.torchvision import build_torchvision
 from shiftplug._models.user import build_user
 
 _LIBRARIES = ("hf:", "robustbench:", "timm:", "torchvision:")

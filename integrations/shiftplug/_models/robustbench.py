@@ -17,7 +17,7 @@ from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.checkpoints.fitting import Checkpoint
-from shiftplug._models.checkpoints.keys import is_for_training, shared_prefix
+from shiftplug._models.checkpoints.weight_sets import is_for_training, shared_prefix
 
 _THREAT = "corruptions"
 _PREPROCESSINGS = {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.checkpoints.heads import rows_in
+from shiftplug._models.checkpoints.fitting import rows_in
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
 from shiftplug._models.classifier import NO_HEAD
 

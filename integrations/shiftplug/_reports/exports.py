@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from shiftplug._core.text import printable
+from shiftplug._core.errors import printable
 from shiftplug._reports.columns import Columns, class_columns, clean_columns, columns_of, mean_of, metric_columns
 from shiftplug._reports.comparison import Comparison
 from shiftplug._reports.grids import grids

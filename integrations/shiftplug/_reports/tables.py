@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from shiftplug._core.text import printable
+from shiftplug._core.errors import printable
 from shiftplug._reports.columns import columns_of
 from shiftplug._reports.comparison import compare
 from shiftplug._reports.grids import Grid, grids

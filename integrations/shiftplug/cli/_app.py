@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
-from shiftplug._core.text import printable
+from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, printable
 from shiftplug.cli import (
     _benchmark,
     _check,

@@ -10,7 +10,7 @@ import shiftplug
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import write_atomically
 from shiftplug._core.plugins.option_pairs import sweep_options
-from shiftplug._core.plugins.registry import registry
+from shiftplug._core.plugins.registry import methods, registry
 from shiftplug._reports.exports import ranking_csv, ranking_latex, ranking_markdown
 from shiftplug._reports.own_files import check_outside_data
 from shiftplug._reports.ranking import rank
@@ -20,7 +20,6 @@ from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _data, _model, _stream
 from shiftplug.cli._output import console, note, progress_bar, show, write_results
 from shiftplug.cli._overwriting import check_outputs, holds
-from shiftplug.hosts._names import methods
 
 if TYPE_CHECKING:
     from shiftplug._adaptation.benchmark.cells import Cells
@@ -105,7 +104,7 @@ def benchmark(
     from shiftplug._adaptation.benchmark import streams as benchmark_streams
     from shiftplug._adaptation.benchmark.cells import Cells
     from shiftplug._adaptation.benchmark.methods import refusals
-    from shiftplug._adaptation.evaluation.orders.protocols import check_concentration
+    from shiftplug._adaptation.evaluation.protocols import check_concentration
     from shiftplug._adaptation.evaluation.sweep import MethodConfig
     from shiftplug._core.processes import sharing_jobs
     from shiftplug._core.runtime import choose_device

@@ -7,8 +7,8 @@ import typer
 
 from shiftplug._condensation.comparison.providers import DEFAULT_BACKBONE, provider_to_compare
 from shiftplug._condensation.scoring.pretrained.recipe import recipe_for
+from shiftplug._core.errors import printable
 from shiftplug._core.plugins.option_pairs import parse_options
-from shiftplug._core.text import printable
 from shiftplug._reports.own_files import check_outside_data
 from shiftplug.cli import _arguments as arguments
 from shiftplug.cli import _backbone, _data, _model

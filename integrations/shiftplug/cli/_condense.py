@@ -20,7 +20,7 @@ from shiftplug.cli._overwriting import check_outputs
 from shiftplug.cli._reports import check_picture
 
 if TYPE_CHECKING:
-    from shiftplug._condensation.command.advice import ProviderAdvice
+    from shiftplug._condensation.command import ProviderAdvice
 
 
 def condense(
@@ -58,7 +58,7 @@ def condense(
     read, beside = [data, labels, *(option or ())], [contact_sheet_path(out), checkpoint_path(out)]
     check_outputs([out, json_file, plot], read, overwrite=overwrite, results=json_file, side_files=beside)
 
-    from shiftplug._condensation.command.job import condense_to_file
+    from shiftplug._condensation.command import condense_to_file
 
     train = shiftplug.load_data(data, split="train", root=root, size=sides, **reading)
     saved = condense_to_file(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shiftplug._core.text import printable
+from shiftplug._core.errors import printable
 from shiftplug.cli._arguments import numbers
 
 if TYPE_CHECKING:

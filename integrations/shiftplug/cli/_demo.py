@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shiftplug._core.text import printable
+from shiftplug._core.errors import printable
 from shiftplug._reports.tables import error_tables, score_table
 from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _arguments as arguments

@@ -172,11 +172,11 @@ def evaluate(
     if seeds > 1 and not shuffle and any(row.is_repeated for table in compare(reports) for row in table.rows):
         note("A row has no deviation where every seed gave the same errors; --shuffle gives each another order")
     if prompt_plot is not None:
-        from shiftplug._reports.plots.prompt_plot import save_prompt_plot
+        from shiftplug._reports.plots.image_plots import save_prompt_plot
 
         save_prompt_plot(sweep.previews, compare(reports[:1])[0].caption, prompt_plot)
     if album is not None and prediction_plot is not None:
-        from shiftplug._reports.plots.prediction_plot import save_prediction_plot
+        from shiftplug._reports.plots.image_plots import save_prediction_plot
 
         save_prediction_plot(album.frames, compare(reports[:1])[0].caption, prediction_plot)
     finished.close()

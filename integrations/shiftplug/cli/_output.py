@@ -9,8 +9,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from shiftplug._core.errors import printable
 from shiftplug._core.files import write_atomically
-from shiftplug._core.text import printable
 from shiftplug._reports.tables import UNLIMITED, as_text
 from shiftplug.cli._arguments import STDOUT
 

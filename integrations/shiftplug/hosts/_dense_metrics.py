@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shiftplug._adaptation.evaluation.metrics.boxes import coco_metric
+from shiftplug._adaptation.evaluation.metrics import coco_metric
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations import IGNORED
 from shiftplug._models.tasks.choice import SEGMENTATION

@@ -13,7 +13,7 @@ from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
 from shiftplug._data.arrays import ArraySet
 from shiftplug._data.labels import Labels
-from shiftplug.hosts._extras import extra
+from shiftplug.hosts._shared import extra
 
 with extra("avalanche"):
     from avalanche.benchmarks.utils import DataAttribute, TransformGroups, concat_datasets

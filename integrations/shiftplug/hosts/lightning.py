@@ -17,8 +17,7 @@ from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.run_backbones import RunBackbones
-from shiftplug._condensation.scoring.leaks import unseen
-from shiftplug._condensation.scoring.test_set import TestSet
+from shiftplug._condensation.scoring.test_set import TestSet, unseen
 from shiftplug._condensation.sets.condensed import write_set
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, cache_folder, check_writable
@@ -32,7 +31,7 @@ from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.load import has_test_split
 from shiftplug._data.preprocessing import Size
 from shiftplug.hosts._dense_metrics import BoxMetric, MaskMetric
-from shiftplug.hosts._extras import extra
+from shiftplug.hosts._shared import extra
 
 with extra("lightning"):
     from lightning.pytorch import LightningDataModule, LightningModule

@@ -13,7 +13,7 @@ from shiftplug._adaptation.method import is_method
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._models.robustbench import import_robustbench
-from shiftplug.hosts._tasks import require_classifier
+from shiftplug.hosts._shared import require_classifier
 
 __all__ = ["benchmark"]
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 import shiftplug
+from shiftplug._core.plugins.registry import methods
 from shiftplug._models.tasks.choice import recognise
-from shiftplug.hosts._extras import extra
-from shiftplug.hosts._names import methods
+from shiftplug.hosts._shared import extra
 
 with extra("torch-ttt"):
     from torch_ttt.engine.base_engine import BaseEngine

@@ -20,10 +20,9 @@ from shiftplug._adaptation.method import class_scores
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.options import list_options
-from shiftplug._core.plugins.registry import Entry, registry
+from shiftplug._core.plugins.registry import Entry, methods, registry
 from shiftplug._models.robustbench import import_robustbench
-from shiftplug.hosts._names import methods
-from shiftplug.hosts._tasks import require_classifier
+from shiftplug.hosts._shared import require_classifier
 
 __all__ = ["launch"]
 

@@ -19,8 +19,7 @@ from shiftplug._models.backbones.backbone import Backbone
 from shiftplug._models.backbones.load import load_backbone
 from shiftplug._models.backbones.tiny import tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
-from shiftplug._models.tasks.task import Task
-from shiftplug._models.tasks.warp import Warp
+from shiftplug._models.tasks.task import Task, Warp
 
 __all__ = [
     "Backbone",

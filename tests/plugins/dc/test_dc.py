@@ -8,8 +8,7 @@ import plain_dc
 import plugin_dc
 import shiftplug
 from plugin_dc._published.batched import Batched
-from plugin_dc._published.distance import distance, layer_distance
-from plugin_dc._published.matching import Pair, image_gradients
+from plugin_dc._published.matching import Pair, distance, image_gradients, layer_distance
 from plugin_dc._published.options import Options, schedule
 from plugin_dc._published.settings import resolve_settings
 from shiftplug.toolkit import Backprop, build_network, draw_dsa, seeded

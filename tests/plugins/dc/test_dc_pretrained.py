@@ -9,14 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shiftplug
-from plugin_dc._pretrained.optimizer import NaturalSGD, natural_spectrum
 from plugin_dc._pretrained.options import PretrainedOptions, iterations_for
+from plugin_dc._pretrained.provider import mosaic
 from plugin_dc._pretrained.real_images import RealImages
-from plugin_dc._pretrained.recipe import PretrainedRecipe
-from plugin_dc._pretrained.start import mosaic
-from plugin_dc._pretrained.target import Target
-from plugin_dc._pretrained.views import DISTORTED, View, ViewedBackbone
-from plugin_dc._pretrained.warps import draw_warps, shrink, warp
+from plugin_dc._pretrained.recipe import NaturalSGD, PretrainedRecipe, Target, natural_spectrum
+from plugin_dc._pretrained.views import DISTORTED, View, ViewedBackbone, draw_warps, shrink, warp
 from shiftplug import ShiftplugError
 from shiftplug.toolkit import Backbone, denormalize, herded_rows, load_backbone, normalize, seeded, tiny_backbone
 from support import Net, assert_same, toy_data

@@ -22,7 +22,7 @@ from plugin_vdp._plus.prompt.repair import find_pattern
 from plugin_vdp._plus.prompt.transform import split
 from plugin_vdp._plus.state import _SCHEMA
 from shiftplug import Method, ShiftplugError, adapt
-from shiftplug._reports.plots import prompt_plot as plots
+from shiftplug._reports.plots import image_plots as plots
 from shiftplug.toolkit import sample_images, seeded
 from support import FIXTURES, Net, assert_same, batches, scenes, snapshot, write_folder
 

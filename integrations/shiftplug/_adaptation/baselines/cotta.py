@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from annotated_types import Gt
 from torch import Tensor, nn
 
-from shiftplug._adaptation.augment import cotta_augment, noise_like
+from shiftplug._adaptation.augment import VIEWS, averaged_logits, check_scales, cotta_augment, noise_like
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy, symmetric_cross_entropy
-from shiftplug._adaptation.baselines.multi_scale import VIEWS, averaged_logits, check_scales
 from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
 from shiftplug._models.norm_layers import use_stored_statistics
 from shiftplug._models.tasks.choice import SEGMENTATION

@@ -1,5 +1,7 @@
 """What the baselines that train the model share: their presets, their optimizer, and a safe step."""
 
+import math
+import re
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
@@ -111,3 +113,32 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
             self.optimizer.step()
         finally:
             self.optimizer.zero_grad()
+
+
+# The authors' choice, by name: a ResNet's fourth stage, and a ViT's blocks 9 to 11 and its last norm.
+_TOP_LAYERS = re.compile(r"(^|\.)(layer4|blocks\.(9|10|11))\.|^(network\.)*norm\.")
+
+
+def share_of_entropy(share: float, classes: int) -> float:
+    """That share of the highest entropy, which is a uniform prediction's."""
+    return share * math.log(classes)
+
+
+def lower_norm_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The norm layers' weights, without those of the top layers unless there are no others."""
+    top = {weight for name, weight in model.named_parameters() if _TOP_LAYERS.search(name)}
+    return [weight for weight in norm_parameters(model) if weight not in top] or norm_parameters(model)
+
+
+class SelectiveMethod(GradientMethod[OptionsT], seed_globals=False):
+    """One that keeps the source's weights."""
+
+    def prepare(self, shape: tuple[int, int, int]) -> None:
+        super().prepare(shape)
+        self.source = nn.ParameterList(weight.detach().clone() for weight in self.weights).requires_grad_(False)
+
+    @torch.no_grad()
+    def recover(self) -> None:
+        """Go back to the source's weights, with a new optimizer."""
+        torch._foreach_copy_(self.weights, list(self.source))
+        self.optimizer.state.clear()

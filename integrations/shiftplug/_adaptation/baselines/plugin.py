@@ -17,14 +17,14 @@ BASELINES = [
     ("tent", "tent:Tent", "Trains the norm layers on prediction entropy"),
     ("cotta", "cotta:CoTTA", "Trains all weights against a mean teacher"),
     ("roid", "roid:ROID", "Trains the norm layers on certain and diverse predictions"),
-    ("eata", "selective.eata:EATA", "Trains the norm layers on reliable and non-redundant images"),
-    ("rdumb", "selective.rdumb:RDumb", "The same, with a reset at fixed intervals"),
-    ("sar", "selective.sar:SAR", "Trains the norm layers toward flat minima of reliable entropy"),
-    ("deyo", "selective.deyo:DeYO", "Trains the norm layers on images whose prediction rests on shape"),
+    ("eata", "eata:EATA", "Trains the norm layers on reliable and non-redundant images"),
+    ("rdumb", "rdumb:RDumb", "The same, with a reset at fixed intervals"),
+    ("sar", "sar:SAR", "Trains the norm layers toward flat minima of reliable entropy"),
+    ("deyo", "deyo:DeYO", "Trains the norm layers on images whose prediction rests on shape"),
     ("rotta", "rotta:RoTTA", "Trains a mean teacher on a memory that is balanced over the classes"),
-    ("lame", "forward_only.lame:LAME", "Gives like answers to the images of a batch that lie close"),
-    ("neo", "forward_only.neo:NEO", "Re-centres the features, with forward passes only"),
-    ("vptta", "vptta.method:VPTTA", "Trains a low-frequency prompt for each image to align BatchNorm"),
+    ("lame", "lame:LAME", "Gives like answers to the images of a batch that lie close"),
+    ("neo", "neo:NEO", "Re-centres the features, with forward passes only"),
+    ("vptta", "vptta:VPTTA", "Trains a low-frequency prompt for each image to align BatchNorm"),
 ]
 
 _PACKAGE = __name__.rpartition(".")[0]

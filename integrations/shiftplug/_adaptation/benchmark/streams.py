@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shiftplug._adaptation.corruptions.formulas import CorruptedSet
 from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS
-from shiftplug._adaptation.corruptions.severities import CorruptedSet
 from shiftplug._adaptation.evaluation.domains import load_domains
 from shiftplug._adaptation.evaluation.job import domain_loader, load_clean, shared_options
-from shiftplug._adaptation.evaluation.orders.clips import CLIP_FRAMES
+from shiftplug._adaptation.evaluation.protocols import CLIP_FRAMES
 from shiftplug._adaptation.evaluation.stream import Stream, open_stream
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shiftplug._adaptation.corruptions.severities import CORRUPTIONS, SEVERITIES, CorruptedSet
+from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, SEVERITIES, CorruptedSet
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._core.provenance import DataOrigin

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shiftplug._adaptation.corruptions.severities import CORRUPTIONS, CorruptedSet
+from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, CorruptedSet
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import cache_folder

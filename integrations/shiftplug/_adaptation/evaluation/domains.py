@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, SEVERITIES
 from shiftplug._adaptation.corruptions.official import (
     ALL_CORRUPTIONS,
     BENCHMARK_FOLDERS,
@@ -15,7 +16,6 @@ from shiftplug._adaptation.corruptions.official import (
     read_benchmark,
 )
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
-from shiftplug._adaptation.corruptions.severities import CORRUPTIONS, SEVERITIES
 from shiftplug._core.errors import ShiftplugError, short_list, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._data.annotations import MappingLike

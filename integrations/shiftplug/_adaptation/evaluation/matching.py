@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from shiftplug._adaptation.evaluation.metrics.scoring import ClassMap
-from shiftplug._adaptation.evaluation.segments import StreamDomain
+from shiftplug._adaptation.evaluation.metrics import ClassMap
+from shiftplug._adaptation.evaluation.protocols import StreamDomain
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations import IGNORED, MappingLike
 from shiftplug._data.class_matching import DataClasses, ModelClasses, Outputs, Trial, has_words, match_classes

@@ -12,14 +12,11 @@ import torch
 from torch import Tensor
 
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
-from shiftplug._adaptation.evaluation.counting.counter import Counter
-from shiftplug._adaptation.evaluation.counting.errors import ErrorCounter
-from shiftplug._adaptation.evaluation.counting.metrics import MetricCounter
-from shiftplug._adaptation.evaluation.counting.peak_memory import PeakMemory
-from shiftplug._adaptation.evaluation.counting.shifts import ShiftTracker
+from shiftplug._adaptation.evaluation.counting import Counter, ErrorCounter, MetricCounter, ShiftTracker
+from shiftplug._adaptation.evaluation.peak_memory import PeakMemory
 from shiftplug._adaptation.evaluation.predictions import check_predictions, save_predictions
+from shiftplug._adaptation.evaluation.protocols import Segment
 from shiftplug._adaptation.evaluation.record import hashes_of
-from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, blaming_the_shape, device_of, open_stream, scores_of
 from shiftplug._adaptation.method import Method, class_logits
 from shiftplug._core.errors import ShiftplugError

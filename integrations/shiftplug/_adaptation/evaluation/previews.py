@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shiftplug._adaptation.evaluation.metrics.scoring import target_of
-from shiftplug._adaptation.evaluation.segments import StreamDomain
+from shiftplug._adaptation.evaluation.metrics import target_of
+from shiftplug._adaptation.evaluation.protocols import StreamDomain
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, scores_of
 from shiftplug._adaptation.method import Method
 from shiftplug._data.annotations import IGNORED
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.tasks.choice import CLASSIFICATION
-from shiftplug._reports.plots.prediction_plot import FramePreview, shrunk
-from shiftplug._reports.plots.prompt_plot import PromptPreview
+from shiftplug._reports.plots.image_plots import FramePreview, PromptPreview, shrunk
 
 MOST_DOMAINS = 16  # in a picture
 

@@ -18,11 +18,15 @@ from shiftplug._adaptation.evaluation.matching import (
     model_classes,
     scored_outputs,
 )
-from shiftplug._adaptation.evaluation.metrics.choice import SCORINGS, require_packages, require_targets
-from shiftplug._adaptation.evaluation.metrics.scoring import Scoring
-from shiftplug._adaptation.evaluation.orders.drift import transitions
-from shiftplug._adaptation.evaluation.orders.protocols import arrange, check_concentration, check_protocol
-from shiftplug._adaptation.evaluation.segments import Segment, StreamDomain
+from shiftplug._adaptation.evaluation.metrics import SCORINGS, Scoring, require_packages, require_targets
+from shiftplug._adaptation.evaluation.protocols import (
+    Segment,
+    StreamDomain,
+    arrange,
+    check_concentration,
+    check_protocol,
+    transitions,
+)
 from shiftplug._adaptation.method import Method, class_scores, task_of
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError, describe_error, whole_number

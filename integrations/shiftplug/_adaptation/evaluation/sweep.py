@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
-from shiftplug._adaptation.evaluation.counting.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.online import play, read_through, surroundings
+from shiftplug._adaptation.evaluation.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.predictions import check_predictions, has_predictions, saved_provenance
 from shiftplug._adaptation.evaluation.previews import FrameAlbum, preview_prompt
+from shiftplug._adaptation.evaluation.protocols import Segment
 from shiftplug._adaptation.evaluation.record import hashes_of, state_hash
-from shiftplug._adaptation.evaluation.segments import Segment
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
 from shiftplug._adaptation.method import Method, adapt
 from shiftplug._core.errors import ShiftplugError
@@ -27,7 +27,7 @@ from shiftplug._data.annotations import MappingLike
 from shiftplug._data.image_set import ImageSet
 from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug._reports.labels import method_labels
-from shiftplug._reports.plots.prompt_plot import PromptPreview
+from shiftplug._reports.plots.image_plots import PromptPreview
 from shiftplug._reports.results import Report
 from shiftplug._reports.run_cache import RunCache
 

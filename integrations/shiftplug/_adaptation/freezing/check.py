@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.contract_stream import scenes
-from shiftplug._adaptation.freezing.programs import INPUT
+from shiftplug._adaptation.freezing.export import INPUT
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import new_generator
-from shiftplug._models.deployed.answers import BOX_OUTPUTS
+from shiftplug._models.deployed.network import BOX_OUTPUTS
 from shiftplug._models.deployed.opaque import opaque_format
 
 IMAGES = 6

@@ -14,17 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.freezing import check
-from shiftplug._adaptation.freezing.detectors import OneFrameDetector, check_exportable_detector
-from shiftplug._adaptation.freezing.onnx_export import as_onnx
-from shiftplug._adaptation.freezing.programs import as_pt2, quietly
-from shiftplug._adaptation.freezing.stand_ins import check_exportable
+from shiftplug._adaptation.freezing.export import (
+    OneFrameDetector,
+    as_onnx,
+    as_pt2,
+    check_exportable,
+    check_exportable_detector,
+    quietly,
+)
 from shiftplug._adaptation.state import shareable
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug._core.files import write_atomically
 from shiftplug._core.records import json_safe
 from shiftplug._data.sample import sample_images
 from shiftplug._models.classifier import Classifier
-from shiftplug._models.deployed.answers import BOX_OUTPUTS
+from shiftplug._models.deployed.network import BOX_OUTPUTS
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
 from shiftplug._models.tasks.task import Task

@@ -14,7 +14,7 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import file_digest
 from shiftplug._core.records import json_safe
 from shiftplug._core.tensor_files import read_tensors, write_tensors
-from shiftplug._data.frames.batches import Batch
+from shiftplug._data.frames.frame import Batch
 from shiftplug._reports.drift.log import DriftLog
 
 FORMAT = "shiftplug.prediction-checkpoint"

@@ -1,8 +1,10 @@
 """Predictions as files: the rows, the report and the state, kept so that a run that is stopped loses nothing."""
 
+import signal
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -19,12 +21,11 @@ from shiftplug._adaptation.prediction.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from shiftplug._adaptation.prediction.coco import CocoResults
-from shiftplug._adaptation.prediction.interrupts import deferred_interrupts
 from shiftplug._adaptation.prediction.masks import MaskFolder, default_folder, require_masks
 from shiftplug._adaptation.prediction.output import (
     COCO_ENDING,
     STANDARD_OUTPUT,
+    CocoResults,
     RelativeNames,
     RowWriter,
     check_ending,
@@ -40,6 +41,30 @@ from shiftplug._models.tasks.choice import SEGMENTATION
 from shiftplug._models.tasks.task import Task
 from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import shifts_in_words, write_page
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[list[int]]:
+    """Gives a list that gains the number of the first SIGINT or SIGTERM. A second acts at once."""
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        restore()
+
+    for number in before:
+        signal.signal(number, catch)
+    try:
+        yield caught
+    finally:
+        restore()
+
 
 SAVE_SECONDS = 60.0
 

@@ -1,8 +1,9 @@
 """Answers one batch after another, with the method and with the untouched model."""
 
+import copy
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,24 +11,78 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shiftplug._adaptation.baselines.source import Source
 from shiftplug._adaptation.evaluation.stream import device_of, inspect, try_method
 from shiftplug._adaptation.method import Method, class_scores, is_method, task_of
 from shiftplug._adaptation.prediction import dense
 from shiftplug._adaptation.prediction.masks import MaskFolder
-from shiftplug._adaptation.prediction.source_model import source_of
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.paths import short_path
 from shiftplug._core.runtime import explain_out_of_memory
-from shiftplug._data.frames.batches import BATCH_SIZE, Batch, batches_of
-from shiftplug._data.frames.frame import Frame, Place, UnreadableFrame
+from shiftplug._data.frames.frame import BATCH_SIZE, Batch, Frame, Place, UnreadableFrame, batches_of
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.classifier import Classifier
+from shiftplug._models.classifier import Classifier, describe_model
+from shiftplug._models.norm_layers import batch_norms, choose_statistics
 from shiftplug._models.outputs import OutputForm, says_multi_label
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION, detached
 from shiftplug._models.tasks.task import Task
 from shiftplug._reports.drift.evidence import Answers, DenseAnswers, second_view
 from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import Subject
+
+# The untouched model that a method is compared with.
+
+
+def source_of(method: Method, model: nn.Module | None) -> Method | None:
+    """The method `source` on the model that `method` began with; or None if `method` is just that."""
+    if type(method) in (Source, Method):
+        return None
+    began_with = getattr(method, "provenance", {}).get("model", {}).get("sha256")
+    if model is not None:
+        if began_with not in (None, describe_model(model)["sha256"]):
+            raise ShiftplugError(
+                "the method began with other weights than model has; give the model that it was made of"
+            )
+        return Source(model).to(device_of(method))
+    if isinstance(method, Method) and (restored := _as_it_began(method)) is not None:
+        source = Source(restored)
+        if source.provenance["model"]["sha256"] == began_with:
+            return source
+    raise ShiftplugError("source_label needs the untouched model, and this method no longer has it; give it as model=")
+
+
+def _as_it_began(method: Method) -> nn.Module | None:
+    """The method's copy of the model, with its first weights and its stored statistics."""
+    model = copy.deepcopy(method.model)
+    for layer in batch_norms(model):
+        for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is choose_statistics]:
+            del layer._forward_pre_hooks[key]
+    first = method._initial or method.state_dict()
+    try:
+        model.load_state_dict({key.removeprefix("model."): first[key] for key in first if key.startswith("model.")})
+    except RuntimeError:  # it has gained or lost layers
+        return None
+    return model
+
+
+_BOX_COLUMNS = ("label", "class", "confidence", "x1", "y1", "x2", "y2")
+COLUMNS = {
+    CLASSIFICATION.name: ("file", "frame", "label", "class", "confidence", "source_label", "domain", "time"),
+    SEGMENTATION.name: ("file", "frame", "mask_file", "confidence", "changed", "domain", "time"),
+    DETECTION.name: ("file", "frame", *_BOX_COLUMNS, "changed", "domain", "time"),
+}
+
+
+def flat_rows(row: Mapping[str, Any], task: str) -> list[dict[str, Any]]:
+    """A detector's frame has one for each box, or else one with no box, so that no frame is missing."""
+    boxes: list[dict[str, Any]] = []
+    if task == DETECTION.name:
+        found = zip(row["labels"].tolist(), row["classes"], row["scores"].tolist(), row["boxes"].tolist(), strict=True)
+        for label, name, score, corners in found:
+            cells = label, name, round(score, 4), *(round(corner, 2) for corner in corners)
+            boxes.append(dict(zip(_BOX_COLUMNS, cells, strict=True)))
+    return [{key: box.get(key, row.get(key)) for key in COLUMNS[task]} for box in boxes or [{}]]
+
 
 _WARNED_FRAMES = 20  # a broken camera would otherwise fill a log
 _SAME_SCENE = 0.25  # the change from frame to frame, as a share of the deviation; unrelated images have about 1.4

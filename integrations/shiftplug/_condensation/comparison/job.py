@@ -14,14 +14,13 @@ from shiftplug._condensation.comparison import providers
 from shiftplug._condensation.comparison.kept_sets import KeptSets
 from shiftplug._condensation.comparison.makers import SetMaker
 from shiftplug._condensation.comparison.out_folder import results_path
+from shiftplug._condensation.provide import check_class_sizes
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
-from shiftplug._condensation.scoring.leaks import unseen
-from shiftplug._condensation.scoring.pretrained.features import FeatureCache
-from shiftplug._condensation.scoring.pretrained.images import BackboneImages
+from shiftplug._condensation.scoring.pretrained.features import BackboneImages, FeatureCache
 from shiftplug._condensation.scoring.pretrained.recipe import Recipe
 from shiftplug._condensation.scoring.pretrained.runs import BackboneRun, Scorer, backbones_on
+from shiftplug._condensation.scoring.test_set import unseen
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.small_classes import check_class_sizes
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._core.limits import check_ipc, check_memory, check_training_shape

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from shiftplug._condensation.checkpoints import claimed_checkpoint
-from shiftplug._condensation.command.job import save_with_contact_sheet
+from shiftplug._condensation.command import save_with_contact_sheet
 from shiftplug._condensation.sets.condensed import CondensedSet, write_set
 from shiftplug._condensation.sets.paths import checkpoint_path
 from shiftplug._core.errors import ShiftplugError

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shiftplug._condensation.scoring.pretrained.images import BackboneImages
+from shiftplug._condensation.scoring.pretrained.features import BackboneImages
 from shiftplug._core.records import fingerprint
 from shiftplug._data.image_set import as_float
 from shiftplug._models.backbones.backbone import Backbone

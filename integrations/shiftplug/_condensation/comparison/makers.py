@@ -15,8 +15,7 @@ from shiftplug._condensation.comparison.random_sets import random_set
 from shiftplug._condensation.moments import channel_moments
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.run_backbones import RunBackbones
-from shiftplug._condensation.scoring.pretrained.features import FeatureCache, counting
-from shiftplug._condensation.scoring.pretrained.images import BackboneImages
+from shiftplug._condensation.scoring.pretrained.features import BackboneImages, FeatureCache, counting
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.fingerprints import code_fingerprint
 from shiftplug._core.plugins.backbone_options import takes_backbone

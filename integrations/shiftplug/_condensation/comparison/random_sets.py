@@ -5,8 +5,8 @@ from time import perf_counter
 import torch
 
 from shiftplug._condensation.comparison.providers import RANDOM
-from shiftplug._condensation.scoring.pretrained.images import BackboneImages
-from shiftplug._condensation.selection import describe_selection
+from shiftplug._condensation.provide import describe_selection
+from shiftplug._condensation.scoring.pretrained.features import BackboneImages
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.provenance import MADE_FROM
 from shiftplug._core.random_state import new_generator

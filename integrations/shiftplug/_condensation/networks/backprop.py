@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._condensation.networks.architectures import ExternalNetwork
-from shiftplug._condensation.networks.paper import ConvNet
+from shiftplug._condensation.networks.architectures import ConvNet, ExternalNetwork
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.processes import current_processes
 from shiftplug._core.runtime import total_memory, without_autocast

@@ -1,13 +1,29 @@
-"""Training on tensors that are already on the device."""
+"""Training a network: one epoch, and the condensation paper's schedule."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shiftplug._condensation.class_images import ClassImages
+from shiftplug._condensation.kernels import with_cpu_kernels
+from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.networks.architectures import convnet
+from shiftplug._condensation.networks.augment import augment_batch
 from shiftplug._condensation.networks.backprop import Backprop, trainable
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import cache_folder, check_writable
+from shiftplug._core.fingerprints import code_fingerprint, key_digest
+from shiftplug._core.random_state import seeded
+from shiftplug._core.runtime import Progress
+from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._models.norm_layers import batch_norms
+
+# Training on tensors that are already on the device.
 
 
 def batch_sizes(network: nn.Module, count: int, batch_size: int) -> list[int]:
@@ -72,3 +88,100 @@ def train_epoch(
     for rows in shuffled_batches(network, len(images), batch_size):
         batch = images[rows] if augment is None else augment(images[rows])
         train_step(network, optimizer, batch, labels[rows], backprop)
+
+
+# How the condensation paper trains a network that it will test: on a small set, or on all the data.
+
+
+SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
+BATCH_SIZE = 256
+MIN_STEPS = 300  # on all the data: as many as the paper gives a small set
+_MIN_EPOCHS = 2  # where the paper has hundreds: each takes a minute or two on a CPU, for 50,000 images
+
+FORMAT = "shiftplug.cached-network"
+VERSION = 1
+
+
+class Resumable(Protocol):
+    """The part of a `Run` that lets training resume."""
+
+    def keep(self, step: int, /, **parts: Any) -> None: ...
+    def restore(self, /, **parts: Any) -> int: ...
+
+
+def step_rate_factor(epoch: int, epochs: int) -> float:
+    """A tenth of the rate from half-way."""
+    return 1 if epoch < (epochs + 1) // 2 else 0.1
+
+
+def check_trained(network: nn.Module, what: str) -> None:
+    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+        raise ShiftplugError(f"training {what} diverged, so it has no score")
+
+
+def steps_on_all(data: ClassImages, epochs: int) -> int:
+    return epochs * math.ceil(sum(data.counts) / BATCH_SIZE)
+
+
+def usual_epochs(data: ClassImages) -> int:
+    return max(_MIN_EPOCHS, math.ceil(MIN_STEPS / steps_on_all(data, 1)))
+
+
+def train_on_all(
+    network: nn.Module,
+    data: ClassImages,
+    epochs: int,
+    seeds: tuple[int, ...],
+    progress: Progress,
+    augment: str = "none",
+    resumable: Resumable | None = None,
+    amp: bool = False,
+) -> Tensor:
+    """Train on every image, and return how often each turned from right to wrong, in the order of `data.mixed`."""
+    count, total, device = sum(data.counts), steps_on_all(data, epochs), next(network.parameters()).device
+    optimizer = torch.optim.SGD(network.train().parameters(), **SGD)
+    right, forgotten = torch.zeros(count, dtype=torch.bool), torch.zeros(count, dtype=torch.int32)
+    state = {"network": network, "sgd": optimizer, "right": right, "forgotten": forgotten}
+    done, each = resumable.restore(**state) if resumable else 0, total // epochs
+    for epoch in range(done // each, epochs):
+        optimizer.param_groups[0]["lr"] = SGD["lr"] * step_rate_factor(epoch, epochs)
+        with seeded(*seeds, epoch):
+            batches = shuffled_batches(network, count, BATCH_SIZE)
+        for step, rows in enumerate(batches, start=epoch * each):
+            if step < done:
+                continue
+            images, labels = data.mixed(rows)
+            with seeded(*seeds, epoch, step, device=device):
+                batch = augment_batch(augment, normalize(images, data.mean, data.std), labels, len(data))
+                logits = train_step(network, optimizer, *batch, Backprop(amp=amp))
+            now = (logits.argmax(1) == labels).cpu()
+            forgotten[rows] += right[rows] & ~now
+            right[rows] = now
+            if resumable:
+                resumable.keep(step + 1, **state)
+            progress(step + 1, total)
+    check_trained(network, "on all the data")
+    return forgotten
+
+
+def cached_convnet(
+    data: ClassImages,
+    epochs: int,
+    seed: int,
+    device: torch.device,
+    progress: Progress,
+    resumable: Resumable | None = None,
+) -> tuple[nn.Sequential, Tensor]:
+    """A ConvNet after `train_on_all`, and what that returned. It is trained once for the same data, epochs and seed."""
+    key = key_digest([code_fingerprint(), torch.__version__, data.identity, epochs, seed, device.type])
+    path = cache_folder() / "networks" / f"{key[:32]}.safetensors"
+    with seeded(seed, 1, 0):
+        network = with_cpu_kernels(convnet(data.shape, len(data))).to(device)
+    with suppress(ShiftplugError), read_tensors(path, FORMAT, VERSION, []) as (tensors, _):  # not there, or damaged
+        forgotten = tensors.pop("forgotten")
+        network.load_state_dict(tensors)
+        return network.eval(), forgotten
+    check_writable(path)
+    forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
+    write_tensors(path, FORMAT, VERSION, network.state_dict() | {"forgotten": forgotten}, {}, private=True)
+    return network.eval(), forgotten

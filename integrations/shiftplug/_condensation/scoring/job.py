@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from shiftplug._condensation.scoring.cautions import warn_if_near_chance
-from shiftplug._condensation.scoring.leaks import Trained, are_too_many, as_split_for
 from shiftplug._condensation.scoring.pretrained.runs import BackboneRun
-from shiftplug._condensation.scoring.runs import ScoringRun
-from shiftplug._condensation.scoring.trainers import SetTrainer
+from shiftplug._condensation.scoring.runs import ScoringRun, SetTrainer
+from shiftplug._condensation.scoring.test_set import Trained, are_too_many, as_split_for
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.files import ChannelValues, read_sets
 from shiftplug._core.runtime import ProgressBar

@@ -1,36 +1,183 @@
 """The runs of a score that trains fresh networks: each set on each architecture."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from shiftplug._condensation.class_images import ClassImages, training_shape
+from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.architectures import Arch, check_arch, network_factory
-from shiftplug._condensation.networks.augment import check_augment
+from shiftplug._condensation.networks.augment import check_augment, may_flip
+from shiftplug._condensation.networks.backprop import Backprop
+from shiftplug._condensation.networks.training import (
+    cached_convnet,
+    check_trained,
+    steps_on_all,
+    train_on_all,
+    train_step,
+    usual_epochs,
+)
 from shiftplug._condensation.scoring.cautions import warn_if_made_for_backbone
-from shiftplug._condensation.scoring.leaks import as_split_for, unseen
-from shiftplug._condensation.scoring.random_images import RandomImages
-from shiftplug._condensation.scoring.test_set import TestSet
-from shiftplug._condensation.scoring.trainers import FullDataTrainer, SetTrainer, TrainingConfig
-from shiftplug._condensation.scoring.training_sets import training_set
+from shiftplug._condensation.scoring.test_set import TestSet, as_split_for, check_same_shape, read_like_set, unseen
+from shiftplug._condensation.scoring.training_sets import full_data_record, set_record, training_set
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.stored_images import training_shape
-from shiftplug._condensation.training.recipe import check_protocol
-from shiftplug._core.errors import whole_number
+from shiftplug._condensation.sets.packing import pack
+from shiftplug._condensation.training import Recipe, Training, check_protocol, recipe_of, with_flip
+from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.fingerprints import content_fingerprint
 from shiftplug._core.limits import check_training_shape
 from shiftplug._core.provenance import SetRecord
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
-from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, gradients_enabled, without_autocast
+from shiftplug._core.runtime import (
+    Progress,
+    choose_device,
+    explain_out_of_memory,
+    gradients_enabled,
+    no_progress,
+    without_autocast,
+)
+from shiftplug._data.class_matching import as_outputs
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.results import Score
 from shiftplug._reports.score_groups import accuracy_statistics
+
+# Random real images, treated as a condensed set's are. What the set scores above them is its images' own gain.
+
+
+class RandomImages:
+    """The images of `real`, for sets of `shape` (C, H, W). `resized` is as for a `TestSet`."""
+
+    def __init__(self, real: ImageSet, shape: tuple[int, ...], resized: bool) -> None:
+        self.real, self.data = real, ClassImages(read_like_set(real, shape, resized))
+        check_same_shape(shape, self.data.shape, "those to draw at random")
+        self.record = real.origin | {"images": len(real), "sha256": self.data.sha256}
+
+    def classes_of(self, small: CondensedSet) -> list[int]:
+        """For each class that `small` has, its number in the real data."""
+        present = small.labels.unique().tolist()
+        outputs = as_outputs(self.real.labels.unique(), self.real.classes, small.classes, present).tolist()
+        if missing := [small.classes[label] for place, label in enumerate(present) if place not in outputs]:
+            raise ShiftplugError(f"the images to draw at random have none of the set's class {missing[0]!r}")
+        return [outputs.index(place) for place in range(len(present))]
+
+    def draw(self, small: CondensedSet, soft: bool, seed: int, index: int, device: torch.device) -> CondensedSet:
+        """As many images of each class as `small` has, with its packing, whitening and settings.
+
+        `soft` labels are the predictions of a ConvNet that is trained on all the data, as in DD-Ranking.
+        """
+        classes, present = self.classes_of(small), small.labels.unique()
+        images = torch.empty_like(small.images)
+        with seeded(seed, 2, index):
+            for label, own in zip(present, classes, strict=True):
+                count = int((small.labels == label).sum())
+                drawn = self.data.sample(own, count)
+                images[small.labels == label] = drawn[torch.arange(count) % len(drawn)]
+        soft_labels = None
+        if soft:
+            teacher, _ = cached_convnet(self.data.to(device), usual_epochs(self.data), seed, device, no_progress)
+            logits = Backprop().logits(teacher, normalize(images, self.data.mean, self.data.std).to(device)).cpu()
+            soft_labels = torch.zeros(len(small), len(small.classes))
+            soft_labels[:, present] = logits[:, classes].softmax(1)
+        return CondensedSet(
+            pack(images, sharp=small.whitening is not None) if small.packed else images,
+            small.slot_labels,
+            small.classes,
+            mean=small.mean,
+            std=small.std,
+            provenance=small.provenance,
+            packed=small.packed,
+            whitening=small.whitening,
+            soft_labels=soft_labels,
+        )
+
+
+# What a scored network is trained on: a condensed set, or all the real data.
+
+
+Trained = tuple[nn.Module, Callable[[Tensor], Tensor]]  # a network, and what its test images need
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """How to train each network of one score."""
+
+    arch: Arch
+    fresh: Callable[[], nn.Module]
+    recipe: Recipe
+    amp: bool
+    seed: int
+    device: torch.device
+
+
+class SetTrainer:
+    def __init__(self, small: CondensedSet) -> None:
+        self.small, self.classes, self.present = small, small.classes, small.labels.unique().tolist()
+        self.moments, self.shape = (small.mean, small.std), tuple(small.images.shape[1:])
+        self.record = set_record(small)
+
+    def recipe(self, protocol: str, augment: str | None, epochs: int | None, test_source: str) -> Recipe:
+        return recipe_of(self.small, protocol, augment, epochs, test_source)
+
+    def steps(self, recipe: Recipe) -> int:
+        return recipe.epochs
+
+    def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> Trained:
+        training, seen = Training._with_recipe(self._renumbered(), config.recipe), 0
+        with seeded(config.seed, 1, index, device=config.device):
+            network = config.fresh().to(config.device).train()
+            optimizer, schedule = training.optimizer(network)
+            for inputs, targets in training.batches(network):
+                train_step(network, optimizer, inputs, targets, Backprop(amp=config.amp))
+                schedule.step()
+                if (seen := seen + len(inputs)) % len(self.small) == 0:
+                    progress(seen // len(self.small))
+        check_trained(network, f"{json_safe(config.arch)} on the set")
+        return network, training.preprocess
+
+    def _renumbered(self) -> CondensedSet:
+        """The set with only the classes that it has images of, since the network has no other outputs."""
+        small = copy.copy(self.small)
+        present, small.labels = small.labels.unique(return_inverse=True)
+        small.classes = [self.classes[label] for label in self.present]
+        if small.soft_labels is not None:
+            small.soft_labels = F.normalize(small.soft_labels[:, present], p=1)
+        return small
+
+
+class FullDataTrainer:
+    def __init__(self, real: ImageSet) -> None:
+        self.data = data = ClassImages(real)
+        self.classes, self.present = real.classes, real.labels.unique().tolist()
+        self.moments, self.shape = (data.mean, data.std), tuple(data.shape)
+        self.record = full_data_record(real, data.sha256)
+
+    def recipe(self, protocol: str, augment: str | None, epochs: int | None, test_source: str) -> Recipe:
+        augment = with_flip(augment or "none", may_flip(self.classes))
+        return Recipe(augment=augment, epochs=epochs or usual_epochs(self.data))
+
+    def steps(self, recipe: Recipe) -> int:
+        return steps_on_all(self.data, recipe.epochs)
+
+    def train(self, config: TrainingConfig, index: int, progress: Callable[[int], None]) -> Trained:
+        data, seeds, recipe = self.data.to(config.device), (config.seed, 1, index), config.recipe
+        network: nn.Module
+        if (config.arch, recipe.augment, config.amp, index) == ("convnet", "none", False, 0):  # as the coresets use
+            network, _ = cached_convnet(data, recipe.epochs, config.seed, config.device, lambda done, _: progress(done))
+        else:
+            with seeded(*seeds):
+                network = config.fresh().to(config.device)
+            train_on_all(network, data, recipe.epochs, seeds, lambda n, _: progress(n), recipe.augment, amp=config.amp)
+        return network, partial(normalize, mean=data.mean, std=data.std)
+
 
 _LESS_MEMORY = "choose a smaller arch or another device, or use images of a smaller size"
 

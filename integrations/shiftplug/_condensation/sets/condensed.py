@@ -19,9 +19,8 @@ from shiftplug._condensation.sets.contents import (
 )
 from shiftplug._condensation.sets.dc_file import write_dc_file
 from shiftplug._condensation.sets.files import FORMAT, read_sets
-from shiftplug._condensation.sets.folder_export import write_folder_export
+from shiftplug._condensation.sets.folder_export import copy_originals, write_folder_export
 from shiftplug._condensation.sets.npz_export import write_npz_export
-from shiftplug._condensation.sets.originals_export import copy_originals
 from shiftplug._condensation.sets.packing import unpack
 from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.errors import ShiftplugError, whole_number

@@ -1,8 +1,4 @@
-"""The results files of the condensation paper's authors, and of DC-BENCH: `res_DC_CIFAR10_ConvNet_1ipc.pt`.
-
-One holds `{"data": [[images, labels], ...], "accs_all_exps": {...}}`, with a set for each repeat. The images are
-normalised, and only the file's name says by what. Ours add the key "shiftplug", which does.
-"""
+"""The files of other tools: the results of the condensation paper's authors, and pairs of tensors."""
 
 import io
 import json
@@ -22,13 +18,20 @@ from shiftplug._condensation.sets.contents import (
     has_own_training,
     training_arguments,
 )
+from shiftplug._condensation.sets.paths import labels_path
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version
 from shiftplug._core.files import write_atomically
 from shiftplug._core.limits import check_memory
 from shiftplug._core.provenance import SetRecord, TrainingHints
 from shiftplug._core.records import json_safe
 from shiftplug._data.readers.named import NAMED_SETS
-from shiftplug._models.checkpoints.unpickling import load_torch_file
+from shiftplug._models.checkpoints.files import load_torch_file
+
+# The results files of the condensation paper's authors, and of DC-BENCH: `res_DC_CIFAR10_ConvNet_1ipc.pt`.
+#
+# One holds `{"data": [[images, labels], ...], "accs_all_exps": {...}}`, with a set for each repeat. The images are
+# normalised, and only the file's name says by what. Ours add the key "shiftplug", which does.
+
 
 FORMAT = "shiftplug.dc-export"
 VERSION = 2  # is for a set with a training of its own; others are written as version 1
@@ -98,3 +101,39 @@ def _from_name(path: Path) -> dict[str, Any]:
         record["data"], moments = {"source": name}, {"mean": mean, "std": std}
     record["options"] = {"file": str(path), **training}
     return {"provenance": record, **moments}
+
+
+# A set saved as two tensors, `images_best.pt` and `labels_best.pt`, as the trajectory-matching (MTT) code does.
+
+
+def read_tensor_pair(images: Tensor, path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:
+    """As `read_dc_file`, for the `images` that `path` holds."""
+    if not (images.is_floating_point() and images.ndim == 4):
+        raise WrongKindOfFile(f"it holds one {images.dtype} tensor of shape {tuple(images.shape)}, not float NCHW")
+    unwhitened = path.with_name(path.name.replace("images", "images_zca", 1))
+    if "images_zca" in path.name or (unwhitened != path and unwhitened.is_file()):
+        raise ShiftplugError(
+            "it was learned under ZCA whitening, as its images_zca file shows. Test images would need the same "
+            "whitening, which is not saved with it; give a set that was made without --zca"
+        )
+    if (beside := labels_path(path)) is None:
+        raise ShiftplugError("it holds images alone; call it images_NAME.pt, and save its labels as labels_NAME.pt")
+    if not beside.is_file():
+        raise ShiftplugError(f"it holds images alone; put their labels beside it, as {beside.name}")
+    try:
+        labels = load_tensors(beside)
+    except ShiftplugError as error:
+        raise ShiftplugError(f"its labels are in {beside.name}, and {error}") from error
+    if not isinstance(labels, Tensor):
+        raise ShiftplugError(f"{beside.name} must hold one tensor, with a class number for each image")
+    check_memory([images.numel() + labels.numel()], "its set", "use a smaller file")  # a view may outgrow its file
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if not (((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()):
+            raise ShiftplugError(
+                f"{beside.name} holds soft labels, and a set has one class for each image; to go on without them, "
+                "save labels.argmax(1) in their place"
+            )
+        labels = labels.byte().argmax(1)
+    # The file counts as an option, so that the sets of two steps of a run do not share a row as if they were seeds.
+    record = SetRecord(provider="tensor file", options={"file": str(path)})
+    return [(images.detach(), labels.detach())], {"provenance": record}

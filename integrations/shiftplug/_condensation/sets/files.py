@@ -8,13 +8,12 @@ import torch
 
 from shiftplug._condensation.moments import denormalize
 from shiftplug._condensation.sets.contents import FIELDS, SetContents, training_arguments
-from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, usual_name
+from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, read_tensor_pair, usual_name
 from shiftplug._condensation.sets.paths import base_name
-from shiftplug._condensation.sets.tensor_pair import read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
 from shiftplug._core.files import PathLike, file_digest
 from shiftplug._core.tensor_files import read_tensors
-from shiftplug._data.readers.npz_archive import is_npz, is_npz_export, open_npz, read_npz_export
+from shiftplug._data.readers.npz import is_npz, is_npz_export, open_npz, read_npz_export
 
 T = TypeVar("T")
 ChannelValues = Sequence[float] | None

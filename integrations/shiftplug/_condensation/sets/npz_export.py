@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shiftplug._condensation.sets.contents import SetContents, fields_of, has_own_training
+from shiftplug._core.errors import printable
 from shiftplug._core.files import write_atomically
-from shiftplug._core.text import printable
-from shiftplug._data.readers.npz_archive import EXPORT_FORMAT, EXPORT_VERSION
+from shiftplug._data.readers.npz import EXPORT_FORMAT, EXPORT_VERSION
 
 
 def write_npz_export(small: SetContents, path: Path) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import pkgutil
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -192,3 +193,10 @@ def _plain(value: Any) -> Any:
 def _normalised(distribution: str) -> str:
     """As pip compares names."""
     return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def methods() -> Iterator[tuple[Entry, bool]]:
+    """Each registered method, and whether it is the only one of its name."""
+    entries = [entry for entry in registry().entries if entry.kind == "method"]
+    owners = Counter(entry.name for entry in entries)
+    return ((entry, owners[entry.name] == 1) for entry in entries)

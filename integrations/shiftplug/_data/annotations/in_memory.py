@@ -9,8 +9,7 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations.boxes import checked_boxes, from_coco
-from shiftplug._data.annotations.mask_pictures import mask_values
-from shiftplug._data.annotations.masks import MaskOptions, Masks, Values, as_values
+from shiftplug._data.annotations.masks import MaskOptions, Masks, Values, as_values, mask_values
 
 
 class MasksInMemory(Masks):

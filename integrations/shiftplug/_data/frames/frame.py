@@ -1,17 +1,19 @@
-"""One frame of a stream, which is known by its place before it is decoded."""
+"""The frames of a stream, each known by its place before it is read, and their batches."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.limits import check_memory
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Values
-from shiftplug._data.readers.image_files import as_bytes, upright_size
+from shiftplug._data.readers.image_files import Range, Values, as_bytes, upright_size
 
 Sides = tuple[int, int]  # height and width
 
@@ -56,3 +58,66 @@ def unreadable(file: str | None, number: int, why: str, count: int = 1) -> Frame
         raise error
 
     return Frame(Place(file, number), read)
+
+
+# Reads frames, and gathers them in batches.
+
+
+BATCH_SIZE = 16  # half a second of video
+
+
+@dataclass(frozen=True)
+class Batch:
+    places: list[Place]
+    images: Tensor
+    sizes: list[Sides]  # each frame's own
+    taken: int  # frames of the stream so far, with those that could not be read
+    seconds: float  # spent in waiting for its frames, and in decoding them
+
+
+def batches_of(
+    frames: Iterable[Frame],
+    size: int | None,
+    skip: Callable[[UnreadableFrame], None],
+    taken: int = 0,
+    usual: Callable[[Place, Tensor], int] = lambda *_: BATCH_SIZE,
+) -> Iterator[Batch]:
+    """Without a `size`, frames that came in a batch stay in it. A change of shape ends a batch early.
+
+    Other batches then have the `usual` size for their first image.
+    """
+    held: list[Place] = []
+    read: list[Pixels] = []
+    most = 0
+    started = time.perf_counter()
+
+    def finished() -> Iterator[Batch]:
+        nonlocal started
+        if held:
+            images, sizes = torch.stack([each.image for each in read]), [each.size for each in read]
+            batch = Batch(held.copy(), images, sizes, taken, time.perf_counter() - started)
+            held.clear()
+            read.clear()
+            yield batch
+            started = time.perf_counter()
+
+    for frame in frames:
+        try:
+            pixels = frame.read()
+        except UnreadableFrame as error:
+            skip(error)
+            taken += error.count
+        else:
+            if read and pixels.image.shape != read[0].image.shape:
+                yield from finished()
+            if not read:
+                asked = time.perf_counter()
+                most = size or usual(frame.place, pixels.image)
+                started += time.perf_counter() - asked  # that was not reading
+                check_memory((most, *pixels.image.shape), "a batch", "lower the batch size, or give a size")
+            held.append(frame.place)
+            read.append(pixels)
+            taken += 1
+        if frame.ends_batch if size is None and frame.ends_batch is not None else len(held) >= most:
+            yield from finished()
+    yield from finished()

@@ -20,8 +20,7 @@ from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, Unr
 from shiftplug._data.frames.paths import Playlist, frames_in_image, ranges_of
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Ranges, as_eight_bits
-from shiftplug._data.readers.image_files import has_pages, pages
+from shiftplug._data.readers.image_files import Range, Ranges, as_eight_bits, has_pages, pages
 from shiftplug._data.spellings import FILE_COLUMNS, IMAGE_ENDINGS, best_columns, ending
 
 _IMAGE_KEYS = ({"pixelvalues"}, FILE_COLUMNS[1], {"frame", "frames"}, FILE_COLUMNS[0])

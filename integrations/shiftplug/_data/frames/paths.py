@@ -17,8 +17,16 @@ from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, Unr
 from shiftplug._data.frames.video import Video
 from shiftplug._data.layouts.listing import HARMLESS, NOT_IMAGES, Folder
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Ranges, Values, deep_values
-from shiftplug._data.readers.image_files import has_pages, open_image, pages, why_unreadable
+from shiftplug._data.readers.image_files import (
+    Range,
+    Ranges,
+    Values,
+    deep_values,
+    has_pages,
+    open_image,
+    pages,
+    why_unreadable,
+)
 from shiftplug._data.spellings import IMAGE_ENDINGS, VIDEO_ENDINGS, ending
 
 

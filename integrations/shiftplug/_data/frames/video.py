@@ -16,7 +16,7 @@ from PIL import Image
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, pixels_of, unreadable
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Ranges, Values, as_eight_bits
+from shiftplug._data.readers.image_files import Range, Ranges, Values, as_eight_bits
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream

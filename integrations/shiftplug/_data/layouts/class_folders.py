@@ -9,7 +9,7 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.image_set import Findings
 from shiftplug._data.labels import Labels, class_name, from_names, number_classes
 from shiftplug._data.layouts.listing import HARMLESS, LINKED, Folder
-from shiftplug._data.readers.deep_pixels import Range
+from shiftplug._data.readers.image_files import Range
 from shiftplug._data.readers.pictures import ClassFolderSet, FileSet
 from shiftplug._data.spellings import is_wrapper, lies_beside_images
 

@@ -15,8 +15,7 @@ from shiftplug._data.layouts.listing import NOT_CHOSEN, NOT_IMAGES, Folder
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers.pictures import FileSet
 from shiftplug._data.spellings import looks_like_a_file, split_in, split_name
-from shiftplug._data.tables.cells import NO_LABEL, clean_labels, to_labels
-from shiftplug._data.tables.image_index import SEVERAL, ImageIndex
+from shiftplug._data.tables.cells import NO_LABEL, SEVERAL, ImageIndex, clean_labels, to_labels
 from shiftplug._data.tables.rows import reading
 
 _UNLISTED = "images that no table lists"

@@ -26,7 +26,7 @@ from shiftplug._data.layouts.table_search import SPREADSHEETS, given_table
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face, npz
 from shiftplug._data.readers.named import NAMED_SETS, load_named
-from shiftplug._data.readers.npz_archive import is_npz
+from shiftplug._data.readers.npz import is_npz
 from shiftplug._data.spellings import SPLITS, VIDEO_ENDINGS, ending, split_in, splits_among
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 

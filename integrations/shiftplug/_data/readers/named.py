@@ -10,7 +10,7 @@ from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.files import PathLike, cache_folder, write_atomically
 from shiftplug._core.locks import in_turn
 from shiftplug._data.arrays import ArraySet, from_arrays
-from shiftplug._data.readers.transfer import download
+from shiftplug._data.readers.download import download
 
 # With torchvision's name for each, and the mean and std by which the condensation paper normalises it.
 NAMED_SETS = {

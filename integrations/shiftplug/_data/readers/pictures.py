@@ -16,8 +16,17 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.labels import Labels
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.deep_pixels import Range, Ranges, Values, deep_values
-from shiftplug._data.readers.image_files import as_bytes, has_pages, is_grey, open_image, upright_size
+from shiftplug._data.readers.image_files import (
+    Range,
+    Ranges,
+    Values,
+    as_bytes,
+    deep_values,
+    has_pages,
+    is_grey,
+    open_image,
+    upright_size,
+)
 
 
 class PictureSet(ImageSet):

@@ -15,8 +15,7 @@ from shiftplug._core.provenance import ModelSource
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import gradients_enabled
 from shiftplug._data.preprocessing import Numbers, Preprocessing, Size
-from shiftplug._models.backbones.backbone import Backbone
-from shiftplug._models.backbones.readout import is_timm_model
+from shiftplug._models.backbones.backbone import Backbone, is_timm_model
 from shiftplug._models.batches import input_channels
 from shiftplug._models.checkpoints.fitting import Checkpoint
 from shiftplug._models.classifier import Classifier

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,15 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._core.files import PathLike
-from shiftplug._models.checkpoints.files import read_file
-from shiftplug._models.checkpoints.keys import is_for_training, last_part, prefixes, without_wrappers
-from shiftplug._models.checkpoints.unpickling import Unread
-from shiftplug._models.checkpoints.weight_sets import choose_set, find_sets
+from shiftplug._models.checkpoints.files import Unread, read_file
+from shiftplug._models.checkpoints.weight_sets import (
+    choose_set,
+    find_sets,
+    is_for_training,
+    last_part,
+    prefixes,
+    without_wrappers,
+)
 
 ADAPTER = (
     "a PEFT adapter, such as LoRA; merge it into its base model with "
@@ -106,3 +111,26 @@ def _is_class_weight(key: str, value: Any, state: Mapping[str, Any]) -> bool:
     layers = [each for each in state.values() if isinstance(each, Tensor) and each.ndim > 1]
     is_weight = last_part(key) == "weight" and isinstance(value, Tensor)
     return is_weight and bool(layers) and layers[-1].ndim == 2 and value.shape == layers[-1].shape[:1]
+
+
+def built_for(weights: Mapping[str, Any], build: Callable[[int], nn.Module], usual: int) -> tuple[nn.Module, int]:
+    """What `build` gives for the number of classes in `weights`, and that number. If they do not tell, it is `usual`.
+
+    A head may have several rows for each class, or one more for the background. One more class shows how many.
+    """
+    network = build(usual)
+    given = {key: weights[name] for key, name in without_wrappers(weights).items()}
+    rows = {key: len(value) for key, value in network.state_dict().items() if key.endswith(".weight") and value.ndim}
+    found = {key: count for key in rows if (count := rows_in(given, key)) not in (None, rows[key])}
+    larger = build(usual + 1).state_dict() if found else {}
+    for key, count in found.items():
+        step = len(larger[key]) - rows[key]
+        if count and step and (count - rows[key]) % step == 0 and (classes := usual + (count - rows[key]) // step) > 0:
+            return build(classes), classes
+    return network, usual
+
+
+def rows_in(weights: Mapping[str, Any], key: str) -> int | None:
+    """The key may have a prefix there. Of several, the shortest is the key itself."""
+    name = min((name for name in weights if f".{name}".endswith(f".{key}")), key=len, default="")
+    return len(value) if isinstance(value := weights.get(name), Tensor) and value.ndim else None

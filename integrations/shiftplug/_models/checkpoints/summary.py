@@ -8,8 +8,7 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._models.checkpoints.files import file_format, read_file
-from shiftplug._models.checkpoints.keys import last_part, shared_prefix
-from shiftplug._models.checkpoints.weight_sets import WeightSet, choose_set, find_sets
+from shiftplug._models.checkpoints.weight_sets import WeightSet, choose_set, find_sets, last_part, shared_prefix
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 

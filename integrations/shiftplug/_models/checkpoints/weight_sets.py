@@ -1,7 +1,8 @@
 """Finds the sets of weights in a checkpoint, and chooses one."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,62 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
-from shiftplug._models.checkpoints.keys import is_for_training, last_part, names_an_average, prefixes
+
+# What the keys of a state dict say about its entries.
+
+
+_WRAPPERS = ("module", "_orig_mod")  # left at any depth by DataParallel and torch.compile
+_AVERAGED = {"ema", "swa", "avg", "average", "averaged", "shadow"}
+_LOSSES = {"loss", "losses", "criterion", "criteria", "crit", "objective", "ce", "bce", "xent", "nll"}
+_METRICS = {"metric", "metrics", "acc", "accuracy", "confmat", "auroc"}
+_CLASS_WEIGHTS = ("pos_weight", "class_weight", "class_weights")
+_COUNTERS = ("n_averaged", "initted", "step", "num_updates", "updates", "decay")  # of a moving average
+
+
+def _words(key: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)}
+
+
+def names_an_average(key: str) -> bool:
+    return bool(_words(key) & _AVERAGED)
+
+
+def last_part(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def prefixes(key: str) -> Iterator[str]:
+    """Of "a.b.c", they are "", "a." and "a.b."."""
+    yield ""
+    yield from (key[: dot.end()] for dot in re.finditer(r"\.", key))
+
+
+def shared_prefix(tensors: Mapping[str, Tensor]) -> str:
+    """What the keys of all the layers begin with."""
+    layers = [key for key, value in tensors.items() if value.ndim > 1] or list(tensors)
+    shared = (each for each in prefixes(layers[0]) if all(key.startswith(each) for key in layers))
+    *shorter, prefix = shared
+    has_one_layer = len({key.rpartition(".")[0] for key in layers}) == 1
+    return shorter[-1] if shorter and has_one_layer else prefix
+
+
+def without_wrappers(keys: Iterable[str]) -> dict[str, str]:
+    """Each key, under the name that it has when no module is wrapped. They stay as they are if two would share one."""
+    listed = list(keys)
+    plain = {re.sub(rf"(?<![^.])({'|'.join(_WRAPPERS)})\.", "", key): key for key in listed}
+    return plain if len(plain) == len(listed) else {key: key for key in listed}
+
+
+def is_for_training(key: str, value: Any) -> bool:
+    """Whether an entry is a counter, a note, or the buffer of a loss or a metric, and so is no part of any network."""
+    if not isinstance(value, Tensor):
+        return "." not in key and key not in ("weight", "bias")
+    last = last_part(key)
+    if last in _CLASS_WEIGHTS or (value.numel() == 1 and (last in _COUNTERS or key == "epoch")):
+        return True
+    of_a_layer = last in ("bias", "running_mean") or (last == "weight" and value.ndim > 1)
+    return not of_a_layer and bool(_words(key) & (_LOSSES | _METRICS))
+
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")  # the first that a file has is taken
 _MAX_DEPTH = 6  # a pickled mapping may hold itself

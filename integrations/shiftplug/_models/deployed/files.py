@@ -7,8 +7,7 @@ from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.checkpoints.files import read_file
-from shiftplug._models.checkpoints.unpickling import PICKLE, ZIP
+from shiftplug._models.checkpoints.files import PICKLE, ZIP, read_file
 from shiftplug._models.class_names import ClassNames
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.deployed.onnx_file import load_onnx

@@ -1,7 +1,8 @@
 """`hf:NAME`: a model from the Hugging Face Hub or a folder. No code from either is ever run."""
 
+import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -11,10 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, short_list
+from shiftplug._data.class_lists import NO_CLASS
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.checkpoints.fitting import ADAPTER
+from shiftplug._models.checkpoints.fitting import ADAPTER, built_for
 from shiftplug._models.class_names import ClassNames, imagenet_names, listed_names
-from shiftplug._models.hugging_face import dense
 from shiftplug._models.hugging_face.processor import measure_dense_processor, measure_processor
 
 _MIN_MATCHING_SHARE = 0.9  # lists of ImageNet's classes differ in a few words
@@ -31,7 +32,7 @@ def build_hugging_face(
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         if "/" in str(getattr(config, "_attn_implementation", "")):
             raise ShiftplugError(f"hf:{name} asks for an attention kernel from the Hub, and remote code is never run")
-        task = dense.task_of_config(transformers, config, task) if needs_head else None
+        task = task_of_config(transformers, config, task) if needs_head else None
         if task in ("segmentation", "detection"):
             return *_dense_model(transformers, name, config, task, weights, has_size=has_size), task
         is_classifier = any("ForImageClassification" in each for each in config.architectures or ())
@@ -48,7 +49,7 @@ def build_hugging_face(
 def _dense_model(
     transformers: Any, name: str, config: Any, task: str, weights: dict[str, Tensor] | None, *, has_size: bool
 ) -> tuple[nn.Module, Preprocessing, ClassNames]:
-    auto = dense.auto_class(transformers, name, config, task)
+    auto = auto_class(transformers, name, config, task)
     if weights is None:
         network, missing = _instance(auto, name, config, pretrained=True)
         if missing:
@@ -56,16 +57,16 @@ def _dense_model(
                 f"hf:{name} has no weights for {short_list(missing, 2)}; choose one trained for {task}"
             )
     else:
-        network = dense.shaped_for(weights, auto, config)
+        network = shaped_for(weights, auto, config)
     with _image_processor(name, network) as processor:
         preprocessing, bgr, resize = measure_dense_processor(processor, getattr(config, "num_channels", None) or 3)
     if resize is not None and not has_size:
-        resize = replace(resize, masked=config.model_type in dense.USE_PIXEL_MASK)
+        resize = replace(resize, masked=config.model_type in USE_PIXEL_MASK)
         network.register_forward_pre_hook(resize)
         vars(network)["inner_resize"] = resize
     if bgr:
         network.register_forward_pre_hook(_to_bgr)
-    return network.float(), preprocessing, dense.names_by_id(network.config.id2label)
+    return network.float(), preprocessing, names_by_id(network.config.id2label)
 
 
 def _classifier(transformers: Any, name: str, config: Any, pretrained: bool) -> nn.Module:
@@ -103,7 +104,7 @@ def _instance(auto: Any, name: str, config: Any, pretrained: bool) -> tuple[Any,
     network, found = auto.from_pretrained(
         _place(name), config=config, trust_remote_code=False, weights_only=True, output_loading_info=True
     )
-    return network, dense.weights_among(found["missing_keys"])
+    return network, weights_among(found["missing_keys"])
 
 
 def hugging_face_preprocessing(name: str, channels: int, network: nn.Module) -> tuple[Preprocessing, bool]:
@@ -178,3 +179,92 @@ def _reading(what: str) -> Iterator[Any]:
         ) from error
     finally:
         log.set_verbosity(verbosity)
+
+
+# Segmenters and detectors: their task, their heads, and their weights under older names.
+
+
+_TASKS = {
+    "ForImageClassification": "classification",
+    "ForSemanticSegmentation": "segmentation",
+    "ForUniversalSegmentation": "segmentation",
+    "ForInstanceSegmentation": "segmentation",
+    "ForObjectDetection": "detection",
+}
+_MASK_CLASSIFIERS = {"mask2former": "UniversalSegmentation", "maskformer": "InstanceSegmentation"}
+# These measure positions within `pixel_mask`. RT-DETR, D-FINE and the mask classifiers take one, and ignore it.
+USE_PIXEL_MASK = ("detr", "conditional_detr", "dab-detr", "deformable_detr", "lw_detr", "rf_detr", "table-transformer")
+
+
+def task_of_config(transformers: Any, config: Any, stated: str | None) -> str | None:
+    """By the class that saved the model. Else it is the `stated` task, or the first that its kind has a head for."""
+    for architecture in config.architectures or ():
+        for ending, task in _TASKS.items():
+            if ending in architecture:
+                return task
+    if stated is None and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return next((task for task in ("segmentation", "detection") if _auto(transformers, config, task)), None)
+    return stated
+
+
+def auto_class(transformers: Any, name: str, config: Any, task: str) -> Any:
+    if (auto := _auto(transformers, config, task)) is None:
+        examples = "SegFormer, UperNet, DPT or Mask2Former" if task == "segmentation" else "DETR, RT-DETR or YOLOS"
+        raise ShiftplugError(
+            f"hf:{name} is a {config.model_type} model, which is not served for {task}; choose one such as {examples}"
+        )
+    return auto
+
+
+def _auto(transformers: Any, config: Any, task: str) -> Any:
+    if task == "segmentation" and config.model_type in _MASK_CLASSIFIERS:
+        return getattr(transformers, f"AutoModelFor{_MASK_CLASSIFIERS[config.model_type]}")
+    if task == "segmentation":
+        known = type(config) in transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING
+        return transformers.AutoModelForSemanticSegmentation if known else None
+    known = type(config) in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING
+    return transformers.AutoModelForObjectDetection if known and not config.model_type.startswith("pp_") else None
+
+
+def shaped_for(weights: dict[str, Tensor], auto: Any, config: Any) -> Any:
+    """With the classes of `weights`. Those are renamed in place, if they are as `save_pretrained` writes them."""
+
+    def build(classes: int) -> nn.Module:
+        own = copy.deepcopy(config)
+        if classes != config.num_labels:
+            own.num_labels = classes
+        if getattr(own, "use_pretrained_backbone", False):
+            own.use_pretrained_backbone = False
+        return auto.from_config(own, trust_remote_code=False)
+
+    network: Any = built_for(weights, build, config.num_labels)[0]
+    if not network.state_dict().keys() <= weights.keys():
+        loaded, found = type(network).from_pretrained(
+            None,
+            config=network.config,
+            state_dict=dict(weights),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        if not (
+            weights_among(found["missing_keys"]) or weights_among(found["unexpected_keys"]) or found["mismatched_keys"]
+        ):
+            weights.clear()
+            weights.update(loaded.state_dict())
+    return network
+
+
+def weights_among(keys: Iterable[str]) -> list[str]:
+    return sorted(key for key in keys if not key.endswith("num_batches_tracked"))
+
+
+def names_by_id(id2label: dict[Any, str] | None) -> ClassNames:
+    """A detector's ids may have gaps. `LABEL_0` and the like are what transformers makes up."""
+    if not id2label or all(str(label).startswith("LABEL_") for label in id2label.values()):
+        return ClassNames()
+    try:
+        return listed_names(
+            {index: str(label).strip() or NO_CLASS for index, label in id2label.items()}, given=False, by_id=True
+        )
+    except ShiftplugError:  # the model is of use without names
+        return ClassNames()

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._models.outputs import as_logits
-from shiftplug._models.tasks.task import Task, entropy, is_scores, main_output
-from shiftplug._models.tasks.warp import Warp
+from shiftplug._models.tasks.task import Task, Warp, entropy, is_scores, main_output
 
 
 class Classification(Task):

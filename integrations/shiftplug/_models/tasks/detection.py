@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._models.tasks.task import DETECTION_KEYS, Detections, Task, described, is_scores, part_of
-from shiftplug._models.tasks.warp import Warp
+from shiftplug._models.tasks.task import DETECTION_KEYS, Detections, Task, Warp, described, is_scores, part_of
 
 _EPSILON = 1e-6  # keeps a score's logarithm finite
 

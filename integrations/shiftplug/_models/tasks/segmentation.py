@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.runtime import explain_out_of_memory
-from shiftplug._models.tasks.task import Task, described, entropy, is_scores, main_output, part_of
-from shiftplug._models.tasks.warp import Warp
+from shiftplug._models.tasks.task import Task, Warp, described, entropy, is_scores, main_output, part_of
 
 _LOGITS_NAMES = ("logits", "out")  # in transformers, and in torchvision
 _LEAST_SCORE = 1e-6  # of a class that no query claims

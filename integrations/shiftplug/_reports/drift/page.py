@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import PathLike, write_atomically
-from shiftplug._core.text import printable
 from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import evidence
 from shiftplug._reports.drift.log import DriftLog, Part
-from shiftplug._reports.drift.measures import MEASURES
+from shiftplug._reports.drift.shifts import MEASURES
 from shiftplug._reports.drift.template import TEMPLATE
 
 _MAX_TEXT = 300  # characters, of any one name

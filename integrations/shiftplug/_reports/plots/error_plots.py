@@ -9,12 +9,42 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike
-from shiftplug._core.text import printable
+from shiftplug._reports.columns import Column, class_columns, metric_columns
 from shiftplug._reports.comparison import Comparison, Row
-from shiftplug._reports.plots.class_plot import bar_panels, draw_bars
+from shiftplug._reports.grids import class_means
 from shiftplug._reports.plots.pictures import draw_images, save_figure, wrap_caption
 from shiftplug._reports.records import ReportFields, mean_of_known
+
+# Panels of a metric by domain, and by class.
+
+
+def bar_panels(comparison: Comparison) -> list[tuple[str, list[Column]]]:
+    """Each panel's measure and its groups of bars: the first two metrics by domain, and the first by class."""
+    panels = [(f"{name} (%)", metric_columns(comparison, name)) for name in comparison.metrics[:2]]
+    for name in list(comparison.rows[0].reports[0].class_metrics)[:1]:
+        panels.append((f"{name} (%), mean over domains", class_means(class_columns(comparison, name))))
+    return panels
+
+
+def draw_bars(axes: Axes, comparison: Comparison, measure: str, groups: list[Column]) -> None:
+    places, width = np.arange(len(groups)), 0.8 / len(comparison.rows)
+    handles = []
+    for index in range(len(comparison.rows)):
+        heights = np.array([group.means[index] for group in groups], dtype=float)  # None becomes NaN, and has no bar
+        handles.append(axes.bar(places - 0.4 + (index + 0.5) * width, heights, width))
+        if len(groups) * len(comparison.rows) <= 36:
+            axes.bar_label(handles[-1], fmt="%.1f", fontsize=7)
+    axes.set_xticks(places, [printable(group.name) for group in groups], parse_math=False, fontsize=8)
+    for label in axes.get_xticklabels() if len(groups) > 8 else ():
+        label.set(rotation=-60, horizontalalignment="left", rotation_mode="anchor")
+    axes.set(ylabel=measure, xlim=(-0.6, len(groups) - 0.4))
+    axes.spines[["top", "right"]].set_visible(False)
+    labels = [printable(row.label) for row in comparison.rows]
+    for text in axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
+        text.set(parse_math=False, fontsize=8)
+
 
 _POINTS = 200  # on a line; a longer stream's batches are averaged in groups
 _MOST_NAMES = 45  # along a stream

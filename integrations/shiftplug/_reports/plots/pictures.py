@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike, write_atomically
-from shiftplug._core.text import printable
 from shiftplug._reports.own_files import SUBJECT_KEY
 
 

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike
 from shiftplug._core.paths import short_path
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import FULL_DATA, SetRecord
-from shiftplug._core.text import printable
 from shiftplug._reports.plots.pictures import draw_images, save_figure
 from shiftplug._reports.records import ScoreFields
 from shiftplug._reports.score_groups import ScoreRow, score_rows, training_of

@@ -2,9 +2,9 @@
 
 from matplotlib.figure import Figure
 
+from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike
 from shiftplug._core.provenance import FULL_DATA
-from shiftplug._core.text import printable
 from shiftplug._reports.plots.pictures import save_figure, wrap_caption
 from shiftplug._reports.plots.score_plots import finish_ipc_axes
 from shiftplug._reports.set_comparison.records import SetRow, row_of

@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.table import Table
 
+from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike
 from shiftplug._core.provenance import FULL_DATA
-from shiftplug._core.text import printable
 from shiftplug._reports.results import Score
 from shiftplug._reports.set_comparison.records import Choice, SetRow, row_of
 from shiftplug._reports.set_comparison.verdict import sentence

@@ -10,12 +10,17 @@ from torch import Tensor
 
 from shiftplug._condensation.networks.augment import may_flip
 from shiftplug._condensation.scoring.cautions import warn_unless_made_for_backbone
-from shiftplug._condensation.scoring.leaks import as_split_for, unseen
-from shiftplug._condensation.scoring.pretrained.features import Advance, FeatureCache, counting, embedded
-from shiftplug._condensation.scoring.pretrained.fine_tune import BATCH_SIZE, LEARNING_RATE, fine_tune
-from shiftplug._condensation.scoring.pretrained.images import BackboneImages, read_for
-from shiftplug._condensation.scoring.pretrained.probe import PROBE, fit_probe
+from shiftplug._condensation.scoring.pretrained.features import (
+    Advance,
+    BackboneImages,
+    FeatureCache,
+    counting,
+    embedded,
+    read_for,
+)
 from shiftplug._condensation.scoring.pretrained.recipe import Recipe
+from shiftplug._condensation.scoring.pretrained.training import BATCH_SIZE, LEARNING_RATE, PROBE, fine_tune, fit_probe
+from shiftplug._condensation.scoring.test_set import as_split_for, unseen
 from shiftplug._condensation.scoring.training_sets import full_data_record, set_record, training_set
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._core.errors import ShiftplugError, whole_number

@@ -11,13 +11,11 @@ import numpy as np
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations.masks import MaskOptions, Values
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.layouts.annotated.found import Found
 from shiftplug._data.layouts.annotated.mask_folders import without_annotations
-from shiftplug._data.layouts.annotated.names import stem
-from shiftplug._data.layouts.annotated.pairs import Pairs
+from shiftplug._data.layouts.annotated.pairs import Found, Pairs, stem
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.annotated.mask_files import MaskFiles
+from shiftplug._data.readers.annotated import MaskFiles
 from shiftplug._data.spellings import split_in
 
 _FOLDERS = {"Cityscapes": ("leftImg8bit", "gtFine"), "ACDC": ("rgb_anon", "gt")}  # of the images, and of the masks

@@ -6,10 +6,10 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from shiftplug._data.layouts.annotated.found import Found
+from shiftplug._data.layouts.annotated.pairs import Found
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.annotated.coco import looks_like_coco, read_coco
+from shiftplug._data.readers.annotated import looks_like_coco, read_coco
 from shiftplug._data.spellings import ending, is_wrapper, lies_beside_images, split_in, words
 
 _COCO_WORDS = {"instances", "coco"}

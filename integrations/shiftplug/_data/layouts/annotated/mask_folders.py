@@ -8,9 +8,17 @@ from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.layouts.annotated.found import Found
-from shiftplug._data.layouts.annotated.names import has_mask_suffix, mask_rank, stem, without_image_words
-from shiftplug._data.layouts.annotated.pairs import Pairs, class_list, class_names, find_labelmap
+from shiftplug._data.layouts.annotated.pairs import (
+    Found,
+    Pairs,
+    class_list,
+    class_names,
+    find_labelmap,
+    has_mask_suffix,
+    mask_rank,
+    stem,
+    without_image_words,
+)
 from shiftplug._data.layouts.class_folders import read_unlabelled
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import Part, ReadOptions

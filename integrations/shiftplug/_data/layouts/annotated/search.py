@@ -8,14 +8,12 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.labels import class_name, is_label, is_wnid
 from shiftplug._data.layouts.annotated.cityscapes import find_cityscapes
 from shiftplug._data.layouts.annotated.coco_files import find_coco
-from shiftplug._data.layouts.annotated.found import Found
 from shiftplug._data.layouts.annotated.mask_folders import find_masks, without_annotations
-from shiftplug._data.layouts.annotated.names import belongs_to_a_set
-from shiftplug._data.layouts.annotated.pairs import class_list, class_names
+from shiftplug._data.layouts.annotated.pairs import Found, belongs_to_a_set, class_list, class_names
 from shiftplug._data.layouts.folders import FolderReader
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.annotated.coco import CocoFile
+from shiftplug._data.readers.annotated import CocoFile
 from shiftplug._data.spellings import IMAGE_ENDINGS, ending, is_wrapper, normalised_text, splits_among
 
 _DEPTH = 3  # of the folders above a set: a wrapper, a domain and a split

@@ -1,1 +1,0 @@
-"""The baselines that correct the model's output, and need no gradients."""

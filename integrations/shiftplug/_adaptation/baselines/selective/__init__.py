@@ -1,1 +1,0 @@
-"""The baselines that minimise entropy on a selection of each batch."""

@@ -1,1 +1,0 @@
-"""The bookkeeping of one run over a stream: what was read, what was right, and what it cost."""

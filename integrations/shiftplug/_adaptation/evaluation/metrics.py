@@ -1,0 +1,227 @@
+"""The metrics of masks and boxes: mIoU, Dice and mAP."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shiftplug._adaptation.evaluation.protocols import StreamDomain
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.annotations import IGNORED
+from shiftplug._data.image_set import ImageSet
+from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
+from shiftplug._models.tasks.segmentation import winners
+from shiftplug._models.tasks.task import DETECTION_KEYS, Task
+
+# What the scoring of a task says.
+
+
+@dataclass(frozen=True)
+class ClassMap:
+    names: dict[int, str]  # of the data's classes, all different. Masks in which 0 is unlabelled have none for it.
+    outputs: dict[int, int]  # the class of each output that has one
+
+    def record(self) -> list[list[int]] | None:
+        """None if each output is the class of its own number."""
+        is_plain = self.outputs == {label: label for label in self.names}
+        return None if is_plain else [list(pair) for pair in self.outputs.items()]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """In percent, and None where undefined."""
+
+    overall: dict[str, float | None]  # the main metric first
+    by_class: dict[str, dict[str, float | None]]
+
+
+@dataclass(frozen=True)
+class Scoring(ABC):
+    """Of one domain. A frame's tally is the little that must be kept of it to score any set of frames.
+
+    Tallies are plain lists: small tensors that outlive their frames split the heap, which grows by megabytes a frame.
+    """
+
+    packages: ClassVar[tuple[str, ...]]  # that it imports
+    unit: ClassVar[str]  # what the data must have one of
+
+    class_map: ClassMap
+
+    @abstractmethod
+    def prediction(self, answer: Any, played_size: Sequence[int], target: Any) -> Any:
+        """One frame's answer in the data's classes, at the size of its file, and on the CPU."""
+
+    @abstractmethod
+    def tally(self, prediction: Any, target: Any) -> Any: ...
+
+    @abstractmethod
+    def figures(self, tallies: Sequence[Any]) -> Figures: ...
+
+    def main(self, tallies: Sequence[Any]) -> float | None:
+        return next(iter(self.figures(tallies).overall.values()))
+
+    @abstractmethod
+    def is_labelled(self, target: Any) -> bool:
+        """Whether it has anything to score."""
+
+    @abstractmethod
+    def content(self, target: Any) -> bytes:
+        """For the data's hash."""
+
+
+def target_of(data: ImageSet, row: int) -> Any:
+    assert data.annotations is not None
+    return data.annotations.target(row)
+
+
+def percent(share: Tensor) -> float | None:
+    return None if share.isnan() else 100 * float(share)
+
+
+# COCO's mAP, over the IoU thresholds from 0.5 to 0.95, with up to 100 boxes of a class in an image.
+
+
+Boxes = dict[str, Any]
+BoxTally = tuple[dict[str, list[Any]], dict[str, list[Any]]]  # a frame's boxes, and its truth
+
+_NAMES = {"mAP": "map", "mAP50": "map_50", "mAP75": "map_75"}
+_NAMES |= {f"mAP {area}": f"map_{area}" for area in ("small", "medium", "large")}
+_TRUTH = ("boxes", "labels", "iscrowd", "area")
+
+
+class BoxScoring(Scoring):
+    packages = ("torchmetrics", "faster_coco_eval")
+    unit = "object"
+
+    def prediction(self, answer: Boxes, played_size: Sequence[int], target: Boxes) -> Boxes:
+        boxes, scores, labels = (answer[key].detach().cpu() for key in DETECTION_KEYS)
+        down, across = (int(own) / played for own, played in zip(target["size"], played_size, strict=True))
+        boxes = boxes.double() * torch.tensor([across, down, across, down], dtype=torch.float64)
+        labels = torch.tensor([self.class_map.outputs.get(label, -1) for label in labels.tolist()], dtype=torch.long)
+        kept = labels >= 0
+        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+
+    def tally(self, prediction: Boxes, target: Boxes) -> BoxTally:
+        return {key: prediction[key].tolist() for key in prediction}, {key: target[key].tolist() for key in _TRUTH}
+
+    def figures(self, tallies: Sequence[BoxTally]) -> Figures:
+        """A class without an object in the truth has no figure, and is left out of the means."""
+        found = _evaluate(tallies, by_class=True)
+        precision = _known(found["precision"][..., 0, -1])  # by threshold, recall and class; any area, 100 boxes
+        places = {label: place for place, label in enumerate(found["classes"].reshape(-1).tolist())}
+        by_class = {
+            metric: {
+                name: percent(own[..., places[label]].mean()) if label in places else None
+                for label, name in self.class_map.names.items()
+            }
+            for metric, own in (("AP", precision), ("AP50", precision[0]))
+        }
+        return Figures({name: percent(_known(found[key])) for name, key in _NAMES.items()}, by_class)
+
+    def main(self, tallies: Sequence[BoxTally]) -> float | None:
+        if not any(self.is_labelled(truth) for _, truth in tallies):
+            return None
+        return percent(_known(_evaluate(tallies, by_class=False)["map"]))
+
+    def is_labelled(self, target: Boxes) -> bool:
+        return not all(target["iscrowd"])
+
+    def content(self, target: Boxes) -> bytes:
+        return str([*map(int, target["size"]), *(target[key].tolist() for key in _TRUTH)]).encode()
+
+
+def coco_metric(**settings: Any) -> Any:
+    """The `MeanAveragePrecision` of torchmetrics, with COCO's thresholds and any further `settings`."""
+    from torchmetrics.detection import MeanAveragePrecision
+
+    metric = MeanAveragePrecision(
+        # COCO's own. torchmetrics' defaults are float32, where a recall of exactly 0.6 falls short of its threshold.
+        iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
+        rec_thresholds=np.linspace(0, 1, 101).tolist(),
+        backend="faster_coco_eval",
+        **settings,
+    )
+    metric.warn_on_many_detections = False
+    return metric
+
+
+def _evaluate(tallies: Sequence[BoxTally], *, by_class: bool) -> dict[str, Tensor]:
+    # No synchronising: a host's other processes have their own streams.
+    metric = coco_metric(extended_summary=by_class, sync_on_compute=False)
+    # Boxes of a class that no frame has count toward nothing, and most of a detector's unsure boxes are such.
+    present = {label for _, truth in tallies for label in truth["labels"]}
+    metric.update([_tensors(found, present) for found, _ in tallies], [_tensors(own, present) for _, own in tallies])
+    return metric.compute()
+
+
+def _tensors(boxes: dict[str, list[Any]], labels: set[int]) -> Boxes:
+    """Those that have one of `labels`."""
+    kept = [index for index, label in enumerate(boxes["labels"]) if label in labels]
+    kinds = {key: torch.long if key in ("labels", "iscrowd") else torch.float64 for key in boxes}
+    return {key: torch.tensor([values[index] for index in kept], dtype=kinds[key]) for key, values in boxes.items()}
+
+
+def _known(shares: Tensor) -> Tensor:
+    """COCO writes -1 for a figure that is not defined."""
+    return shares.masked_fill(shares < 0, torch.nan)
+
+
+# mIoU and Dice as Cityscapes scores them: from one confusion matrix over all frames, without the ignored pixels.
+
+
+# Three rows, of each class's pixels: those that are right, those in the truth, and those predicted.
+MaskTally = list[list[int]]
+
+
+class MaskScoring(Scoring):
+    packages = ("torchmetrics",)
+    unit = "labelled pixel"
+
+    def prediction(self, answer: Tensor, played_size: Sequence[int], target: Tensor) -> Tensor:
+        outputs = self.class_map.outputs
+        return torch.tensor(list(outputs.values()))[winners(answer, target.shape, list(outputs)).cpu()]
+
+    def tally(self, prediction: Tensor, target: Tensor) -> MaskTally:
+        from torchmetrics.functional.classification import multiclass_confusion_matrix
+
+        first, count = min(self.class_map.names), len(self.class_map.names)  # the first is 1 where 0 is unlabelled
+        prediction, target = prediction - first, (target - first).clamp(min=IGNORED)
+        matrix = multiclass_confusion_matrix(
+            prediction[None], target[None], count, ignore_index=IGNORED, validate_args=False
+        )
+        return [counts.tolist() for counts in (matrix.diagonal(), matrix.sum(dim=1), matrix.sum(dim=0))]
+
+    def figures(self, tallies: Sequence[MaskTally]) -> Figures:
+        """A class that is neither in the truth nor predicted has no figure, and is left out of the means."""
+        right, true, predicted = torch.tensor(tallies).sum(dim=0).double()
+        by_class = {"IoU": right / (true + predicted - right), "Dice": 2 * right / (true + predicted)}
+        overall = {"mIoU": percent(by_class["IoU"].nanmean()), "Dice": percent(by_class["Dice"].nanmean())}
+        if len(right) == 2:
+            overall |= {f"foreground {name}": percent(shares[1]) for name, shares in by_class.items()}
+        names = self.class_map.names.values()
+        return Figures(overall, {key: dict(zip(names, map(percent, by_class[key]), strict=True)) for key in by_class})
+
+    def is_labelled(self, target: Tensor) -> bool:
+        return bool((target != IGNORED).any())
+
+    def content(self, target: Tensor) -> bytes:
+        return str(tuple(target.shape)).encode() + target.int().numpy().tobytes()
+
+
+SCORINGS: dict[Task, type[Scoring]] = {SEGMENTATION: MaskScoring, DETECTION: BoxScoring}
+
+
+def require_packages(task: Task) -> None:
+    if missing := [name for name in SCORINGS[task].packages if find_spec(name) is None]:
+        raise ShiftplugError(f'scoring {task.name} needs {" and ".join(missing)}; pip install "shiftplug[metrics]"')
+
+
+def require_targets(task: Task, domain: StreamDomain) -> None:
+    scoring = SCORINGS[task](ClassMap({}, {}))
+    if not any(scoring.is_labelled(target_of(domain.data, row)) for row in domain.rows.tolist()):
+        raise ShiftplugError(f"the frames to play of {domain.name!r} have no {scoring.unit}, so nothing can be scored")

@@ -1,1 +1,0 @@
-"""The orders in which a stream is played."""

@@ -1,1 +1,0 @@
-"""What `shiftplug condense` does around a provider: its advice, and the files that it writes."""

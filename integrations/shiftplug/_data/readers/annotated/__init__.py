@@ -1,1 +1,0 @@
-"""Images that have masks or boxes."""

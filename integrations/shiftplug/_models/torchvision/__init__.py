@@ -1,1 +1,0 @@
-"""Classifiers, segmenters and detectors of the torchvision library."""
