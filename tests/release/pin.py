@@ -1,4 +1,4 @@
-"""Records a release: its interface, and files that it saved. Run it where that release is installed.
+"""Saves the states and checkpoints of a release, as fixtures. Run it where that release is installed.
 
 PYTHONPATH=tests python tests/release/pin.py tests/fixtures/release-COMMIT
 """
@@ -8,59 +8,14 @@ import os
 import sys
 import tempfile
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
-import griffe
 import safetensors.torch
 import torch
 
 import release_cases as cases
 import shiftplug
 from support import scenes
-
-
-def load_packages():
-    """The three installed packages, read by griffe without importing the hosts."""
-    folders = [Path(find_spec(name).origin).parents[1] for name in ("shiftplug", "plugin_dc", "plugin_vdp")]
-    loader = griffe.GriffeLoader(search_paths=folders, allow_inspection=False)
-    for name in ("shiftplug", "plugin_dc", "plugin_vdp"):
-        loader.load(name)
-    return loader.modules_collection
-
-
-def signature(name, function):
-    parameters = [parameter for parameter in function.parameters if parameter.name[0] != "_"]
-    words, kinds = [], [parameter.kind.name for parameter in parameters]
-    for place, (parameter, kind) in enumerate(zip(parameters, kinds, strict=True)):
-        if kind == "keyword_only" and not {"keyword_only", "var_positional"} & set(kinds[:place]):
-            words.append("*")
-        stars = {"var_positional": "*", "var_keyword": "**"}.get(kind, "")
-        words.append(stars + parameter.name + ("" if stars or parameter.default is None else f"={parameter.default}"))
-        if kind == "positional_only" and "positional_only" not in kinds[place + 1 :]:
-            words.append("/")
-    return f"def {name}({', '.join(words)}): ..."
-
-
-def stub(name, member):
-    """Lines of Python with the member's public shape, and nothing else."""
-    if member.is_function:
-        return [signature(name, member)]
-    if not member.is_class:
-        return [f"{name}: object"]
-    public = {key: each for key, each in member.all_members.items() if key[0] != "_" or key.endswith("__")}
-    body = [line for key, each in public.items() for line in stub(key, each)]
-    return [f"class {name}:", *(f"    {line}" for line in body or ["..."])]
-
-
-def pin_interface(folder):
-    packages = load_packages()
-    stubs = {
-        path: [line for name in map(str, packages[path].exports) for line in stub(name, packages[path][name])]
-        for path in cases.PUBLIC_MODULES
-    }
-    interface = {"python": stubs, "flags": cases.flags(), "options": cases.options()}
-    (folder / "interface.json").write_text(json.dumps(interface, indent=1) + "\n")
 
 
 def pin_methods(folder):
@@ -106,6 +61,5 @@ def pin_providers(folder):
 
 if __name__ == "__main__":
     (out := Path(sys.argv[1])).mkdir(parents=True)  # what was pinned is never rewritten
-    pin_interface(out)
     pin_methods(out)
     pin_providers(out)

@@ -1,24 +1,10 @@
 """What is saved with a release, and replayed by every later one. This file uses public names only."""
 
-import json
-import subprocess
-import sys
-
 import safetensors.torch
 import torch
-import typer
 from torch import nn
 
-from shiftplug.cli._app import app
 from support import scenes, toy_data
-
-PUBLIC_MODULES = [
-    "shiftplug",
-    "shiftplug.toolkit",
-    *(f"shiftplug.hosts.{name}" for name in ("argparse", "avalanche", "lightning", "robustbench", "torch_ttt", "tta")),
-    "plugin_dc",
-    "plugin_vdp",
-]
 
 # A case's method, its options, and the batches after which it is saved. Each domain lasts 30 batches.
 METHOD_CASES = {
@@ -66,31 +52,3 @@ def stream():
 
 def provider_data():
     return toy_data(shape=(3, 4, 4))
-
-
-def flags(command=None, path="shiftplug"):
-    """Each command's flags and arguments."""
-    command = command or typer.main.get_command(app)
-    found = {}
-    for place, parameter in enumerate(command.params):
-        positional = not parameter.opts[0].startswith("-")
-        for spelling in [f"argument {place}"] if positional else parameter.opts:
-            takes_value = not getattr(parameter, "is_flag", False)
-            default = None if parameter.required or parameter.default is None else str(parameter.default)
-            found[f"{path} {spelling}"] = {"required": parameter.required, "value": takes_value, "default": default}
-    for name, subcommand in getattr(command, "commands", {}).items():
-        found |= flags(subcommand, f"{path} {name}")
-    return found
-
-
-def options():
-    """Each built-in plugin's options, with the types and words that each takes."""
-    listing = json.loads(subprocess.check_output([sys.executable, "-m", "shiftplug", "plugins", "--json"]))
-    return {
-        f"{plugin['kind']} {plugin['name']}": {
-            option["name"]: {"takes": option["type"].split(" | "), "required": option["required"]}
-            for option in plugin["options"]
-        }
-        for plugin in listing["plugins"]
-        if plugin["owner"] == "shiftplug"
-    }

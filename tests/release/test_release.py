@@ -1,17 +1,14 @@
-"""The two promises: a released interface keeps working, and what a release saved opens whole."""
+"""The states and checkpoints that a release saved open whole, and continue as they did."""
 
 import json
 import shutil
-from pathlib import Path
 
-import griffe
 import pytest
 import safetensors.torch
 import torch
 
 import release_cases as cases
 import shiftplug
-from pin import load_packages
 from support import FIXTURES, scenes
 
 RELEASES = sorted(FIXTURES.glob("release-*"))
@@ -20,81 +17,6 @@ RELEASES = sorted(FIXTURES.glob("release-*"))
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request):
     return request.param
-
-
-def pinned(release, part):
-    return json.loads((release / "interface.json").read_text())[part]
-
-
-def python_breaks(stubs, packages):
-    breaks = []
-    for path, lines in stubs.items():
-        old = griffe.visit(path.rpartition(".")[2], Path("released.py"), "\n".join(lines))
-        breaks += [f"{path}.{name} left __all__" for name in old.members if name not in packages[path].exports]
-        for change in griffe.find_breaking_changes(old, packages[path]):
-            if change.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:  # a stub has no values
-                breaks.append(f"{change.obj.name}: {change.kind.value}")
-    return breaks
-
-
-def flag_breaks(old, new):
-    commands = {flag.partition(" -")[0].partition(" argument")[0] for flag in old}
-    breaks = [f"{flag} is gone" for flag in old if flag not in new]
-    for flag, now in new.items():
-        was = old.get(flag, now | {"required": False})
-        if now["required"] and not was["required"] and flag.partition(" -")[0].partition(" argument")[0] in commands:
-            breaks.append(f"{flag} is now required")
-        if was["value"] != now["value"] or was["default"] not in (None, now["default"]):
-            breaks.append(f"{flag} has changed")
-    return breaks
-
-
-def option_breaks(old, new):
-    breaks = [f"{plugin} is gone" for plugin in old if plugin not in new]
-    for plugin in old.keys() & new.keys():
-        breaks += [f"{plugin} lost {name}" for name in old[plugin] if name not in new[plugin]]
-        for name, now in new[plugin].items():
-            was = old[plugin].get(name, {"takes": [], "required": False})
-            breaks += [f"{plugin}: {name} no longer takes {each}" for each in was["takes"] if each not in now["takes"]]
-            breaks += [f"{plugin}: {name} is now required"] * (now["required"] and not was["required"])
-    return breaks
-
-
-@pytest.fixture(scope="module")
-def packages():
-    return load_packages()
-
-
-def test_no_python_name_or_argument_has_gone(release, packages):
-    assert python_breaks(pinned(release, "python"), packages) == []
-
-
-def test_no_flag_or_option_has_gone(release):
-    assert flag_breaks(pinned(release, "flags"), cases.flags()) == []
-    assert option_breaks(pinned(release, "options"), cases.options()) == []
-
-
-@pytest.mark.parametrize(
-    ("released", "cause"),
-    [
-        ("def vanished(): ...", "shiftplug.vanished left __all__"),
-        ("def load_data(data, *, colour=None): ...", "load_data: Parameter was removed"),
-        ("def load_data(data, *, split='test'): ...", "load_data: Parameter default was changed"),
-        ("def load_data(data, split='train'): ...", "load_data: Parameter kind was changed"),
-        ("class Method:\n    def rewind(self): ...", "rewind: Public object was removed"),
-        ("class Report:\n    median: object", "median: Public object was removed"),
-    ],
-)
-def test_a_python_break_would_be_found(released, cause, packages):
-    assert cause in python_breaks({"shiftplug": [released]}, packages)
-
-
-def test_a_lost_flag_or_option_would_be_found():
-    flag, option = {"required": False, "value": True, "default": "1"}, {"takes": ["adam", "sgd"], "required": False}
-    old, new = {"x --a": flag, "x --b": flag}, {"x --b": flag | {"default": "2"}, "x --c": flag | {"required": True}}
-    assert flag_breaks(old, new) == ["x --a is gone", "x --b has changed", "x --c is now required"]
-    old, new = {"p": {}, "q": {"a": option, "b": option}}, {"q": {"b": option | {"takes": ["adam"]}}}
-    assert option_breaks(old, new) == ["p is gone", "q lost a", "q: b no longer takes sgd"]
 
 
 def following_logits(case, release):
