@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from shiftplug._core.cache import Cache
 from shiftplug._core.errors import ShiftplugError, check_version, describe_error
+from shiftplug._core.files import write_atomically
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.paths import without_paths
 from shiftplug._core.records import json_safe
@@ -173,3 +175,20 @@ def read_results(path: Path) -> tuple[list[Report], list[Score]]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ShiftplugError(f"cannot read {path} as results: {describe_error(error)}") from error
     return reports, scores
+
+
+class RunCache(Cache[Any]):
+    """The finished runs of a command, so that it does not repeat them after a stop. Each is a `Report` or a `Score`."""
+
+    suffix = ".json"
+
+    def __init__(self, folder: Path | None = None) -> None:
+        super().__init__("unfinished", folder)
+
+    def read(self, path: Path) -> Report | Score:
+        reports, scores = read_results(path)
+        return reports[0] if reports else scores[0]
+
+    def write(self, path: Path, item: Report | Score) -> None:
+        section = "evaluate" if isinstance(item, Report) else "score"
+        write_atomically(path, results_json(**{section: [asdict(item)]}).encode(), private=self.private)
