@@ -1,7 +1,8 @@
 """The one exception that means "your input is wrong", and helpers for its one-line messages."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 # Control characters; line separators; what XML forbids; and surrogates, which stand for bytes that are not UTF-8
@@ -64,6 +65,17 @@ def one_line(error: BaseException) -> str:
 def describe_error(error: BaseException) -> str:
     """Any exception, to follow a colon in one of our messages."""
     return str(error) if isinstance(error, ShiftplugError) else one_line(error)
+
+
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Report any failure in the block as `message`, with the cause in brackets. Running out of memory passes."""
+    try:
+        yield
+    except Exception as error:
+        if memory_failure(error):
+            raise
+        raise ShiftplugError(f"{message} ({describe_error(error)})") from error
 
 
 def check_version(found: int, newest: int) -> None:
