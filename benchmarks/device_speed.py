@@ -20,7 +20,6 @@ PROVIDERS = {
     "dc, class by class": ("dc", CLASS_BY_CLASS),
     "dc": ("dc", {}),
     "dc, amp": ("dc", {"amp": True}),
-    "dc, cuda_graphs": ("dc", {"cuda_graphs": True}),
     "dc on resnet18, class by class": ("dc", CLASS_BY_CLASS | {"arch": "resnet18"}),
     "dc on resnet18": ("dc", {"arch": "resnet18"}),
     "dsa": ("dsa", {}),
@@ -78,10 +77,9 @@ def main() -> None:
     print("| | Seconds a step | Ratio to the first row | Peak GB |\n|---|--:|--:|--:|")
     first = None
     for name in names:
-        if "cuda" not in name or args.device.type == "cuda":
-            seconds, peak = measure(partial(steps, name, args), args.device)
-            first = first or seconds
-            print(f"| {name} | {seconds:.4f} | {seconds / first:.2f} | {peak} |", flush=True)
+        seconds, peak = measure(partial(steps, name, args), args.device)
+        first = first or seconds
+        print(f"| {name} | {seconds:.4f} | {seconds / first:.2f} | {peak} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backprop
 
 _GRAPH_PIXELS = 2**18  # whose activations are held at once; more than that are computed twice
-_C_GRAPH_PIXELS = 2**20  # the pass in C holds less for each pixel
 _AMP_PIXELS = 2**10  # of an image; smaller ones have too little arithmetic to pay for the casts
 
 
@@ -29,9 +28,9 @@ class Features:
         self.data, self.run = data, run
         self.own = torch.tensor(run.share(len(data)), dtype=torch.long, device=run.device)
         self.width = Backprop().features(network.eval(), torch.zeros(2, *data.shape)).shape[1]
-        in_c, pixels = Backprop().in_c(network, data.shape, run.device), data.shape[1] * data.shape[2]
-        self.piece = max(1, (_C_GRAPH_PIXELS if in_c else _GRAPH_PIXELS) // pixels)
-        self.amp = has_bfloat16(run.device) and not in_c and pixels >= _AMP_PIXELS if amp is None else amp
+        pixels = data.shape[1] * data.shape[2]
+        self.piece = max(1, _GRAPH_PIXELS // pixels)
+        self.amp = has_bfloat16(run.device) and pixels >= _AMP_PIXELS if amp is None else amp
 
     @torch.no_grad()
     def real(self, network: nn.Module, each: int, read: Callable[[Tensor], Tensor]) -> RealBatch:

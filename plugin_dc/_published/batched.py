@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, grad_and_value, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from plugin_dc._published.graphs import Graphed
 from plugin_dc._published.matching import Pair, distance, matched_weights
 
 _WEIGHTS = 2**27  # in all the classes of a pass, since each has its own gradient of every weight
@@ -22,15 +21,14 @@ class Batched:
     `real_batch` is the size of the largest real batch, and `chunk` the real images in one pass.
     """
 
-    def __init__(self, network: nn.Module, real_batch: int, chunk: int, *, amp: bool, graphs: bool) -> None:
+    def __init__(self, network: nn.Module, real_batch: int, chunk: int, *, amp: bool) -> None:
         self.template, self.real_batch, self.chunk, self.amp = network.eval(), real_batch, chunk, amp
-        self.names, self.matched = list(_state(network)), list(matched_weights(network))
+        self.matched = list(matched_weights(network))
         weights = sum(weight.numel() for weight in network.parameters())
         self.classes = max(1, min(chunk // real_batch, _WEIGHTS // weights))
-        self.group = Graphed(self._group) if graphs else self._group
 
     def __call__(self, network: nn.Module, pairs: Iterable[Pair]) -> list[tuple[Tensor, Tensor]]:
-        state, rest = list(_state(network).values()), iter(pairs)
+        state, rest = _state(network), iter(pairs)
         found: list[tuple[Tensor, Tensor]] = []
         while some := list(islice(rest, self.classes)):
             # A small class is filled up with repeats that have no share in the mean.
@@ -39,14 +37,13 @@ class Batched:
             shares = torch.stack([(places < len(pair.real)).to(real) / len(pair.real) for pair in some])
             labels = places.new_tensor([pair.label for pair in some])
             synthetic = torch.stack([pair.synthetic.detach() for pair in some])
-            gradients, distances = self.group(labels, real, shares, synthetic, *state)
+            gradients, distances = self._group(labels, real, shares, synthetic, state)
             found += zip(distances, gradients, strict=True)
         return found
 
     def _group(
-        self, labels: Tensor, real: Tensor, shares: Tensor, synthetic: Tensor, *tensors: Tensor
+        self, labels: Tensor, real: Tensor, shares: Tensor, synthetic: Tensor, state: dict[str, Tensor]
     ) -> tuple[Tensor, ...]:
-        state = dict(zip(self.names, tensors, strict=True))
         weights = [state[name] for name in self.matched]
 
         def entropy(weights: list[Tensor], label: Tensor, images: Tensor, shares: Tensor | float) -> Tensor:

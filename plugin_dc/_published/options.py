@@ -32,11 +32,6 @@ class Options:
     compile: Annotated[bool | None, "Use torch.compile; left out, if the run is long enough to gain"] = None
     batched: Annotated[bool | None, "Match several classes in one pass; left out, on a GPU"] = None
     amp: Annotated[bool, "Take real gradients and train in bfloat16"] = False
-    cuda_graphs: Annotated[bool, "Replay the batched pass as a CUDA graph"] = False
-
-    def __post_init__(self) -> None:
-        if self.cuda_graphs and self.batched is False:
-            raise ValueError("cuda_graphs replays the batched pass, so it cannot go with batched=false")
 
 
 @dataclass(frozen=True, kw_only=True)

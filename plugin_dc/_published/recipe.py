@@ -38,7 +38,7 @@ class PublishedRecipe:
         self.shared = replace(self.backprop, shared=True)
         largest = min(options.real_batch, max(data.counts))
         self.gradients = (
-            Batched(network, largest, settings.chunk, amp=options.amp, graphs=options.cuda_graphs)
+            Batched(network, largest, settings.chunk, amp=options.amp)
             if settings.batched
             else partial(image_gradients, backprop=self.backprop)
         )

@@ -31,8 +31,6 @@ def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.
     """Nothing here depends on a timing or on the steps left, so a resumed run gets the same values."""
     device = run.device
     check_classes(data)
-    if options.cuda_graphs and device.type != "cuda":
-        raise ShiftplugError(f"cuda_graphs needs a CUDA GPU, and the device is {device}")
     outer, inner = schedule(ipc)
     outer, inner = options.outer or outer, inner if options.inner is None else options.inner
     chunk = Backprop(chunk=options.chunk, amp=options.amp).chunk_for(network, data.shape, device)
@@ -41,14 +39,12 @@ def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.
     pixels = options.iterations * (outer * real + (outer - 1) * inner * ipc * len(data)) * data.shape[1] * data.shape[2]
     compiles = bool(options.compile)
     gains = options.arch == "convnet" and device.type == "cpu" and pixels >= _COMPILE_PIXELS
-    if options.compile is None and gains and not Backprop(amp=options.amp).in_c(network, data.shape, device):
+    if options.compile is None and gains:
         # Restoring first refuses another run's checkpoint before the slow compilation.
         run.progress(run.restore(), options.iterations * outer)
         compiles = _can_compile(network, torch.zeros(chunk, *data.shape), options.amp)
     # `vmap` knows every layer of the paper's networks, but not every layer of anybody's.
-    batches = options.cuda_graphs or (
-        device.type == "cuda" and isinstance(options.arch, str) and ":" not in options.arch
-    )
+    batches = device.type == "cuda" and isinstance(options.arch, str) and ":" not in options.arch
     return Settings(
         outer=outer,
         inner=inner,

@@ -10,12 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from shiftplug import ShiftplugError
-from shiftplug._condensation.kernels.winograd import Winograd
-from shiftplug._condensation.networks.architectures import NETWORKS
+from shiftplug._condensation.networks.architectures import NETWORKS, InstanceNorm
 from shiftplug.toolkit import Backprop, build_network, network_factory, train_epoch
 from support import Net, random_state
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -74,17 +71,18 @@ def test_an_architecture_that_does_not_fit_is_refused(arch, shape, cause):
         network_factory(arch, shape, 4)
 
 
-@given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3))
-def test_winograd_is_a_convolution_and_gather_is_its_transpose(down, across, count, channels):
-    maps = Winograd.of(4 * down, 4 * across, torch.float64)
-    x, weight = torch.randn(4 * down, 4 * across, count, channels).double(), torch.randn(2, channels, 3, 3).double()
-    tiles, kernel = maps.spread(x), maps.spread_kernel(weight)
-    ours = (maps.output @ (tiles @ kernel.mT).flatten(1)).view(2, 2, 2, 2, down, across, count, 2)
-    plain = F.conv2d(x.permute(2, 3, 0, 1), weight, padding=1)
-    torch.testing.assert_close(ours.permute(6, 7, 4, 2, 0, 5, 3, 1).reshape(plain.shape), plain)
-    for spread, gather, original in ((tiles, maps.gather, x), (kernel, maps.gather_kernel, weight)):
-        other = torch.randn_like(spread)
-        torch.testing.assert_close((spread * other).sum(), (original * gather(other)).sum())
+@given(st.integers(1, 3), st.integers(2, 4), st.integers(1, 4), st.integers(2, 4))
+def test_instance_norm_is_group_norm_to_second_order_in_channels_last(count, channels, height, width):
+    norm = InstanceNorm(channels).double()
+    norm.load_state_dict({"weight": torch.randn(channels), "bias": torch.randn(channels)})
+    x = torch.randn(count, height, width, channels).double().permute(0, 3, 1, 2).requires_grad_()
+
+    def derivatives(output):
+        (first,) = torch.autograd.grad(output.pow(3).sum(), x, create_graph=True)
+        return output, first, torch.autograd.grad(first.square().sum(), [x, norm.weight])
+
+    plain = F.group_norm(x.contiguous(), channels, norm.weight, norm.bias)
+    torch.testing.assert_close(derivatives(norm(x)), derivatives(plain), rtol=1e-5, atol=1e-5)
 
 
 def plainly(network, images, labels):
@@ -92,28 +90,17 @@ def plainly(network, images, labels):
     return list(torch.autograd.grad(F.cross_entropy(logits, labels), list(network.parameters()))), logits.detach()
 
 
-@pytest.mark.parametrize(
-    ("shape", "unrolled"),
-    [((3, 32, 32), True), ((1, 28, 28), True), ((1, 32, 48), True), ((3, 30, 30), False), ((1, 16, 16), False)],
-)
-def test_the_convnets_passes_are_autograds(shape, unrolled):
+@pytest.mark.parametrize("shape", [(3, 16, 16), (1, 28, 28), (1, 9, 14)])
+def test_chunked_passes_are_plain_ones(shape):
     network = build_network("convnet", shape, 4).double()
     for parameter in network.parameters():  # as after training: the norms' scales and shifts matter
         parameter.data += 0.5 * torch.randn_like(parameter) * (parameter.ndim == 1)
     images, labels = torch.randn(3, *shape).double(), torch.tensor([2, 0, 2])
     images[1] = 0.3  # a blank image has almost no variance
     backprop, plain = Backprop(chunk=2), plainly(network, images, labels)
-    assert backprop.unrolls(network, shape, CPU) == unrolled
     torch.testing.assert_close(backprop.gradients(network, images, labels), plain, rtol=1e-8, atol=1e-9)
     torch.testing.assert_close(backprop.logits(network, images), plain[1])
     torch.testing.assert_close(backprop.features(network, images), network[:-1](images))
-    assert not backprop.unrolls(network[:-1], shape, CPU)
-
-
-def test_the_unrolled_pass_rounds_no_worse_than_a_few_digits():
-    network, images, labels = build_network("convnet", (3, 32, 32), 4), torch.randn(2, 3, 32, 32), torch.tensor([1, 3])
-    ours = Backprop().gradients(network, images, labels)[1]
-    torch.testing.assert_close(ours.double(), network.double()(images.double()).detach(), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("arch", "shape"), [("convnet", (1, 28, 28)), ("lenet", (1, 28, 28))])

@@ -9,21 +9,9 @@ from torch import nn
 
 import shiftplug
 from shiftplug import toolkit
-from shiftplug._condensation.kernels.pooling import AveragePool
 from shiftplug._condensation.networks.augment import crop_scale_rotate
 from shiftplug._data.transforms import warp
 from support import assert_same, batches, snapshot
-
-
-@given(st.integers(2, 9), st.integers(2, 9))
-def test_the_fast_pool_is_average_pooling_to_second_order(height, width):
-    x = torch.randn(2, 3, height, width, dtype=torch.float64, requires_grad=True)
-
-    def derivatives(pool):
-        (first,) = torch.autograd.grad(pool(x).pow(3).sum(), x, create_graph=True)
-        return pool(x), first, torch.autograd.grad(first.square().sum(), x)[0]
-
-    torch.testing.assert_close(derivatives(AveragePool()), derivatives(nn.AvgPool2d(2)))
 
 
 def test_norm_is_batchnorm_in_training_mode_without_its_updates(model):

@@ -3,8 +3,7 @@
 from shiftplug._adaptation.augment import cotta_augment, cotta_view
 from shiftplug._adaptation.method import task_of
 from shiftplug._adaptation.presets import choose_preset
-from shiftplug._condensation.coresets import herded_rows
-from shiftplug._condensation.features import central_rows
+from shiftplug._condensation.coresets import central_rows, herded_rows
 from shiftplug._condensation.moments import denormalize, normalize
 from shiftplug._condensation.networks.architectures import build_network, network_factory
 from shiftplug._condensation.networks.augment import draw_dsa, may_flip, warp_cutmix

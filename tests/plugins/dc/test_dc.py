@@ -39,10 +39,10 @@ def test_the_schedule_is_the_published_table_and_covers_the_rest(ipc, expected):
     assert schedule(ipc) == expected
 
 
-def tuned(network, real, synthetic, chunk=2, batched=False, amp=False, graphs=False):
+def tuned(network, real, synthetic, chunk=2, batched=False, amp=False):
     pairs = [Pair(label, *each) for label, each in enumerate(zip(real, synthetic, strict=True))]
     if batched:
-        found = Batched(network, max(map(len, real)), chunk, amp=amp, graphs=graphs)(network, pairs)
+        found = Batched(network, max(map(len, real)), chunk, amp=amp)(network, pairs)
     else:
         found = image_gradients(network, pairs, Backprop(chunk=chunk, amp=amp))
     distances, gradients = map(torch.stack, zip(*found, strict=True))
@@ -84,26 +84,11 @@ def test_mixed_precision_is_near_the_plain_step(batched, device):
     assert (exact - plain).norm() < (rounded - plain).norm() < 0.25 * plain.norm()
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("arch", ["convnet", "lenet"])
-def test_a_replayed_graph_gives_the_plain_step_on_each_new_network(arch):
-    def network():
-        return build_network(arch, (3, 8, 8), 3).to("cuda", torch.float64)
-
-    graphed = Batched(network(), 4, 8, amp=False, graphs=True)  # two classes in a pass, then one
-    for _ in range(3):
-        fresh, (real, synthetic) = network(), torch.randn(3, 6, 3, 8, 8).to("cuda", torch.float64).split([4, 2], dim=1)
-        found = graphed(fresh, [Pair(label, real[label], synthetic[label]) for label in range(3)])
-        plain = plain_dc.image_gradient(fresh, list(real), synthetic)[1]
-        torch.testing.assert_close(torch.stack([gradient for _, gradient in found]), plain, rtol=1e-6, atol=1e-8)
-
-
-@pytest.mark.parametrize("fast", [{"batched": True}, pytest.param({"cuda_graphs": True}, marks=pytest.mark.cuda)])
-def test_a_batched_run_gives_the_set_of_a_plain_one(fast):
+def test_a_batched_run_gives_the_set_of_a_plain_one():
     images, labels = toy_data()
     data, options = (images[:-2], labels[:-2]), {"ipc": 2, "iterations": 2, "inner": 1, "arch": "mlp"}
     start = shiftplug.provide("dsa", data, **(options | {"iterations": 0})).images
-    plain, ours = (shiftplug.provide("dsa", data, **options, **how).images for how in ({"batched": False}, fast))
+    plain, ours = (shiftplug.provide("dsa", data, **options, batched=each).images for each in (False, True))
     assert (ours - plain).norm() < 0.01 * (plain - start).norm()
 
 
@@ -217,23 +202,12 @@ def test_matching_on_anybodys_network(arch):
         ({"arch": "resnet50"}, "unknown architecture 'resnet50'.*timm:NAME"),
         ({"arch": lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(192))}, "nothing to match"),
         ({"arch": lambda: torch.nn.Sequential(Net(), torch.nn.Hardsigmoid())}, "each layer's second derivative"),
-        ({"cuda_graphs": True, "device": "cpu"}, "needs a CUDA GPU"),
-        ({"cuda_graphs": True, "batched": False}, "cannot go with batched=false"),
+        ({"cuda_graphs": True}, "cuda_graphs"),
     ],
 )
 def test_what_cannot_work_is_refused(options, cause):
     with pytest.raises(shiftplug.ShiftplugError, match=cause):
         plugin_dc.condense(toy_data(), ipc=1, iterations=1, **options)
-
-
-@pytest.fixture
-def _without_c(monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.kernels.native.library", lambda: None)
-
-
-def test_the_pass_in_c_is_not_compiled_again(monkeypatch):
-    monkeypatch.setattr("shiftplug.toolkit.Backprop.in_c", lambda *_: True)
-    assert not settled(iterations=100_000).compile
 
 
 def settled(**options):
@@ -252,18 +226,16 @@ def settled(**options):
         ({"iterations": 1, "compile": True}, True),
     ],
 )
-@pytest.mark.usefixtures("_without_c")
 def test_it_compiles_when_asked_or_when_the_run_is_long_enough(options, expected, monkeypatch):
     monkeypatch.setattr("plugin_dc._published.settings._can_compile", lambda *_: True)
     assert settled(**options).compile is expected
 
 
-@pytest.mark.usefixtures("_without_c")
 def test_without_a_compiler_only_a_run_that_asked_for_one_stops(monkeypatch):
     def fail(*_):
         raise torch._dynamo.exc.TorchDynamoException("no working C++ compiler")
 
-    monkeypatch.setattr("shiftplug._condensation.kernels.unrolled._compiled", lambda: fail)
+    monkeypatch.setattr("shiftplug._condensation.networks.backprop._compiled", lambda: fail)
     with pytest.warns(UserWarning, match="no working C"):
         assert not settled(iterations=100_000).compile
     with pytest.raises(shiftplug.ShiftplugError, match="set compile=false"):

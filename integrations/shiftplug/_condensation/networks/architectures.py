@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._condensation.kernels import with_cpu_kernels
 from shiftplug._core.errors import ShiftplugError, describe_error, one_line
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import json_safe
@@ -23,8 +23,20 @@ Shape = tuple[int, int, int]
 Norm = Callable[[int], nn.Module]
 
 
-def _instance_norm(channels: int) -> nn.Module:
-    return nn.GroupNorm(channels, channels)
+class InstanceNorm(nn.GroupNorm):
+    """Affine instance norm, with one group for each channel as in the paper."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.stride(1) != 1 or torch.compiler.is_compiling():
+            return super().forward(input)
+        # For channels_last, PyTorch vectorises only within a group. Batch norm of (pixels, N * C) is the same function.
+        count, channels, height, width = input.shape
+        columns = input.permute(2, 3, 0, 1).reshape(height * width, -1)
+        columns = F.batch_norm(columns, None, None, self.weight.repeat(count), self.bias.repeat(count), training=True)
+        return columns.view(height, width, count, channels).permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)
 
 
 def _first_convolution(
@@ -36,11 +48,7 @@ def _first_convolution(
     return layer, shape[1] + 2 * above, shape[2] + 2 * beside
 
 
-class ConvNet(nn.Sequential):
-    """Marks the layers that `convnet` builds, for which there is a faster pass."""
-
-
-def convnet(shape: Shape, classes: int, widths: tuple[int, int, int] = (128, 128, 128)) -> ConvNet:
+def convnet(shape: Shape, classes: int, widths: tuple[int, int, int] = (128, 128, 128)) -> nn.Sequential:
     """Three blocks of 3 x 3 convolution, instance norm, ReLU and pooling, then a linear layer.
 
     No block pools below the 4 x 4 that the paper's images end at. Instance norm over fewer pixels has
@@ -52,11 +60,11 @@ def convnet(shape: Shape, classes: int, widths: tuple[int, int, int] = (128, 128
     layers: list[nn.Module] = []
     convolutions = [first, *(nn.Conv2d(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths))]
     for convolution, channels in zip(convolutions, widths, strict=True):
-        layers += [convolution, _instance_norm(channels), nn.ReLU(inplace=True)]
+        layers += [convolution, InstanceNorm(channels), nn.ReLU(inplace=True)]
         if min(height, width) >= 8:
             layers.append(nn.AvgPool2d(2))
             height, width = height // 2, width // 2
-    return ConvNet(*layers, nn.Flatten(), nn.Linear(widths[-1] * height * width, classes))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(widths[-1] * height * width, classes))
 
 
 def _dense(inputs: int, *widths: int) -> list[nn.Module]:
@@ -92,7 +100,7 @@ def alexnet(shape: Shape, classes: int) -> nn.Module:
     )
 
 
-def vgg11(shape: Shape, classes: int, norm: Norm = _instance_norm) -> nn.Module:
+def vgg11(shape: Shape, classes: int, norm: Norm = InstanceNorm) -> nn.Module:
     first, height, width = _first_convolution(shape, 32, 64, 3, 1)
     layers = [first, norm(64), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
     for widths in ((64, 128), (128, 256, 256), (256, 512, 512), (512, 512, 512)):
@@ -126,7 +134,7 @@ class _Mean(nn.Module):
         return x.mean((2, 3))  # adaptive pooling has no repeatable backward pass on a GPU
 
 
-def resnet18(shape: Shape, classes: int, norm: Norm = _instance_norm, pooled: bool = False) -> nn.Module:
+def resnet18(shape: Shape, classes: int, norm: Norm = InstanceNorm, pooled: bool = False) -> nn.Module:
     """`pooled` is the variant that the paper matches on: pooling in place of strides, and none at the end."""
     first, height, width = _first_convolution(shape, 28, 64, 3, 1, bias=False)
     widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
@@ -194,7 +202,7 @@ def network_factory(arch: Arch, shape: Shape, classes: int) -> Callable[[], nn.M
     """
     check_arch(arch)
     if isinstance(arch, str) and arch in NETWORKS:
-        return partial(_paper_network, arch, shape, classes)
+        return partial(NETWORKS[arch], shape, classes)
     with seeded(0):
         build = _builder(arch, shape, classes)
 
@@ -232,10 +240,6 @@ def build_network(arch: Arch, shape: Shape, classes: int) -> nn.Module:
         torch.Size([12, 5])
     """
     return network_factory(arch, shape, classes)()
-
-
-def _paper_network(arch: str, shape: Shape, classes: int) -> nn.Module:
-    return with_cpu_kernels(NETWORKS[arch](shape, classes))
 
 
 @torch.no_grad()

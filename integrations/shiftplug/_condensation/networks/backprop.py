@@ -1,9 +1,9 @@
-"""The gradient of a batch's cross-entropy, by the quickest way that gives the same value."""
+"""Passes of a batch through a network, in chunks that suit the device."""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,19 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._condensation.networks.architectures import ConvNet, ExternalNetwork
+from shiftplug._condensation.networks.architectures import ExternalNetwork
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.processes import current_processes
 from shiftplug._core.runtime import total_memory, without_autocast
 from shiftplug._models.features import features_and_logits
 from shiftplug._models.norm_layers import batch_norms
 
-# Pixels in one pass. A CPU wants the activations to stay in cache, and enough images to be worth reading the weights
-# for. A GPU wants large passes, and is limited only to bound its memory.
-_UNROLLED_PIXELS = 2**14
-_CONVNET_PIXELS = 2**13
-_WIDE_PIXELS = 2**15
-_NARROW_PIXELS = 2**18  # the MLP and LeNet
+# A CPU wants a chunk's activations to stay in cache. A GPU wants large chunks, and is limited only to bound its memory.
+_CPU_VALUES = 2**21  # in the first convolution's output: 16 CIFAR images for the ConvNet
+_MAX_CHANNELS = 128  # a wider first convolution has a stride, so its output is no larger
 _GPU_PIXELS = 2**21
 _GPU_SHARE = 0.25  # of the device's memory, that one pass may take
 _COPIES = 2  # of each layer's output at the peak of a pass: itself, and its gradient
@@ -51,9 +48,16 @@ def _mixes_images(network: nn.Module) -> bool:
     return unknown or any(layer.training or layer.running_mean is None for layer in batch_norms(network))
 
 
+def _split(network: nn.Module, images: Tensor, chunk: int) -> tuple[Tensor, ...]:
+    """On a CPU, channels_last is twice as fast. Somebody else's network may call `view`, which fails on that layout."""
+    if images.is_cpu and not isinstance(network, ExternalNetwork):
+        images = images.to(memory_format=torch.channels_last)
+    return images.split(chunk)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backprop:
-    """Passes batches through one of `build_network`'s networks, in the quickest way that gives the same values.
+    """Passes batches through one of `build_network`'s networks, a chunk at a time.
 
     Args:
         chunk: The images in one pass. Left out, as many as suit the CPU's cache or the accelerator's memory.
@@ -74,22 +78,6 @@ class Backprop:
     amp: bool = False
     shared: bool = False
 
-    def unrolls(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
-        """Whether a hand-written pass replaces autograd for `network`, on images of `shape` (C, H, W) on `device`."""
-        return self._training_pass(network, shape, device) is not None
-
-    def in_c(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> bool:
-        """Whether the pass in C serves `network`, on images of `shape` on `device`. It needs no chunk or compiling."""
-        return getattr(self._cpu_pass(network, shape, device), "in_c", False)
-
-    def _cpu_pass(self, network: Any, shape: Sequence[int], device: torch.device) -> Any:
-        """What `with_cpu_kernels` offers for the network, or None."""
-        return network.cpu_pass(network, shape, device) if hasattr(network, "cpu_pass") and not self.amp else None
-
-    def _training_pass(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> Any:
-        """That pass gives every parameter's gradient, so it serves only where none is frozen."""
-        return self._cpu_pass(network, shape, device) if all(p.requires_grad for p in network.parameters()) else None
-
     def chunk_for(self, network: nn.Module, shape: Sequence[int], device: torch.device) -> int:
         """The images of `shape` (C, H, W) in one pass through `network` on `device`.
 
@@ -99,94 +87,68 @@ class Backprop:
             return self.chunk
         if device.type != "cpu":
             return _accelerator_chunk(network, shape, device)
-        if isinstance(network, ConvNet):
-            pixels = _UNROLLED_PIXELS if self.unrolls(network, shape, device) else _CONVNET_PIXELS
-            pixels = pixels * 128 // len(next(network.parameters()))  # a narrower first layer leaves room for more
-        else:
-            wide = isinstance(network, ExternalNetwork) or any(
-                getattr(m, "out_channels", 0) > 16 for m in network.modules()
-            )
-            pixels = _WIDE_PIXELS if wide else _NARROW_PIXELS
-        return max(1, pixels // (shape[1] * shape[2]))
+        channels = next((layer.out_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)), 1)
+        return max(1, _CPU_VALUES // (min(channels, _MAX_CHANNELS) * shape[1] * shape[2]))
 
     def gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
         """The mean cross-entropy's gradient for each trainable parameter of `network`, and the logits (N, classes).
 
         `images` are (N, C, H, W), and `labels` (N,), or probabilities (N, classes).
         """
-        if self.shared and 1 < current_processes().size <= len(images) and not _mixes_images(network):
-            return self._shared_gradients(network, images, labels)
-        shape, device = images.shape[1:], images.device
-        by_hand = self._training_pass(network, shape, device)
-        whole = _mixes_images(network) or (by_hand and by_hand.in_c)
-        chunk = len(images) if whole else self.chunk_for(network, shape, device)
-        try:
-            if by_hand:
-                return by_hand(network, shape).gradients(images, labels, chunk, self.compile)
-            return self._by_autograd(network, images, labels, chunk)
-        except RuntimeError as error:
-            if self.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):
-                raise ShiftplugError(f"torch.compile failed; set compile=false ({one_line(error)})") from error
-            raise
-
-    def _shared_gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
-        processes = current_processes()
+        if _mixes_images(network):
+            return self._summed(network, images, labels, len(images), len(images))
+        processes, chunk = current_processes(), self.chunk_for(network, images.shape[1:], images.device)
+        if not (self.shared and 1 < processes.size <= len(images)):
+            return self._summed(network, images, labels, chunk, len(images))
         rows = slice(processes.rank, None, processes.size)
-        gradients, own = replace(self, shared=False).gradients(network, images[rows], labels[rows])
-        gradients = [each * (len(own) / len(images)) for each in gradients]
+        gradients, own = self._summed(network, images[rows], labels[rows], chunk, len(images))
         logits = own.new_zeros(len(images), own.shape[1])
         logits[rows] = own
         *gradients, logits = processes.totals([*gradients, logits])
         return gradients, logits
 
-    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
-        return torch.autocast(device.type, torch.bfloat16) if self.amp else without_autocast(device)
-
-    def _by_autograd(
-        self, network: nn.Module, images: Tensor, labels: Tensor, chunk: int
+    def _summed(
+        self, network: nn.Module, images: Tensor, labels: Tensor, chunk: int, batch_size: int
     ) -> tuple[list[Tensor], Tensor]:
-        parameters = trainable(network)
+        """What `images` add to the gradient of a batch of `batch_size`, and their logits."""
         totals: list[Tensor] = []
         logits = []
-        for x, y in zip(images.split(chunk), labels.split(chunk), strict=True):
-            with self._precision(x.device):
-                loss, some = (_compiled() if self.compile and len(x) == chunk else _summed_loss)(network, x, y)
-            part = torch.autograd.grad(loss / len(images), parameters, materialize_grads=True)
-            if totals:
-                torch._foreach_add_(totals, part)
-            else:  # autograd may give one tensor for two parameters, or a broadcast view
-                totals = [gradient.clone() for gradient in part] if len(images) > chunk else list(part)
+        for x, y in zip(_split(network, images, chunk), labels.split(chunk), strict=True):
+            summed_loss = _compiled() if self.compile and len(x) == chunk else _summed_loss
+            try:
+                with self._precision(x.device):
+                    loss, some = summed_loss(network, x, y)
+                part = torch.autograd.grad(loss / batch_size, trainable(network), materialize_grads=True)
+            except RuntimeError as error:
+                if self.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):
+                    raise ShiftplugError(f"torch.compile failed; set compile=false ({one_line(error)})") from error
+                raise
+            totals = list(map(torch.add, totals, part)) if totals else list(part)
             logits.append(some)
         return totals, torch.cat(logits)
+
+    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, torch.bfloat16) if self.amp else without_autocast(device)
 
     @torch.no_grad()
     def logits(self, network: nn.Module, images: Tensor) -> Tensor:
         """The logits (N, classes) of `images` (N, C, H, W). `network` must be in eval mode."""
-        if isinstance(network, ConvNet):
-            return network[-1](self.features(network, images))
-        return torch.cat([network(x) for x in images.split(self.chunk_for(network, images.shape[1:], images.device))])
+        chunk = self.chunk_for(network, images.shape[1:], images.device)
+        return torch.cat([network(x) for x in _split(network, images, chunk)])
 
     def features(self, network: nn.Module, images: Tensor) -> Tensor:
         """What the last linear layer of `network` is given, (N, width), in eval mode.
 
         It has a graph only if `images` requires a gradient. That is quickest if the weights require none.
         """
-        shape, device = images.shape[1:], images.device
-        graph = images.requires_grad and torch.is_grad_enabled()
-        by_hand = self._cpu_pass(network, shape, device)
-        if by_hand and by_hand.in_c and not (graph and trainable(network)):
-            return by_hand(network, shape).features(images)
-        forward = by_hand(network, shape).features if by_hand and not graph else functools.partial(_features, network)
-        with torch.set_grad_enabled(graph), self._precision(device) if self.amp else nullcontext():
-            features = torch.cat([forward(x) for x in images.split(self.chunk_for(network, shape, device))])
-        return features.to(images.dtype) if self.amp else features
-
-
-def _features(network: nn.Module, images: Tensor) -> Tensor:
-    features, _ = features_and_logits(network, images)
-    if features is None:
-        raise ShiftplugError("the network must end in an nn.Linear layer; choose another arch")
-    return features
+        chunk, found = self.chunk_for(network, images.shape[1:], images.device), []
+        with torch.set_grad_enabled(images.requires_grad and torch.is_grad_enabled()), self._precision(images.device):
+            for x in _split(network, images, chunk):
+                features, _ = features_and_logits(network, x)
+                if features is None:
+                    raise ShiftplugError("the network must end in an nn.Linear layer; choose another arch")
+                found.append(features)
+        return torch.cat(found).to(images.dtype)
 
 
 def _accelerator_chunk(network: nn.Module, shape: Sequence[int], device: torch.device) -> int:

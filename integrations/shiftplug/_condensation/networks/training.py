@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
-from shiftplug._condensation.kernels import with_cpu_kernels
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.architectures import convnet
 from shiftplug._condensation.networks.augment import augment_batch
@@ -176,7 +175,7 @@ def cached_convnet(
     key = key_digest([code_fingerprint(), torch.__version__, data.identity, epochs, seed, device.type])
     path = cache_folder() / "networks" / f"{key[:32]}.safetensors"
     with seeded(seed, 1, 0):
-        network = with_cpu_kernels(convnet(data.shape, len(data))).to(device)
+        network = convnet(data.shape, len(data)).to(device)
     with suppress(ShiftplugError), read_tensors(path, FORMAT, VERSION, []) as (tensors, _):  # not there, or damaged
         forgotten = tensors.pop("forgotten")
         network.load_state_dict(tensors)
