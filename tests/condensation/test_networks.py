@@ -1,6 +1,7 @@
 """The paper's networks, other people's, and the fast passes through them."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from shiftplug import ShiftplugError
+from shiftplug._condensation.networks import backprop
 from shiftplug._condensation.networks.architectures import NETWORKS, InstanceNorm
 from shiftplug.toolkit import Backprop, build_network, network_factory, train_epoch
 from support import Net, random_state
@@ -97,10 +99,10 @@ def test_chunked_passes_are_plain_ones(shape):
         parameter.data += 0.5 * torch.randn_like(parameter) * (parameter.ndim == 1)
     images, labels = torch.randn(3, *shape).double(), torch.tensor([2, 0, 2])
     images[1] = 0.3  # a blank image has almost no variance
-    backprop, plain = Backprop(chunk=2), plainly(network, images, labels)
-    torch.testing.assert_close(backprop.gradients(network, images, labels), plain, rtol=1e-8, atol=1e-9)
-    torch.testing.assert_close(backprop.logits(network, images), plain[1])
-    torch.testing.assert_close(backprop.features(network, images), network[:-1](images))
+    chunked, plain = Backprop(chunk=2), plainly(network, images, labels)
+    torch.testing.assert_close(chunked.gradients(network, images, labels), plain, rtol=1e-8, atol=1e-9)
+    torch.testing.assert_close(chunked.logits(network, images), plain[1])
+    torch.testing.assert_close(chunked.features(network, images), network[:-1](images))
 
 
 @pytest.mark.parametrize(("arch", "shape"), [("convnet", (1, 28, 28)), ("lenet", (1, 28, 28))])
@@ -113,6 +115,7 @@ def test_compiled_passes_are_autograds(arch, shape, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(torch, "compile", lambda function, **how: compile(function, backend=backend, **how))
+    monkeypatch.setattr(backprop, "_compiled", functools.cache(backprop._compiled.__wrapped__))
     images, labels = torch.randn(3, *shape).double(), torch.tensor([2, 0, 2])
     for _ in range(2):
         network = build_network(arch, shape, 4).double()
@@ -135,8 +138,8 @@ def test_tuned_training_is_plain_training(arch):
     """Net has BatchNorm and dropout, so its batches must stay whole; and its last batch would have one image."""
     images, labels = torch.randn(9, 3, 32, 32).double(), torch.arange(3).repeat(3)
     networks = [network := build_network(arch, (3, 32, 32), 3).double(), copy.deepcopy(network)]
-    for network, backprop in zip(networks, (None, Backprop(chunk=3)), strict=True):
+    for network, how in zip(networks, (None, Backprop(chunk=3)), strict=True):
         torch.manual_seed(0)
         optimizer = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=0.1)
-        train_epoch(network, optimizer, images, labels, batch_size=4, backprop=backprop)
+        train_epoch(network, optimizer, images, labels, batch_size=4, backprop=how)
     torch.testing.assert_close(networks[1].state_dict(), networks[0].state_dict())

@@ -94,17 +94,17 @@ def test_a_batched_run_gives_the_set_of_a_plain_one():
 
 def test_the_loop_is_the_recipe_written_out():
     """Two networks, with two image steps on each and training between them, from the same random draws."""
-    images, labels = toy_data(5, (1, 28, 28), classes=2)
+    images, labels = toy_data(5, (1, 8, 8), classes=2)
     small = plugin_dc.condense((images, labels), ipc=2, seed=4, iterations=2, inner=3, real_batch=3, device="cpu")
 
     mean, std = (images / 255).mean(), (images / 255).std(correction=0)
     real = [(images[labels == label] / 255 - mean) / std for label in range(2)]
     with seeded(4, 0):
-        start = torch.randn(2, 2, 1, 28, 28)
+        start = torch.randn(2, 2, 1, 8, 8)
     synthetic, velocity = start, 0
     for iteration in range(2):
         with seeded(4, 1, iteration):
-            network = plain_dc.convnet(1, 2)
+            network = build_network("convnet", (1, 8, 8), 2)
             optimizer = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.5)
             for step in range(2):
                 drawn = [each[torch.randperm(5)[:3]] for each in real]

@@ -48,13 +48,6 @@ def _mixes_images(network: nn.Module) -> bool:
     return unknown or any(layer.training or layer.running_mean is None for layer in batch_norms(network))
 
 
-def _split(network: nn.Module, images: Tensor, chunk: int) -> tuple[Tensor, ...]:
-    """On a CPU, channels_last is twice as fast. Somebody else's network may call `view`, which fails on that layout."""
-    if images.is_cpu and not isinstance(network, ExternalNetwork):
-        images = images.to(memory_format=torch.channels_last)
-    return images.split(chunk)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Backprop:
     """Passes batches through one of `build_network`'s networks, a chunk at a time.
@@ -113,7 +106,7 @@ class Backprop:
         """What `images` add to the gradient of a batch of `batch_size`, and their logits."""
         totals: list[Tensor] = []
         logits = []
-        for x, y in zip(_split(network, images, chunk), labels.split(chunk), strict=True):
+        for x, y in zip(self._split(network, images, chunk), labels.split(chunk), strict=True):
             summed_loss = _compiled() if self.compile and len(x) == chunk else _summed_loss
             try:
                 with self._precision(x.device):
@@ -127,6 +120,15 @@ class Backprop:
             logits.append(some)
         return totals, torch.cat(logits)
 
+    def _split(self, network: nn.Module, images: Tensor, chunk: int) -> tuple[Tensor, ...]:
+        """On a CPU, channels_last is twice as fast.
+
+        The compiler chooses its own layout. Somebody else's network may call `view`, which fails on this one.
+        """
+        if images.is_cpu and not self.compile and not isinstance(network, ExternalNetwork):
+            images = images.to(memory_format=torch.channels_last)
+        return images.split(chunk)
+
     def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, torch.bfloat16) if self.amp else without_autocast(device)
 
@@ -134,7 +136,7 @@ class Backprop:
     def logits(self, network: nn.Module, images: Tensor) -> Tensor:
         """The logits (N, classes) of `images` (N, C, H, W). `network` must be in eval mode."""
         chunk = self.chunk_for(network, images.shape[1:], images.device)
-        return torch.cat([network(x) for x in _split(network, images, chunk)])
+        return torch.cat([network(x) for x in self._split(network, images, chunk)])
 
     def features(self, network: nn.Module, images: Tensor) -> Tensor:
         """What the last linear layer of `network` is given, (N, width), in eval mode.
@@ -143,7 +145,7 @@ class Backprop:
         """
         chunk, found = self.chunk_for(network, images.shape[1:], images.device), []
         with torch.set_grad_enabled(images.requires_grad and torch.is_grad_enabled()), self._precision(images.device):
-            for x in _split(network, images, chunk):
+            for x in self._split(network, images, chunk):
                 features, _ = features_and_logits(network, x)
                 if features is None:
                     raise ShiftplugError("the network must end in an nn.Linear layer; choose another arch")
