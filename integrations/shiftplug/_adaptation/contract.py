@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.contract_stream import BATCH_SIZE, CLASSES, MODELS, dense_stream, drifting_stream, scenes
 from shiftplug._adaptation.freezing.module import CannotFreeze
-from shiftplug._adaptation.method import Method, seeds_globals, served_tasks
+from shiftplug._adaptation.method import Method, served_tasks
 from shiftplug._adaptation.state import plain_attributes
 from shiftplug._core.plugins.contract import (
     ContractViolation,
@@ -239,7 +239,7 @@ def other_threads(subject: MethodUnderTest) -> None:
     before = global_state()
     model.register_forward_hook(lambda *_: seen.add(changes_since(before)))
     _play(method := subject.build(model, seed=0), stream)
-    if (changed := max(seen, key=len, default="")) and isinstance(method, Method) and seeds_globals(method):
+    if (changed := max(seen, key=len, default="")) and isinstance(method, Method) and method._seeds_globals:
         raise Inconclusive(
             "the global generators are seeded for each of its calls. To leave them alone, give its class the keyword "
             "seed_globals=False, and draw from self.generator"

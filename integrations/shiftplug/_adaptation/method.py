@@ -4,10 +4,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -15,9 +12,9 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.freezing.latest_statistics import LatestStatistics
 from shiftplug._adaptation.freezing.module import Frozen, check_hook, plain_copy
-from shiftplug._adaptation.random_models import draws_random_numbers
-from shiftplug._adaptation.state import LearnedState, shareable
-from shiftplug._core.errors import ShiftplugError, one_line, whole_number
+from shiftplug._adaptation.model_copy import draws_random_numbers, find_task, frozen_copy
+from shiftplug._adaptation.state import Calibration, LearnedState, shareable
+from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
@@ -25,10 +22,8 @@ from shiftplug._core.provenance import ModelRecord
 from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._core.runtime import gradients_enabled, without_autocast, without_autocast_cache
 from shiftplug._core.tensor_files import read_tensors, write_tensors
-from shiftplug._data.sample import sample_images
 from shiftplug._models.batches import batch_warning, channels_last, check_scale, naming_wrong_shape
 from shiftplug._models.classifier import Classifier, describe_model, with_task
-from shiftplug._models.compiled import uncompiled_copy
 from shiftplug._models.norm_layers import uses_batch_statistics
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.passes import counting_passes
@@ -38,32 +33,17 @@ from shiftplug._models.tasks.task import Task
 FORMAT = "shiftplug.method-state"
 VERSION = 1
 
-_LATEST_STATISTICS = "latest_statistics"  # a name in saved states
 _GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded them
-_being_loaded: ContextVar[Mapping[str, Tensor] | None] = ContextVar("being_loaded", default=None)
 
 
-@dataclass
-class _Calibration:
-    clean: Any
-    count: int
-    compute: Callable[[Tensor], Tensor]
-    size: tuple[int, ...] | None = None  # of the images that it was last computed on
+class Method(LearnedState):
+    """A model that adapts as it predicts. This class keeps the contract; a subclass overrides its hooks.
 
+    A subclass declares what it learns as any module does: parameters, buffers, submodules, and optimizers or
+    schedulers held as attributes. Those are moved, saved and reset. Plain attributes are not saved.
 
-class Method(LearnedState, nn.Module):
-    """A model that adapts as it predicts. This class keeps the contract; a subclass is its algorithm.
-
-    A subclass overrides any of `prepare`, `classify`, `step`, `describe`, `build_frozen`, `frozen_examples` and
-    `without_frames`. It declares what it learns as any module does: parameters, buffers, submodules, and optimizers or
-    schedulers held as attributes. Those are moved, saved and reset. A buffer may grow, or begin as None. Plain
-    attributes are not saved.
-
-    With the class keyword `seed_globals=False`, the subclass draws from `self.generator` alone, and no other thread
-    can see that it ran. Without it, the global generators are seeded for each call and restored afterwards.
-
-    The class keyword `tasks` names those that it serves; left out, it is `("classification",)`. In segmentation,
-    logits are maps (N, classes, h, w). In detection, each image has a dict of `boxes`, `scores` and `labels` instead.
+    Two class keywords describe it. `tasks` names those that it serves; the default is `("classification",)`.
+    `seed_globals=False` says that it draws only from `self.generator`, so the global generators need no seeding.
 
     Args:
         model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes). It is copied.
@@ -71,13 +51,11 @@ class Method(LearnedState, nn.Module):
 
     Attributes:
         model: The frozen copy, in eval mode. It also has `count_classes(shape)`, `features(images)` and
-            `features_and_logits(images)`; the features are those before the last layer. From `prepare` on, it gives
-            one logit for each class, even if the model has a single output or ends in a softmax; the caller gets the
-            method's answer back in the model's own form. Its `task` is known from then on too.
+            `features_and_logits(images)`. From `prepare` on, it has a `task`, and gives one logit for each class,
+            even if the model has a single output or ends in a softmax. The caller gets the model's own form back.
         generator: With `seed_globals=False`, a CPU `torch.Generator` that is seeded for each batch.
         batches: How many batches it has adapted on.
-        provenance: The method, its options, its seed and its model, for the record of a result. A method that
-            departs from its published form says how under "variant", in a few words that tables show.
+        provenance: The method, its options, its seed and its model, for the record of a result.
         loaded_from: The provenance of the file that `load` read, until the method has adapted on another batch.
 
     Example:
@@ -100,33 +78,27 @@ class Method(LearnedState, nn.Module):
     generator: torch.Generator
     loaded_from: dict[str, Any] | None = None
 
-    _warned_of_batch = False
-    _seeds_globals: ClassVar[bool] = False
-    _has_generator: ClassVar[bool] = False
     _served_tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
+    _seeds_globals: ClassVar[bool] = False
+    _warned_of_batch = False
 
     def __init_subclass__(
-        cls, *, seed_globals: bool = True, tasks: Sequence[str] = (CLASSIFICATION.name,), **keywords: Any
+        cls, *, seed_globals: bool = True, tasks: Sequence[str] = ("classification",), **keywords: Any
     ) -> None:
         """Neither is inherited: a subclass's own code may draw from the global generators, or suit just one task."""
         super().__init_subclass__(**keywords)
         cls._served_tasks = tuple(task_named(name).name for name in ([tasks] if isinstance(tasks, str) else tasks))
         cls._seeds_globals = seed_globals
         if not seed_globals:
-            cls._has_generator, cls.generator = True, torch.default_generator  # each call sets its own
+            cls.generator = torch.default_generator  # until a call sets its own
 
     def __init__(self, model: nn.Module, *, seed: int = 0) -> None:
-        seed, described = whole_number("seed", seed, least=0), describe_model(model)
+        seed, record = whole_number("seed", seed, least=0), describe_model(model)
         with gradients_enabled():
-            super().__init__(_frozen_copy(model), seed)
-        self.provenance: dict[str, Any] = {
-            "method": type(self).__name__,
-            "options": {},
-            "seed": seed,
-            "model": described,
-        }
+            super().__init__(frozen_copy(model), seed)
+        self.provenance: dict[str, Any] = {"method": type(self).__name__, "options": {}, "seed": seed, "model": record}
         self._model_is_random: bool | None = None  # known from the first batch on
-        self._calibrations: dict[str, _Calibration] = {}  # by the constant's name; not those that were loaded
+        self._calibrations: dict[str, Calibration] = {}  # by the constant's name; not those that were loaded
 
     # What a subclass overrides.
 
@@ -170,7 +142,7 @@ class Method(LearnedState, nn.Module):
         `reset` leaves it, `save` always writes it, and `.half()` leaves it in float32. `compute` gives its value,
         unless `load` finds one in the file.
         """
-        saved = (_being_loaded.get() or {}).get(name)
+        saved = vars(self).get("_loaded_tensors", {}).get(name)
         with gradients_enabled():
             self.register_buffer(name, (compute() if saved is None else saved).to(self._anchor.device, copy=True))
         self._constant_names.add(name)
@@ -180,34 +152,24 @@ class Method(LearnedState, nn.Module):
 
         They have the model's size. For a classifier without one, it is computed again at the size of the stream.
         """
-
-        def first() -> Tensor:
-            self._calibrations[name] = calibration = _Calibration(clean, count, compute)
-            try:
-                return self._calibrated(calibration)
-            except ShiftplugError as error:
-                if self.model.preprocessing.size or not isinstance(error.__cause__, RuntimeError | AssertionError):
-                    raise
-                return torch.empty(0)  # the model may take only the stream's size
-
-        self.register_constant(name, first)
+        calibration = Calibration(clean, count, compute)
+        self.register_constant(name, lambda: self._calibrations.setdefault(name, calibration).measure(self))
 
     # What a host calls.
 
     def forward(self, images: Tensor) -> Any:
         """Return the logits (N, classes) of float `images` (N, C, H, W) on the [0, 1] scale, then adapt to them."""
         with self._working_on(images) as batch:
-            latest = self._latest_statistics()
+            latest = cast(LatestStatistics | None, self._modules.get("latest_statistics"))
             with latest.measuring(len(batch)) if latest and latest.is_due(len(batch), self.batches) else nullcontext():
-                logits = self._as_the_model_answers(detached(self.step(batch)))
-            self.batches += 1
-            vars(self)["loaded_from"] = None
+                logits = self._in_models_form(detached(self.step(batch)))
+            self.batches, self.loaded_from = self.batches + 1, None
         return logits
 
     def predict(self, images: Tensor) -> Any:
         """Return the logits that calling the method on `images` would, without adapting."""
         with self._working_on(images) as batch, torch.no_grad():
-            return self._as_the_model_answers(self.classify(batch))
+            return self._in_models_form(self.classify(batch))
 
     def inspect(self, images: Tensor) -> dict[str, Any]:
         """Return what a plot of `images` needs, such as "prompted", the images under the prompt, without adapting."""
@@ -217,7 +179,7 @@ class Method(LearnedState, nn.Module):
     def freeze(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:
         """Copy what has been learned so far into a plain module, which learns no more and can be exported.
 
-        BatchNorm layers that used the batch's statistics are fixed at those of the latest images, so an image's answer
+        BatchNorm layers that used the batch's statistics are fixed at those of the latest images, so a prediction
         does not depend on its batch. Before the first batch, the module is the model as it is.
 
         Args:
@@ -238,20 +200,22 @@ class Method(LearnedState, nn.Module):
         check_hook(type(self), Method, self.provenance["method"], given)
         with self._call_lock, gradients_enabled(), torch.no_grad(), without_autocast(self._anchor.device):
             if self._shape or type(self).prepare is Method.prepare:
-                with self._random_state_for_keys(1, self.batches):
+                with self._seeded_for(1, self.batches):
                     module = self.build_frozen(**given)
             elif domain is not None:
                 raise ShiftplugError(f"it has met no images, and so has no domain {domain!r}; adapt it first")
             else:
                 module = nn.Identity() if prompt_only else self.model
-            module = plain_copy(module, self._latest_statistics(), adapted=self.batches > 0)
+            module = plain_copy(module, getattr(self, "latest_statistics", None), adapted=self.batches > 0)
             frozen = Frozen(module, OutputForm() if prompt_only else _output_form(self))
             return frozen.to(self._anchor.dtype) if self._trains_in_half_precision() else frozen
 
     def reset(self) -> None:
         """Forget every batch."""
-        self._load_initial_state()
-        self.loaded_from = None
+        with self._call_lock:
+            if self._initial is not None:
+                self.load_state_dict(self._initial | {name: self.get_buffer(name) for name in self._constant_names})
+            self.loaded_from = None
 
     def save(self, path: PathLike) -> None:
         """Write what has been learned to the file `path`, with no frames, and none of the model's own weights."""
@@ -267,16 +231,16 @@ class Method(LearnedState, nn.Module):
 
         `options` replace the saved ones. A method that is not registered is loaded through its own class.
         """
-        with read_tensors(path, FORMAT, VERSION, ["provenance"]) as (learned, fields), ExitStack() as stack:
+        with read_tensors(path, FORMAT, VERSION, ["provenance"]) as (learned, fields):
             saved = fields["provenance"]
             _check_same_model(saved["model"], describe_model(model, saved["model"]))
             owner = saved.get("owner", "").partition(" ")[0]
-            build = partial(adapt, f"{owner}:{saved['method']}".lstrip(":")) if cls is Method else cls
-            stack.callback(_being_loaded.reset, _being_loaded.set(learned))
-            method = build(model, seed=saved["seed"], **saved["options"] | options)
+            arguments = model, saved["seed"], saved["options"] | options, learned
+            name = f"{owner}:{saved['method']}".lstrip(":")
+            method = _build_registered(name, *arguments) if cls is Method else _build(cls, *arguments)
             method.load_state_dict(method.state_dict() | learned)
-        replaced = {name: value for name, value in method.provenance.get("nondefault", {}).items() if name in options}
-        kept = {name: value for name, value in saved.get("nondefault", {}).items() if name not in options}
+        replaced = {key: value for key, value in method.provenance.get("nondefault", {}).items() if key in options}
+        kept = {key: value for key, value in saved.get("nondefault", {}).items() if key not in options}
         method.provenance["nondefault"], method.loaded_from = kept | replaced, saved
         return method
 
@@ -305,7 +269,7 @@ class Method(LearnedState, nn.Module):
                     # A copy: a tensor made in inference mode cannot join a graph.
                     batch = images.detach().to(self._anchor.device, self._working_precision(), copy=True)
                     self._check_batch_values(batch)
-                    with self._random_state_for_keys(1, self.batches):
+                    with self._seeded_for(1, self.batches):
                         yield batch
             finally:
                 if first and self.batches == 0:  # only a batch that was learned from fixes the shape
@@ -324,11 +288,11 @@ class Method(LearnedState, nn.Module):
         if not (math.isfinite(low) and math.isfinite(high)):
             raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
         check_scale(batch, low, high, self.model)
-        if not self._warned_of_batch and (doubt := batch_warning(batch.shape, low, high)):
-            warnings.warn(doubt, stacklevel=1)
-            vars(self)["_warned_of_batch"] = True
+        if not self._warned_of_batch and (warning := batch_warning(batch.shape, low, high)):
+            warnings.warn(warning, stacklevel=1)
+            self._warned_of_batch = True
 
-    def _as_the_model_answers(self, logits: Any) -> Any:
+    def _in_models_form(self, logits: Any) -> Any:
         if not isinstance(logits, Tensor):
             return logits
         logits = _output_form(self).from_logits(logits)
@@ -336,86 +300,43 @@ class Method(LearnedState, nn.Module):
 
     def _prepare_with_seed(self, shape: tuple[int, int, int]) -> None:
         if self._model_is_random is None and not self._seeds_globals:
-            vars(self)["_model_is_random"] = draws_random_numbers(self.model, self._blank_images(shape))
-        if isinstance(self.model, Classifier) and self.model.output_form is None:
-            with self._random_state_for_keys(2):
-                found = self.model.find_task_and_form(self.model.blank_images(shape))
-            # It waits until the model is called: a method may put a head of its own on the layers of one that has none.
-            refusal = self._refusal_of(found[0]) if found else None
-            for held in self.children():  # with any copy that `__init__` made, such as a teacher
-                if isinstance(held, Classifier) and held.source == self.model.source:
-                    held.task, held.output_form = found if found and not refusal else (held.task, None)
-                    held.refusal = refusal
-        if refusal := self._refusal_of(getattr(self.model, "task", None)):
-            raise ShiftplugError(refusal)
+            blank = self.model.blank_images(shape) if isinstance(self.model, Classifier) else torch.zeros(2, *shape)
+            self._model_is_random = draws_random_numbers(self.model, blank.to(self._anchor))
+        with self._seeded_for(2):
+            find_task(self, self.provenance["method"], self._served_tasks, shape)
         for name, calibration in self._calibrations.items():
             follows_stream = self.model.task == CLASSIFICATION and not self.model.preprocessing.size
             if calibration.size is None or (follows_stream and calibration.size != shape[1:]):
-                self._buffers[name] = self._calibrated(calibration, shape[1:]).to(self._anchor.device)
-        with self._random_state_for_keys(0):
+                self.register_buffer(name, calibration.measure(self, shape[1:]))
+        with self._seeded_for(0):
             self.prepare(shape)
         if (latest := LatestStatistics.of(self)) is not None:
-            self.add_module(_LATEST_STATISTICS, latest)
-
-    def _calibrated(self, calibration: _Calibration, size: tuple[int, int] | None = None) -> Tensor:
-        try:
-            images = sample_images(calibration.clean, self.model, calibration.count, seed=self.seed, size=size)
-            with without_autocast(self._anchor.device):
-                value = calibration.compute(images)
-        except (ValueError, RuntimeError, AssertionError) as error:  # also the model's, on images that it cannot take
-            raise ShiftplugError(f"option calibrate: {one_line(error)}") from error
-        calibration.size = tuple(images.shape[2:])
-        return value
-
-    def _blank_images(self, shape: tuple[int, int, int]) -> Tensor:
-        own = self.model.blank_images(shape) if isinstance(self.model, Classifier) else torch.zeros(2, *shape)
-        return own.to(self._anchor)
-
-    def _refusal_of(self, task: Task | None) -> str | None:
-        if task is None or task.name in self._served_tasks:
-            return None
-        served = " and ".join(self._served_tasks)
-        return (
-            f"{self.provenance['method']} serves {served}, and this model's task is {task.name}; choose another method"
-        )
-
-    def _latest_statistics(self) -> LatestStatistics | None:
-        return cast(LatestStatistics | None, self._modules.get(_LATEST_STATISTICS))
+            self.latest_statistics = latest  # for `freeze`
 
     @contextmanager
-    def _random_state_for_keys(self, *keys: int) -> Iterator[None]:
+    def _seeded_for(self, *keys: int) -> Iterator[None]:
         """Each value of `keys` has draws of its own, so a batch's do not depend on the batches before it."""
-        with ExitStack() as stack:
-            if self._seeds_globals or self._model_is_random:
-                stack.enter_context(_GLOBAL_GENERATORS)
-                stack.enter_context(seeded(self.seed, *keys, device=self._anchor.device))
-            elif self._has_generator:
-                outer = vars(self).get("generator")  # `step` may call `predict`
-                stack.callback(lambda: vars(self).update(generator=outer) if outer else vars(self).pop("generator"))
-                vars(self)["generator"] = new_generator(self.seed, *keys)
+        if self._seeds_globals or self._model_is_random:
+            with _GLOBAL_GENERATORS, seeded(self.seed, *keys, device=self._anchor.device):
+                yield
+            return
+        outer = vars(self).get("generator")  # `step` may call `predict`
+        vars(self)["generator"] = new_generator(self.seed, *keys)
+        try:
             yield
-
-
-def _frozen_copy(model: nn.Module) -> Classifier:
-    try:
-        # `weight_norm` and pruning leave a computed weight on the layer, which PyTorch refuses to copy.
-        held = (value for layer in model.modules() for value in vars(layer).values())
-        computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-        own = uncompiled_copy(model, computed)
-    except Exception as error:
-        raise ShiftplugError(f"a method needs a copy of the model, and that failed: {one_line(error)}") from error
-    own = own if isinstance(own, Classifier) else Classifier(own)
-    own.checks_next_batch, own.output_form, own.refusal = False, None, None
-    return own.eval().requires_grad_(False)
+        finally:
+            del vars(self)["generator"]
+            if outer is not None:
+                vars(self)["generator"] = outer
 
 
 def _output_form(method: nn.Module) -> OutputForm:
     return getattr(getattr(method, "model", None), "output_form", None) or OutputForm()
 
 
-def class_scores(method: nn.Module, answer: Tensor) -> Tensor:
-    """A method's `answer` with a column for each class, so that its argmax is the prediction of a binary model too."""
-    return OutputForm(_output_form(method).ending, binary=True).to_logits(answer) if answer.shape[1] == 1 else answer
+def class_scores(method: nn.Module, output: Tensor) -> Tensor:
+    """A method's `output` with a column for each class, so that its argmax is the prediction of a binary model too."""
+    return OutputForm(_output_form(method).ending, binary=True).to_logits(output) if output.shape[1] == 1 else output
 
 
 def class_logits(method: nn.Module, scores: Tensor) -> Tensor:
@@ -465,11 +386,6 @@ def is_method(thing: object) -> bool:
     return isinstance(thing, nn.Module) and hasattr(thing, "reset") and hasattr(thing, "predict")
 
 
-def seeds_globals(factory: object) -> bool:
-    """Whether the global generators are seeded for a method, or for its class. Any other factory may need them."""
-    return getattr(factory, "_seeds_globals", True)
-
-
 def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> Method:
     """Wrap a copy of `model` in a registered method. Calling the result on a batch predicts it, and adapts.
 
@@ -489,17 +405,32 @@ def adapt(name: str, model: nn.Module, /, *, seed: int = 0, **options: Any) -> M
         >>> method(images).shape
         torch.Size([12, 3])
     """
+    return _build_registered(name, model, seed, options, {})
+
+
+def _build_registered(
+    name: str, model: nn.Module, seed: int, options: dict[str, Any], loaded: Mapping[str, Tensor]
+) -> Method:
     entry = registry().select("method", name)
     if "task" not in list_options(entry.options) and (task := options.pop("task", None)) is not None:
         model = with_task(model, task) if isinstance(model, nn.Module) else model  # anything else is refused below
-    values = entry.check(options)
-    seed = whole_number("seed", seed, least=0)
-    factory = entry.load()
-    with gradients_enabled(), seeded(seed) if seeds_globals(factory) else nullcontext():
-        method = factory(model, seed=seed, **values)
+    values, seed, factory = entry.check(options), whole_number("seed", seed, least=0), entry.load()
+    with gradients_enabled(), seeded(seed) if getattr(factory, "_seeds_globals", True) else nullcontext():
+        method = _build(factory, model, seed, values, loaded)
     if not is_method(method):
         raise ShiftplugError(f"{entry.full_name} did not return an nn.Module with reset() and predict()")
     described = method.provenance["model"] if isinstance(method, Method) else describe_model(model)
     record = {"method": entry.name, "owner": f"{entry.owner} {entry.version}", "options": values, "seed": seed}
     method.provenance = record | {"nondefault": entry.nondefault(options), "model": described}
+    return method
+
+
+def _build(factory: Any, model: nn.Module, seed: int, options: dict[str, Any], loaded: Mapping[str, Tensor]) -> Method:
+    """`register_constant` takes its value from `loaded`, since the images that gave it may be gone."""
+    if not (loaded and isinstance(factory, type) and issubclass(factory, Method)):
+        return factory(model, seed=seed, **options)
+    method = factory.__new__(factory)
+    vars(method)["_loaded_tensors"] = loaded
+    factory.__init__(method, model, seed=seed, **options)
+    del vars(method)["_loaded_tensors"]
     return method

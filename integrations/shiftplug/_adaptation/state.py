@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from types import UnionType
@@ -13,15 +14,40 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.paths import without_paths
 from shiftplug._core.records import json_safe
-from shiftplug._core.runtime import gradients_enabled
+from shiftplug._core.runtime import gradients_enabled, without_autocast
 from shiftplug._core.tensor_files import load_optimizer_state
+from shiftplug._data.sample import sample_images
 from shiftplug._models.classifier import Classifier
-from shiftplug._models.deployed.sealed import sealed
 
-# A method's optimizers and learning-rate schedulers as named tensors, so that safetensors can hold them.
+_HALF_PRECISION = (torch.float16, torch.bfloat16)
+_STATE = (Tensor, nn.Module, Optimizer, LRScheduler)
+_TABLES = ("__dict__", "_parameters", "_buffers", "_modules")  # where an nn.Module keeps its attributes
+
+
+@dataclass
+class Calibration:
+    """A constant that `compute` measures on up to `count` of the images `clean`."""
+
+    clean: Any
+    count: int
+    compute: Callable[[Tensor], Tensor]
+    size: tuple[int, ...] | None = None  # of the images that it was last measured on
+
+    def measure(self, state: "LearnedState", size: tuple[int, int] | None = None) -> Tensor:
+        """With no `size`, it is left empty if the model fails on the images: it may take only the stream's size."""
+        try:
+            images = sample_images(self.clean, state.model, self.count, seed=state.seed, size=size)
+            with without_autocast(state._anchor.device):
+                value = self.compute(images)
+        except (ValueError, RuntimeError, AssertionError) as error:
+            if not (size or state.model.preprocessing.size) and isinstance(error, RuntimeError | AssertionError):
+                return torch.empty(0)
+            raise ShiftplugError(f"option calibrate: {one_line(error)}") from error
+        self.size = tuple(images.shape[2:])
+        return value.to(state._anchor.device)
 
 
 def plain_attributes(root: nn.Module, kind: type | UnionType) -> Iterator[tuple[str, Any]]:
@@ -33,7 +59,7 @@ def plain_attributes(root: nn.Module, kind: type | UnionType) -> Iterator[tuple[
 
 
 def optimizer_tensors(root: nn.Module, prefix: str) -> dict[str, Tensor]:
-    """The state of each optimizer and scheduler that is an attribute of `root` or of a module in it."""
+    """The state of each optimizer and scheduler in `root`, as tensors, so that safetensors can hold it."""
     tensors: dict[str, Tensor] = {}
     for name, optimizer in plain_attributes(root, Optimizer):
         for index, state in optimizer.state_dict()["state"].items():
@@ -64,32 +90,16 @@ def load_optimizer_tensors(root: nn.Module, state_dict: dict[str, Tensor], prefi
         scheduler.load_state_dict(scheduler.state_dict() | numbers)
 
 
-def follow_parameters(root: nn.Module, moved: Mapping[Tensor, Tensor]) -> None:
-    """After `.to()`, which may have replaced each parameter by `moved`'s, bring the optimizers along."""
-    for _, optimizer in plain_attributes(root, Optimizer):
-        state = optimizer.state_dict()
-        for group in optimizer.param_groups:
-            group["params"][:] = [moved.get(parameter, parameter) for parameter in group["params"]]
-        optimizer.load_state_dict(state)  # loading casts the state to match the parameters
-
-
-_HALF_PRECISION = (torch.float16, torch.bfloat16)
-_STATE = (Tensor, nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_TABLES = ("__dict__", "_parameters", "_buffers", "_modules")  # where an nn.Module keeps its attributes
-
-
 class LearnedState(nn.Module):
     """The base of `Method`. Its state is its parameters, buffers, optimizers and schedulers, and its position.
 
-    An assignment while it prepares declares that attribute: a restart puts back what the name held before. The
-    private names here are long, so that a subclass's own do not collide with them.
+    The private names here are long, so that a subclass's own do not collide with them.
     """
 
     _anchor: Tensor  # empty; it follows `.to()`, and so tells the device and the precision that were asked for
 
     def __init__(self, model: Classifier, seed: int) -> None:
         super().__init__()
-        model.network = sealed(model.network)
         self.model = model
         self.seed = seed
         self.batches = 0  # adapted on so far
@@ -97,8 +107,7 @@ class LearnedState(nn.Module):
         self.register_buffer("_anchor", next(floats, torch.empty(0)).new_empty(0), persistent=False)
         self._call_lock = threading.RLock()
         self._shape: tuple[int, ...] = ()  # of one image; empty until `_prepare_with_seed` has run
-        self._inside_prepare = False
-        self._before_prepare: dict[str, dict[str, Any]] = {}  # what each declared name held, by table
+        self._before_prepare: dict[str, dict[str, Any]] = {}  # each name that it set, and what that held, by table
         self._initial: dict[str, Tensor] | None = None
         self._initially_none: list[tuple[nn.Module, str]] = []  # buffers
         self._constant_names: set[str] = set()
@@ -106,30 +115,10 @@ class LearnedState(nn.Module):
     def _prepare_with_seed(self, shape: tuple[int, int, int]) -> None:
         raise NotImplementedError
 
-    # Declaring.
-
-    def _declare_attribute(self, name: str) -> None:
-        if vars(self).get("_inside_prepare") and name not in self._before_prepare:
-            tables = {table: getattr(self, table) for table in _TABLES}
-            self._before_prepare[name] = {table: held[name] for table, held in tables.items() if name in held}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._declare_attribute(name)
-        super().__setattr__(name, value)
-
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._declare_attribute(name)
         if vars(self).get(name, ...) is None:  # `self.name = None` in `__init__` held its place
             del vars(self)[name]
         super().register_buffer(name, tensor, persistent)
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._declare_attribute(name)
-        super().register_parameter(name, param)
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        self._declare_attribute(name)
-        super().add_module(name, module)
 
     # Forgetting.
 
@@ -141,7 +130,7 @@ class LearnedState(nn.Module):
             self._initially_none = [(module, name) for module, name, buffer in buffers if buffer is None]
 
     def _restart(self, shape: tuple[int, ...]) -> None:
-        """Undo what `_prepare_with_seed` declared, and run it anew if there is a shape."""
+        """Undo what `_prepare_with_seed` set, and run it again if there is a shape."""
         self._remember_start()
         for name, before in self._before_prepare.items():
             if "__dict__" in before and not isinstance(getattr(self, name, None), _STATE):
@@ -157,20 +146,23 @@ class LearnedState(nn.Module):
         if self._anchor.dtype in _HALF_PRECISION:  # whether it trains, and so needs float32, may have changed
             self.to(self._anchor)
         if shape:
-            vars(self)["_inside_prepare"] = True
+            tables = {table: dict(getattr(self, table)) for table in _TABLES}
             try:
-                for name, member in (item for kind in type(self).__mro__ for item in vars(kind).items()):
-                    if isinstance(member, cached_property):  # it is filled without an assignment
-                        self._declare_attribute(name)
                 self._prepare_with_seed((shape[0], shape[1], shape[2]))
             finally:
-                vars(self)["_inside_prepare"] = False
+                self._before_prepare = self._replaced_since(tables)
             self.to(self._anchor)
 
-    def _load_initial_state(self) -> None:
-        with self._call_lock:
-            if self._initial is not None:
-                self.load_state_dict(self._initial | {name: self.get_buffer(name) for name in self._constant_names})
+    def _replaced_since(self, tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """What `tables` has under each name that has been set since. A cached property counts: it is set later."""
+        members = (item for kind in type(self).__mro__ for item in vars(kind).items())
+        names = {name for name, member in members if isinstance(member, cached_property)}
+        for table, held in tables.items():
+            names |= {name for name, value in getattr(self, table).items() if held.get(name, ...) is not value}
+        return {
+            name: {table: held[name] for table, held in tables.items() if name in held}
+            for name in names - self._constant_names - {"_anchor"}
+        }
 
     def _learned_tensors(self) -> dict[str, Tensor]:
         """A copy of the state on the CPU, without what a new method on the same model would have anyway."""
@@ -208,7 +200,12 @@ class LearnedState(nn.Module):
                 return moved
 
             super()._apply(convert, recurse)
-            follow_parameters(self, {weight: self.get_parameter(name) for name, weight in before.items()})
+            replaced = {weight: self.get_parameter(name) for name, weight in before.items()}
+            for _, optimizer in plain_attributes(self, Optimizer):
+                state = optimizer.state_dict()
+                for group in optimizer.param_groups:
+                    group["params"][:] = [replaced.get(weight, weight) for weight in group["params"]]
+                optimizer.load_state_dict(state)  # loading casts the state to match the parameters
             autocast_to = self._anchor.dtype if self._trains_in_half_precision() else None
             for module in self.modules():
                 if isinstance(module, Classifier):
