@@ -10,5 +10,5 @@ from plugin_vdp._published.options import Options
 @shiftplug.hookimpl
 def register_methods(register: Callable[..., None]) -> None:
     register("vdp", "plugin_vdp._published.method:VDP", options=Options, summary="Visual Domain Prompt, as published")
-    summary = "Ours: a prompt that transforms the image, with a guard and a memory of domains"
+    summary = "Ours: a prompt that transforms the image, with an acceptance test and a memory of domains"
     register("vdp-plus", "plugin_vdp._plus.method:VDPPlus", options=PlusOptions, summary=summary)

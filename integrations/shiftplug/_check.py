@@ -3,7 +3,7 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,6 @@ from shiftplug._condensation import contract as provider_contract
 from shiftplug._condensation.provide import provide
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.plugins.contract import ContractViolation, Inconclusive
-from shiftplug._core.plugins.legacy import QUICK_OPTIONS
 from shiftplug._core.plugins.registry import Entry
 from shiftplug._core.random_state import seeded
 
@@ -32,8 +31,8 @@ class Verdict:
 
 def options_for(entry: Entry, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, with the plugin's quick options where they leave room: the checks run it dozens of times."""
-    options, assumed = dict(given), QUICK_OPTIONS if entry.kind == "provider" else {}
-    for key, value in (assumed if entry.quick_options is None else entry.quick_options).items():
+    options = dict(given)
+    for key, value in entry.quick_options.items():
         with suppress(ShiftplugError):
             entry.check({key: value} | options)
             options.setdefault(key, value)
@@ -43,14 +42,14 @@ def options_for(entry: Entry, given: Mapping[str, Any]) -> dict[str, Any]:
 def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Iterator[Verdict]:
     """A verdict on each line of the entry's contract."""
     factory = entry.load()
-    lines: tuple[Callable[[Any], None], ...] = (
-        method_contract.LINES if entry.kind == "method" else provider_contract.LINES
-    )
-    subject: object = (
-        method_contract.MethodUnderTest(partial(adapt, entry.full_name, **options), device)
-        if entry.kind == "method"
-        else provider_contract.ProviderUnderTest(partial(provide, entry.full_name, **options), device)
-    )
+    lines: Sequence[Callable[[Any], None]]
+    subject: object
+    if entry.kind == "method":
+        lines = method_contract.LINES
+        subject = method_contract.MethodUnderTest(partial(adapt, entry.full_name, **options), device)
+    else:
+        lines = provider_contract.LINES
+        subject = provider_contract.ProviderUnderTest(partial(provide, entry.full_name, **options), device)
     for line in lines:
         promise = str(line.__doc__)
         verdict = Verdict(promise, "ok")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
 from plugin_vdp._plus.learning.look import look_of
 from plugin_vdp._plus.learning.stages import Settled
 from plugin_vdp._plus.memory import Memory
-from plugin_vdp._plus.options import FOR_FRAMES, PRESETS, Images, Options, Part
+from plugin_vdp._plus.options import FOR_FRAMES, PRESETS, Options
 from plugin_vdp._plus.prompt.transform import Prompt
 from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, after_light_change, has_changed, known_domains, route
 from plugin_vdp._plus.routing.mixture import NO_DOMAIN
@@ -44,16 +44,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes), a map of them,
             or boxes. It is copied.
         seed: The same seed and batches give the same logits.
-        preset: Whose defaults, for a classifier; left out, image size chooses.
-        calibrate: Clean images, which a model without BatchNorm needs.
-        steps: Gradient steps in each new domain.
-        lr: Their first learning rate; left out, the preset's.
-        window: Distinct images before the first step; left out, the preset's.
-        work: The most passes of the model that learning adds to a frame; a gradient is two.
-        threshold: The change in the input, in deviations between images, that is a shift.
-        pool: The most domains that are remembered.
-        without: A part to leave out, to see what it adds.
-        **options: Any other keyword is refused, with the valid names.
+        **options: Those that `shiftplug plugins` lists for `vdp-plus`. Any other is refused, with the valid names.
 
     Example:
         >>> method = VDPPlus(model, window=8)
@@ -63,26 +54,9 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     reference: Tensor  # the statistics of the source data
 
-    def __init__(
-        self,
-        model: nn.Module,
-        *,
-        seed: int = 0,
-        preset: Literal["cifar", "imagenet"] | None = None,
-        calibrate: str | Path | Images | None = None,
-        steps: int = 16,
-        lr: float | None = None,
-        window: int | None = None,
-        work: int = 6,
-        threshold: float = 0.5,
-        pool: int = 32,
-        without: Part | None = None,
-        **options: Any,
-    ) -> None:
-        given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
-        checked = check_options(Options, given | options)
+    def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
+        self.options = checked = check_options(Options, options)
         super().__init__(model, seed=seed)
-        self.options = checked
         self.backbone = Backbone(self.model, logits_only=self.model.opaque or checked.without == "gradients")
         self.provenance |= {"method": "vdp-plus", "options": self._recorded()}
         if checked.calibrate is None:

@@ -42,7 +42,7 @@ class Options:
     lr: Annotated[float | None, Ge(0), "Their first learning rate; left out, the preset's"] = None
     window: Annotated[int | None, Ge(2), "Distinct images before the first step; left out, the preset's"] = None
     work: Annotated[int, Ge(3), "The most passes of the model that learning adds to a frame; a gradient is two"] = 6
-    threshold: Annotated[float, Gt(0), "The change in the input, in deviations between images, that is a shift"] = 0.5
+    threshold: Annotated[float, Gt(0), "The change in the input, in standard deviations, that is a shift"] = 0.5
     pool: Annotated[int, Interval(ge=1, le=1000), "The most domains that are remembered"] = 32
     without: Annotated[Part | None, "A part to leave out, to see what it adds"] = None
 
@@ -56,7 +56,7 @@ class Preset:
     search: int  # that a repair is tried on
     step: int  # in a gradient step
     probes: int  # in a step by finite differences
-    compare: int  # that the guard judges on, and that statistics are measured on
+    compare: int  # that the acceptance test uses, and that statistics are measured on
 
 
 PRESETS = {

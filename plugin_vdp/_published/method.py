@@ -9,20 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugin_vdp._published.options import SIZES, Options, Placement
+from plugin_vdp._published.options import SIZES, Options
 from plugin_vdp._published.prompts import FixedPrompts, Prompts
 from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import Warp, batch_norms, check_options, choose_preset, cotta_view, task_of, use_batch_statistics
 
-# The homeostatic term, which holds back the parameters that mattered in past domains.
-
 
 class Homeostasis(nn.Module):
-    """Keeps `Lambda` and `theta*` for one parameter tensor, `theta`."""
+    """The term that holds back those values of the tensor `theta` that mattered in past domains."""
 
     Lambda: Tensor  # the importance of each parameter, summed over past domains
     theta_star: Tensor  # theta at the last batch of the previous domain
-    eta: Tensor  # each parameter's share of the fall in the loss, in this domain
+    eta: Tensor  # each parameter's part in the fall in the loss, in this domain
     last_step: Tensor
 
     def __init__(self, theta: Tensor, *, alpha: float, xi: float, delta: Literal["domain", "step"]) -> None:
@@ -94,24 +92,7 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes) or a map of them.
             It is copied.
         seed: The same seed and batches give the same logits.
-        preset: Whose defaults; left out, image size chooses.
-        specific: Use the domain-specific prompt.
-        agnostic: Use the domain-agnostic prompt.
-        size: A prompt's side in pixels; left out, the preset's.
-        placement: Where the prompts go; random moves them at each batch.
-        distance: Pixels from the specific prompt to the agnostic one; negative is left.
-        lr: The student's learning rate.
-        optimizer: The student's optimizer; sgd has momentum 0.9.
-        ema: The share of itself that the teacher keeps at a step.
-        restore: The chance that a student's value goes back to 0 at a step.
-        augment: h, applied to the teacher's input.
-        predictor: Whose prediction is returned.
-        statistics: What BatchNorm normalises by.
-        alpha: The weight of the homeostatic term.
-        xi: Keeps Lambda finite where a parameter did not move.
-        delta: Lambda divides by the change over a domain, or its last step.
-        threshold: The change in mean confidence that ends a domain.
-        **options: Any other keyword is refused, with the valid names.
+        **options: Those that `shiftplug plugins` lists for `vdp`. Any other is refused, with the valid names.
 
     Example:
         >>> method = VDP(model, size=2)
@@ -119,37 +100,12 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         (torch.Size([12, 3]), torch.Size([3, 2, 2]))
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        *,
-        seed: int = 0,
-        preset: Literal["cifar", "imagenet"] | None = None,
-        specific: bool = True,
-        agnostic: bool = True,
-        size: int | None = None,
-        placement: Placement = "random",
-        distance: int = 0,
-        lr: float = 0.0005,
-        optimizer: Literal["adam", "sgd"] = "adam",
-        ema: float = 0.99,
-        restore: float = 0.01,
-        augment: Literal["cotta", "flip", "noise"] = "cotta",
-        predictor: Literal["teacher", "student"] = "teacher",
-        statistics: Literal["batch", "stored"] = "batch",
-        alpha: float = 1.0,
-        xi: float = 0.001,
-        delta: Literal["domain", "step"] = "domain",
-        threshold: float = 0.25,
-        **options: Any,
-    ) -> None:
-        given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
-        checked = check_options(Options, given | options)
+    def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
+        self.options = check_options(Options, options)
         super().__init__(model, seed=seed)
-        self.options = checked
-        self.provenance |= {"method": "vdp", "options": asdict(checked)}
+        self.provenance |= {"method": "vdp", "options": asdict(self.options)}
         self.model.require_gradients("vdp", instead="vdp-plus or source")
-        if checked.statistics == "batch":
+        if self.options.statistics == "batch":
             self.model.warn_of_hidden_batch_norm()
             use_batch_statistics(self.model)
 
@@ -207,7 +163,7 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         # Equation 5: L = -sum_C f_teacher(h(x_p)) log f_student(x_p)
         corner = self.student.place(images, options.placement, self.generator)
         prompted = self.teacher(images, corner)
-        # The pass that answers is first, since `freeze` keeps the statistics of that one.
+        # The pass that predicts is first, since `freeze` keeps the statistics of that one.
         teacher = self.model(prompted) if options.predictor == "teacher" else None
         student = self.model(self.student(images, corner))
         loss, logits = F.cross_entropy(student, self._target(prompted)), student if teacher is None else teacher

@@ -7,7 +7,7 @@ from annotated_types import Ge, Gt, Interval
 
 Placement = Literal["random", "center", "top-left", "top-right", "bottom-left", "bottom-right"]
 
-# The paper's best side on ImageNet's 224 pixels, and the same share of CIFAR's 32.
+# The paper's best side on ImageNet's 224 pixels, and the same fraction of CIFAR's 32.
 SIZES = {"cifar": 4, "imagenet": 30}
 
 
@@ -23,7 +23,7 @@ class Options:
 
     lr: Annotated[float, Ge(0), "The student's learning rate"] = 5e-4
     optimizer: Annotated[Literal["adam", "sgd"], "The student's optimizer; sgd has momentum 0.9"] = "adam"
-    ema: Annotated[float, Interval(ge=0, le=1), "The share of itself that the teacher keeps at a step"] = 0.99
+    ema: Annotated[float, Interval(ge=0, le=1), "The decay of the teacher's moving average"] = 0.99
     restore: Annotated[float, Interval(ge=0, le=1), "The chance that a student's value goes back to 0 at a step"] = 0.01
     augment: Annotated[Literal["cotta", "flip", "noise"], "h, applied to the teacher's input"] = "cotta"
     predictor: Annotated[Literal["teacher", "student"], "Whose prediction is returned"] = "teacher"
@@ -31,7 +31,5 @@ class Options:
 
     alpha: Annotated[float, Ge(0), "The weight of the homeostatic term"] = 1.0
     xi: Annotated[float, Gt(0), "Keeps Lambda finite where a parameter did not move"] = 1e-3
-    delta: Annotated[Literal["domain", "step"], "Lambda divides by the change over a domain, or its last step"] = (
-        "domain"
-    )
+    delta: Annotated[Literal["domain", "step"], "Lambda divides by a domain's change, or its last step's"] = "domain"
     threshold: Annotated[float, Ge(0), "The change in mean confidence that ends a domain"] = 0.25

@@ -1,9 +1,6 @@
 """What the layout promises beyond import-linter's rules."""
 
 import re
-import shutil
-import subprocess
-import sys
 import textwrap
 
 import numpy as np
@@ -20,40 +17,6 @@ def test_only_the_outer_layers_name_a_plugin_or_its_options():
     code = {file: re.sub(r'""".*?"""', "", file.read_text(), flags=re.DOTALL) for file in inner}
     assert len(code) > 80
     assert [file for file in code if re.search(r"vdp|dc.fast|real_batch|cuda_graphs", code[file])] == []
-
-
-def test_a_baseline_is_one_new_file_and_one_line(tmp_path):
-    folder = shutil.copytree(SOURCE, tmp_path / "shiftplug") / "_adaptation/baselines"
-    (folder / "scaled.py").write_text(
-        textwrap.dedent("""
-        from dataclasses import dataclass
-        import torch
-        from shiftplug._adaptation.method import Method
-
-        @dataclass(frozen=True)
-        class Options:
-            gain: float = 2.0
-
-        class Scaled(Method, seed_globals=False):
-            def __init__(self, model, *, seed, gain):
-                super().__init__(model, seed=seed)
-                self.gain = torch.tensor(gain)
-
-            def classify(self, images):
-                return self.gain * self.model(images)
-        """)
-    )
-    line = 'BASELINES = [\n    ("scaled", "scaled:Scaled", "Scales the logits"),'
-    (folder / "plugin.py").write_text((folder / "plugin.py").read_text().replace("BASELINES = [", line))
-    program = """
-import sys, shiftplug, shiftplug.cli._app
-shiftplug.cli._app.main(["plugins"])
-print("torch" in sys.modules)
-import torch
-print(shiftplug.adapt("scaled", torch.nn.Flatten(), gain="3")(torch.ones(1, 1, 1, 1)).item())
-"""
-    lines = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).splitlines()
-    assert ("Options of shiftplug:scaled" in lines, lines[-2:]) == (True, ["False", "3.0"])
 
 
 def test_a_reader_is_one_new_file_and_one_line(tmp_path, monkeypatch):

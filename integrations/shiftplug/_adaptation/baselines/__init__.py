@@ -1,1 +1,1 @@
-"""The methods that the papers compare with: one file for each."""
+"""The methods that the papers compare with."""

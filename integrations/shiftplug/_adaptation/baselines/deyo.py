@@ -1,31 +1,14 @@
-"""DeYO (Lee et al., ICLR 2024): entropy on the images whose prediction is sure, and rests on the object's shape."""
-
-from dataclasses import dataclass
-from typing import Annotated
+"""DeYO (Lee et al., ICLR 2024): entropy on the images whose prediction is confident, and rests on shape."""
 
 import torch
 import torch.nn.functional as F
-from annotated_types import Ge, Interval
 from torch import Tensor, nn
 
-from shiftplug._adaptation.baselines.gradient_method import (
-    GradientMethod,
-    entropy,
-    lower_norm_parameters,
-    share_of_entropy,
-)
-from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
+from shiftplug._adaptation.baselines.gradient_method import GradientMethod, lower_norm_parameters
+from shiftplug._adaptation.baselines.options import DeYOOptions
+from shiftplug._models.tasks.task import entropy
 
-_WEIGHT_MARGIN = 0.4  # the paper's Ent0, as a share of the highest entropy
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(GradientOptions):
-    entropy_margin: Annotated[float, SHARE, "It learns from images below this share of the highest entropy"] = 0.5
-    plpd: Annotated[
-        float, Interval(ge=-1, le=1), "The least that an image's top probability must fall when its patches move"
-    ] = 0.2
-    patches: Annotated[int, Ge(2), "The patches along each side"] = 4
+_WEIGHT_MARGIN = 0.4  # the paper's Ent0, as a fraction of the maximum entropy
 
 
 def shuffled_patches(images: Tensor, patches: int, generator: torch.Generator) -> Tensor:
@@ -44,8 +27,8 @@ def _resized(images: Tensor, size: list[int]) -> Tensor:
     return images if size == list(images.shape[2:]) else F.interpolate(images, size, mode="bilinear")
 
 
-class DeYO(GradientMethod[Options], seed_globals=False):
-    options_type = Options
+class DeYO(GradientMethod[DeYOOptions], seed_globals=False):
+    options_type = DeYOOptions
 
     def trainable(self, model: nn.Module) -> list[nn.Parameter]:
         return lower_norm_parameters(model)
@@ -53,15 +36,17 @@ class DeYO(GradientMethod[Options], seed_globals=False):
     def step(self, images: Tensor) -> Tensor:
         logits = self.model(images)
         entropies = entropy(logits)
-        sure = entropies < share_of_entropy(self.options.entropy_margin, self.classes)
-        if not sure.any():
+        reliable = entropies < self.options.entropy_margin * self.max_entropy
+        if not reliable.any():
             return logits
-        entropies = entropies[sure]
+        entropies = entropies[reliable]
         with torch.no_grad():
-            probability, label = logits[sure].softmax(dim=1).max(dim=1, keepdim=True)
-            destroyed = self.model(shuffled_patches(images[sure], self.options.patches, self.generator)).softmax(dim=1)
+            probability, label = logits[reliable].softmax(dim=1).max(dim=1, keepdim=True)
+            destroyed = self.model(shuffled_patches(images[reliable], self.options.patches, self.generator)).softmax(
+                dim=1
+            )
             plpd = (probability - destroyed.gather(1, label))[:, 0]  # the pseudo-label probability difference
-            importance = (share_of_entropy(_WEIGHT_MARGIN, self.classes) - entropies).exp() + plpd.exp()
+            importance = (_WEIGHT_MARGIN * self.max_entropy - entropies).exp() + plpd.exp()
         if (chosen := plpd > self.options.plpd).any():
             self.descend((importance * entropies)[chosen].mean())
         return logits

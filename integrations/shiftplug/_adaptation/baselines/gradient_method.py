@@ -19,6 +19,9 @@ from shiftplug._models.tasks.choice import SEGMENTATION
 
 OptionsT = TypeVar("OptionsT", bound=GradientOptions)
 
+# The authors' choice, by name: a ResNet's fourth stage, and a ViT's blocks 9 to 11 and its last norm.
+_TOP_LAYERS = re.compile(r"(^|\.)(layer4|blocks\.(9|10|11))\.|^(network\.)*norm\.")
+
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """-sum_C softmax(target) log softmax(logits), for each image. The gradient reaches both."""
@@ -26,12 +29,14 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return -(target.softmax(dim=1) * logs.masked_fill(logs == -torch.inf, 0)).sum(dim=1)  # a masked class adds nothing
 
 
-def entropy(logits: Tensor) -> Tensor:
-    return cross_entropy(logits, logits)
-
-
 def symmetric_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return (cross_entropy(logits, target) + cross_entropy(target, logits)) / 2
+
+
+def lower_norm_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The norm layers' weights, without those of the top layers unless there are no others."""
+    top = {weight for name, weight in model.named_parameters() if _TOP_LAYERS.search(name)}
+    return [weight for weight in norm_parameters(model) if weight not in top] or norm_parameters(model)
 
 
 class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
@@ -42,22 +47,19 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         super().__init__(model, seed=seed)
-        self.given = self.options_type(**options)
+        self.given, name = self.options_type(**options), type(self).__name__
         use_batch_statistics(self.model)
         if (graph := trainable_graph(self.model.network)) is not None and self.trainable(graph):
             self.model.network = graph
         if not self.trainable(self.model):
-            self.model.require_layers(type(self).__name__)
+            self.model.require_layers(name)
+            reason = "it needs BatchNorm, LayerNorm or GroupNorm layers with affine weights, and this model has none"
             if frozen_batch_norms(self.model):
-                raise ShiftplugError(
-                    f"{type(self).__name__} has nothing to train: the model's BatchNorm layers are frozen, as a "
-                    "detector's are; choose a method that leaves the weights alone"
-                )
+                reason = "the model's BatchNorm layers are frozen, as a detector's are"
             raise ShiftplugError(
-                f"{type(self).__name__} has nothing to train: it needs BatchNorm, LayerNorm or GroupNorm layers "
-                "with affine weights, and this model has none; choose a method that leaves the weights alone"
+                f"{name} has nothing to train: {reason}; choose a method that leaves the weights alone"
             )
-        self.model.require_gradients(type(self).__name__)
+        self.model.require_gradients(name)
         self.model.warn_of_hidden_batch_norm()
         for parameter in self.trainable(self.model):
             parameter.requires_grad_()
@@ -74,6 +76,7 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label(type(self).__name__)
         self.classes = self.model.count_classes(shape)
+        self.max_entropy = math.log(self.classes)
         usual = "segmentation" if self.model.task == SEGMENTATION else choose_preset(shape)
         preset = self.given.preset or usual
         left_out = {name: value for name, value in self.defaults(preset).items() if getattr(self.given, name) is None}
@@ -94,12 +97,12 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
         return self.optimizer.param_groups[0]["params"]
 
     def descend(self, loss: Tensor) -> None:
-        """One step, or none if it would spoil the weights."""
+        """One step of the optimizer."""
         self.backward(loss)
         self.apply_gradients()
 
     def backward(self, loss: Tensor) -> Tensor:
-        """Give the weights their gradient, and return its length. One that would spoil them is refused."""
+        """Give the weights their gradient, and return its norm. One that is not finite is refused."""
         if loss.requires_grad:  # it does not if the model detaches its output
             loss.backward()
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
@@ -114,28 +117,8 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
         finally:
             self.optimizer.zero_grad()
 
-
-# The authors' choice, by name: a ResNet's fourth stage, and a ViT's blocks 9 to 11 and its last norm.
-_TOP_LAYERS = re.compile(r"(^|\.)(layer4|blocks\.(9|10|11))\.|^(network\.)*norm\.")
-
-
-def share_of_entropy(share: float, classes: int) -> float:
-    """That share of the highest entropy, which is a uniform prediction's."""
-    return share * math.log(classes)
-
-
-def lower_norm_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The norm layers' weights, without those of the top layers unless there are no others."""
-    top = {weight for name, weight in model.named_parameters() if _TOP_LAYERS.search(name)}
-    return [weight for weight in norm_parameters(model) if weight not in top] or norm_parameters(model)
-
-
-class SelectiveMethod(GradientMethod[OptionsT], seed_globals=False):
-    """One that keeps the source's weights."""
-
-    def prepare(self, shape: tuple[int, int, int]) -> None:
-        super().prepare(shape)
-        self.source = nn.ParameterList(weight.detach().clone() for weight in self.weights).requires_grad_(False)
+    def keep_source_weights(self) -> None:
+        self.source: Any = nn.ParameterList(weight.detach().clone() for weight in self.weights).requires_grad_(False)
 
     @torch.no_grad()
     def recover(self) -> None:

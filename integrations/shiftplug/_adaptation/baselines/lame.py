@@ -1,25 +1,17 @@
-"""LAME (Boudiaf, Mueller, Ben Ayed and Bertinetto, CVPR 2022): images that lie close in a batch get like answers."""
+"""LAME (Boudiaf, Mueller, Ben Ayed and Bertinetto, CVPR 2022): similar images of a batch get similar logits."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from annotated_types import Gt
 from torch import Tensor, nn
 
+from shiftplug._adaptation.baselines.options import LAMEOptions
 from shiftplug._adaptation.method import Method
-from shiftplug._core.plugins.options import option_values
 from shiftplug._core.runtime import without_autocast
 
 _MAX_STEPS = 100
 _TOLERANCE = 1e-6  # of a probability
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    affinity: Annotated[Literal["rbf", "knn", "linear"], "How the likeness of two images' features is measured"] = "rbf"
-    neighbours: Annotated[int, Gt(0), "Those that knn links, and whose distance is the width of rbf"] = 5
 
 
 def affinities(features: Tensor, kind: str, neighbours: int) -> Tensor:
@@ -36,7 +28,7 @@ def affinities(features: Tensor, kind: str, neighbours: int) -> Tensor:
 
 
 def laplacian_adjusted(logits: Tensor, affinity: Tensor) -> Tensor:
-    """Iterate the paper's update, z = softmax(log q + W z), until it stands still. Gives the logits of z."""
+    """Iterate the paper's update, z = softmax(log q + W z), until it converges. Gives the logits of z."""
     assignments = logits.softmax(dim=1)
     for _ in range(_MAX_STEPS):
         adjusted = logits.addmm(affinity, assignments)
@@ -51,8 +43,7 @@ class LAME(Method, seed_globals=False):
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         super().__init__(model, seed=seed)
-        self.options = Options(**options)
-        self.provenance["options"] = option_values(self.options)
+        self.options = LAMEOptions(**options)
         self.model.require_layers("lame")
 
     def prepare(self, shape: tuple[int, int, int]) -> None:

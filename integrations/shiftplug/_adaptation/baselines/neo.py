@@ -4,35 +4,25 @@ The last layer is linear, so taking the mean m from the features takes W m from 
 logits less the layer's bias. Working on the logits also serves models whose features are hidden.
 """
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from annotated_types import Interval
 from torch import Tensor, nn
 
+from shiftplug._adaptation.baselines.options import NEOOptions
 from shiftplug._adaptation.method import Method
-from shiftplug._core.plugins.options import option_values
 from shiftplug._models.features import head_bias
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    rate: Annotated[
-        float | None, Interval(gt=0, le=1), "Each batch's share of the mean, as in NEO-Continual; left out, all count"
-    ] = None
-
-
 class NEO(Method, seed_globals=False):
-    needs_shuffled_batches = True  # the mean of one scene is its answer
+    needs_shuffled_batches = True  # the mean of one scene is its prediction
     bias: Tensor  # the logits of features that are all zero
     centre: Tensor  # W m
     seen: Tensor  # images
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         super().__init__(model, seed=seed)
-        self.options = Options(**options)
-        self.provenance["options"] = option_values(self.options)
+        self.options = NEOOptions(**options)
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label("neo")
@@ -42,8 +32,8 @@ class NEO(Method, seed_globals=False):
 
     def _centre_with(self, logits: Tensor) -> Tensor:
         """A batch counts toward the mean that it is centred by."""
-        share = self.options.rate or len(logits) / (int(self.seen) + len(logits))
-        return self.centre.lerp((logits.to(self.bias).mean(dim=0) - self.bias).nan_to_num(0, 0, 0), share)
+        rate = self.options.rate or len(logits) / (int(self.seen) + len(logits))
+        return self.centre.lerp((logits.to(self.bias).mean(dim=0) - self.bias).nan_to_num(0, 0, 0), rate)
 
     def classify(self, images: Tensor) -> Tensor:
         logits = self.model(images)

@@ -1,26 +1,15 @@
 """ROID (Marsden, Döbler and Yang, WACV 2024): weighted self-training, held near the source model."""
 
-from dataclasses import dataclass
-from typing import Annotated
-
 import torch
 import torch.nn.functional as F
-from annotated_types import Gt
 from torch import Tensor, nn
 
 from shiftplug._adaptation.augment import jitter_and_move
-from shiftplug._adaptation.baselines.gradient_method import GradientMethod, entropy, symmetric_cross_entropy
-from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
+from shiftplug._adaptation.baselines.gradient_method import GradientMethod, symmetric_cross_entropy
+from shiftplug._adaptation.baselines.options import ROIDOptions
+from shiftplug._models.tasks.task import entropy
 
 _TENDENCY_MOMENTUM = 0.9
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(GradientOptions):
-    momentum: Annotated[float, SHARE, "The share of a weight kept at a step; the rest is the source's"] = 0.99
-    temperature: Annotated[float, Gt(0), "Lower gives certain and diverse images more weight"] = 1 / 3
-    consistency: Annotated[bool, "Also train for agreement with an augmented copy"] = True
-    prior_correction: Annotated[bool, "Scale the logits by the batch's class prior"] = True
 
 
 def soft_likelihood_ratio(logits: Tensor) -> Tensor:
@@ -39,14 +28,14 @@ def _augmented(images: Tensor, generator: torch.Generator) -> Tensor:
     return moved.flip(3) if torch.rand((), generator=generator) < 0.5 else moved
 
 
-class ROID(GradientMethod[Options], seed_globals=False):
-    options_type = Options
+class ROID(GradientMethod[ROIDOptions], seed_globals=False):
+    options_type = ROIDOptions
     tendency: Tensor  # the moving average of the predictions
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         super().prepare(shape)
         self.register_buffer("tendency", torch.full((self.classes,), 1 / self.classes))
-        self.source = nn.ParameterList(weight.detach().clone() for weight in self.weights).requires_grad_(False)
+        self.keep_source_weights()
 
     def classify(self, images: Tensor) -> Tensor:
         return self._corrected(self.model(images))

@@ -5,31 +5,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from annotated_types import Ge, Interval
 from torch import Tensor, nn
 
 from shiftplug._adaptation.augment import cotta_augment
-from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy, entropy
-from shiftplug._adaptation.baselines.options import SHARE, GradientOptions
+from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy
+from shiftplug._adaptation.baselines.options import RoTTAOptions
 from shiftplug._core.limits import check_memory
 from shiftplug._models.norm_layers import batch_norms, use_stored_statistics
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(GradientOptions):
-    memory: Annotated[int, Interval(ge=1, le=100_000), "The images that it keeps, and trains on"] = 64
-    update_every: Annotated[int, Ge(1), "The images that arrive between two steps"] = 64
-    ema: Annotated[float, SHARE, "The share of itself that the teacher keeps at a step: the paper's 1 - nu"] = 0.999
-    alpha: Annotated[float, SHARE, "The memory's share of BatchNorm's statistics at a step"] = 0.05
-    timeliness: Annotated[float, Ge(0), "The weight of age in choosing the image to drop"] = 1.0
-    uncertainty: Annotated[float, Ge(0), "The weight of entropy in that choice"] = 1.0
-
-
-QUICK_OPTIONS = {"memory": 16, "update_every": 16}
+from shiftplug._models.tasks.task import entropy
 
 
 @contextmanager
@@ -56,11 +42,11 @@ def robust_batch_norm(model: nn.Module, alpha: float) -> Iterator[None]:
         yield
 
 
-class RoTTA(GradientMethod[Options], seed_globals=False):
+class RoTTA(GradientMethod[RoTTAOptions], seed_globals=False):
     """`self.model` is the student."""
 
-    options_type = Options
-    needs_shuffled_batches = False  # it answers on stored statistics, and learns from a balanced memory
+    options_type = RoTTAOptions
+    needs_shuffled_batches = False  # it predicts with stored statistics, and learns from a balanced memory
     images: Tensor  # a place for each image of the memory
     entries: Tensor  # for each place in use: the image's class, its entropy in millionths, and when it arrived
     seen: Tensor  # images
@@ -95,9 +81,9 @@ class RoTTA(GradientMethod[Options], seed_globals=False):
         if self.images.shape[1:] != images.shape[1:]:  # the first batch, or one of another size
             self.images, entries = images.new_zeros(self.options.memory, *images.shape[1:]), []
         entropies = (1e6 * entropy(logits.float())).nan_to_num(0).long().tolist()
-        for image, label, doubt in zip(images, logits.argmax(dim=1).tolist(), entropies, strict=True):
-            if (place := self._place_for([label, doubt, seen], entries)) is not None:
-                self.images[place], entries[place : place + 1] = image, [[label, doubt, seen]]
+        for image, label, uncertainty in zip(images, logits.argmax(dim=1).tolist(), entropies, strict=True):
+            if (place := self._place_for([label, uncertainty, seen], entries)) is not None:
+                self.images[place], entries[place : place + 1] = image, [[label, uncertainty, seen]]
             seen += 1
             if seen % self.options.update_every == 0:
                 self._learn(self.images[: len(entries)], [seen - arrival for _, _, arrival in entries])
@@ -105,13 +91,13 @@ class RoTTA(GradientMethod[Options], seed_globals=False):
         return logits
 
     def _place_for(self, new: list[int], entries: list[list[int]]) -> int | None:
-        """Algorithm 1: a free place, or that of the oldest and least sure image of a full class, if it is worse."""
+        """Algorithm 1: a free place, or that of the oldest and least certain image of a full class, if it is worse."""
         options, (label, _, now) = self.options, new
         counts = Counter(entry[0] for entry in entries)
 
         def score(entry: list[int]) -> float:
-            age, doubt = (now - entry[2]) / options.memory, entry[1] / 1e6 / math.log(self.classes)
-            return options.timeliness / (1 + math.exp(-age)) + options.uncertainty * doubt
+            age, uncertainty = (now - entry[2]) / options.memory, entry[1] / 1e6 / self.max_entropy
+            return options.timeliness / (1 + math.exp(-age)) + options.uncertainty * uncertainty
 
         if counts[label] >= options.memory / self.classes:
             places = [place for place, entry in enumerate(entries) if entry[0] == label]

@@ -2,35 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from annotated_types import Ge
 from torch import Tensor, nn
 
-from shiftplug._adaptation.baselines.gradient_method import (
-    SelectiveMethod,
-    entropy,
-    lower_norm_parameters,
-    share_of_entropy,
-)
-from shiftplug._adaptation.baselines.options import SelectiveOptions
+from shiftplug._adaptation.baselines.gradient_method import GradientMethod, lower_norm_parameters
+from shiftplug._adaptation.baselines.options import SAROptions
+from shiftplug._models.tasks.task import entropy
 
 _AVERAGE_MOMENTUM = 0.9
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options(SelectiveOptions):
-    radius: Annotated[float, Ge(0), "How far uphill the gradient is taken: the paper's rho"] = 0.05
-    reset_below: Annotated[float, Ge(0), "The average loss below which it goes back to the source's weights"] = 0.2
-
-
-QUICK_OPTIONS = {"reset_below": 0.0}
-
-
-class SAR(SelectiveMethod[Options], seed_globals=False):
-    options_type = Options
+class SAR(GradientMethod[SAROptions], seed_globals=False):
+    options_type = SAROptions
     nesterov = False
     average_loss: Tensor | None
 
@@ -43,10 +28,11 @@ class SAR(SelectiveMethod[Options], seed_globals=False):
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         super().prepare(shape)
+        self.keep_source_weights()
         self.register_buffer("average_loss", None)
 
     def step(self, images: Tensor) -> Tensor:
-        logits, margin = self.model(images), share_of_entropy(self.options.entropy_margin, self.classes)
+        logits, margin = self.model(images), self.options.entropy_margin * self.max_entropy
         entropies = entropy(logits)
         reliable = entropies < margin  # Eq. 2
         if not reliable.any():

@@ -4,28 +4,24 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from annotated_types import Ge, Gt, Interval
 from torch import Tensor, nn
 
+from shiftplug._adaptation.baselines.options import VPTTAOptions
 from shiftplug._adaptation.freezing.module import copied
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.runtime import without_autocast
 from shiftplug._models.norm_layers import epsilon_of, replace_layers, with_stored_statistics
 
-# VPTTA's prompt, which scales the amplitudes of an image's lowest frequencies, and its memory bank of prompts.
-
-
 _TEMPERATURE = 0.2  # of the softmax over the neighbours' similarities, as in the authors' code
 
 
 class LowFrequencies:
-    """The middle of the centred spectrum: `alpha` of each side. On a frame of another size, it is the same waves.
+    """The frequencies whose amplitudes a prompt scales: `alpha` of each side of the first frame's centred spectrum.
 
     There are so few that a product with their sines and cosines is quicker than an FFT, and can be exported.
     """
@@ -37,24 +33,24 @@ class LowFrequencies:
 
     def keys(self, images: Tensor) -> Tensor:
         """The amplitudes of each image, as a row of length 1."""
-        cosine, sine = self._spectrum(images, *self._waves(images))
+        cosine, sine = self._spectrum(images, *self._basis(images))
         return F.normalize((cosine.square() + sine.square()).sqrt().flatten(1))
 
     def scaled(self, images: Tensor, prompts: Tensor) -> Tensor:
         """The real part of the image whose amplitudes are multiplied by `prompts` (N, C, *size), with its phases."""
-        down, across = self._waves(images)
+        down, across = self._basis(images)
         cosine, sine = (part * (prompts - 1) for part in self._spectrum(images, down, across))
         weights = torch.cat([torch.cat([cosine, sine], dim=3), torch.cat([sine, -cosine], dim=3)], dim=2)
         return images + (down.T @ weights @ across).to(images.dtype)
 
-    def _waves(self, images: Tensor) -> list[Tensor]:
+    def _basis(self, images: Tensor) -> list[Tensor]:
         """For the height and for the width: a row for each cosine, and then one for each sine."""
-        exact, waves = torch.promote_types(images.dtype, torch.float32), []
+        exact, basis = torch.promote_types(images.dtype, torch.float32), []
         for first, count, side in zip(self.first, self.size, images.shape[2:], strict=True):
             cycles = torch.arange(first, first + count, dtype=exact, device=images.device)
             angles = cycles[:, None] * torch.arange(side, dtype=exact, device=images.device) / side * (2 * math.pi)
-            waves.append(torch.cat([angles.cos(), angles.sin()]))
-        return waves
+            basis.append(torch.cat([angles.cos(), angles.sin()]))
+        return basis
 
     def _spectrum(self, images: Tensor, down: Tensor, across: Tensor) -> tuple[Tensor, Tensor]:
         """The mean products with cos(a + b) and with sin(a + b), where a runs down the image and b across it."""
@@ -100,14 +96,11 @@ class RecalledPrompt(nn.Module):
         return self.band.scaled(images, self.bank.recall(self.band.keys(images)))
 
 
-# VPTTA's warm-up: BatchNorm normalises by a mix of its stored statistics and those of the image.
+def warmed_up(layer: Any, features: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor | None]:
+    """The warm-up: BatchNorm normalises by a mix of its stored statistics and the image's, which have this `weight`.
 
-
-def warmed_up(layer: Any, features: Tensor, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
-    """What `layer` must be given to normalise `features` by the mix, and the L1 distance of their statistics from it.
-
-    Changing a layer's input serves every kind of BatchNorm, such as a frozen one or one with its activation inside.
-    `share` is the part of the mix that is the image's own. One value a channel has no statistics, and is left alone.
+    Returns the input that makes `layer` do so, and the L1 distance of the image's statistics from the mix. Changing
+    the input serves every kind of BatchNorm, even a frozen one. One value a channel has no statistics to mix.
     """
     if math.prod(features.shape[2:]) == 1:
         return features, None
@@ -115,22 +108,22 @@ def warmed_up(layer: Any, features: Tensor, share: Tensor | float) -> tuple[Tens
     stored_mean, stored_variance = (each.to(values.dtype)[:, None] for each in (layer.running_mean, layer.running_var))
     own_mean = values.mean(dim=2, keepdim=True)
     # Several times faster than `std` on a CPU. Its gradient is 0, too, for a channel that is flat.
-    own_deviation = torch.linalg.vector_norm(values - own_mean, dim=2, keepdim=True) / (values.shape[2] - 1) ** 0.5
+    own_std = torch.linalg.vector_norm(values - own_mean, dim=2, keepdim=True) / (values.shape[2] - 1) ** 0.5
 
-    mean = share * own_mean.detach() + (1 - share) * stored_mean
-    variance = share * own_deviation.detach().square() + (1 - share) * stored_variance
-    distance = ((mean - own_mean).abs() + (variance.sqrt() - own_deviation).abs()).mean()
+    mean = weight * own_mean.detach() + (1 - weight) * stored_mean
+    variance = weight * own_std.detach().square() + (1 - weight) * stored_variance
+    distance = ((mean - own_mean).abs() + (variance.sqrt() - own_std).abs()).mean()
     scale = ((stored_variance + epsilon_of(layer)) / (variance + epsilon_of(layer))).sqrt()
     return (stored_mean - mean * scale).addcmul(values, scale).to(features.dtype).reshape(features.shape), distance
 
 
 @contextmanager
-def warming_up(model: nn.Module, shares: Tensor) -> Iterator[list[Tensor]]:
-    """Within the block, each image has its own one of `shares`. Each layer that runs adds its distance to the list."""
+def warming_up(model: nn.Module, weights: Tensor) -> Iterator[list[Tensor]]:
+    """Within the block, each image has its own one of `weights`. Each layer that runs adds its distance to the list."""
     distances: list[Tensor] = []
 
     def mix(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        own = shares if len(inputs[0]) == len(shares) else shares[-1:]  # a layer may be given tiles, and not images
+        own = weights if len(inputs[0]) == len(weights) else weights[-1:]  # a layer may be given tiles, and not images
         features, distance = warmed_up(layer, inputs[0], own.view(-1, 1, 1))
         if distance is not None:
             distances.append(distance)
@@ -143,28 +136,19 @@ def warming_up(model: nn.Module, shares: Tensor) -> Iterator[list[Tensor]]:
 
 
 class FixedWarmUp(nn.Module):
-    def __init__(self, layer: nn.Module, share: float) -> None:
+    def __init__(self, layer: nn.Module, weight: float) -> None:
         super().__init__()
-        self.layer, self.share = layer, share
+        self.layer, self.weight = layer, weight
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.layer(warmed_up(self.layer, features, self.share)[0])
+        return self.layer(warmed_up(self.layer, features, self.weight)[0])
 
 
-def with_fixed_warm_up(model: nn.Module, share: float) -> nn.Module:
-    """A copy of `model` that mixes in this `share` of each image's statistics, and has no hooks."""
+def with_fixed_warm_up(model: nn.Module, weight: float) -> nn.Module:
+    """A copy of `model` that mixes in this `weight` of each image's statistics, and has no hooks."""
     own = copied(model)
-    replace_layers(own, {layer: FixedWarmUp(layer, share) for layer in with_stored_statistics(own)})
+    replace_layers(own, {layer: FixedWarmUp(layer, weight) for layer in with_stored_statistics(own)})
     return own
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    lr: Annotated[float, Ge(0), "Adam's learning rate"] = 0.05
-    alpha: Annotated[float, Interval(gt=0, le=1), "The prompt's share of each side of the spectrum"] = 0.01
-    memory: Annotated[int, Gt(0), "The latest prompts that are kept"] = 41  # the authors' code keeps one over its 40
-    neighbours: Annotated[int, Gt(0), "The kept prompts that a new one starts from"] = 16
-    warm_up: Annotated[float, Gt(0), "tau: higher keeps an image's own statistics in use for longer"] = 5.0
 
 
 class VPTTA(Method, seed_globals=False, tasks=("classification", "segmentation")):
@@ -173,7 +157,7 @@ class VPTTA(Method, seed_globals=False, tasks=("classification", "segmentation")
     seen: Tensor  # images
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
-        self.options = Options(**options)
+        self.options = VPTTAOptions(**options)
         if self.options.neighbours > self.options.memory:
             raise ShiftplugError("vptta: neighbours cannot be more than memory; lower the first or raise the second")
         super().__init__(model, seed=seed)
@@ -191,13 +175,13 @@ class VPTTA(Method, seed_globals=False, tasks=("classification", "segmentation")
 
     def step(self, images: Tensor) -> Tensor:
         keys, prompts = self._train_prompts(images, self.optimizer)
-        logits = self._answer(images, prompts)
+        logits = self._logits(images, prompts)
         self.bank.push(keys, prompts)
         self.seen += len(images)
         return logits
 
     def classify(self, images: Tensor) -> Tensor:
-        return self._answer(images, self._trial_prompts(images))
+        return self._logits(images, self._trial_prompts(images))
 
     def describe(self, images: Tensor) -> dict[str, Any]:
         return {"prompted": self._prompted(images, self._trial_prompts(images))}
@@ -207,14 +191,14 @@ class VPTTA(Method, seed_globals=False, tasks=("classification", "segmentation")
         recalled = RecalledPrompt(self.band, self.bank)
         if prompt_only:
             return recalled
-        return nn.Sequential(recalled, with_fixed_warm_up(self.model, float(self._own_shares(1))))
+        return nn.Sequential(recalled, with_fixed_warm_up(self.model, float(self._own_weights(1))))
 
     def _train_prompts(self, images: Tensor, optimizer: torch.optim.Optimizer) -> tuple[Tensor, Tensor]:
         """Each image's key, and its prompt after one step. Adam's moments carry on from one image to the next."""
         with without_autocast(images.device):
             keys = self.band.keys(images)
             starts = self.bank.recall(keys).requires_grad_()
-        with torch.enable_grad(), warming_up(self.model, self._own_shares(len(images))) as distances:
+        with torch.enable_grad(), warming_up(self.model, self._own_weights(len(images))) as distances:
             self.model(self._prompted(images, starts))
             if not distances:
                 raise ShiftplugError("vptta needs a BatchNorm layer on a map of features; choose another method")
@@ -239,11 +223,11 @@ class VPTTA(Method, seed_globals=False, tasks=("classification", "segmentation")
         with without_autocast(images.device):
             return self.band.scaled(images, prompts)
 
-    def _answer(self, images: Tensor, prompts: Tensor) -> Tensor:
-        with warming_up(self.model, self._own_shares(len(images))):
+    def _logits(self, images: Tensor, prompts: Tensor) -> Tensor:
+        with warming_up(self.model, self._own_weights(len(images))):
             return self.model(self._prompted(images, prompts))
 
-    def _own_shares(self, count: int) -> Tensor:
+    def _own_weights(self, count: int) -> Tensor:
         """lambda = 1 / (sqrt(i) / tau + 1) for each of the next images, where i counts images from 1."""
         numbers = self.seen + torch.arange(1, count + 1, device=self.seen.device)
         return 1 / (numbers.to(self.prompt.dtype).sqrt() / self.options.warm_up + 1)

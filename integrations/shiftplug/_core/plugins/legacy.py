@@ -5,8 +5,6 @@ That version knew certain options by name. No other code in shiftplug does.
 
 from shiftplug._core.provenance import SetRecord, TrainingHints
 
-QUICK_OPTIONS = {"iterations": 2, "outer": 2, "inner": 1, "real_batch": 4, "epochs": 1}
-
 
 def with_declarations(record: SetRecord) -> SetRecord:
     """`record`, with anything that its provider did not declare taken from its options."""

@@ -38,7 +38,7 @@ class Entry:
     factory: str | Callable[..., Any]
     options: type
     summary: str
-    quick_options: Mapping[str, Any] | None  # None if the plugin did not say
+    quick_options: Mapping[str, Any]
 
     @property
     def full_name(self) -> str:
@@ -154,8 +154,8 @@ def _registrations(point: EntryPoint, owner: str, version: str) -> list[Entry]:
         summary: str = "",
         quick_options: Mapping[str, Any] | None = None,
     ) -> None:
-        declared = NoOptions if options is None else options
-        found.append(_validated(Entry(kind, name, owner, version, factory, declared, str(summary), quick_options)))
+        declared, quick = NoOptions if options is None else options, quick_options or {}
+        found.append(_validated(Entry(kind, name, owner, version, factory, declared, str(summary), quick)))
 
     for kind in _RESERVED:
         hook = getattr(manager.hook, f"register_{kind}s")
@@ -177,7 +177,7 @@ def _validated(entry: Entry) -> Entry:
         raise ShiftplugError(f"the options of {entry.name!r} are not a dataclass")
     if reserved := _RESERVED[entry.kind].intersection(list_options(entry.options)):
         raise ShiftplugError(f"{entry.name!r} has an option with the reserved name {min(reserved)!r}")
-    if unknown := set(entry.quick_options or ()) - list_options(entry.options).keys():
+    if unknown := set(entry.quick_options) - list_options(entry.options).keys():
         raise ShiftplugError(f"the quick_options of {entry.name!r} set {min(unknown)!r}, which is not an option")
     return entry
 
