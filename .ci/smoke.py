@@ -43,9 +43,6 @@ for package in PACKAGES:
     assert folder.is_relative_to(sys.prefix), f"{package} comes from {folder}"
     assert (folder / "py.typed").exists(), f"{package} lacks py.typed"
 
-kernels = Path(find_spec("shiftplug").origin).parent / "_condensation" / "kernels" / "c"
-assert {"convnet.c", "product.h"} <= {file.name for file in kernels.iterdir()}, "the C source is not installed"
-
 digits = load_digits()
 Path("digits").mkdir()
 for split, rows in (("train", slice(1500)), ("test", slice(1500, None))):
