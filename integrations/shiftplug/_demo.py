@@ -17,13 +17,11 @@ from shiftplug._condensation.command import save_with_contact_sheet
 from shiftplug._condensation.networks.training import train_epoch
 from shiftplug._condensation.provide import provide
 from shiftplug._condensation.scoring.score import score
-from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.extras import can_write_onnx
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.arrays import ArraySet, from_arrays
-from shiftplug._reports.own_files import free_path, shows
+from shiftplug._reports.own_files import free_path, holds
 from shiftplug._reports.plots.error_plots import save_stream_picture
 from shiftplug._reports.results import Report, Score
 
@@ -90,10 +88,10 @@ def compare_methods(
     """Let a classifier's input drift, and draw each method's errors in a picture."""
     domains, reports = drifting(test, seed), []
     for name in METHODS:
-        with bar(f"Playing to {name}") as progress:
+        with bar(f"Evaluating {name}") as progress:
             method = adapt(f"shiftplug:{name}", model, seed=seed)
             reports.append(evaluate(method, domains, batch_size=50, seed=seed, device=device, progress=progress))
-    picture = free_path(folder / "drift.png", lambda path: shows(path, _DIGITS))
+    picture = free_path(folder / "drift.png", _is_from_demo)
     save_stream_picture(reports, {name: domain.images[:3] for name, domain in domains.items()}, picture, _DIGITS)
     return reports, picture
 
@@ -110,7 +108,7 @@ def deploy(
     model: nn.Module, test: ArraySet, folder: Path, seed: int, device: torch.device, bar: ProgressBar
 ) -> tuple[list[str], list[Path]]:
     """Predict a film without its labels, report its drift, and freeze the result. Gives the shifts and the files."""
-    folder = free_path(folder / "camera", _is_demo_film)
+    folder = free_path(folder / "camera", _is_from_demo)
     files = [folder / "predictions.csv", folder / "drift.html"]
     method = adapt("shiftplug:vdp-plus", model, seed=seed).to(device)
     job = PredictionJob(
@@ -125,15 +123,9 @@ def deploy(
     return outcome.shifts or [], files
 
 
-def _is_demo_film(folder: Path) -> bool:
-    return (page := folder / "drift.html").is_file() and _DIGITS.encode() in page.read_bytes()
-
-
-def _is_demo_set(path: Path) -> bool:
-    try:
-        return str(CondensedSet.load(path, index=0).provenance.get("data", {}).get("source")).startswith(_DIGITS)
-    except ShiftplugError:
-        return False
+def _is_from_demo(path: Path) -> bool:
+    """An earlier demo's files are replaced, and no others."""
+    return holds(path / "drift.html" if path.is_dir() else path, _DIGITS.encode())
 
 
 def compare_providers(
@@ -150,7 +142,7 @@ def compare_providers(
     for name, options in providers.items():
         with bar(f"Making {name}'s set") as progress:
             small = provide(f"shiftplug:{name}", train, ipc=1, seed=seed, device=device, progress=progress, **options)
-        sets.append(save_with_contact_sheet(small, free_path(folder / f"{name}.safetensors", _is_demo_set)))
+        sets.append(save_with_contact_sheet(small, free_path(folder / f"{name}.safetensors", _is_from_demo)))
         with bar(f"Scoring {name}'s set") as progress:
             scores.append(score(small, test, seed=seed, device=device, progress=progress))
     return sets, scores

@@ -4,11 +4,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from exported import as_csv, as_latex, as_markdown
 
 from shiftplug import evaluate
-from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import as_csv, as_latex, as_markdown
+from shiftplug._reports.error_tables import error_tables
 from shiftplug._reports.records import batch_times
+from shiftplug._reports.table import as_text
 from support import Recorder, numbered
 
 
@@ -37,13 +38,13 @@ def test_the_times_by_hand(report):
 
 
 def test_every_format_has_them(report):
-    table = compare([report])
-    assert "3.800 3.0000 8.8000 9.0000" in " ".join(str(report).split())
-    assert "| 3.800 | 3.0000 | 8.8000 | 9.0000 |" in as_markdown(table)
-    assert "& 3.800 & 3.0000 & 8.8000 & 9.0000 &" in as_latex(table)
+    table, times = [report], ["s/batch", "median s", "p99 s", "worst s"]
+    assert "3.800 3.0000 8.8000 9.0000" in " ".join(as_text(*error_tables(table, times)).split())
+    assert "| 3.800 | 3.0000 | 8.8000 | 9.0000 |" in as_markdown(table, times)
+    assert "& 3.800 & 3.0000 & 8.8000 & 9.0000" in as_latex(table, times)
     assert all(part in as_csv(table) for part in (",median s,p99 s,worst s,", ",3,8.8,9,"))
 
 
 def test_the_batches_of_all_seeds_are_pooled(report):
     other = replace(report, batch_seconds=[19.0], provenance=report.provenance | {"seed": 1})
-    assert ",3.5,18.5,19," in as_csv(compare([report, other]))
+    assert ",3.5,18.5,19," in as_csv([report, other])

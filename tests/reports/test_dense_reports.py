@@ -10,18 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from exported import as_csv, as_latex, as_markdown
 from PIL import Image
 
 import shiftplug
 from dense_nets import boxes_of, scenes
 from shiftplug import Report
 from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import as_csv, as_latex, as_markdown
-from shiftplug._reports.plots import error_plots
-from shiftplug._reports.plots import image_plots as prediction_plot
-from shiftplug._reports.results import read_results, results_json
-from shiftplug._reports.run_cache import RunCache
-from shiftplug._reports.tables import as_text, error_tables
+from shiftplug._reports.error_tables import error_tables
+from shiftplug._reports.plots import error_plots, pictures
+from shiftplug._reports.results import RunCache, read_results, results_json
+from shiftplug._reports.table import as_text
 from support import FIXTURES, ROOT, Recorder, numbered
 
 ODD = "=$a_[b]|"
@@ -61,7 +60,7 @@ def test_higher_is_better_in_the_terminal():
 
 
 def test_each_export_has_them_by_domain_and_by_class():
-    table = compare(REPORTS)
+    table = REPORTS
     rows = {(row["method"], row["metric"], row["class"]): row for row in csv.DictReader(io.StringIO(as_csv(table)))}
     assert [rows["norm", "mIoU", ""][key] for key in ("day", "gain", "day vs source")] == ["42", "-4.25", "!!"]
     assert [rows["tent", "IoU", "bus"][key] for key in ("day", "dusk", "mean")] == ["7", "", "7"]
@@ -73,8 +72,8 @@ def test_each_export_has_them_by_domain_and_by_class():
 
 
 def test_the_plot_draws_the_metrics(monkeypatch, tmp_path):
-    figures, save = [], error_plots.save_figure
-    monkeypatch.setattr(error_plots, "save_figure", lambda figure, path: figures.append(figure) or save(figure, path))
+    figures, save = [], pictures.save_figure
+    monkeypatch.setattr(pictures, "save_figure", lambda *given: figures.append(given[0]) or save(*given))
     error_plots.save_error_plot(compare(REPORTS[:1]), tmp_path / "plot.svg")
     stream, *bars = figures[0].axes
     assert (stream.get_ylabel(), stream.lines[0].get_ydata()[::2].tolist()) == ("mIoU of each batch (%)", [50, 40])
@@ -87,7 +86,7 @@ def test_only_results_with_metrics_have_the_new_version():
     assert (old["version"], new["version"], new["evaluate"][0]) == (1, 3, old["evaluate"][0])
     assert not old["evaluate"][0].keys() & {"task", "metrics"}
     assert [Report(**item).task for item in new["evaluate"]] == ["classification", "segmentation"]
-    metrics = [row["metric"] for row in csv.DictReader(io.StringIO(as_csv(compare([Report(**plain), REPORTS[0]]))))]
+    metrics = [row["metric"] for row in csv.DictReader(io.StringIO(as_csv([Report(**plain), REPORTS[0]])))]
     assert metrics[:2] == ["error", "mIoU"]
 
 
@@ -149,22 +148,23 @@ def register_methods(register):
 @pytest.fixture
 def drawn(monkeypatch, install):
     install("brighter", TINT)
-    figures, save_figure = [], prediction_plot.save_figure
-    monkeypatch.setattr(prediction_plot, "save_figure", lambda *given: figures.append(given[0]) or save_figure(*given))
+    figures, save_figure = [], pictures.save_figure
+    monkeypatch.setattr(pictures, "save_figure", lambda *given: figures.append(given[0]) or save_figure(*given))
     return figures
 
 
 @pytest.mark.usefixtures("_streets")
 def test_masks_are_drawn_before_and_after(run, drawn):
-    pictures = "--prediction-plot masks.png --prompt-plot prompt.png"
-    status, out, errors = run(f"{SEGMENT} --method brighter --task segmentation {pictures} --json -")
+    flags = "--prediction-plot masks.png --prompt-plot prompt.png"
+    status, out, errors = run(f"{SEGMENT} --method brighter --task segmentation {flags} --json -")
     assert (status, Path("masks.png").exists(), Path("prompt.png").exists()) == (0, True, True), errors
-    report, dusk = json.loads(out)["evaluate"][0], drawn[0].axes[5:]
+    (masks,) = (figure for figure in drawn if figure.legends)
+    report, dusk = json.loads(out)["evaluate"][0], masks.axes[5:]
     assert [axes.get_title() for axes in dusk][::3] == ["dusk", "brighter: prompted"]
     assert dusk[4].get_title() == f"brighter: mIoU {100 - report['batch_errors'][-1]:.1f}"
     truth, before, after = (torch.tensor(dusk[column].images[1].get_array()) for column in (1, 2, 4))
     assert (after == truth).all(2).float().mean() > 0.95 > (before == truth).all(2).float().mean()
-    assert [text.get_text() for text in drawn[0].legends[0].get_texts()] == ["ground", ODD, "blue"]
+    assert [text.get_text() for text in masks.legends[0].get_texts()] == ["ground", ODD, "blue"]
 
 
 @pytest.mark.usefixtures("_streets")

@@ -14,7 +14,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 import shiftplug
 from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import log as logs
-from shiftplug._reports.drift.evidence import Agreement, Answers, Evidence
+from shiftplug._reports.drift.evidence import Agreement, Evidence, Predictions
 from shiftplug._reports.drift.log import FrameTimes
 from shiftplug._reports.drift.page import Subject, shifts_in_words, write_page
 from shiftplug._reports.drift.shifts import describe_change, measure
@@ -67,7 +67,7 @@ def logged(images, name="cam.mp4", batch_size=7, log=None):
     log = log or logs.DriftLog(pictures=True)
     for batch in images.split(batch_size):
         places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
-        answers = [Answers(p.number % 2, 0, p.number % 2, 1, 0.9, 0.5) for p in places]
+        answers = [Predictions(p.number % 2, 0, p.number % 2, 1, 0.9, 0.5) for p in places]
         log.add(
             places, batch, answers, {"method": 0.01}, prompted=(2 * batch).clamp(0, 1), summary=name, method_shifts=0
         )
@@ -151,7 +151,7 @@ def test_a_verdict_needs_both_figures_and_several_scenes():
     def verdict(answers, shots=100, confidence=0.9):
         evidence = Evidence()
         for n in range(100):
-            evidence.add(Answers(*answers(n % 4), confidence, 0.5))
+            evidence.add(Predictions(*answers(n % 4), confidence, 0.5))
         return evidence.verdict(shots)
 
     assert verdict(lambda n: (n, 0, n, 0)) == "helps"  # a constant answer agrees with itself only by chance

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from exported import squeezed
 
 from shiftplug import adapt, evaluate
 from shiftplug._core.paths import short_path
-from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import as_latex, ranking_csv, ranking_latex, ranking_markdown
 from shiftplug._reports.ranking import rank
-from shiftplug._reports.results import read_results
+from shiftplug._reports.results import export_results, read_results
 from support import FIXTURES, TESTS, Net, toy_data
 
 NAMES = ["50% fog_&_$now #1", r"\input{x} ~^<|>", "[café]", "*"]
@@ -79,8 +78,8 @@ def test_a_ranking_by_hand(source):
     }
     assert (rows["bold"]["worst harm on"], rows["bold"]["standard sd"]) == (f"clean/{NAMES[1]}", None)
     assert rows["bold"]["gain sd"] == pytest.approx(float(torch.tensor([15.5, 11.5]).std()))
-    assert "| bold | 15.0 | 13.0 ± 1.4 | +13.5 ± 2.8 | 1 | 6.0! | 3 |" in ranking_markdown(ranking)
-    assert "\n'=mild," in ranking_csv(ranking)
+    assert "| bold | 15.0 | 13.0 ± 1.4 | +13.5 ± 2.8 | 1 | 6.0! | 3 |" in squeezed(ranking.export("markdown"))
+    assert "\n'=mild," in ranking.export("csv")
 
 
 def test_the_latex_compiles(source, tmp_path):
@@ -88,8 +87,8 @@ def test_the_latex_compiles(source, tmp_path):
         (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip)("needs pdflatex")
     worse = [[(90, 90), (80, 80)], [(10, 10), (10, 10)]]
     saved = [read_results(file) for file in sorted(FIXTURES.glob("results-v*.json"))]
-    tables = [as_latex(compare(reports), scores) for reports, scores in [([source], []), *saved]]
-    tables.append(ranking_latex(ranking_of(source, **dict.fromkeys(NAMES, worse))))
+    tables = [export_results("latex", reports, scores, ["all"]) for reports, scores in [([source], []), *saved]]
+    tables.append(ranking_of(source, **dict.fromkeys(NAMES, worse)).export("latex", ["all"]))
     body = "\\clearpage\n".join(tables)
     (tmp_path / "paper.tex").write_text(
         "\\documentclass[twocolumn]{article}\\usepackage{booktabs,graphicx}\\begin{document}\n"

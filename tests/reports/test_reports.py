@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from exported import as_csv, as_latex, as_markdown
 from PIL import Image
 
 import shiftplug
 from shiftplug._adaptation.evaluation.previews import preview_prompt
 from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import as_csv, as_latex, as_markdown
 from shiftplug._reports.plots import error_plots as plots
 from support import ROOT, assert_same, batches
 
@@ -48,11 +48,11 @@ def rows(text):
 def test_the_table_by_hand():
     reports = [report("source", [40, 60], seed) for seed in (0, 1)]
     reports += [report("vdp", [10, 30], 0, peak_memory_mb=100), report("vdp", [20, 40], 1, peak_memory_mb=200)]
-    table = compare([*reports, reports[-1]])  # a run that is given twice counts once
+    table = [*reports, reports[-1]]  # a run that is given twice counts once
     expected = {"fog": "15", "mean": "25", "mean sd": "7.0711", "gain": "25", "s/batch": "1.5", "peak MB": "150"}
     assert rows(as_csv(table))[1].items() >= expected.items()
-    assert "| vdp | 15.0 | 35.0 | 25.0 ± 7.1 | +25.0 | 1.500 | 150 | 2 |" in as_markdown(table)
-    assert r"vdp & 15.0 & 35.0 & 25.0 $\pm$ 7.1 & +25.0 & 1.500 & 150 & 2 \\" in as_latex(table)
+    assert "| vdp | 15.0 | 35.0 | 25.0 ± 7.1 | +25.0 | 1.500 | 2 |" in as_markdown(table)
+    assert r"vdp & 15.0 & 35.0 & 25.0 $\pm$ 7.1 & +25.0 & 1.500 & 2 \\" in as_latex(table)
 
 
 def test_gain_is_over_source_with_the_same_views():
@@ -62,23 +62,24 @@ def test_gain_is_over_source_with_the_same_views():
 
 
 def test_other_data_gets_its_own_table_and_regenerated_data_says_so():
-    tables = compare([report("norm", [1, 2]), report("norm", [1, 2], kind="regenerated")])
+    tables = [report("norm", [1, 2]), report("norm", [1, 2], kind="regenerated")]
+    assert len(compare(tables)) == 2
     for written in (as_csv, as_markdown, as_latex):
         assert ["regenerated" in written([table]) for table in tables] == [False, True]
 
 
 def test_users_names_stay_text(tmp_path):
-    table = compare([report("norm", [1, 2], names=("=1+1", "a|b_ $\\x$ <i>50%\n&"))])
+    table = [report("norm", [1, 2], names=("=1+1", "a|b_ $\\x$ <i>50%\n&"))]
     assert list(rows(as_csv(table))[0])[1:3] == ["'=1+1", "a|b_ $\\x$ <i>50%\n&"]
     assert r"| =1+1 | a\|b\_ \$\\x\$ \<i\>50% \& |" in as_markdown(table)
     assert r"a\textbar{}b\_ \$\textbackslash{}x\$ \textless{}i\textgreater{}50\% \& &" in as_latex(table)
-    plots.save_error_plot(table, tmp_path / "plot.svg")  # as mathematics, \x would fail
+    plots.save_error_plot(compare(table), tmp_path / "plot.svg")  # as mathematics, \x would fail
     assert "=1+1" in (tmp_path / "plot.svg").read_text()
 
 
 def test_the_plot_draws_the_mean_over_seeds_and_marks_shifts(monkeypatch):
     figures = []
-    monkeypatch.setattr(plots, "save_figure", lambda figure, path: figures.append(figure))
+    monkeypatch.setattr("shiftplug._reports.plots.pictures.save_figure", lambda figure, *_: figures.append(figure))
     plots.save_error_plot(compare([report("vdp", [10, 30], 0, shifts=[1]), report("vdp", [20, 40], 1)]), "unused")
     line, marks = figures[0].axes[0].lines
     assert (line.get_xydata().tolist(), marks.get_xydata().tolist()) == ([[0.5, 15], [1.5, 35]], [[1.5, 35]])

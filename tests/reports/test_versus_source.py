@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from exported import as_csv, as_latex, as_markdown
 from scipy import stats
 
 from shiftplug import Report, ShiftplugError, adapt, evaluate
 from shiftplug._reports import versus_source
 from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import as_csv, as_latex, as_markdown
-from shiftplug._reports.tables import as_text, error_tables
+from shiftplug._reports.error_tables import error_tables
+from shiftplug._reports.table import as_text
 from shiftplug._reports.versus_source import LEGEND
 from support import FIXTURES, Recorder, numbered, toy_data
 
@@ -61,7 +62,7 @@ def test_the_constant_fits_the_number_of_blocks():
 
 def test_every_format_has_the_marks_and_the_legend():
     reports = [source("a", "b", "c"), report("norm", a=[1, 7] * 5, b=[0, 6] * 5, c=[0] * 10)]
-    table, lines = compare(reports), as_text(*error_tables(reports)).splitlines()
+    table, lines = reports, as_text(*error_tables(reports)).splitlines()
     assert lines[4].split()[2:5] == ["44.0!!", "43.0!", "40.0"]
     assert lines[3].index("40.0", lines[4].index("44.0") - 2) == lines[4].index("44.0")
     assert "| norm | 44.0!! | 43.0! | 40.0 |" in as_markdown(table)
@@ -70,7 +71,7 @@ def test_every_format_has_the_marks_and_the_legend():
     assert [row["a"], *(row[f"{name} vs source"] for name in "abc")] == ["44", "!!", "!", ""]
     assert LEGEND in lines
     for written in (as_csv, as_markdown, as_latex):
-        assert (LEGEND in written(table), "!!" in written(compare(reports[1:]))) == (True, False)
+        assert (LEGEND in written(table), "!!" in written(reports[1:])) == (True, False)
 
 
 def test_seeds_do_not_shrink_the_margin():

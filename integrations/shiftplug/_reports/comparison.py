@@ -16,14 +16,7 @@ from shiftplug._reports.records import ReportFields, all_alike
 from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, marks, model_identity, with_versus_source
 
 _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
-_UNSAID = (
-    ("rounds", 1),
-    ("keep_classes", None),
-    ("earlier_batches", 0),
-    ("concentration", None),
-    ("shuffle", None),
-    ("shuffle_domains", None),
-)  # and a row's label these
+_OPTIONAL = ("rounds", "keep_classes", "earlier_batches", "concentration", "shuffle", "shuffle_domains")
 _PER_RUN = ("sha256", "set_sha256", "seed", "severity", "source")  # of a domain's origin
 
 
@@ -42,22 +35,36 @@ class Row:
 @dataclass(frozen=True)
 class Comparison:
     caption: str  # what all rows share
-    regenerated: bool
-    domains: Sequence[str]
     rows: Sequence[Row]
+
+    @property
+    def reports(self) -> list[Sequence[ReportFields]]:
+        return [row.reports for row in self.rows]
+
+    @property
+    def first(self) -> ReportFields:
+        return self.rows[0].reports[0]
+
+    @property
+    def domains(self) -> list[str]:
+        return list(self.first.errors)
+
+    @property
+    def regenerated(self) -> bool:
+        return is_regenerated(self.first)
 
     @property
     def metrics(self) -> list[str]:
         """The main one first. Classification has none, but an error."""
-        return list(self.rows[0].reports[0].metrics)
+        return list(self.first.metrics)
 
     @property
     def title(self) -> str:
-        return title_of(self.rows[0].reports[0])
+        return title_of(self.first)
 
     @property
     def legend(self) -> str:
-        return legend_of(self.rows[0].reports[0], (mark for row in self.rows for mark in row.marks.values()))
+        return legend_of(self.first, (mark for row in self.rows for mark in row.marks.values()))
 
 
 def title_of(report: ReportFields) -> str:
@@ -106,7 +113,7 @@ def _set_identity(origin: DataOrigin) -> Any:
 
 
 def _on_the_same_images(reports: list[ReportFields]) -> list[list[ReportFields]]:
-    """One group, unless a severity has two sets, or a stream was played twice and its images were not the same."""
+    """One group, unless a severity has two sets, or a stream was run twice and its images were not the same."""
     for stream, name in ((_severity, "set_sha256"), (lambda each: (_conditions(each), _stream_seeds(each)), "sha256")):
         images = partial(_of_each_domain, name=name)
         if any(len(_grouped(same, images)) > 1 for same in _grouped(reports, stream)):
@@ -158,7 +165,7 @@ def _run(report: ReportFields) -> Any:
     return report.provenance.get("seed"), _stream_seeds(report)
 
 
-def _played(report: ReportFields) -> Any:
+def _images_seen(report: ReportFields) -> Any:
     """All that the error of `source` depends on, within a table."""
     conditions = _conditions(report)
     protocol, limit = conditions["protocol"], conditions["limit"]
@@ -176,10 +183,10 @@ def _played(report: ReportFields) -> Any:
 
 
 def _gain(group: Sequence[ReportFields], sources: Sequence[ReportFields]) -> float | None:
-    """Seeds that draw classes play different images, so `source` must have played each draw."""
-    played, seeds = [_played(report) for report in group], [_run(report)[1] for report in group]
-    alike = [source for source in sources if _played(source) in played]
-    if not all(each in map(_played, alike) for each in played):
+    """Seeds that draw classes see different images, so `source` must have run on each draw."""
+    seen, seeds = [_images_seen(report) for report in group], [_run(report)[1] for report in group]
+    alike = [source for source in sources if _images_seen(source) in seen]
+    if not all(each in map(_images_seen, alike) for each in seen):
         return None
     return _mean([source for source in alike if _run(source)[1] in seeds] or alike) - _mean(group)
 
@@ -193,22 +200,17 @@ def _comparison(reports: Sequence[ReportFields]) -> Comparison:
     firsts, labels = [group[0] for group in groups], []
     for first in firsts:
         conditions, namesakes = _conditions(first), [each.provenance for each in firsts if each.method == first.method]
-        said = [name for name in conditions if name in (*differing, "earlier_batches")]
-        own = as_settings(conditions, (name for name in said if (name, conditions[name]) not in _UNSAID))
+        unused = {name for name in _OPTIONAL if conditions[name] == _USUAL.get(name)}
+        own = as_settings(conditions, (name for name in conditions if name in {*differing, "earlier_batches"} - unused))
         labels.append(" ".join([method_label(first.method, first.provenance, namesakes), *own]))
     labels = told_apart(labels, [method_identity(first.provenance) for first in firsts])
     rows = [Row(label, group, _gain(group, sources), marks(group)) for label, group in zip(labels, groups, strict=True)]
 
     first = reports[0]
     shared = {name: value for name, value in _conditions(first).items() if value not in (None, _USUAL.get(name))}
-    parts = [
-        subject_of(first),
-        " ".join(
-            as_settings(shared, (name for name in shared if name not in (*differing, "hardware", "earlier_batches")))
-        ),
-        None if "hardware" in differing else re.sub(r", \d+ threads?$", "", shared.get("hardware", "")),
-    ]
-    return Comparison("; ".join(filter(None, parts)), is_regenerated(first), list(first.errors), rows)
+    settings = as_settings(shared, (name for name in shared if name not in (*differing, "hardware", "earlier_batches")))
+    hardware = "" if "hardware" in differing else re.sub(r", \d+ threads?$", "", shared.get("hardware", ""))
+    return Comparison("; ".join(filter(None, [subject_of(first), " ".join(settings), hardware])), rows)
 
 
 def is_regenerated(report: ReportFields) -> bool:

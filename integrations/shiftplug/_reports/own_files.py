@@ -4,7 +4,6 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
@@ -13,13 +12,17 @@ from shiftplug._core.files import PathLike
 SUBJECT_KEY = "shiftplug"  # in a PNG's text: what the picture shows
 
 
+def holds(path: Path, mark: bytes) -> bool:
+    """Whether it is a file with `mark` near its start, where each of our formats says what it is."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return mark in file.read(2**16)
+
+
 def shows(path: Path, subject: str) -> bool:
     """Whether it is a picture that we drew of `subject`."""
-    from PIL import Image  # slow to import
-
-    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=["png"]) as image:
-        return image.info.get(SUBJECT_KEY) == ascii(subject)
-    return False
+    return holds(path, f"tEXt{SUBJECT_KEY}\0{subject!a}".encode())
 
 
 def free_path(usual: Path, is_own: Callable[[Path], bool]) -> Path:

@@ -2,105 +2,72 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from shiftplug._reports.columns import MEASURES, Column, Figure, column_of
 from shiftplug._reports.comparison import is_regenerated, legend_of, subject_of, title_of
-from shiftplug._reports.grids import Grid
+from shiftplug._reports.error_tables import MEASURES, measure_columns, over_seeds
 from shiftplug._reports.records import ReportFields
+from shiftplug._reports.table import WRITERS, Column, Table, as_csv, select
 from shiftplug._reports.versus_source import compared, is_source, marks
 
 Runs = Mapping[str, Sequence[ReportFields]]  # of one method: by stream, a report for each seed
 
-
-@dataclass(frozen=True)
-class Harm:
-    points: float = 0.0  # worse than `source`, in the mean over seeds
-    where: str = ""  # the stream and the domain
-    mark: str = ""
+_DEFAULT = ("streams", "gain", "gain rank", "worst harm", "harm rank")
+RANKING_COLUMNS = ("method", *_DEFAULT, "worst harm on", *MEASURES)
 
 
 @dataclass(frozen=True)
-class Ranking:
-    """Every sequence has an entry for each method, the highest gain first."""
+class Ranking(Table):
+    """It has every column."""
 
-    title: str
-    caption: str
-    legend: str
-    methods: Sequence[str]
-    streams: Sequence[Column]
-    gain: Column
-    harms: Sequence[Harm]
-    measures: Sequence[Column]  # on the first stream
+    first_stream: str = ""
 
-    @property
-    def gain_ranks(self) -> list[int]:
-        return _ranks(-(gain or 0) for gain in self.gain.means)
+    def _showing(self, columns: Sequence[Column]) -> Table:
+        measures = ", ".join(column.name for column in columns if column.name in MEASURES)
+        note = f"; {measures}: of the {self.first_stream} stream" if measures else ""
+        return replace(self, columns=columns, caption=self.caption + note)
 
-    @property
-    def harm_ranks(self) -> list[int]:
-        return _ranks(harm.points for harm in self.harms)
+    def tables(self, columns: Sequence[str] = ()) -> list[Table]:
+        """For the terminal."""
+        return [self._showing(select(self.columns, columns, (*_DEFAULT, "worst harm on")))]
 
-    def grid(self, plus_minus: str) -> Grid:
-        columns = [
-            ["method", *self.methods],
-            *([column.name, *column.cells(plus_minus)] for column in (*self.streams, self.gain)),
-            ["gain rank", *map(str, self.gain_ranks)],
-            ["worst harm", *(f"{harm.points:.1f}{harm.mark}" for harm in self.harms)],
-            ["harm rank", *map(str, self.harm_ranks)],
-            *([column.name, *column.cells()] for column in self.measures),
-        ]
-        return Grid(self.title, columns, 1)
-
-    def records(self) -> list[dict[str, Any]]:
-        """Plain numbers, for JSON and CSV."""
-        records: list[dict[str, Any]] = [{"method": method} for method in self.methods]
-        for index, (record, harm) in enumerate(zip(records, self.harms, strict=True)):
-            for column in (*self.streams, self.gain):
-                record |= {column.name: column.means[index], f"{column.name} sd": column.deviations[index]}
-            record |= {"gain rank": self.gain_ranks[index], "worst harm": harm.points, "worst harm on": harm.where}
-            record |= {"worst harm mark": harm.mark, "harm rank": self.harm_ranks[index]}
-            record |= {column.name: column.means[index] for column in self.measures}
-        return records
+    def export(self, kind: str, columns: Sequence[str] = ()) -> str:
+        """As "csv", "markdown" or "latex"."""
+        if kind != "csv":
+            return WRITERS[kind](self._showing(select(self.columns, columns, _DEFAULT)))
+        shown = self._showing(select(self.columns, columns) if columns else self.columns)
+        records = shown.records()
+        return as_csv([*records[0], "setting"], ([*record.values(), shown.caption] for record in records))
 
 
 def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
-    """`methods` include `source`, and all have every stream and seed. `streams` has what to say of each."""
+    """`methods` include `source`, and all have every stream and seed. `streams` has a description of each."""
     source = next(runs for runs in methods.values() if is_source(next(iter(runs.values()))[0]))
-    gains = {method: _gains(runs, source) for method, runs in methods.items()}
-    order = sorted(methods, key=lambda method: -statistics.fmean(gains[method]))
-    harms = [_worst_harm(methods[method], source) for method in order]
-
-    def column(name: str, stream: str, figure: Figure, format: str = ".1f") -> Column:
-        return column_of([methods[method][stream] for method in order], name, figure, format)
-
+    order = sorted(methods, key=lambda method: -statistics.fmean(_gains(methods[method], source)))
+    gains = [_gains(methods[method], source) for method in order]
+    mean_gains = list(map(statistics.fmean, gains))
+    harms, harm_places, harm_marks = zip(*(_worst_harm(methods[method], source) for method in order), strict=True)
+    rows = {stream: [methods[method][stream] for method in order] for stream in streams}
     lead = next(iter(streams))
-    first = source[lead][0]
-    measures = [column(name, lead, figure, format) for name, figure, format in MEASURES]
-    seeds = len(source[lead])
+    first, seeds = source[lead][0], len(source[lead])
+    errors = [over_seeds(rows[name], name, lambda report: report.shown(report.mean_error)) for name in streams]
+    measures = [each for each in measure_columns(rows[lead], MEASURES) if not each.is_empty]
+    columns = [
+        *(replace(each, group="streams") for each in errors),
+        Column("gain", mean_gains, "+z.1f", [statistics.stdev(each) if len(set(each)) > 1 else None for each in gains]),
+        Column("gain rank", _ranks(-gain for gain in mean_gains), "d"),
+        Column("worst harm", harms, ".1f", marks=harm_marks),
+        Column("worst harm on", harm_places),
+        Column("harm rank", _ranks(harms), "d"),
+        *measures,
+    ]
     caption = [
         subject_of(next((runs[0] for runs in source.values() if is_regenerated(runs[0])), first)),
         *(f"{name}: {text}" for name, text in streams.items()),
-        "one seed" if seeds == 1 else f"mean and deviation of {seeds} seeds",
-        f"the columns after harm rank are of the {lead} stream",
+        "one seed" if seeds == 1 else f"mean and standard deviation of {seeds} seeds",
     ]
-    gain = Column(
-        "gain",
-        [statistics.fmean(gains[method]) for method in order],
-        [_deviation(gains[method]) for method in order],
-        "+z.1f",
-    )
-    return Ranking(
-        title=title_of(first),
-        caption="; ".join(caption),
-        legend=legend_of(first, (harm.mark for harm in harms)),
-        methods=order,
-        streams=[column(name, name, lambda report: report.shown(report.mean_error)) for name in streams],
-        gain=gain,
-        harms=harms,
-        measures=[each for each in measures if any(mean is not None for mean in each.means)],
-    )
+    legend = legend_of(first, harm_marks)
+    return Ranking(title_of(first), [Column("method", order)], columns, "; ".join(caption), legend, lead)
 
 
 def _gains(runs: Runs, source: Runs) -> list[float]:
@@ -109,19 +76,15 @@ def _gains(runs: Runs, source: Runs) -> list[float]:
     return [statistics.fmean(gains) for gains in zip(*by_stream, strict=True)]
 
 
-def _deviation(gains: Sequence[float]) -> float | None:
-    return statistics.stdev(gains) if len(set(gains)) > 1 else None
-
-
-def _worst_harm(runs: Runs, source: Runs) -> Harm:
-    """On any one domain of any stream."""
-    harms = [Harm()]
+def _worst_harm(runs: Runs, source: Runs) -> tuple[float, str, str]:
+    """The most points lost to `source` on any one domain, in the mean over seeds; where that is; and its mark."""
+    harms = [(0.0, "", "")]
     for stream, reports in runs.items():
         pairs = list(zip(reports, source[stream], strict=True))
         for domain, mark in marks([compared(*pair) for pair in pairs]).items():
             points = statistics.fmean(own.errors[domain] - other.errors[domain] for own, other in pairs)
-            harms.append(Harm(round(points, 6), f"{stream}/{domain}", mark))
-    return max(harms, key=lambda harm: harm.points)
+            harms.append((round(points, 6), f"{stream}/{domain}", mark))
+    return max(harms, key=lambda harm: harm[0])
 
 
 def _ranks(costs: Iterable[float]) -> list[int]:

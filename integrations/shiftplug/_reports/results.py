@@ -14,9 +14,10 @@ from shiftplug._core.files import write_atomically
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.paths import without_paths
 from shiftplug._core.records import json_safe
+from shiftplug._reports.error_tables import error_csv, error_tables
 from shiftplug._reports.records import DENSE_FIELDS, GAIN_FIELDS, OWN_TRAINING, ReportFields, ScoreFields
-from shiftplug._reports.score_groups import score_grid
-from shiftplug._reports.tables import as_text, error_tables, score_table
+from shiftplug._reports.score_groups import score_csv, score_table
+from shiftplug._reports.table import WRITERS, as_text
 from shiftplug._reports.versus_source import compared, is_source, stream_key
 
 FORMAT = "shiftplug.results"
@@ -38,7 +39,7 @@ class Report(ReportFields):
         method: The method's name.
         mean_error: The mean of `errors`, in which each domain counts once.
         errors: The error in percent on each domain, in the order that they were given.
-        images: The number of images played of each domain.
+        images: The number of images of each domain.
         seconds: The time inside the method. Reading the images is left out.
         provenance: What made the result: the method, model, data, protocol and versions.
         peak_memory_mb: Of tensors on a CUDA GPU. On other devices, of the whole process.
@@ -50,7 +51,7 @@ class Report(ReportFields):
         p99_batch_seconds: Its 99th percentile.
         worst_batch_seconds: The time of the slowest batch.
         batch_seconds: The time of each batch.
-        block_errors: The error on each tenth of each domain, in playing order. Sampling error is judged from these.
+        block_errors: The error on each tenth of each domain, in stream order. Sampling error is judged from these.
             For mIoU and mAP, which are not means over images, they are the jackknife's pseudo-values.
         versus_source: None until `compared_with` gives it. For each domain: the `difference` from the error of
             "source" in points, its 95% `margin`, and the `verdict`: "worse", "higher" or "not higher". With
@@ -58,7 +59,7 @@ class Report(ReportFields):
         calibration_errors: A classifier's expected calibration error (ECE) on each domain, in percent, over 15 bins.
             `calibration_error` is their mean.
         log_losses: Its negative log-likelihood (NLL) on each domain, in nats. `log_loss` is their mean.
-        forward_passes: The images that went through the model, for each one that was played. None if the method does
+        forward_passes: The images that went through the model, for each one in the stream. None if the method does
             not derive from `Method`, and does not call a model from `load_model`.
         backward_passes: Those of them that a gradient then went back through.
         clean_errors: With `clean`, pairs of a domain and the error on the clean images after it. The first pair has no
@@ -140,6 +141,15 @@ def results_json(**sections: Sequence[Mapping[str, Any]]) -> str:
     return json.dumps({"format": FORMAT, "version": version, **json_safe(sections)}, indent=2) + "\n"
 
 
+def export_results(kind: str, reports: Sequence[Report], scores: Sequence[Score], columns: Sequence[str] = ()) -> str:
+    """The tables as "csv", "markdown" or "latex"."""
+    if kind == "csv":
+        parts = error_csv(reports, columns) if reports else "", score_csv(scores, columns) if scores else ""
+        return "\r\n".join(filter(None, parts))
+    tables = error_tables(reports, columns, paper=True)
+    return WRITERS[kind](*tables, *([score_table(scores, columns)] if scores else []))
+
+
 def _without_paths(item: Mapping[str, Any]) -> dict[str, Any]:
     """Released results know their data only by its path, so a hash of that takes its place."""
     shared = {**item} | without_paths(
@@ -171,7 +181,7 @@ def read_results(path: Path) -> tuple[list[Report], list[Score]]:
         if not (reports or scores):
             raise ShiftplugError(f"it has none from evaluate or score; {_KINDS}")
         error_tables(reports)  # these two read the provenance, and every metric
-        score_grid(scores, None)
+        score_table(scores)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ShiftplugError(f"cannot read {path} as results: {describe_error(error)}") from error
     return reports, scores

@@ -11,6 +11,11 @@ from shiftplug._core.paths import short_path, without_paths
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import SetRecord
 from shiftplug._reports.records import OWN_TRAINING, ScoreFields
+from shiftplug._reports.table import Column, Table, as_csv, select
+
+_RESULTS = ("images", "accuracy", "random", "gain")
+_TRAINING = ("training", "augmentation", "with", "epochs", "sets", "networks")
+SCORE_COLUMNS = ("provider", "data", "arch", *_TRAINING, *_RESULTS)
 
 ScoreT = TypeVar("ScoreT", bound=ScoreFields)
 
@@ -43,7 +48,7 @@ def each_once(scores: Sequence[ScoreT]) -> list[ScoreT]:
 
 
 def pooled(scores: Sequence[ScoreT]) -> ScoreT:
-    """One mean and deviation over the networks of all."""
+    """One mean and standard deviation over the networks of all."""
     if len(scores) == 1:
         return scores[0]
     provenance = scores[0].provenance | {"sets": [made for score in scores for made in sets_of(score)]}
@@ -144,30 +149,39 @@ def _label(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
     return _told_apart(kind(score)[0], _recipe(score.provenance["set"]), rivals)
 
 
-def text_columns(header: Sequence[str]) -> int:
-    """How many columns of a `score_grid` come before its numbers."""
-    return header.index("epochs" if "epochs" in header else "images")
+def _score_table(scores: Sequence[ScoreFields], columns: Sequence[str], default: Sequence[str]) -> Table:
+    rows = score_rows(scores)
+    pools = [row.score for row in rows]
+    # A column that would say the same of every run of one kind is left empty.
+    kinds = set(map(training_of, scores))
+    trainings = ["" if kinds == {"scratch"} else row.training for row in rows]
+    augmentations = [each.protocol.get("augment", "none") if "scratch" in kinds else "" for each in pools]
+    labels = [
+        Column("provider", [short_path(row.label) for row in rows]),
+        Column("data", [short_path(row.data) for row in rows]),
+        Column("arch", [short_path(row.network) for row in rows]),
+    ]
+    every = [
+        Column("training", trainings),
+        Column("augmentation", augmentations),
+        Column("with", [row.aids for row in rows]),
+        Column("epochs", [each.protocol.get("epochs") if "scratch" in kinds else None for each in pools], ""),
+        Column("images", [row.made["images"] for row in rows], ""),
+        Column("sets", [len({made["sha256"] for made in sets_of(each)}) for each in pools], ""),
+        Column("networks", [len(each.accuracies) for each in pools], ""),
+        Column("accuracy", [each.accuracy for each in pools], ".1f", [each.std for each in pools]),
+        Column("random", [None if each.gain is None else each.accuracy - each.gain for each in pools], ".1f"),
+        Column("gain", [each.gain for each in pools], ".1f"),
+    ]
+    return Table("Test accuracy (%)", labels, select(every, columns, default))
 
 
-def score_grid(scores: Sequence[ScoreFields], plus_minus: str | None) -> list[list[str]]:
-    """The header, then the rows. Without `plus_minus`, for CSV, the deviation has a column and paths are whole."""
-    header = ["provider", "data", "arch", "training", "augmentation", "with", "epochs", "images", "sets", "networks"]
-    grid = [[*header, "accuracy", *([] if plus_minus else ["sd"]), "random", "gain"]]
-    rows, digits = score_rows(scores), 1 if plus_minus else 4
-    for row in rows:
-        score, sets = row.score, len({made["sha256"] for made in sets_of(row.score)})
-        if plus_minus:
-            figures = [f"{score.accuracy:.1f}" + ("" if score.std is None else f" {plus_minus} {score.std:.1f}")]
-        else:
-            figures = [f"{score.accuracy:.4f}", "" if score.std is None else f"{score.std:.4f}"]
-        gain = score.gain
-        figures += ["", ""] if gain is None else [f"{score.accuracy - gain:.{digits}f}", f"{gain:.{digits}f}"]
-        counts = score.protocol.get("epochs", ""), row.made["images"], sets, len(score.accuracies)
-        how = row.network, row.training, score.protocol.get("augment", "none"), row.aids
-        named = [row.label, row.data, *how]
-        grid.append([*map(short_path, named), *map(str, counts), *figures])
-    kinds = {training_of(score) for score in scores}
-    unused = {"training"} if kinds <= {"scratch"} else set() if "scratch" in kinds else {"augmentation", "epochs"}
-    unused |= set() if any(row.aids for row in rows) else {"with"}
-    unused |= {"random", "gain"} if all(row.score.gain is None for row in rows) else set()
-    return [[cell for name, cell in zip(grid[0], line, strict=True) if name not in unused] for line in grid]
+def score_table(scores: Sequence[ScoreFields], columns: Sequence[str] = ()) -> Table:
+    """If it has to be continued below, the accuracy comes first."""
+    usual = _score_table(scores, columns, ["all"])
+    return usual if usual.fits else _score_table(scores, columns, [*_RESULTS, "all"])
+
+
+def score_csv(scores: Sequence[ScoreFields], columns: Sequence[str] = ()) -> str:
+    records = _score_table(scores, columns, ["all"]).records()
+    return as_csv([name.replace("accuracy sd", "sd") for name in records[0]], (each.values() for each in records))

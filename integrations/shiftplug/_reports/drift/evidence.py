@@ -1,4 +1,4 @@
-"""Evidence without labels that adapting helps: the answers are both surer, and more alike on two views of a frame.
+"""Label-free evidence that adapting helps: predictions are more confident, and agree more on two views of a frame.
 
 `benchmarks/label_free_evidence.py` compares it with others, sets `MARGIN`, and measures `RELIABILITY`.
 """
@@ -35,8 +35,8 @@ def joint_rise(confidence: float, kappa: float) -> float:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """To one frame, and to its second view."""
+class Predictions:
+    """For one frame, and to its second view."""
 
     label: int
     source_label: int
@@ -51,8 +51,8 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class DenseAnswers:
-    """To one frame, as a mask or as boxes."""
+class DensePredictions:
+    """For one frame, as a mask or as boxes."""
 
     words: str  # such as "road 40%, sky 20%"
     source_words: str
@@ -70,17 +70,17 @@ class DenseEvidence:
     uncertainty: float = 0.0
     source_uncertainty: float = 0.0
 
-    def add(self, answers: DenseAnswers) -> None:
+    def add(self, predictions: DensePredictions) -> None:
         self.frames += 1
-        self.changed += (answers.changed - self.changed) / self.frames
-        self.uncertainty += (answers.uncertainty - self.uncertainty) / self.frames
-        self.source_uncertainty += (answers.source_uncertainty - self.source_uncertainty) / self.frames
+        self.changed += (predictions.changed - self.changed) / self.frames
+        self.uncertainty += (predictions.uncertainty - self.uncertainty) / self.frames
+        self.source_uncertainty += (predictions.source_uncertainty - self.source_uncertainty) / self.frames
 
 
 @dataclass
 class Agreement:
     agreed: int = 0
-    first: dict[int, int] = field(default_factory=dict)  # how often each class was the answer
+    first: dict[int, int] = field(default_factory=dict)  # how often each class was predicted
     second: dict[int, int] = field(default_factory=dict)
 
     def add(self, first: int, second: int) -> None:
@@ -89,7 +89,7 @@ class Agreement:
 
     @property
     def kappa(self) -> float:
-        """Cohen's: 1 if the two always agree, and 0 if no more often than by chance, as a constant answer does."""
+        """Cohen's: 1 if the two always agree, and 0 if no more often than by chance, as a constant prediction does."""
         frames = sum(self.first.values())
         chance = sum(count * self.second.get(label, 0) for label, count in self.first.items()) / frames**2
         return (self.agreed / frames - chance) / (1 - chance) if chance < 1 else 0.0
@@ -98,18 +98,18 @@ class Agreement:
 @dataclass
 class Evidence:
     frames: int = 0
-    changed: int = 0  # answers that differ from the untouched model's
+    changed: int = 0  # predictions that differ from the untouched model's
     method: Agreement = field(default_factory=Agreement)
     source: Agreement = field(default_factory=Agreement)
     confidence: float = 0.0  # the mean
     source_confidence: float = 0.0
 
-    def add(self, answers: Answers) -> None:
-        self.frames, self.changed = self.frames + 1, self.changed + answers.changed
-        self.confidence += (answers.confidence - self.confidence) / self.frames
-        self.source_confidence += (answers.source_confidence - self.source_confidence) / self.frames
-        self.method.add(answers.label, answers.view_label)
-        self.source.add(answers.source_label, answers.source_view_label)
+    def add(self, predictions: Predictions) -> None:
+        self.frames, self.changed = self.frames + 1, self.changed + predictions.changed
+        self.confidence += (predictions.confidence - self.confidence) / self.frames
+        self.source_confidence += (predictions.source_confidence - self.source_confidence) / self.frames
+        self.method.add(predictions.label, predictions.view_label)
+        self.source.add(predictions.source_label, predictions.source_view_label)
 
     def verdict(self, shots: float) -> Verdict:
         """`shots` is how many different things the frames show."""
@@ -119,3 +119,6 @@ class Evidence:
             return "too little"
         gain = joint_rise(self.confidence - self.source_confidence, self.method.kappa - self.source.kappa)
         return "helps" if gain >= MARGIN else "harms" if gain <= -MARGIN else "unclear"
+
+
+Answers, DenseAnswers = Predictions, DensePredictions

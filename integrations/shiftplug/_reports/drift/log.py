@@ -12,14 +12,17 @@ from PIL import Image
 from torch import Tensor
 
 from shiftplug._data.frames.frame import Place
-from shiftplug._reports.drift.evidence import Answers, DenseAnswers, DenseEvidence, Evidence
+from shiftplug._reports.drift.evidence import DenseEvidence, DensePredictions, Evidence, Predictions
 from shiftplug._reports.drift.shifts import MIN_FRAMES, Shift, Totals, describe_change, find_cuts, find_shift, measure
 
-# A stream of any length in a few hundred bins, and the time that its frames took.
+MAX_PARTS = 40  # on the page: the first, and the latest
 
-
-_MAX_BINS = 480
+_MAX_BINS = 480  # of the timeline
 _STEPS_PER_DOUBLING = 32  # of a time, so a percentile is right to about 1%
+_MAX_PENDING = 1024  # frames; a shift can be placed this far back
+_FADE_FRAMES = 3 * MIN_FRAMES  # a change that goes on within this many frames is still the same shift
+_PICTURE_SIDE = 224
+_WORDED_ERRORS = 3.0  # between different scenes, a measure is worded if it moved by this many standard errors
 
 
 @dataclass
@@ -74,20 +77,12 @@ class FrameTimes:
         return min(2 ** (step / _STEPS_PER_DOUBLING), self.worst)
 
 
-MAX_PARTS = 40  # on the page: the first, and the latest
-
-_MAX_PENDING = 1024  # frames; a shift can be placed this far back
-_FADE_FRAMES = 3 * MIN_FRAMES  # a change that goes on within this many frames is still the same shift
-_PICTURE_SIDE = 224
-_WORDED_ERRORS = 3.0  # between different scenes, a measure is worded if it moved by this many standard errors
-
-
 @dataclass
 class Example:
     """One frame as the model was given it. Pictures are `data:` addresses, or empty if none were asked for."""
 
     place: Place
-    answers: Answers | DenseAnswers
+    answers: Predictions | DensePredictions
     plain: str
     prompted: str | None  # None if the prompt left it alone, or if there is no prompt
     summary: str  # the method's own words
@@ -98,7 +93,7 @@ class _Sample:
     place: Place
     measures: list[float]
     cut: bool
-    answers: Answers | DenseAnswers
+    answers: Predictions | DensePredictions
     method_shift: bool
     example: Example | None
 
@@ -139,7 +134,7 @@ class Part:
 class DriftLog:
     pictures: bool = False  # whether it keeps some frames, small
     frames: int = 0
-    left_out: int = 0  # frames that were answered before the log began
+    left_out: int = 0  # frames that were predicted before the log began
     shifts: int = 0
     method_shifts: int | None = None  # None for a method that counts none
     has_prompt: bool = False
@@ -154,7 +149,7 @@ class DriftLog:
         self,
         places: Sequence[Place],
         images: Tensor,
-        answers: Sequence[Answers | DenseAnswers],
+        predictions: Sequence[Predictions | DensePredictions],
         seconds: dict[str, float],
         *,
         prompted: Tensor | None = None,
@@ -170,16 +165,16 @@ class DriftLog:
         self.parts = self.parts or [Part(0, places[0], places[0])]
         cuts, self.thumbnail = find_cuts(images, self.thumbnail)
         measured = [measure(image[None])[0].tolist() for image in images]  # a large batch at once takes much memory
-        for row, (place, measures, answer) in enumerate(zip(places, measured, answers, strict=True)):
+        for row, (place, measures, predicted) in enumerate(zip(places, measured, predictions, strict=True)):
             counted, example = bool(method_shifts) and row == len(images) - 1, None
             if self.frames % MIN_FRAMES == 0:
                 same = prompted is None or bool((prompted[row].cpu() - images[row]).abs().max() < 1 / 255)
                 draw = _picture if self.pictures else lambda _: ""
                 after = None if same or prompted is None else draw(prompted[row])
-                example = Example(place, answer, draw(images[row]), after, summary)
+                example = Example(place, predicted, draw(images[row]), after, summary)
             self.several_files |= place.file != self.parts[0].first.file
-            self.timeline.add(place, [*measures, answer.changed, seconds["method"] / len(images)], counted)
-            self.pending.append(_Sample(place, measures, cuts[row], answer, counted, example))
+            self.timeline.add(place, [*measures, predicted.changed, seconds["method"] / len(images)], counted)
+            self.pending.append(_Sample(place, measures, cuts[row], predicted, counted, example))
             self.frames += 1
             if self.frames % MIN_FRAMES == 0:
                 self._look_for_shift()
@@ -215,7 +210,7 @@ class DriftLog:
         part.totals = part.totals.plus(np.array([s.measures for s in samples]), np.array([s.cut for s in samples]))
         part.frames, part.last = part.frames + count, samples[-1].place
         for sample in samples:
-            if isinstance(sample.answers, Answers):
+            if isinstance(sample.answers, Predictions):
                 part.evidence.add(sample.answers)
             else:
                 part.dense_evidence.add(sample.answers)

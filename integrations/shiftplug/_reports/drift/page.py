@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
 
@@ -12,10 +13,9 @@ from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import evidence
 from shiftplug._reports.drift.log import DriftLog, Part
 from shiftplug._reports.drift.shifts import MEASURES
-from shiftplug._reports.drift.template import TEMPLATE
 
 _MAX_TEXT = 300  # characters, of any one name
-_ANSWERS = {"classification": "answers", "segmentation": "pixels", "detection": "boxes"}
+_OUTPUTS = {"classification": "predictions", "segmentation": "pixels", "detection": "boxes"}
 _TICKS = 5
 _LABEL_ROOM = 5.0  # percent of the timeline, between two shifts that both get their number
 
@@ -29,13 +29,6 @@ class Subject:
     adapts: bool
     unreadable: int
     task: str = "classification"
-
-
-@dataclass(frozen=True)
-class _Lane:
-    name: str
-    scale: str
-    points: str
 
 
 def check_page_name(path: PathLike) -> None:
@@ -60,14 +53,14 @@ def write_page(log: DriftLog, subject: Subject, path: PathLike) -> None:
         "ms": _milliseconds,
     }
     parts = _numbered(log)
-    page = jinja.from_string(TEMPLATE).render(
+    page = jinja.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         log=log,
         subject=subject,
         parts=parts,
         labelled=_with_room(parts, log.frames),
         lanes=_lanes(log, subject),
         dense=subject.task != "classification",
-        answers=_ANSWERS[subject.task],
+        outputs=_OUTPUTS[subject.task],
         ticks=_ticks(log),
         evidence=evidence,
     )
@@ -128,23 +121,23 @@ def _ticks(log: DriftLog) -> list[tuple[int, str]]:
     ]
 
 
-def _lanes(log: DriftLog, subject: Subject) -> list[_Lane]:
+def _lanes(log: DriftLog, subject: Subject) -> list[dict[str, str]]:
     """Each runs from zero, so that a flat input looks flat."""
     bins, width = log.timeline.bins, log.timeline.width
 
-    def lane(name: str, values: Sequence[float], top: float, scale: Callable[[float], str]) -> _Lane:
+    def lane(name: str, values: Sequence[float], top: float, scale: Callable[[float], str]) -> dict[str, str]:
         top = max(top, *values)
         steps = (
             f"{100 * (index * width + side) / log.frames:.2f},{100 - 100 * value / top:.1f}"
             for index, (value, each) in enumerate(zip(values, bins, strict=True))
             for side in (0, each.frames)
         )
-        return _Lane(name, f"0 to {scale(top)}", " ".join(steps))
+        return {"name": name, "scale": f"0 to {scale(top)}", "points": " ".join(steps)}
 
     *measures, changed, seconds = zip(*([value / each.frames for value in each.sums] for each in bins), strict=True)
     ratios = {name: [math.exp(value) for value in values] for name, values in zip(MEASURES, measures, strict=True)}
     tops = {"brightness": 0.75, "contrast": 0.75, "noise": 0.5, "sharpness": 0.75}
     lanes = [lane(name.capitalize(), ratios[name], top, "{:.2f}".format) for name, top in tops.items()]
-    name = f"{_ANSWERS[subject.task].capitalize()} that adapting changed"
+    name = f"{_OUTPUTS[subject.task].capitalize()} that adapting changed"
     lanes += [lane(name, changed, 1, "{:.0%}".format)] * subject.adapts
     return [*lanes, lane("The method's time for a frame", seconds, 1e-6, lambda top: f"{_milliseconds(top)} ms")]

@@ -1,4 +1,4 @@
-"""Finds the frame at which the input changed, from the frames' measures alone. No method is asked."""
+"""Finds the frame at which the input changed, from image statistics alone, and describes the change in words."""
 
 import copy
 import math
@@ -10,9 +10,6 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-
-# What is measured of each frame, and how a change in those measures is said in words.
-
 
 # Each is a logarithm, so that a difference is a ratio. Only the first changes when a frame is scaled.
 MEASURES = ("brightness", "contrast", "noise", "sharpness", "warmth", "green", "colour")

@@ -10,22 +10,19 @@ import torch.nn.functional as F
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import hsv_to_rgb
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from torch import Tensor
 
 from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike
-from shiftplug._reports.plots.pictures import draw_images, save_figure, wrap_caption
-
-# Pictures of masks and boxes, before and after adaptation.
-
+from shiftplug._reports.plots.pictures import draw_images, drawing, shortened, wrap_caption
 
 _LONGEST_SIDE = 640  # pixels that are kept of a frame
 _INCHES = 3.0  # of a panel's width
 _LEAST_SCORE, _MOST_BOXES = 0.5, 30  # that are drawn
 _MOST_NAMES = 40  # in the legend
 _OPACITY = 0.65  # of a mask
+_MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
 
 
 def shrunk(images: Tensor) -> Tensor:
@@ -84,32 +81,27 @@ def save_prediction_plot(frames: Mapping[str, FramePreview], caption: str, path:
     rows = [(frame, frame.panels(name)) for name, frame in frames.items()]
     across = max(len(panels) for _, panels in rows)
     heights = [_INCHES * min(frame.size[0] / frame.size[1], 2) + 0.3 for frame, _ in rows]
-    figure = Figure(figsize=(_INCHES * across, sum(heights) + 0.9), layout="constrained")
-    grid = figure.add_gridspec(len(rows), across, height_ratios=heights)
     in_masks: dict[int, str] = {}
-    for row, (frame, panels) in enumerate(rows):
-        height, width = frame.size
-        for column, (title, image, found) in enumerate(panels):
-            axes = figure.add_subplot(grid[row, column])
-            axes.imshow(image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0).numpy(), extent=(0, width, height, 0))
-            if isinstance(found, Tensor):
-                _draw_mask(axes, found)
-                in_masks |= {label: frame.classes[label] for label in found.unique().tolist() if label >= 0}
-            elif found is not None:
-                _draw_boxes(axes, found, frame.classes)
-            axes.set_title(printable(title), fontsize=9, parse_math=False)
-            axes.set(xlim=(0, width), ylim=(height, 0), anchor="N")
-            axes.set_axis_off()
-    if shown := sorted(in_masks)[:_MOST_NAMES]:
-        handles, names = [Patch(color=_colour(label)) for label in shown], [printable(in_masks[n]) for n in shown]
-        legend = figure.legend(handles, names, loc="outside lower center", ncols=2 * across, frameon=False, fontsize=8)
-        for text in legend.get_texts():
-            text.set(parse_math=False)
-    key = (
-        "Ignored pixels have no colour." if in_masks else f"Boxes that score {_LEAST_SCORE} or more; crowds are dashed."
-    )
-    figure.suptitle(wrap_caption(f"{caption}. {key}", figure.get_figwidth()), fontsize=9, parse_math=False)
-    save_figure(figure, path)
+    with drawing(path, _INCHES * across, sum(heights) + 0.9) as figure:
+        grid = figure.add_gridspec(len(rows), across, height_ratios=heights)
+        for row, (frame, panels) in enumerate(rows):
+            height, width = frame.size
+            for column, (title, image, found) in enumerate(panels):
+                axes = figure.add_subplot(grid[row, column], title=printable(title), anchor="N")
+                axes.imshow(image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0).numpy(), extent=(0, width, height, 0))
+                if isinstance(found, Tensor):
+                    _draw_mask(axes, found)
+                    in_masks |= {label: frame.classes[label] for label in found.unique().tolist() if label >= 0}
+                elif found is not None:
+                    _draw_boxes(axes, found, frame.classes)
+                axes.set(xlim=(0, width), ylim=(height, 0))
+                axes.set_axis_off()
+        key = f"Boxes that score {_LEAST_SCORE} or more; crowds are dashed."
+        if shown := sorted(in_masks)[:_MOST_NAMES]:
+            handles, names = [Patch(color=_colour(label)) for label in shown], [printable(in_masks[n]) for n in shown]
+            figure.legend(handles, names, loc="outside lower center", ncols=2 * across)
+            key = "Ignored pixels have no colour."
+        figure.suptitle(wrap_caption(f"{caption}. {key}", figure.get_figwidth()))
 
 
 def _colour(label: int) -> tuple[float, float, float]:
@@ -122,10 +114,8 @@ def _colour(label: int) -> tuple[float, float, float]:
 
 def _draw_mask(axes: Axes, mask: Tensor) -> None:
     labels, places = torch.unique(mask, return_inverse=True)
-    colours = np.array([(*_colour(label), _OPACITY) if label >= 0 else (0, 0, 0, 0) for label in labels.tolist()])
-    axes.imshow(
-        colours[places.numpy()].astype(float), extent=(0, mask.shape[1], mask.shape[0], 0), interpolation="none"
-    )
+    colours = np.array([(*_colour(label), _OPACITY) if label >= 0 else [0.0] * 4 for label in labels.tolist()])
+    axes.imshow(colours[places.numpy()], extent=(0, mask.shape[1], mask.shape[0], 0), interpolation="none")
 
 
 def _draw_boxes(axes: Axes, found: Mapping[str, Tensor], classes: Mapping[int, str]) -> None:
@@ -138,14 +128,7 @@ def _draw_boxes(axes: Axes, found: Mapping[str, Tensor], classes: Mapping[int, s
         axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color=colour, linestyle=style))
         name = printable(classes.get(label, str(label))) + ("" if scores is None else f" {float(scores[index]):.2f}")
         ground = {"color": colour, "pad": 0.5, "alpha": 0.8, "linewidth": 0}
-        axes.text(max(left, 0), max(top, 0), name, fontsize=6, va="top", bbox=ground, parse_math=False, clip_on=True)
-
-
-# A picture of what a prompt does to an image.
-
-
-_MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
-_LONGEST_NAME = 18  # that fits over a picture
+        axes.text(max(left, 0), max(top, 0), name, fontsize=6, va="top", bbox=ground, clip_on=True)
 
 
 @dataclass(frozen=True)
@@ -154,46 +137,38 @@ class PromptPreview:
 
     images: Tensor
     probabilities: Tensor | None
-    summary: str = ""  # the method's own words for its prompt, parted by semicolons
+    summary: str = ""  # the method's description of its prompt, parted by semicolons
     classes: Sequence[str] | None = None
 
-    def answers(self) -> list[str]:
-        """The likeliest class without and with the prompt, each with its probability."""
-        rows = () if self.probabilities is None else self.probabilities
-        return [f"{self._name(int(row.argmax()), len(row))}, {float(row.max()):.1%}" for row in rows]
+    def panels(self, domain: str, method: str) -> list[tuple[Tensor, str]]:
+        """The image, the same under the prompt, and their difference, stretched; each with its title."""
+        before, after = ("", "") if self.probabilities is None else map(self._prediction, self.probabilities)
+        change = self.images[1:] - self.images[:1]
+        most = float(change.abs().max())
+        return [
+            (self.images[:1], f"{printable(domain)}\nbefore{before}"),
+            (self.images[1:], "\n".join([method + after, *filter(None, self.summary.split("; "))])),
+            (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.3g}/255"),
+        ]
 
-    def _name(self, index: int, count: int) -> str:
-        if self.classes is None or len(self.classes) != count:
-            return f"class {index}"
-        name = printable(self.classes[index])
-        return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    def _prediction(self, probabilities: Tensor) -> str:
+        label = int(probabilities.argmax())
+        name = self.classes[label] if self.classes and len(self.classes) == len(probabilities) else f"class {label}"
+        return f": {shortened(name, 18)}, {float(probabilities[label]):.1%}"
 
 
 def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], caption: str, path: PathLike) -> None:
-    """For each method and domain: an image, the same under the prompt, and their difference, stretched."""
+    """A column of three panels for each method and domain."""
     blocks = []
     for method, domains in previews.items():
         shown = list(domains.items())[:_MOST_DOMAINS]
         blocks += [(method, shown[start : start + _ACROSS]) for start in range(0, len(shown), _ACROSS)]
     across = max(len(block) for _, block in blocks)
     lines = max(preview.summary.count(";") for _, block in blocks for _, preview in block)
-    figure = Figure(figsize=(max(1.7 * across, 5), (5.6 + 0.16 * lines) * len(blocks)), layout="constrained")
-    grid = figure.add_gridspec(3 * len(blocks), across)
-    for index, (method, block) in enumerate(blocks):
-        for column, (name, preview) in enumerate(block):
-            before, after = [f": {answer}" for answer in preview.answers()] or ("", "")
-            change = preview.images[1:] - preview.images[:1]
-            most = float(change.abs().max())
-            for row, (image, title) in enumerate(
-                [
-                    (preview.images[:1], f"{printable(name)}\nbefore{before}"),
-                    (
-                        preview.images[1:],
-                        "\n".join([f"{method}{after}", *filter(None, preview.summary.split("; "))]),
-                    ),
-                    (0.5 + change / (2 * most or 1), f"change, up to {255 * most:.3g}/255"),
-                ]
-            ):
-                draw_images(figure.add_subplot(grid[3 * index + row, column]), image, title)
-    figure.suptitle(wrap_caption(caption, figure.get_figwidth()), fontsize=9, parse_math=False)
-    save_figure(figure, path)
+    with drawing(path, max(1.7 * across, 5), (5.6 + 0.16 * lines) * len(blocks)) as figure:
+        grid = figure.add_gridspec(3 * len(blocks), across)
+        for index, (method, block) in enumerate(blocks):
+            for column, (name, preview) in enumerate(block):
+                for row, (image, title) in enumerate(preview.panels(name, method), start=3 * index):
+                    draw_images(figure.add_subplot(grid[row, column]), image, title)
+        figure.suptitle(wrap_caption(caption, figure.get_figwidth()))

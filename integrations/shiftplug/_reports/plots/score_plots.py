@@ -1,12 +1,12 @@
 """Pictures of condensation: a set's images, a run's loss, and accuracy against images per class."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from shiftplug._core.errors import printable
@@ -14,69 +14,67 @@ from shiftplug._core.files import PathLike
 from shiftplug._core.paths import short_path
 from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import FULL_DATA, SetRecord
-from shiftplug._reports.plots.pictures import draw_images, save_figure
+from shiftplug._reports.plots.pictures import draw_images, drawing, shortened, side_legend, wrap_caption
 from shiftplug._reports.records import ScoreFields
 from shiftplug._reports.score_groups import ScoreRow, score_rows, training_of
 
 _MOST_CLASSES, _MOST_IMAGES = 100, 10  # on a contact sheet
 
+Point = tuple[float | None, float, float | None]  # the ipc, or None for all the data; the accuracy; and its std
+
 
 def save_loss_plot(made: SetRecord, path: PathLike) -> None:
     losses = made["loss"]
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.add_subplot()
     ends = np.linspace(0, with_declarations(made)["loss_iterations"], len(losses) + 1)[1:]
-    axes.plot(ends, losses, linewidth=1, marker="." if len(losses) < 50 else "")
-    axes.set(xlabel="iteration", ylabel="matching loss, mean over classes")
-    title = f"{made['provider']} on {short_path(made['data']['source'])}, ipc {made['ipc']}"
-    axes.set_title(printable(title), fontsize=9, parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    save_figure(figure, path)
+    title = printable(f"{made['provider']} on {short_path(made['data']['source'])}, ipc {made['ipc']}")
+    with drawing(path, 7, 4) as figure:
+        axes = figure.add_subplot(title=title, xlabel="iteration", ylabel="matching loss, mean over classes")
+        axes.plot(ends, losses, linewidth=1, marker="." if len(losses) < 50 else "")
 
 
 def save_accuracy_plot(scores: Sequence[ScoreFields], path: PathLike) -> None:
-    """A panel for each test set, network and kind of training. Bars are one deviation."""
-    panels: dict[tuple[str, str], list[ScoreRow]] = {}
+    """A panel for each test set, network and kind of training."""
+    panels: dict[tuple[str, str], dict[str, list[Point]]] = {}
     for row in score_rows(scores):
         training = "" if training_of(row.score) == "scratch" else f", {training_of(row.score)}"
-        panels.setdefault((row.data, f"{short_path(row.network)}{training}"), []).append(row)
-    figure = Figure(figsize=(9, 3.8 * len(panels)), layout="constrained")
-    for place, ((data, network), rows) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(len(panels), 1, place)
-        axes.set_title(printable(f"{short_path(data)}, {network}"), fontsize=9, parse_math=False)
-        _draw_accuracies(axes, rows)
-    save_figure(figure, path)
+        lines = panels.setdefault((row.data, short_path(row.network) + training), {})
+        lines.setdefault(f"{row.label} ({row.protocol})", []).append((_ipc(row), row.score.accuracy, row.score.std))
+    with drawing(path, 9, 3.8 * len(panels)) as figure:
+        for place, ((data, network), lines) in enumerate(panels.items(), start=1):
+            title = printable(f"{short_path(data)}, {network}")
+            _draw_accuracies(figure.add_subplot(len(panels), 1, place, title=title), lines)
 
 
-def _ipc(row: ScoreRow) -> float:
+def _ipc(row: ScoreRow) -> float | None:
+    if row.made.get("provider") == FULL_DATA:
+        return None
     return row.made.get("ipc") or row.made["images"] / row.made.get("classes", 1) / (4 if row.made.get("packed") else 1)
 
 
-def _draw_accuracies(axes: Axes, rows: Sequence[ScoreRow]) -> None:
-    lines: dict[str, list[ScoreRow]] = {}
-    for row in sorted(rows, key=_ipc):
-        lines.setdefault(printable(f"{row.label} ({row.protocol})"), []).append(row)
+def save_comparison_plot(rows: Iterable[Mapping[str, Any]], title: str, verdict: str, path: PathLike) -> None:
+    """Of the rows of a `SetComparison`."""
+    lines: dict[str, list[Point]] = {}
+    for row in rows:
+        name = row["provider"] if row["ipc"] else f"all {row['images']:,} images"
+        lines.setdefault(name, []).append((row["ipc"], row["accuracy"], row["std"]))
+    with drawing(path, 7.5, 4.6) as figure:
+        _draw_accuracies(figure.add_subplot(title=wrap_caption(title, 6)), lines)
+        figure.supxlabel(wrap_caption(verdict, 7.5))
+
+
+def _draw_accuracies(axes: Axes, lines: Mapping[str, Sequence[Point]]) -> None:
     handles: list[Any] = []
-    ticks: set[float] = set()
-    for line in lines.values():
-        if line[0].made.get("provider") == FULL_DATA:
-            handles.append(axes.axhline(line[0].score.accuracy, color="0.3", linestyle="--", linewidth=1))
+    for points, marker in zip(lines.values(), cycle("osD^v")):  # hollow and unlike, so that equal scores both show
+        if points[0][0] is None:
+            handles.append(axes.axhline(points[0][1], color="0.3", linestyle="--", linewidth=1))
         else:
-            places, heights = [_ipc(row) for row in line], [row.score.accuracy for row in line]
-            bars = [row.score.std or 0 for row in line]
-            handles.append(axes.errorbar(places, heights, bars, marker="o", markersize=4, capsize=2))
-            ticks.update(places)
-    finish_ipc_axes(axes, sorted(ticks), handles, list(lines))
-
-
-def finish_ipc_axes(axes: Axes, ticks: Sequence[float], handles: Sequence[Any], names: Sequence[str]) -> None:
-    """Label a plot of accuracy against images per class, and put its legend beside it."""
-    axes.set(xscale="log", xlabel="images a class", ylabel="test accuracy (%)")
+            places, heights, stds = np.array(sorted(points, key=lambda point: point[0] or 0), dtype=float).T
+            handles.append(axes.errorbar(places, heights, stds, marker=marker, fillstyle="none", capsize=2))
+    ticks = sorted({ipc for points in lines.values() for ipc, _, _ in points if ipc})
+    axes.set(xscale="log", xlabel="images per class (bars: one standard deviation)", ylabel="test accuracy (%)")
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    for text in axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
-        text.set(parse_math=False, fontsize=8)
+    side_legend(axes, handles, map(printable, lines))
 
 
 def save_contact_sheet(
@@ -89,17 +87,13 @@ def save_contact_sheet(
     subject: str,
 ) -> None:
     """A column of images under each class's name. `slots` is their number in a packed set."""
-    present, counts = labels.unique(return_counts=True)
-    shown, depth = present[:_MOST_CLASSES].tolist(), min(int(counts.max()), _MOST_IMAGES)
-    columns = min(len(shown), 10)
+    present = labels.unique()[:_MOST_CLASSES].tolist()
+    shown = {label: images[(labels == label).nonzero()[:_MOST_IMAGES, 0]] for label in present}
+    counts, columns = list(map(len, shown.values())), min(len(shown), 10)
     rows = math.ceil(len(shown) / columns)
-    figure = Figure(figsize=(max(columns, 4), rows * (0.9 * depth + 0.3) + 0.4), layout="constrained")
-    drawn = 0
-    for place, label in enumerate(shown):
-        own, name = images[labels == label][:depth], printable(classes[label])
-        draw_images(figure.add_subplot(rows, columns, place + 1), own, name if len(name) < 15 else f"{name[:12]}...")
-        drawn += len(own)
-    part = "" if drawn == len(images) else f"{drawn} of "
+    part = "" if sum(counts) == len(images) else f"{sum(counts)} of "
     packing = "" if slots is None else f", packed in {slots} slots"
-    figure.suptitle(f"{printable(provider)}: {part}{len(images)} images{packing}", parse_math=False)
-    save_figure(figure, path, subject)
+    with drawing(path, max(columns, 4), rows * (0.9 * max(counts) + 0.3) + 0.4, subject) as figure:
+        for place, (label, own) in enumerate(shown.items(), start=1):
+            draw_images(figure.add_subplot(rows, columns, place), own, shortened(classes[label], 14))
+        figure.suptitle(f"{printable(provider)}: {part}{len(images)} images{packing}", fontsize=12)

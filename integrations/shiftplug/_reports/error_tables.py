@@ -1,0 +1,224 @@
+"""The tables of `evaluate`: a row for each method, and a column for each domain."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from shiftplug._reports.comparison import Comparison, compare
+from shiftplug._reports.records import ReportFields, all_alike, batch_times, mean_of_known
+from shiftplug._reports.table import Cell, Column, Table, as_csv, select
+
+Figure = Callable[[ReportFields], float | None]
+Rows = Sequence[Sequence[ReportFields]]  # for each row of a table, a report for each seed
+
+
+def _of_round(index: int) -> Figure:
+    return lambda report: report.shown(report.round_errors[index]) if len(report.round_errors) > 1 else None
+
+
+MEASURES: dict[str, tuple[Figure, str]] = {  # each with its format
+    "ECE": (lambda report: report.calibration_error, ".1f"),
+    "NLL": (lambda report: report.log_loss, ".2f"),
+    "forgetting": (lambda report: report.forgetting, "+z.1f"),
+    "forward": (lambda report: report.forward_passes, ".1f"),
+    "backward": (lambda report: report.backward_passes, ".1f"),
+}
+_ROUNDS_AND_TIME: dict[str, tuple[Figure, str]] = {
+    "first round": (_of_round(0), ".1f"),
+    "last round": (_of_round(-1), ".1f"),
+    "s/batch": (lambda report: report.seconds_per_batch, ".3f"),
+}
+_MEMORY_AND_SHIFTS: dict[str, tuple[Figure, str]] = {
+    "peak MB": (lambda report: report.peak_memory_mb, ".0f"),
+    "shifts": (lambda report: None if report.shifts is None else len(report.shifts), ".0f"),
+}
+_TIMES = ("median s", "p99 s", "worst s")
+
+ERROR_COLUMNS = (
+    "method",
+    "mean",
+    "domains",
+    "gain",
+    *MEASURES,
+    *_ROUNDS_AND_TIME,
+    *_TIMES,
+    *_MEMORY_AND_SHIFTS,
+    "seeds",
+)
+_DEFAULT = ("gain", "forgetting", "first round", "last round", "s/batch", "seeds")  # after the mean and the domains
+_MOST_CLASSES = 20  # across a table: Cityscapes' 19 fit
+
+
+def over_seeds(rows: Rows, name: str, figure: Figure, format: str = ".1f") -> Column:
+    """The mean of `figure` in each row. It has no standard deviation if all the seeds gave the same errors."""
+    figures = [[value for value in map(figure, reports) if value is not None] for reports in rows]
+    stds = [
+        statistics.stdev(values) if len(values) > 1 and not all_alike(reports) else None
+        for values, reports in zip(figures, rows, strict=True)
+    ]
+    return Column(name, list(map(mean_of_known, figures)), format, stds)
+
+
+def measure_columns(rows: Rows, measures: dict[str, tuple[Figure, str]]) -> list[Column]:
+    return [replace(over_seeds(rows, name, *measure), stds=()) for name, measure in measures.items()]
+
+
+def _mean_of(name: str, columns: Sequence[Column]) -> Column:
+    return Column(name, list(map(mean_of_known, zip(*(column.values for column in columns), strict=True))), ".1f")
+
+
+def main_columns(comparison: Comparison) -> list[Column]:
+    """All that `--columns` can choose. The mean and the domains are of the error, or of the main metric."""
+    rows = comparison.reports
+
+    def domain(name: str) -> Column:
+        column = over_seeds(rows, name, lambda report: report.shown(report.errors[name]))
+        return replace(column, marks=[row.marks.get(name, "") for row in comparison.rows], group="domains")
+
+    # Over the batches of all seeds together, so that the worst is the worst of any.
+    times = [batch_times([each for report in reports for each in report.batch_seconds]) for reports in rows]
+    seeds = list(map(len, rows))
+    return [
+        *map(domain, comparison.domains),
+        over_seeds(rows, "mean", lambda report: report.shown(report.mean_error)),
+        Column("gain", [row.gain for row in comparison.rows], "+z.1f"),
+        *measure_columns(rows, MEASURES | _ROUNDS_AND_TIME),
+        *(Column(name, values, ".4f") for name, values in zip(_TIMES, zip(*times, strict=True), strict=True)),
+        *measure_columns(rows, _MEMORY_AND_SHIFTS),
+        Column("seeds", seeds if max(seeds) > 1 else [None] * len(seeds), "d"),
+    ]
+
+
+def metric_columns(comparison: Comparison, metric: str) -> list[Column]:
+    """The mean, and then each domain."""
+
+    def domain(name: str) -> Column:
+        column = over_seeds(comparison.reports, name, lambda report: report.metrics[metric][name])
+        return replace(column, group="domains")
+
+    mean = over_seeds(comparison.reports, "mean", lambda report: report.mean_metrics[metric])
+    return [mean, *map(domain, comparison.domains)]
+
+
+def _class_columns(comparison: Comparison, metric: str) -> dict[str, list[Column]]:
+    """For each class that has any figure, a column for each domain."""
+
+    def column(domain: str, name: str) -> Column:
+        found = over_seeds(comparison.reports, domain, lambda report: report.class_metrics[metric][domain].get(name))
+        return replace(found, group="domains")
+
+    domains = [own for row in comparison.reports for report in row for own in report.class_metrics[metric].values()]
+    known = {name for own in domains for name, figure in own.items() if figure is not None}
+    names = dict.fromkeys(name for own in domains for name in own if name in known)
+    return {name: [column(domain, name) for domain in comparison.domains] for name in names}
+
+
+def class_means(comparison: Comparison, metric: str) -> list[Column]:
+    """For each class, the mean over the domains that have a figure."""
+    return [_mean_of(name, domains) for name, domains in _class_columns(comparison, metric).items()]
+
+
+def _clean_columns(comparison: Comparison) -> list[Column]:
+    """The figure on the clean images before the stream, and after each domain's last turn; or none."""
+
+    def after(name: str) -> Figure:
+        return lambda report: None if (error := dict(report.clean_errors).get(name)) is None else report.shown(error)
+
+    measured = {name for row in comparison.reports for report in row for name, _ in report.clean_errors}
+    names = [name for name in dict.fromkeys(["", *comparison.domains, *sorted(measured)]) if name in measured]
+    return [replace(over_seeds(comparison.reports, name or "before", after(name)), stds=()) for name in names]
+
+
+def error_tables(reports: Sequence[ReportFields], columns: Sequence[str] = (), *, paper: bool = False) -> list[Table]:
+    """For each model and stream, the main table; then any of the clean error, the other metrics and the classes.
+
+    For a `paper`, the mean follows the domains, each table has the caption, and a class has a figure for each domain.
+    """
+    tables = []
+    for comparison in compare(reports):
+        default = ["domains", "mean", *_DEFAULT] if paper else ["mean", "domains", *_DEFAULT]
+        chosen = select(main_columns(comparison), columns, default)
+        chosen = [replace(each, stds=()) if each.group == "domains" else each for each in chosen]
+        main = Table(comparison.title, [_methods(comparison)], chosen, comparison.caption, comparison.legend)
+        for each in (main, *_further_tables(comparison, each_domain=paper)):
+            if paper:
+                each = replace(each, caption=comparison.caption)
+            elif comparison.regenerated:
+                each = replace(each, title=f"{each.title}, regenerated")
+            tables.append(each)
+    return tables
+
+
+def _methods(comparison: Comparison, times: int = 1) -> Column:
+    return Column("method", [row.label for row in comparison.rows] * times)
+
+
+def _further_tables(comparison: Comparison, *, each_domain: bool) -> Iterator[Table]:
+    if clean := _clean_columns(comparison):
+        yield Table(f"Clean {comparison.first.measure} (%) after each domain", [_methods(comparison)], clean)
+    others = {metric: metric_columns(comparison, metric) for metric in comparison.metrics[1:]}
+    yield from _stacked(comparison, "Other metrics (%)", "metric", others)
+    if each_domain:
+        for metric in comparison.first.class_metrics:
+            classes = _class_columns(comparison, metric)
+            domains = {
+                domain: [replace(own[index], name=name) for name, own in classes.items()]
+                for index, domain in enumerate(comparison.domains)
+            }
+            yield from _stacked(comparison, f"{metric} by class (%)", "domain", domains)
+    else:
+        title = "By class (%)" + (", mean over domains" if len(comparison.domains) > 1 else "")
+        means = {metric: class_means(comparison, metric) for metric in comparison.first.class_metrics}
+        yield from _stacked(comparison, title, "metric", means)
+
+
+def _stacked(comparison: Comparison, title: str, heading: str, blocks: dict[str, list[Column]]) -> Iterator[Table]:
+    """Blocks of the same columns, one below another. Each block has a row for each method."""
+    labels = [Column(heading, [name for name in blocks for _ in comparison.rows]), _methods(comparison, len(blocks))]
+    columns = [
+        Column(same[0].name, ["-" if value is None else value for column in same for value in column.values], ".1f")
+        for same in zip(*blocks.values(), strict=True)
+    ]
+    for start in range(0, len(columns), _MOST_CLASSES):
+        yield Table(f"{title}, continued" if start else title, labels, columns[start : start + _MOST_CLASSES])
+
+
+def error_csv(reports: Sequence[ReportFields], columns: Sequence[str] = ()) -> str:
+    """One table for everything. Standard deviations and marks have their own columns."""
+    comparisons = compare(reports)
+    is_dense = any(comparison.metrics for comparison in comparisons)
+    # A key starts with its place in the header. That also lets a domain be called "mean".
+    records: list[dict[tuple[int, str], Cell]] = []
+    for comparison in comparisons:
+        for metric, of_class, own in _csv_blocks(comparison):
+            for index, row in enumerate(comparison.rows):
+                record: dict[tuple[int, str], Cell] = {(0, "method"): row.label, (4, "setting"): comparison.caption}
+                if is_dense:
+                    record |= {(0, "metric"): metric, (0, "class"): of_class}
+                for column in select(own, columns):
+                    if (value := column.values[index]) is not None:
+                        record[1 if column.group == "domains" else 2, column.name] = value
+                    if column.stds and (std := column.stds[index]) is not None:
+                        record[3, f"{column.name} sd"] = std
+                    if column.marks and row.marks:
+                        record[5, f"{column.name} vs source"] = column.marks[index]
+                        if column.marks[index]:
+                            record[6, "legend"] = comparison.legend
+                records.append(record)
+    header = sorted(dict.fromkeys(key for record in records for key in record), key=lambda key: key[0])
+    return as_csv([name for _, name in header], (map(record.get, header) for record in records))
+
+
+def _csv_blocks(comparison: Comparison) -> Iterator[tuple[str, str, list[Column]]]:
+    """Each metric's name, any class that it is of, and its columns."""
+    main, *others = comparison.metrics or ["error"]
+    clean = [
+        replace(each, name=f"clean after {each.name}" if index else "clean before", group="forgetting")
+        for index, each in enumerate(_clean_columns(comparison))
+    ]
+    yield main, "", [*main_columns(comparison), *clean]
+    for metric in others:
+        yield metric, "", metric_columns(comparison, metric)
+    for metric in comparison.first.class_metrics:
+        for name, domains in _class_columns(comparison, metric).items():
+            yield metric, name, [*domains, _mean_of("mean", domains)]
