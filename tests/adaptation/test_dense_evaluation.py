@@ -184,6 +184,6 @@ def test_scoring_is_not_the_methods_time(monkeypatch):
         clock.now += 100
         return tally(*arguments)
 
-    monkeypatch.setattr("shiftplug._adaptation.evaluation.online.time", clock)
+    monkeypatch.setattr("shiftplug._adaptation.inference.time", clock)
     monkeypatch.setattr(MaskScoring, "tally", slow)
     assert (evaluate(adapt("source", segmenter()), DAY).seconds, clock.now) == (0, 400)

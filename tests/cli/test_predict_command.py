@@ -39,15 +39,15 @@ def at_batch(monkeypatch):
     """Does something once, just before a batch is answered."""
 
     def arrange(number, action):
-        answer, calls = Predictor.answer, []
+        predict, calls = Predictor.predict, []
 
         def patched(self, batch):
             calls.append(batch)
             if len(calls) == number:
                 action()
-            return answer(self, batch)
+            return predict(self, batch)
 
-        monkeypatch.setattr(Predictor, "answer", patched)
+        monkeypatch.setattr(Predictor, "predict", patched)
 
     return arrange
 
@@ -143,8 +143,8 @@ def test_kill_leaves_whole_rows_and_a_run_that_goes_on(run):
 import os, signal, sys
 from shiftplug._adaptation.prediction.predictor import Predictor
 from shiftplug.cli._app import main
-answer = Predictor.answer
-Predictor.answer = lambda self, b: os.kill(os.getpid(), signal.SIGKILL) if b.taken > 10 else answer(self, b)
+predict = Predictor.predict
+Predictor.predict = lambda self, b: os.kill(os.getpid(), signal.SIGKILL) if b.taken > 10 else predict(self, b)
 main(sys.argv[1:])
 """
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))

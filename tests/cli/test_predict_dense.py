@@ -124,15 +124,15 @@ def test_the_same_command_goes_on_after_a_crash(run, frames, monkeypatch, comman
     def crashing(self, batch):
         if batch.taken == 4:
             raise OSError("the power failed")
-        return answer(self, batch)
+        return predict(self, batch)
 
     run(command)
-    whole, answer = written(), Predictor.answer
+    whole, predict = written(), Predictor.predict
     monkeypatch.setattr(job, "SAVE_SECONDS", seconds)
-    monkeypatch.setattr(Predictor, "answer", crashing)
+    monkeypatch.setattr(Predictor, "predict", crashing)
     assert run(f"{command} --overwrite")[0] == 1
     assert len(written()[1] or {box["image_id"] for box in json.loads(written()[0])}) == 3
-    monkeypatch.setattr(Predictor, "answer", answer)
+    monkeypatch.setattr(Predictor, "predict", predict)
     assert "task; restore that" in run(f"{command} --task {'segmentation' if 'tent' in command else 'detection'}")[2]
     status, _, errors = run(command)
     assert (status, f"as they were after {1 if seconds else 3} frames" in errors, written()) == (0, True, whole)

@@ -4,22 +4,22 @@ import functools
 import math
 
 import numpy as np
+import scipy  # it imports `ndimage` and `signal`, which are slow, only when they are used
 from numpy.random import Generator
 from numpy.typing import NDArray
-from scipy import ndimage, signal
 
 Array = NDArray[np.float64]
 
 
 def gaussian(image: Array, sigma: float) -> Array:
-    return ndimage.gaussian_filter(image, (sigma, sigma, 0), mode="nearest")
+    return scipy.ndimage.gaussian_filter(image, (sigma, sigma, 0), mode="nearest")
 
 
 def disk_blur(image: Array, radius: float, softness: float) -> Array:
     kernel = _disk(radius, softness)
     reach = len(kernel) // 2
     padded = np.pad(image, ((reach, reach), (reach, reach), (0, 0)), mode="reflect")
-    return signal.fftconvolve(padded, kernel[:, :, None], mode="valid", axes=(0, 1))
+    return scipy.signal.fftconvolve(padded, kernel[:, :, None], mode="valid", axes=(0, 1))
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def _disk(radius: float, softness: float) -> Array:
     reach = max(8, int(radius))
     down, across = np.ogrid[-reach : reach + 1, -reach : reach + 1]
     disk = np.hypot(down, across) <= radius
-    return ndimage.gaussian_filter(disk / disk.sum(), softness, mode="mirror", radius=1 if radius <= 8 else 2)
+    return scipy.ndimage.gaussian_filter(disk / disk.sum(), softness, mode="mirror", radius=1 if radius <= 8 else 2)
 
 
 def streak(image: Array, radius: int, sigma: float, degrees: float) -> Array:
@@ -97,4 +97,5 @@ def plasma(height: int, width: int, decay: float, rng: Generator) -> Array:
 
 def resample(image: Array, places: Array, mode: str) -> Array:
     """The image at `places` (2 x H x W, down then across), bilinearly."""
-    return np.dstack([ndimage.map_coordinates(plane, places, order=1, mode=mode) for plane in image.transpose(2, 0, 1)])
+    planes = image.transpose(2, 0, 1)
+    return np.dstack([scipy.ndimage.map_coordinates(plane, places, order=1, mode=mode) for plane in planes])

@@ -1,6 +1,6 @@
 """The 15 corruptions of Hendrycks and Dietterich (ICLR 2019), for grey or colour images of any size.
 
-Each takes a float HWC image, a generator, and the constants of one severity from `severities`.
+Each takes a float HWC image, a generator, and the `CONSTANTS` of one severity.
 """
 
 import io
@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+import scipy
 from numpy.random import Generator
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 from torch import Tensor
 
 from shiftplug._adaptation.corruptions import filters
@@ -19,13 +19,9 @@ from shiftplug._adaptation.corruptions.filters import Array
 from shiftplug._adaptation.corruptions.frost import PICTURES, frost_picture, has_photographs
 from shiftplug._data.image_set import ImageSet
 
+_ELASTIC_UNIT = 244 / 224  # ImageNet-C's elastic lengths are fractions of 244 pixels, on images of 224
+
 # The corruptions in their usual order, with the constants of CIFAR-C and of ImageNet-C at severities 1 to 5.
-#
-# The names of the constants are the arguments of each function in `formulas`.
-
-
-_ELASTIC_UNIT = 244 / 224  # ImageNet-C's elastic lengths are shares of 244 pixels, on images of 224
-
 CONSTANTS: dict[str, dict[str, Sequence[float | tuple[float, ...]]]] = {
     "gaussian_noise": {"cifar": [0.04, 0.06, 0.08, 0.09, 0.10], "imagenet": [0.08, 0.12, 0.18, 0.26, 0.38]},
     "shot_noise": {"cifar": [500, 250, 100, 75, 50], "imagenet": [60, 25, 12, 5, 3]},
@@ -121,9 +117,9 @@ def shot_noise(x: Array, rng: Generator, photons: float) -> Array:
     return rng.poisson(x * photons) / photons
 
 
-def impulse_noise(x: Array, rng: Generator, share: float) -> Array:
+def impulse_noise(x: Array, rng: Generator, fraction: float) -> Array:
     draw = rng.random(x.shape)
-    return np.where(draw < share, draw < share / 2, x)
+    return np.where(draw < fraction, draw < fraction / 2, x)
 
 
 def defocus_blur(x: Array, rng: Generator, radius: float, softness: float) -> Array:
@@ -187,7 +183,7 @@ def contrast(x: Array, rng: Generator, factor: float) -> Array:
 
 
 def elastic_transform(x: Array, rng: Generator, unit: float, strength: float, smoothness: float, skew: float) -> Array:
-    """An affine map that jolts three points, then a smooth random field. Lengths are shares of `unit` sides."""
+    """An affine map that jolts three points, then a smooth random field. Lengths are fractions of `unit` sides."""
     size = np.array(x.shape[:2])
     length = unit * size.min()
     corners = size // 2 + max(size.min() // 3, 1) * np.array([[1, 1], [-1, 1], [-1, -1]])
@@ -196,7 +192,7 @@ def elastic_transform(x: Array, rng: Generator, unit: float, strength: float, sm
     grid = np.indices(x.shape[:2]).astype(float)
     x = filters.resample(x, np.tensordot(back[:2].T, grid, 1) + back[2, :, None, None], "mirror")
     sigma = smoothness * length
-    field = ndimage.gaussian_filter(rng.uniform(-1, 1, grid.shape), (0, sigma, sigma), truncate=3)
+    field = scipy.ndimage.gaussian_filter(rng.uniform(-1, 1, grid.shape), (0, sigma, sigma), truncate=3)
     return filters.resample(x, grid + strength * length * field, "reflect")
 
 

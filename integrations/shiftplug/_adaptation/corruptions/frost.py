@@ -13,7 +13,7 @@ from shiftplug._adaptation.corruptions import filters
 
 PICTURES = 5
 
-# For each photograph: its width and height, its mean colour, and the deviation of its brightness.
+# For each photograph: its width and height, its mean colour, and the standard deviation of its brightness.
 _PHOTOGRAPH_STATISTICS = [
     ((900, 600), (0.30, 0.58, 0.65), 0.07),
     ((560, 315), (0.79, 0.81, 0.84), 0.09),
@@ -54,7 +54,7 @@ def _photograph(number: int) -> Image.Image:
 @functools.cache
 def _drawn(number: int) -> Image.Image:
     """Feathery crystals over a cloud, with the colour and contrast of the photograph of that number."""
-    (width, height), colour, deviation = _PHOTOGRAPH_STATISTICS[number - 1]
+    (width, height), colour, std = _PHOTOGRAPH_STATISTICS[number - 1]
     rng, canvas = np.random.default_rng(number), Image.new("L", (width, height), 128)
     pen = ImageDraw.Draw(canvas)
     for _ in range(width * height // _PIXELS_A_CRYSTAL):
@@ -66,5 +66,5 @@ def _drawn(number: int) -> Image.Image:
     crystals = filters.gaussian(np.atleast_3d(np.asarray(canvas, np.float64)), 0.5)
     cloud = filters.plasma(height, width, 1.1, rng)
     texture = crystals / crystals.std() + cloud / cloud.std()
-    pixels = colour + deviation * (texture - texture.mean()) / texture.std()
+    pixels = colour + std * (texture - texture.mean()) / texture.std()
     return Image.fromarray((255 * pixels.clip(0, 1)).round().astype(np.uint8))

@@ -26,35 +26,23 @@ from shiftplug._data.readers.pictures import ClassFolderSet
 
 BENCHMARK_FOLDERS = {"cifar10-c": "CIFAR-10-C", "cifar100-c": "CIFAR-100-C", "imagenet-c": "ImageNet-C"}
 
-# The benchmarks hold these four out, to tune on. They are played only when named.
+# The benchmarks hold these four out, to tune on. They are used only when named.
 EXTRA_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
 ALL_CORRUPTIONS = (*CORRUPTIONS, *EXTRA_CORRUPTIONS)
 
-_ZENODO = "https://zenodo.org/records"
-_IMAGENET = [
-    (RemoteArchive(f"{_ZENODO}/2235448/files/noise.tar", "e80562d7f6c3f8834afb1ecf27252745", 22.6), CORRUPTIONS[:3]),
-    (RemoteArchive(f"{_ZENODO}/2235448/files/blur.tar", "2d8e81fdd8e07fef67b9334fa635e45c", 7.1), CORRUPTIONS[3:7]),
-    (
-        RemoteArchive(f"{_ZENODO}/2235448/files/weather.tar", "33ffea4db4d93fe4a428c40a6ce0c25d", 12.8),
-        CORRUPTIONS[7:11],
-    ),
-    (RemoteArchive(f"{_ZENODO}/2235448/files/digital.tar", "89157860d7b10d5797849337ca2e5c03", 7.8), CORRUPTIONS[11:]),
-    (RemoteArchive(f"{_ZENODO}/2235448/files/extra.tar", "d492dfba5fc162d8ec2c3cd8ee672984", 15.8), EXTRA_CORRUPTIONS),
-]
+_IMAGENET_C = "https://zenodo.org/records/2235448/files"
+_CIFAR10_C = "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar"
+_CIFAR100_C = "https://zenodo.org/records/3555552/files/CIFAR-100-C.tar"
 ARCHIVES = {
-    "cifar10-c": [
-        (
-            RemoteArchive(f"{_ZENODO}/2535967/files/CIFAR-10-C.tar", "56bf5dcef84df0e2308c6dcbcbbd8499", 2.9),
-            ALL_CORRUPTIONS,
-        )
+    "cifar10-c": [(RemoteArchive(_CIFAR10_C, "56bf5dcef84df0e2308c6dcbcbbd8499", 2.9), ALL_CORRUPTIONS)],
+    "cifar100-c": [(RemoteArchive(_CIFAR100_C, "11f0ed0f1191edbf9fa23466ae6021d3", 2.9), ALL_CORRUPTIONS)],
+    "imagenet-c": [
+        (RemoteArchive(f"{_IMAGENET_C}/noise.tar", "e80562d7f6c3f8834afb1ecf27252745", 22.6), CORRUPTIONS[:3]),
+        (RemoteArchive(f"{_IMAGENET_C}/blur.tar", "2d8e81fdd8e07fef67b9334fa635e45c", 7.1), CORRUPTIONS[3:7]),
+        (RemoteArchive(f"{_IMAGENET_C}/weather.tar", "33ffea4db4d93fe4a428c40a6ce0c25d", 12.8), CORRUPTIONS[7:11]),
+        (RemoteArchive(f"{_IMAGENET_C}/digital.tar", "89157860d7b10d5797849337ca2e5c03", 7.8), CORRUPTIONS[11:]),
+        (RemoteArchive(f"{_IMAGENET_C}/extra.tar", "d492dfba5fc162d8ec2c3cd8ee672984", 15.8), EXTRA_CORRUPTIONS),
     ],
-    "cifar100-c": [
-        (
-            RemoteArchive(f"{_ZENODO}/3555552/files/CIFAR-100-C.tar", "11f0ed0f1191edbf9fa23466ae6021d3", 2.9),
-            ALL_CORRUPTIONS,
-        )
-    ],
-    "imagenet-c": _IMAGENET,
 }
 _CIFAR_SHAPE = (10_000 * SEVERITIES, 32, 32, 3)
 
@@ -97,10 +85,8 @@ def read_benchmark(
         warnings.warn(f"{folder} is not the size of the official {name}, so it is reported as your own", stacklevel=1)
     for corruption, domain in domains.items():
         domain.origin |= DataOrigin(source=name, kind="official") if name and whole else DataOrigin(source=str(folder))
-        domain.origin["corruption"], domain.findings = (
-            corruption,
-            Findings(f"a corruption benchmark, at severity {severity}"),
-        )
+        domain.origin["corruption"] = corruption
+        domain.findings = Findings(f"a corruption benchmark, at severity {severity}")
     return domains
 
 
@@ -110,12 +96,8 @@ class _CifarC(NpySet, CorruptedSet):
     def __init__(self, folder: Path, corruption: str) -> None:
         path = folder / f"{corruption}.npy"
         images, labels = memory_map(path), as_labels(memory_map(folder / "labels.npy"), str(folder / "labels.npy"))
-        if (
-            images.dtype != "uint8"
-            or images.shape[3:] != (3,)
-            or len(images) != len(labels)
-            or len(labels) % SEVERITIES
-        ):
+        is_nhwc_bytes = images.dtype == "uint8" and images.shape[3:] == (3,)
+        if not is_nhwc_bytes or len(images) != len(labels) or len(labels) % SEVERITIES:
             raise ShiftplugError(
                 f"{path} must hold five severities of NHWC bytes, one image for each of the {len(labels)} labels; "
                 f"it holds {images.dtype} {images.shape}"

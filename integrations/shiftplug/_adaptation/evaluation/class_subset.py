@@ -11,7 +11,7 @@ from shiftplug._data.image_set import ImageSet
 
 KeepClasses = int | str | Sequence[int | str]
 
-_FEW_SHARE, _FEW_LEAST = 0.1, 2  # of the classes, where no number is given
+_FEW_FRACTION, _FEW_LEAST = 0.1, 2  # of the classes, where no number is given
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def check_keep_classes(asked: KeepClasses | None) -> int | list[int | str] | Non
     return listed
 
 
-def choose_classes(domains: Mapping[str, ImageSet], asked: int | list[int | str] | None, outputs: int) -> ClassSubset:
+def choose_classes(domains: Mapping[str, ImageSet], asked: KeepClasses | None, outputs: int) -> ClassSubset:
     """One subset for all the domains; a few classes if none are `asked` for. Draws from the global generator."""
     held = {name: set(data.labels.unique().tolist()) for name, data in domains.items()}
     names = {label: domains[name].classes[label] for name in reversed(held) for label in held[name]}
-    if isinstance(asked, list):
-        labels = {label for each in asked for label in _labels_of(each, names)}
-    else:
+    if asked is None or isinstance(asked, int):
         labels = _draw(asked, set.intersection(*held.values()), outputs)
+    else:
+        labels = {label for each in asked for label in _labels_of(each, names)}
     subset = ClassSubset(not isinstance(asked, list), sorted(labels), [names[label] for label in sorted(labels)])
     for name, own in held.items():
         if not own & labels:
@@ -75,7 +75,7 @@ def _labels_of(wanted: int | str, names: Mapping[int, str]) -> list[int]:
 def _draw(count: int | None, shared: set[int], outputs: int) -> set[int]:
     """All the model's classes are put in one order, so that a larger count keeps those of a smaller one."""
     if count is None:
-        count = max(round(_FEW_SHARE * len(shared)), _FEW_LEAST)
+        count = max(round(_FEW_FRACTION * len(shared)), _FEW_LEAST)
         if count >= len(shared):
             raise ShiftplugError(
                 f"the protocol few-classes needs more than {count} classes in every domain, and there are "

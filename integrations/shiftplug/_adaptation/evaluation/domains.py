@@ -55,22 +55,22 @@ def load_domains(
     """Open a stream of domains. A domain is a set of images that were taken, or corrupted, in one way.
 
     Args:
-        data: "cifar10-c", "cifar100-c" or "imagenet-c"; a folder with a set for each domain, played in natural order of
+        data: "cifar10-c", "cifar100-c" or "imagenet-c"; a folder with a set for each domain, taken in natural order of
             their names; or one set, as `load_data` or `provide` takes it. Of two splits, the test split is used.
             A set may also be images with masks, Cityscapes, ACDC or COCO JSON.
         root: Where named data sets are kept.
         corrupt: Corruptions to regenerate from the one clean set: their names, or "all".
-        corruptions: The domains to keep, in playing order.
+        corruptions: The domains to keep, in stream order.
         severity: Of the corruptions, from 1 to 5. Left out, 5.
         seed: Of the regenerated corruptions.
-        holdout: Play this share of the training images, as `load_data` holds it out.
+        holdout: Use this fraction of the training images, as `load_data` holds it out.
         layout: What the subfolders are: "classes" or "domains"; "table", if the labels are in one; or "masks", to
             read those where there are classes too.
         labels: The table of labels for a folder, if it lies elsewhere or is one of several.
         file_column: The table's column of images.
         label_column: Its column of labels.
         pixel_range: The values that are black and white, for images that are not bytes.
-        split: The split to play, such as "train". Left out, "test" if it has labels, or else "val".
+        split: The split to use, such as "train". Left out, "test" if it has labels, or else "val".
         mask_map: The class of each value of a mask: a dict, text such as "0=0,128=1,7=ignore", or a file of pairs.
         ignore: The values of a mask that are not scored. Left out, 255, unless the masks hold only 0 and 255.
 
@@ -128,7 +128,7 @@ def load_domains(
 def _parts(
     data: Any, root: PathLike | None, options: ReadOptions, split: str | None
 ) -> tuple[dict[str, Callable[[], ImageSet]], list[str]]:
-    """How to read each labelled part, and which are played unless others are named: of splits, the test split."""
+    """How to read each labelled part, and which are used unless others are named: of splits, the test split."""
     is_stored = hugging_face.has_stored_images(data) or (hugging_face.is_dataset(data) and isinstance(data, dict))
     if not (isinstance(data, str | os.PathLike) or is_stored):
         if options != ReadOptions(masks=options.masks) or split is not None:
@@ -139,19 +139,19 @@ def _parts(
     if options.holdout is not None or (isinstance(data, str) and data in NAMED_SETS):
         name = data if options.holdout is None else "held out"
         return {name: partial(layout.open_split, split or "test")}, [name]
-    played = layout.played(split)
+    chosen = layout.played(split)
     if split is None and not layout.has_both_splits and (unlabelled := [p.name for p in layout.parts if p.unlabelled]):
-        warnings.warn(f"these have no labels, and are not played: {short_list(unlabelled)}", stacklevel=1)
-    names = {part.name: part.name for part in layout.labelled} | _without_their_split(played, layout)
-    usual = [names[part.name] for part in played]
+        warnings.warn(f"these have no labels, and are left out: {short_list(unlabelled)}", stacklevel=1)
+    names = {part.name: part.name for part in layout.labelled} | _without_their_split(chosen, layout)
+    usual = [names[part.name] for part in chosen]
     return {names[part.name]: partial(layout.open, part) for part in layout.labelled}, usual
 
 
-def _without_their_split(played: Sequence[Part], layout: Layout) -> dict[str, str]:
-    """Shorter names for domains of masks or boxes that each have splits: `fog/val` is played as fog."""
+def _without_their_split(chosen: Sequence[Part], layout: Layout) -> dict[str, str]:
+    """Shorter names for domains of masks or boxes that each have splits: `fog/val` is named fog."""
     short = {
         part.name: "/".join(step for step in part.name.split("/") if split_in(step) != part.split) or part.name
-        for part in played
+        for part in chosen
         if part.task and part.split
     }
     others = {part.name for part in layout.parts} - short.keys()

@@ -44,10 +44,10 @@ class ScoredOutputs:
         return torch.full_like(logits, -torch.inf).scatter_reduce_(1, labels, logits[:, among], "amax")
 
 
-def model_classes(model: object, answer: Any) -> ModelClasses:
-    """`answer` is the model's to any images, with a score for each class."""
+def model_classes(model: object, output: Any) -> ModelClasses:
+    """`output` is the model's for any images, with a score for each class."""
     names, ids = getattr(model, "classes", None) or (), getattr(model, "class_ids", None) or ()
-    count = answer.shape[1] if isinstance(answer, Tensor) else len(names) or None
+    count = output.shape[1] if isinstance(output, Tensor) else len(names) or None
     if len(names) != count:  # such as one name for a single logit
         names = ids = ()
     return ModelClasses(count, names, ids, getattr(model, "reduces_labels", False))
@@ -63,7 +63,7 @@ def match_labels(
     for group, names, outputs in _matched(found, model, predict, class_map, keep):
         first = {label: output for output, label in sorted(outputs.items(), reverse=True)}
         merged[list(outputs)] = torch.tensor([first[label] for label in outputs.values()], dtype=torch.long)
-        table = [first.get(label, count + label) for label in range(max(names) + 1)]  # the rest are never played
+        table = [first.get(label, count + label) for label in range(max(names) + 1)]  # the rest are never evaluated
         known = dict(enumerate(model.names))
         known |= {table[label]: name for label, name in names.items() if name != str(label) or not model.names}
         classes = [known.get(label, str(label)) for label in range(max(table) + 1)]
@@ -89,7 +89,7 @@ def match_targets(
     """For each of some domains that have masks or boxes."""
     found: dict[int, ClassMap] = {}
     for group, names, outputs in _matched(domains, model, predict, class_map):
-        has_masks = _task(domains[0]) == "segmentation"
+        has_masks = domains[0].task == "segmentation"
         if not has_words(names.values()):
             own = {label: model.names[output] for output, label in outputs.items() if output < len(model.names)}
             labels = range(min(names), max(outputs.values()) + 1) if has_masks else names
@@ -129,7 +129,7 @@ def _matched(
 
 
 def _classes_of(domains: Sequence[StreamDomain], predict: Predict, keep: object) -> DataClasses:
-    first, task = domains[0].data, _task(domains[0])
+    first, task = domains[0].data, domains[0].task
     classes, occurring = max((domain.data.classes for domain in domains), key=len), cache(partial(_occurring, domains))
     names = dict(enumerate(classes))
     if task != "segmentation":  # without the gaps
@@ -158,10 +158,6 @@ def _folders(domain: StreamDomain) -> list[str]:
     return [domain.data.classes[label] for label in dict.fromkeys((domain.data.numbers or {}).values())]
 
 
-def _task(domain: StreamDomain) -> str:
-    return "classification" if domain.data.annotations is None else domain.data.annotations.task
-
-
 def _occurring(domains: Sequence[StreamDomain]) -> set[int]:
     found = set()
     for domain in domains:
@@ -180,7 +176,7 @@ def _trial(domains: Sequence[StreamDomain], predict: Predict) -> Trial:
 
     places = [(domain.data, row) for domain in domains for row in domain.rows.tolist()]
     items = (data[row] for data, row in (places[place] for place in torch.randperm(len(places))))
-    trial, task = Trial(), _task(domains[0])
+    trial, task = Trial(), domains[0].task
     labelled = (item for item in items if task != "detection" or len(item[1]["labels"]))
     for image, target in islice(labelled, _TRIAL_IMAGES[task]):
         (found,) = predict(image[None])

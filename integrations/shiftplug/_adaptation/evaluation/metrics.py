@@ -1,24 +1,24 @@
-"""The metrics of masks and boxes: mIoU, Dice and mAP."""
+"""The metrics of masks and boxes: mIoU, Dice and mAP.
 
-from abc import ABC, abstractmethod
+A `Scoring` serves one domain. Its `prediction` is a frame's output in the data's classes, at the size of its file, on
+the CPU. Its `tally` is the little that must be kept of a frame to score any set of frames. Tallies are plain lists:
+small tensors that outlive their frames fragment the heap, which then grows by megabytes a frame.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shiftplug._adaptation.evaluation.protocols import StreamDomain
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations import IGNORED
-from shiftplug._data.image_set import ImageSet
 from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
 from shiftplug._models.tasks.segmentation import winners
 from shiftplug._models.tasks.task import DETECTION_KEYS, Task
-
-# What the scoring of a task says.
 
 
 @dataclass(frozen=True)
@@ -40,50 +40,8 @@ class Figures:
     by_class: dict[str, dict[str, float | None]]
 
 
-@dataclass(frozen=True)
-class Scoring(ABC):
-    """Of one domain. A frame's tally is the little that must be kept of it to score any set of frames.
-
-    Tallies are plain lists: small tensors that outlive their frames split the heap, which grows by megabytes a frame.
-    """
-
-    packages: ClassVar[tuple[str, ...]]  # that it imports
-    unit: ClassVar[str]  # what the data must have one of
-
-    class_map: ClassMap
-
-    @abstractmethod
-    def prediction(self, answer: Any, played_size: Sequence[int], target: Any) -> Any:
-        """One frame's answer in the data's classes, at the size of its file, and on the CPU."""
-
-    @abstractmethod
-    def tally(self, prediction: Any, target: Any) -> Any: ...
-
-    @abstractmethod
-    def figures(self, tallies: Sequence[Any]) -> Figures: ...
-
-    def main(self, tallies: Sequence[Any]) -> float | None:
-        return next(iter(self.figures(tallies).overall.values()))
-
-    @abstractmethod
-    def is_labelled(self, target: Any) -> bool:
-        """Whether it has anything to score."""
-
-    @abstractmethod
-    def content(self, target: Any) -> bytes:
-        """For the data's hash."""
-
-
-def target_of(data: ImageSet, row: int) -> Any:
-    assert data.annotations is not None
-    return data.annotations.target(row)
-
-
-def percent(share: Tensor) -> float | None:
-    return None if share.isnan() else 100 * float(share)
-
-
-# COCO's mAP, over the IoU thresholds from 0.5 to 0.95, with up to 100 boxes of a class in an image.
+def percent(fraction: Tensor) -> float | None:
+    return None if fraction.isnan() else 100 * float(fraction)
 
 
 Boxes = dict[str, Any]
@@ -94,13 +52,17 @@ _NAMES |= {f"mAP {area}": f"map_{area}" for area in ("small", "medium", "large")
 _TRUTH = ("boxes", "labels", "iscrowd", "area")
 
 
-class BoxScoring(Scoring):
+@dataclass(frozen=True)
+class BoxScoring:
+    """COCO's mAP, over the IoU thresholds from 0.5 to 0.95, with up to 100 boxes of a class in an image."""
+
+    class_map: ClassMap
     packages = ("torchmetrics", "faster_coco_eval")
     unit = "object"
 
-    def prediction(self, answer: Boxes, played_size: Sequence[int], target: Boxes) -> Boxes:
-        boxes, scores, labels = (answer[key].detach().cpu() for key in DETECTION_KEYS)
-        down, across = (int(own) / played for own, played in zip(target["size"], played_size, strict=True))
+    def prediction(self, output: Boxes, input_size: Sequence[int], target: Boxes) -> Boxes:
+        boxes, scores, labels = (output[key].detach().cpu() for key in DETECTION_KEYS)
+        down, across = (int(own) / side for own, side in zip(target["size"], input_size, strict=True))
         boxes = boxes.double() * torch.tensor([across, down, across, down], dtype=torch.float64)
         labels = torch.tensor([self.class_map.outputs.get(label, -1) for label in labels.tolist()], dtype=torch.long)
         kept = labels >= 0
@@ -128,7 +90,8 @@ class BoxScoring(Scoring):
             return None
         return percent(_known(_evaluate(tallies, by_class=False)["map"]))
 
-    def is_labelled(self, target: Boxes) -> bool:
+    @staticmethod
+    def is_labelled(target: Boxes) -> bool:
         return not all(target["iscrowd"])
 
     def content(self, target: Boxes) -> bytes:
@@ -153,7 +116,7 @@ def coco_metric(**settings: Any) -> Any:
 def _evaluate(tallies: Sequence[BoxTally], *, by_class: bool) -> dict[str, Tensor]:
     # No synchronising: a host's other processes have their own streams.
     metric = coco_metric(extended_summary=by_class, sync_on_compute=False)
-    # Boxes of a class that no frame has count toward nothing, and most of a detector's unsure boxes are such.
+    # Boxes of a class that no frame has count toward nothing, and most of a detector's low-scoring boxes are such.
     present = {label for _, truth in tallies for label in truth["labels"]}
     metric.update([_tensors(found, present) for found, _ in tallies], [_tensors(own, present) for _, own in tallies])
     return metric.compute()
@@ -166,25 +129,26 @@ def _tensors(boxes: dict[str, list[Any]], labels: set[int]) -> Boxes:
     return {key: torch.tensor([values[index] for index in kept], dtype=kinds[key]) for key, values in boxes.items()}
 
 
-def _known(shares: Tensor) -> Tensor:
+def _known(values: Tensor) -> Tensor:
     """COCO writes -1 for a figure that is not defined."""
-    return shares.masked_fill(shares < 0, torch.nan)
-
-
-# mIoU and Dice as Cityscapes scores them: from one confusion matrix over all frames, without the ignored pixels.
+    return values.masked_fill(values < 0, torch.nan)
 
 
 # Three rows, of each class's pixels: those that are right, those in the truth, and those predicted.
 MaskTally = list[list[int]]
 
 
-class MaskScoring(Scoring):
+@dataclass(frozen=True)
+class MaskScoring:
+    """mIoU and Dice as Cityscapes scores them: from one confusion matrix over all frames, without ignored pixels."""
+
+    class_map: ClassMap
     packages = ("torchmetrics",)
     unit = "labelled pixel"
 
-    def prediction(self, answer: Tensor, played_size: Sequence[int], target: Tensor) -> Tensor:
+    def prediction(self, output: Tensor, input_size: Sequence[int], target: Tensor) -> Tensor:
         outputs = self.class_map.outputs
-        return torch.tensor(list(outputs.values()))[winners(answer, target.shape, list(outputs)).cpu()]
+        return torch.tensor(list(outputs.values()))[winners(output, target.shape, list(outputs)).cpu()]
 
     def tally(self, prediction: Tensor, target: Tensor) -> MaskTally:
         from torchmetrics.functional.classification import multiclass_confusion_matrix
@@ -202,26 +166,25 @@ class MaskScoring(Scoring):
         by_class = {"IoU": right / (true + predicted - right), "Dice": 2 * right / (true + predicted)}
         overall = {"mIoU": percent(by_class["IoU"].nanmean()), "Dice": percent(by_class["Dice"].nanmean())}
         if len(right) == 2:
-            overall |= {f"foreground {name}": percent(shares[1]) for name, shares in by_class.items()}
+            overall |= {f"foreground {name}": percent(values[1]) for name, values in by_class.items()}
         names = self.class_map.names.values()
         return Figures(overall, {key: dict(zip(names, map(percent, by_class[key]), strict=True)) for key in by_class})
 
-    def is_labelled(self, target: Tensor) -> bool:
+    def main(self, tallies: Sequence[MaskTally]) -> float | None:
+        return self.figures(tallies).overall["mIoU"]
+
+    @staticmethod
+    def is_labelled(target: Tensor) -> bool:
         return bool((target != IGNORED).any())
 
     def content(self, target: Tensor) -> bytes:
         return str(tuple(target.shape)).encode() + target.int().numpy().tobytes()
 
 
+Scoring = BoxScoring | MaskScoring
 SCORINGS: dict[Task, type[Scoring]] = {SEGMENTATION: MaskScoring, DETECTION: BoxScoring}
 
 
 def require_packages(task: Task) -> None:
     if missing := [name for name in SCORINGS[task].packages if find_spec(name) is None]:
         raise ShiftplugError(f'scoring {task.name} needs {" and ".join(missing)}; pip install "shiftplug[metrics]"')
-
-
-def require_targets(task: Task, domain: StreamDomain) -> None:
-    scoring = SCORINGS[task](ClassMap({}, {}))
-    if not any(scoring.is_labelled(target_of(domain.data, row)) for row in domain.rows.tolist()):
-        raise ShiftplugError(f"the frames to play of {domain.name!r} have no {scoring.unit}, so nothing can be scored")

@@ -1,10 +1,8 @@
-"""Online evaluation: each batch is predicted once, in order, before the method learns from it."""
+"""`evaluate`: runs a method on a stream, and measures it."""
 
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,18 +10,18 @@ import torch
 from torch import Tensor
 
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
-from shiftplug._adaptation.evaluation.counting import Counter, ErrorCounter, MetricCounter, ShiftTracker
+from shiftplug._adaptation.evaluation.counting import ErrorCounter, MetricCounter, Reader
 from shiftplug._adaptation.evaluation.peak_memory import PeakMemory
-from shiftplug._adaptation.evaluation.predictions import check_predictions, save_predictions
 from shiftplug._adaptation.evaluation.protocols import Segment
-from shiftplug._adaptation.evaluation.record import hashes_of
-from shiftplug._adaptation.evaluation.stream import Stream, blaming_the_shape, device_of, open_stream, scores_of
+from shiftplug._adaptation.evaluation.record import check_predictions, hashes_of, save_predictions, surroundings
+from shiftplug._adaptation.evaluation.record import read_through as read_through  # OLD
+from shiftplug._adaptation.evaluation.stream import Stream, StreamSettings, open_stream
+from shiftplug._adaptation.inference import check_not_nan, device_of, explain_shape_error, inspect, timed
 from shiftplug._adaptation.method import Method, class_logits
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._core.paths import without_paths
 from shiftplug._core.random_state import seeded
-from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, no_progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.datasets import Data
@@ -34,10 +32,10 @@ from shiftplug._reports.results import Report
 
 class Watcher(Protocol):
     def before(self, segment: Segment, images: Tensor) -> None:
-        """A batch that is about to be played, on the method's device."""
+        """A batch that is about to be predicted, on the method's device."""
 
-    def after(self, segment: Segment, place: int, images: Tensor, answer: Any) -> None:
-        """The same on the CPU, with the place of its first image in the segment, and the answer that was scored."""
+    def after(self, segment: Segment, place: int, images: Tensor, output: Any) -> None:
+        """The same on the CPU, with the place of its first image in the segment, and the output that was scored."""
 
 
 def evaluate(
@@ -61,7 +59,7 @@ def evaluate(
     device: str | torch.device | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Play a stream to a method, and measure its online error: each batch is predicted before it is learned from.
+    """Run a method on a stream, and measure its online error: each batch is predicted before it is learned from.
 
     The method goes on from its present state, and is left adapted. It never sees the labels.
     Segmentation is measured by mIoU and Dice, and detection by COCO's mAP; they need `shiftplug[metrics]`.
@@ -69,16 +67,16 @@ def evaluate(
     Args:
         method: What `adapt` returned.
         domains: The stream in order, as `load_domains` gives it: a Dataset, or `(images, labels)`, for each name.
-        protocol: The order of play: continual, reset, gradual, mixed, correlated, dirichlet (the classes come
+        protocol: The order of the images: continual, reset, gradual, mixed, correlated, dirichlet (the classes come
             unevenly), recurring, video (never shuffled), clips (video that is simulated from still images), drift
             (each domain turns gradually into the next) or few-classes.
-        rounds: How often "recurring" plays the stream. Left out, 3.
+        rounds: How often "recurring" repeats the stream. Left out, 3.
         concentration: Of "dirichlet". Lower gives longer runs of one class. Left out, 0.1.
         shuffle: Shuffle each domain's images with the seed, even those of an array.
-        shuffle_domains: Play the domains in an order that the seed draws. The report keeps the order that was given.
+        shuffle_domains: Put the domains in an order that the seed draws. The report keeps the order that was given.
         batch_size: Left out, 200 for small images and 64 for large; 1 for segmentation and detection.
-        limit: The most images to play of each domain, counted after `keep_classes`.
-        keep_classes: Play only some classes, under any protocol: a number of them to draw, or a list of their names or
+        limit: The most images to take from each domain, counted after `keep_classes`.
+        keep_classes: Keep only some classes, under any protocol: a number of them to draw, or a list of their names or
             labels. Left out, "few-classes" draws a tenth of them, and at least two.
         score_on: For data that has only some of the model's classes: "present" chooses each prediction among those,
             as ImageNet-R is scored, and "all" among all outputs. Left out, "all".
@@ -106,17 +104,28 @@ def evaluate(
         raise ShiftplugError("evaluate takes a method; for a plain model, use adapt('source', model)")
     if device is not None:
         method.to(choose_device(device))
-    settings: dict[str, Any] = {"rounds": rounds, "batch_size": batch_size, "limit": limit, "views": views}
-    settings |= {"keep_classes": keep_classes, "score_on": score_on, "class_map": class_map}
-    settings |= {"concentration": concentration, "shuffle": shuffle, "shuffle_domains": shuffle_domains}
-    stream = open_stream(method, domains, protocol=protocol, clean=clean, seed=seed, **settings)
+    settings = StreamSettings(
+        protocol=protocol,
+        rounds=rounds,
+        concentration=concentration,
+        shuffle=shuffle,
+        shuffle_domains=shuffle_domains,
+        batch_size=batch_size,
+        limit=limit,
+        keep_classes=keep_classes,
+        score_on=score_on,
+        class_map=class_map,
+        views=views,
+        seed=seed,
+    )
+    stream = open_stream(method, domains, settings, clean)
     if predictions is not None:
         check_predictions(stream, predictions)
     stream.cache(no_progress)
-    return play(method, stream, progress or no_progress, predictions=predictions)
+    return run_stream(method, stream, progress or no_progress, predictions=predictions)
 
 
-def play(
+def run_stream(
     method: Method,
     stream: Stream,
     progress: Progress,
@@ -126,145 +135,129 @@ def play(
 ) -> Report:
     """`watcher` is shown the last whole batch of each segment."""
     hashes = hashes or hashes_of(method)
-    device, total = device_of(method), stream.batches
     protocol = stream.record() | {"earlier_batches": getattr(method, "batches", None)}
-    counter = _counter(stream) if predictions is None else ErrorCounter(stream, keeps_logits=True)
-    shifts, passes, forgetting = ShiftTracker(method, stream), PassCount(), _Forgetting(method, stream.clean)
-    seconds: list[float] = []
-    shapes = {sample.shape[1:] for sample in stream.samples.values()}  # that the model is known to take
-    way_out = f"lower --batch-size from {stream.batch_size}, or give" if stream.batch_size > 1 else "give"
-    with explain_out_of_memory(f"{way_out} a smaller size"), PeakMemory(device) as memory:
-        with memory.paused():
-            forgetting.measure("")
+    run = _Run(method, stream, keeps_logits=predictions is not None)
+    clean_errors, clean_record = [], {}
+
+    def measure_forgetting(after: str) -> None:
+        if stream.clean is not None:
+            with run.memory.paused():
+                error, clean_record["clean"] = _clean_error(method, stream.clean)
+            clean_errors.append([after, error])
+
+    advice = f"lower --batch-size from {stream.batch_size}, or give" if stream.batch_size > 1 else "give"
+    with explain_out_of_memory(f"{advice} a smaller size"), run.memory:
+        measure_forgetting("")
         for index, segment in enumerate(stream.segments):
-            if segment.reset:
-                method.reset()
-                shifts.restart()
-            counter.start(segment)
-            with seeded(stream.seed, 1, index):  # a user's Dataset may draw random numbers
-                for number, images in enumerate(counter.batches(segment), start=1):
-                    watching = watcher if number == max(len(segment.rows) // stream.batch_size, 1) else None
-                    if watching:
-                        watching.before(segment, images.to(device))
-                    with nullcontext() if images.shape[1:] in shapes else blaming_the_shape(segment.name, images):
-                        answer, taken = _timed_answer(method, images, stream, device, passes)
-                    shapes.add(images.shape[1:])
-                    seconds.append(round(taken, 6))
-                    with memory.paused() if stream.scorings else nullcontext():
-                        counter.count(segment, images, _checked(method, answer, segment))
-                        if watching:
-                            watching.after(segment, (number - 1) * stream.batch_size, images, answer)
-                        del answer  # or it would count toward the next batch's memory
-                    shifts.look(len(seconds) - 1)
-                    progress(len(seconds), total)
-            counter.finish(segment)
-            with memory.paused():
-                forgetting.measure(segment.name)
+            run.segment(index, progress, watcher)
+            measure_forgetting(segment.name)
 
     made_by = getattr(method, "provenance", {"method": type(method).__name__})
-    figures = counter.figures()
-    median, p99, worst = batch_times(seconds)
-    played = {"data": counter.record(), "protocol": protocol} | forgetting.record
-    provenance = without_paths(made_by | {"hashes": hashes} | played | surroundings(stream, device))
-    if predictions is not None and isinstance(counter, ErrorCounter):
-        save_predictions(predictions, stream, torch.cat(counter.logits or []), provenance)
+    record = {"hashes": hashes, "data": run.reader.record(), "protocol": protocol} | clean_record
+    provenance = without_paths(made_by | record | surroundings(stream, run.device))
+    if predictions is not None and isinstance(run.counter, ErrorCounter):
+        save_predictions(predictions, stream, torch.cat(run.counter.logits), provenance)
         provenance["predictions"] = Path(predictions).name
+    figures, passes = run.counter.figures(), run.passes
+    median, p99, worst = batch_times(run.seconds)
     return Report(
         method=made_by["method"],
         mean_error=statistics.fmean(figures["errors"].values()),
-        images={name: counter.played[name] for name in figures["errors"]},
-        seconds=round(sum(seconds), 4),
+        images=stream.images_by_domain(),
+        seconds=round(sum(run.seconds), 4),
         provenance=provenance,
-        peak_memory_mb=round(memory.megabytes, 1),
-        batch_errors=counter.batch_errors,
-        starts=counter.starts,
-        shifts=shifts.found,
+        peak_memory_mb=round(run.memory.megabytes, 1),
+        starts=stream.starts(),
+        shifts=run.shifts,
         median_batch_seconds=median,
         p99_batch_seconds=p99,
         worst_batch_seconds=worst,
-        batch_seconds=seconds,
+        batch_seconds=run.seconds,
         forward_passes=round(passes.forward / stream.images, 4) if passes.forward else None,
         backward_passes=round(passes.backward / stream.images, 4) if passes.forward else None,
-        clean_errors=forgetting.errors,
+        clean_errors=clean_errors,
         **figures,
     )
 
 
-class _Forgetting:
-    """The error on the clean images, each time that it is measured."""
+class _Run:
+    """The measurements of one method on one stream, so far."""
 
-    def __init__(self, method: Method, clean: Stream | None) -> None:
-        self.method, self.clean = method, clean
-        self.errors: list[list[Any]] = []
-        self.record: dict[str, Any] = {}
+    def __init__(self, method: Method, stream: Stream, *, keeps_logits: bool) -> None:
+        self.method, self.stream, self.device, self.batches = method, stream, device_of(method), stream.batches
+        self.reader, self.counter = Reader(stream), _counter(stream, keeps_logits)
+        self.memory, self.passes = PeakMemory(self.device), PassCount()
+        self.seconds: list[float] = []
+        self.shapes = {sample.shape[1:] for sample in stream.samples.values()}  # that the model is known to take
+        self.shift_count = self._count_shifts()
+        self.shifts: list[int] | None = None if self.shift_count is None else []  # the batches that raised the count
 
-    def measure(self, after: str) -> None:
-        if (clean := self.clean) is None:
-            return
-        method, device = self.method, device_of(self.method)
+    def segment(self, index: int, progress: Progress, watcher: Watcher | None) -> None:
+        segment, size = self.stream.segments[index], self.stream.batch_size
+        if segment.reset:
+            self.method.reset()
+            self.shift_count = self._count_shifts()
+        with seeded(self.stream.settings.seed, 1, index):  # a user's Dataset may draw random numbers
+            for number, batch in enumerate(self.reader.batches(segment)):
+                watching = watcher if number == max(len(segment.rows) // size - 1, 0) else None
+                if watching:
+                    watching.before(segment, batch.images.to(self.device))
+                output = self._timed_output(segment, batch.images)
+                with self.memory.paused() if segment.domains[0].scoring else nullcontext():
+                    self.counter.count(batch, _checked(self.method, output, segment))
+                    if watching:
+                        watching.after(segment, number * size, batch.images, output)
+                    del output  # or it would count toward the next batch's memory
+                if self.shifts is not None and (count := self._count_shifts()) != self.shift_count:
+                    self.shift_count = count
+                    self.shifts.append(len(self.seconds) - 1)
+                progress(len(self.seconds), self.batches)
+        self.counter.finish(segment)
 
-        def predicted(segment: Segment, images: Tensor) -> Any:
-            answer = scores_of(method, images.to(device), clean, instead=method.predict)
-            return _checked(method, _for_counting(answer), segment)
+    def _timed_output(self, segment: Segment, images: Tensor) -> Any:
+        def step() -> Any:
+            with counting_passes(self.passes):
+                return _when_ready(self.stream.output(self.method, images.to(self.device)))
 
-        counter = _counted(clean, predicted)
-        self.errors.append([after, *counter.figures()["errors"].values()])
-        self.record = {"clean": counter.record()}
+        with nullcontext() if images.shape[1:] in self.shapes else explain_shape_error(segment.name, images):
+            output, seconds = timed(step, self.device)
+        self.shapes.add(images.shape[1:])
+        self.seconds.append(round(seconds, 6))
+        return output
 
-
-def surroundings(stream: Stream, device: torch.device) -> dict[str, Any]:
-    """The hardware and the versions, with those of what scores the stream."""
-    record = environment(device)
-    record["versions"] |= {name: version(name) for scoring in stream.scorings.values() for name in scoring.packages}
-    return record
-
-
-def read_through(stream: Stream) -> dict[str, Any]:
-    """The records of the data that `play` would give, with no method run."""
-    streams = {"data": stream, "clean": stream.clean}
-    return json_safe({name: _counted(each, lambda *_: None).record() for name, each in streams.items() if each})
-
-
-def _counted(stream: Stream, answer: Callable[[Segment, Tensor], Any]) -> Counter:
-    counter = _counter(stream)
-    for index, segment in enumerate(stream.segments):
-        counter.start(segment)
-        with seeded(stream.seed, 1, index):
-            for images in counter.batches(segment):
-                counter.count(segment, images, answer(segment, images))
-        counter.finish(segment)
-    return counter
-
-
-def _counter(stream: Stream) -> Counter:
-    return MetricCounter(stream) if stream.scorings else ErrorCounter(stream)
-
-
-def _timed_answer(
-    method: Method, images: Tensor, stream: Stream, device: torch.device, passes: PassCount
-) -> tuple[Any, float]:
-    """The answer, and the seconds until it was ready."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # or work that `inspect` or a reset left queued would be counted
-    started = time.perf_counter()
-    with counting_passes(passes):
-        answer = _for_counting(scores_of(method, images.to(device), stream))
-    return answer, time.perf_counter() - started
+    def _count_shifts(self) -> int | None:
+        return inspect(self.method, next(iter(self.stream.samples.values()))).get("shifts")
 
 
-def _for_counting(answer: Any) -> Any:
-    """On the CPU, once it is ready. A map of logits is large, and so stays on the device."""
-    if not isinstance(answer, Tensor):
-        return [{key: value.cpu() for key, value in found.items()} for found in answer]
-    if answer.ndim == 2:
-        return answer.cpu()
-    answer[0, 0, 0, 0].cpu()  # waits for the device
-    return answer
+def _clean_error(method: Method, clean: Stream) -> tuple[float, Any]:
+    """The error without adapting, and the record of the images."""
+    (segment,), reader, counter = clean.segments, Reader(clean), _counter(clean)
+    with seeded(clean.settings.seed, 1, 0):
+        for batch in reader.batches(segment):
+            output = _when_ready(clean.output(method, batch.images.to(device_of(method)), instead=method.predict))
+            counter.count(batch, _checked(method, output, segment))
+    counter.finish(segment)
+    return counter.figures()["errors"][segment.name], reader.record()
 
 
-def _checked(method: Method, answer: Any, segment: Segment) -> Any:
-    """Refuse NaN. A classifier's answer comes back as logits."""
-    parts = [answer] if isinstance(answer, Tensor) else [found[key] for found in answer for key in ("boxes", "scores")]
-    if any(part.numel() and part.max().isnan() for part in parts):
-        raise ShiftplugError(f"the model's output is NaN in {segment.name!r}; check its weights")
-    return class_logits(method, answer) if isinstance(answer, Tensor) and answer.ndim == 2 else answer
+def _counter(stream: Stream, keeps_logits: bool = False) -> ErrorCounter | MetricCounter:
+    return MetricCounter(stream) if stream.domains[0].scoring else ErrorCounter(stream, keeps_logits=keeps_logits)
+
+
+def _when_ready(output: Any) -> Any:
+    """Wait for the device, and move the output to the CPU. A map of logits is large, so it stays."""
+    if not isinstance(output, Tensor):
+        return [{key: value.cpu() for key, value in found.items()} for found in output]
+    if output.ndim == 2:
+        return output.cpu()
+    output[0, 0, 0, 0].cpu()
+    return output
+
+
+def _checked(method: Method, output: Any, segment: Segment) -> Any:
+    """Refuse NaN. A classifier's output comes back as logits."""
+    check_not_nan(output, f"in {segment.name!r}")
+    return class_logits(method, output) if isinstance(output, Tensor) and output.ndim == 2 else output
+
+
+play = run_stream  # OLD

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shiftplug._adaptation.evaluation.metrics import target_of
 from shiftplug._adaptation.evaluation.protocols import StreamDomain
-from shiftplug._adaptation.evaluation.stream import Stream, inspect, scores_of
+from shiftplug._adaptation.evaluation.stream import Stream
+from shiftplug._adaptation.inference import inspect
 from shiftplug._adaptation.method import Method
 from shiftplug._data.annotations import IGNORED
 from shiftplug._models.outputs import OutputForm
@@ -31,7 +31,7 @@ def preview_prompt(method: Method, images: Tensor) -> PromptPreview:
 
 
 class FrameAlbum:
-    """One frame of each domain, with its truth, the answer of the unadapted `model`, and each method's."""
+    """One frame of each domain, with its truth, the prediction of the unadapted `model`, and each method's."""
 
     def __init__(self, stream: Stream, model: nn.Module) -> None:
         self.stream, self.model = stream, model
@@ -43,22 +43,23 @@ class FrameAlbum:
         prompted = inspect(method, images).get("prompted")
         self._prompted = None if prompted is None else shrunk(prompted[:1].float().cpu())[0]
 
-    def add(self, label: str, method: Method, domain: StreamDomain, row: int, images: Tensor, answer: Any) -> None:
-        """Of the first of `images`, which are on the CPU. `answer` is the one that was scored."""
+    def add(self, label: str, method: Method, domain: StreamDomain, row: int, images: Tensor, output: Any) -> None:
+        """Of the first of `images`, which are on the CPU. `output` is the one that was scored."""
         if domain.name not in self.frames and len(self.frames) == MOST_DOMAINS:
             return
-        scoring, target = self.stream.scorings[domain.name], target_of(domain.data, row)
+        scoring: Any = domain.scoring
+        target = domain.target(row)
 
-        def judged(answer: Any) -> tuple[Any, float | None]:
-            found = scoring.prediction(answer[0], images.shape[2:], target)
+        def scored(output: Any) -> tuple[Any, float | None]:
+            found = scoring.prediction(output[0], images.shape[2:], target)
             return found, scoring.main([scoring.tally(found, target)])
 
         if domain.name not in self.frames:
-            metric = next(iter(scoring.figures([scoring.tally(judged(answer)[0], target)]).overall))
+            metric = next(iter(scoring.figures([scoring.tally(scored(output)[0], target)]).overall))
             names = scoring.class_map.names
             truth = target.where(target >= min(names), IGNORED) if isinstance(target, Tensor) else target
             frame = FramePreview(shrunk(images[:1])[0], truth, names, metric)
             with torch.no_grad():
-                frame.add("source", *judged(scores_of(method, images[:1], self.stream, instead=self.model)))
+                frame.add("source", *scored(self.stream.output(method, images[:1], instead=self.model)))
             self.frames[domain.name] = frame
-        self.frames[domain.name].add(label, *judged(answer), self._prompted)
+        self.frames[domain.name].add(label, *scored(output), self._prompted)

@@ -1,11 +1,11 @@
-"""The protocols: in what order a stream's images are played. Each draws from the global generator."""
+"""The protocols: the order of a stream's images. Each draws from the global generator."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,30 +14,54 @@ from torch import Tensor
 
 from shiftplug._adaptation.corruptions.formulas import CorruptedSet
 from shiftplug._adaptation.corruptions.regenerated import Regenerated
-from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._adaptation.evaluation.metrics import Scoring
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.fingerprints import content_fingerprint, key_digest
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
 from shiftplug._data.image_set import ImageSet
 
-# The parts that a protocol arranges a stream from.
-
-
-_SAMPLE_IMAGES, _SAMPLE_VALUES = 1024, 2**23  # the most that are read to know a set
+PROTOCOLS = (
+    "continual",
+    "reset",
+    "gradual",
+    "mixed",
+    "correlated",
+    "dirichlet",
+    "recurring",
+    "video",
+    "clips",
+    "drift",
+    "few-classes",
+)
+CLIP_FRAMES = 12
+_SWAY = 1 / 24  # of a side, at most, in a clip
+_MOST_SLOTS = 100  # of the protocol dirichlet
+_SAMPLE_IMAGES, _SAMPLE_VALUES = 1024, 2**23  # the most that are read to identify a set
 
 
 @dataclass(frozen=True)
 class StreamDomain:
     name: str
     data: ImageSet
-    rows: Tensor  # those that are played, in their usual order
+    rows: Tensor  # those that are evaluated, in their usual order
+    scoring: Scoring | None = None  # of masks or boxes
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.data.annotations is None else self.data.annotations.task
+
+    def target(self, row: int) -> Any:
+        """A frame's mask or boxes."""
+        assert self.data.annotations is not None
+        return self.data.annotations.target(row)
 
     @cached_property
     def set_sha256(self) -> str:
         """Of all the labels, and of evenly spaced images with any masks or boxes: the same for any seed or limit."""
         data = self.data.clean if isinstance(self.data, Regenerated) else self.data
         digests = [fingerprint([self.data.labels])]
-        # A user's Dataset may draw random numbers, and an image that is not played need not be readable.
+        # A user's Dataset may draw random numbers, and an image that is not evaluated need not be readable.
         with seeded(0), suppress(ShiftplugError):
             count = min(max(_SAMPLE_VALUES // data.read(torch.tensor([0])).numel(), 4), _SAMPLE_IMAGES, len(data))
             rows = torch.arange(count) * len(data) // count
@@ -56,33 +80,69 @@ class Segment:
 
     name: str
     domains: Sequence[StreamDomain]  # one, unless they are mixed or drift
-    owners: Tensor  # for each image in playing order, its index in `domains`
+    owners: Tensor  # for each image in stream order, its index in `domains`
     rows: Tensor  # and its row there
     round: int = 0
     reset: bool = False  # whether the method is reset first
     starts: Sequence[tuple[str, int]] = ()  # where domains follow each other within it: the image where each takes over
 
+    def batches(self, size: int) -> int:
+        return -(-len(self.rows) // size)
+
     def image(self, place: int) -> tuple[StreamDomain, int]:
-        """The domain and the row of the image that is played at `place`."""
+        """The domain and the row of the image at `place`."""
         return self.domains[int(self.owners[place])], int(self.rows[place])
 
     def labels(self) -> Tensor:
-        """The label of each image, in playing order."""
+        """The label of each image, in stream order."""
         labels = torch.empty(len(self.rows), dtype=torch.long)
         for owner, domain in enumerate(self.domains):
             labels[self.owners == owner] = domain.data.labels[self.rows[self.owners == owner]].long()
         return labels
 
 
-# The protocol clips: video that is simulated from still images, as by a camera that sways before each in turn.
+def arrange(
+    protocol: str, domains: Sequence[StreamDomain], rounds: int = 1, concentration: float | None = None
+) -> list[Segment]:
+    if protocol == "mixed":
+        return [_joined("mixed", domains, torch.randperm(sum(len(domain.rows) for domain in domains)))]
+    if protocol == "drift":
+        return [_drift(domains)]
+    if protocol == "gradual":
+        domains = [step for domain in domains for step in _rising_and_falling(domain)]
+    elif protocol == "correlated":
+        domains = [_by_class(domain) for domain in domains]
+    elif protocol == "clips":
+        domains = [_as_clips(domain) for domain in domains]
+    elif concentration is not None:
+        domains = [_by_dirichlet(domain, concentration) for domain in domains]
+    first = torch.zeros((), dtype=torch.long)
+    return [
+        Segment(domain.name, [domain], first.expand_as(domain.rows), domain.rows, index, reset=protocol == "reset")
+        for index in range(rounds)
+        for domain in domains
+    ]
 
 
-CLIP_FRAMES = 12
-_SWAY = 1 / 24  # of a side, at most
+def _joined(name: str, domains: Sequence[StreamDomain], order: Tensor) -> Segment:
+    """`order` permutes the images of all the domains, laid end to end."""
+    owners = torch.arange(len(domains)).repeat_interleave(torch.tensor([len(domain.rows) for domain in domains]))
+    return Segment(name, domains, owners[order], torch.cat([domain.rows for domain in domains])[order])
 
 
-def as_clips(domain: StreamDomain) -> StreamDomain:
-    """As many frames as the domain has images, from its first images. Draws from the global generator."""
+def _rising_and_falling(domain: StreamDomain) -> list[StreamDomain]:
+    """Severity 1, 2, ..., the domain's own, ..., 2, 1."""
+    if not isinstance(domain.data, CorruptedSet):
+        raise ShiftplugError(
+            f"the protocol gradual needs severities, and {domain.name!r} has none; "
+            "use a corruption benchmark, or corrupt a clean set"
+        )
+    rising = [replace(domain, data=domain.data.at_severity(level)) for level in range(1, domain.data.severity)]
+    return [*rising, domain, *reversed(rising)]
+
+
+def _as_clips(domain: StreamDomain) -> StreamDomain:
+    """Simulated video: a camera sways before each of the first images in turn. The number of images stays."""
     frames = (domain.rows[:, None] * CLIP_FRAMES + torch.arange(CLIP_FRAMES)).flatten()
     return replace(domain, data=_Frames(domain.data, int(torch.randint(2**31, ()))), rows=frames[: len(domain.rows)])
 
@@ -107,20 +167,19 @@ class _Frames(ImageSet):
         return torch.stack([padded[scene, :, top : top + height, left : left + width] for scene, top, left in places])
 
 
-# The protocol drift: from the middle of one domain to the middle of the next, the first turns into the second.
-#
-# Corruptions of the same images are cross-faded. Other domains are interleaved, with a rising share of the second.
-
-
 def transitions(domains: Sequence[StreamDomain]) -> list[str]:
     """How each domain turns into the next."""
     return ["cross-fade" if _same_images(*pair) else "interleave" for pair in pairwise(domains)]
 
 
-def drift(domains: Sequence[StreamDomain]) -> Segment:
-    """One segment, so that no batch ends where a domain does. Each domain's images keep their order."""
+def _drift(domains: Sequence[StreamDomain]) -> Segment:
+    """From the middle of one domain to the middle of the next, the first turns into the second.
+
+    Corruptions of the same images are cross-faded. Other domains are interleaved, and each keeps its order.
+    It is one segment, so that no batch ends where a domain does.
+    """
     kinds = [None, *transitions(domains), None]
-    played, times = [], []
+    faded, times = [], []
     for index, domain in enumerate(domains):
         before, after = kinds[index : index + 2]
         offsets = _offsets(len(domain.rows))
@@ -129,14 +188,11 @@ def drift(domains: Sequence[StreamDomain]) -> Segment:
         neighbours = {
             side: domains[index + side].data for side, kind in ((-1, before), (1, after)) if kind == "cross-fade"
         }
-        played.append(replace(domain, data=_CrossFaded(domain, neighbours)) if neighbours else domain)
+        faded.append(replace(domain, data=_CrossFaded(domain, neighbours)) if neighbours else domain)
 
-    counts = [len(domain.rows) for domain in domains]
-    order = torch.cat(times).argsort(stable=True)
-    owners = torch.arange(len(domains)).repeat_interleave(torch.tensor(counts))
-    rows = torch.cat([domain.rows for domain in domains])
-    starts = list(zip((domain.name for domain in domains), accumulate(counts[:-1], initial=0), strict=True))
-    return Segment("drift", played, owners[order], rows[order], starts=starts)
+    firsts = accumulate((len(domain.rows) for domain in domains[:-1]), initial=0)
+    starts = [(domain.name, first) for domain, first in zip(domains, firsts, strict=True)]
+    return replace(_joined("drift", faded, torch.cat(times).argsort(stable=True)), starts=starts)
 
 
 def _same_images(one: StreamDomain, other: StreamDomain) -> bool:
@@ -182,20 +238,14 @@ class _CrossFaded(ImageSet):
         return images
 
 
-# Orders in which the classes are not mixed evenly. Each draws from the global generator.
-
-
-_MOST_SLOTS = 100
-
-
-def by_class(domain: StreamDomain) -> StreamDomain:
+def _by_class(domain: StreamDomain) -> StreamDomain:
     """Each class in one unbroken run, and the runs in random order."""
     labels = domain.data.labels[domain.rows]
     ranks = torch.randperm(int(labels.max()) + 1)[labels]
     return replace(domain, rows=domain.rows[ranks.argsort(stable=True)])
 
 
-def by_dirichlet(domain: StreamDomain, concentration: float) -> StreamDomain:
+def _by_dirichlet(domain: StreamDomain, concentration: float) -> StreamDomain:
     """As in NOTE (Gong et al., NeurIPS 2022): time is cut into slots, and each class is spread unevenly over them.
 
     Its shares of the slots are a draw from a Dirichlet distribution. In a slot, the classes come in runs.
@@ -211,83 +261,7 @@ def by_dirichlet(domain: StreamDomain, concentration: float) -> StreamDomain:
     return replace(domain, rows=domain.rows[ranks.flatten()[runs].argsort(stable=True)])
 
 
-PROTOCOLS = (
-    "continual",
-    "reset",
-    "gradual",
-    "mixed",
-    "correlated",
-    "dirichlet",
-    "recurring",
-    "video",
-    "clips",
-    "drift",
-    "few-classes",
-)
-_ROUNDS = 3
-MAX_ROUNDS = 1000
-_CONCENTRATION = 0.1  # NOTE's and RoTTA's
-_CONCENTRATIONS = 1e-6, 1e6
+def check_concentration(protocol: str, concentration: float | None) -> None:  # OLD
+    from shiftplug._adaptation.evaluation.stream import StreamSettings
 
-
-def check_protocol(protocol: str, rounds: int | None) -> int:
-    """The number of rounds, once both are known to be valid."""
-    if protocol not in PROTOCOLS:
-        raise ShiftplugError(f"unknown protocol {protocol!r}; protocols: {', '.join(PROTOCOLS)}")
-    if rounds is None:
-        return _ROUNDS if protocol == "recurring" else 1
-    if protocol != "recurring":
-        raise ShiftplugError(f"rounds is for the protocol recurring, not {protocol}")
-    if whole_number("rounds", rounds) > MAX_ROUNDS:
-        raise ShiftplugError(f"rounds must be at most {MAX_ROUNDS}, not {rounds}")
-    return rounds
-
-
-def check_concentration(protocol: str, concentration: float | None) -> float | None:
-    """The one that the protocol uses."""
-    if concentration is None:
-        return _CONCENTRATION if protocol == "dirichlet" else None
-    if protocol != "dirichlet":
-        raise ShiftplugError(f"concentration is for the protocol dirichlet, not {protocol}")
-    least, most = _CONCENTRATIONS
-    if isinstance(concentration, bool) or not (isinstance(concentration, Real) and least <= concentration <= most):
-        raise ShiftplugError(f"concentration must be a number from {least:g} to {most:g}, not {concentration!r}")
-    return float(concentration)
-
-
-def arrange(protocol: str, domains: Sequence[StreamDomain], rounds: int, concentration: float | None) -> list[Segment]:
-    if protocol == "gradual":
-        return [_alone(step) for domain in domains for step in _rising_and_falling(domain)]
-    if protocol == "mixed":
-        return [_mixed(domains)]
-    if protocol == "drift":
-        return [drift(domains)]
-    if protocol == "correlated":
-        return [_alone(by_class(domain)) for domain in domains]
-    if concentration is not None:
-        return [_alone(by_dirichlet(domain, concentration)) for domain in domains]
-    if protocol == "clips":
-        return [_alone(as_clips(domain)) for domain in domains]
-    once = [replace(_alone(domain), reset=protocol == "reset") for domain in domains]
-    return [replace(segment, round=index) for index in range(rounds) for segment in once]
-
-
-def _alone(domain: StreamDomain) -> Segment:
-    return Segment(domain.name, [domain], torch.zeros((), dtype=torch.long).expand_as(domain.rows), domain.rows)
-
-
-def _rising_and_falling(domain: StreamDomain) -> list[StreamDomain]:
-    """Severity 1, 2, ..., the domain's own, ..., 2, 1."""
-    if not isinstance(domain.data, CorruptedSet):
-        raise ShiftplugError(
-            f"the protocol gradual needs severities, and {domain.name!r} has none; "
-            "use a corruption benchmark, or corrupt a clean set"
-        )
-    rising = [replace(domain, data=domain.data.at_severity(level)) for level in range(1, domain.data.severity)]
-    return [*rising, domain, *reversed(rising)]
-
-
-def _mixed(domains: Sequence[StreamDomain]) -> Segment:
-    owners = torch.arange(len(domains)).repeat_interleave(torch.tensor([len(domain.rows) for domain in domains]))
-    order = torch.randperm(len(owners))
-    return Segment("mixed", domains, owners[order], torch.cat([domain.rows for domain in domains])[order])
+    StreamSettings(protocol=protocol, concentration=concentration)

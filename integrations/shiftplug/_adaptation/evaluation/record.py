@@ -1,12 +1,33 @@
-"""What a run's record says of the code, the files and the state behind it, so that unlike runs can be told apart."""
+"""What is kept of a run: its code, state, data and machine, so that unlike runs can be told apart; and its logits."""
 
+import io
+import json
+from collections import deque
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 from torch import Tensor, nn
 
+from shiftplug._adaptation.evaluation.counting import Reader
+from shiftplug._adaptation.evaluation.stream import Stream
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike, check_writable, write_atomically
 from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
+from shiftplug._core.limits import check_memory
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
+from shiftplug._core.random_state import seeded
+from shiftplug._core.records import environment, json_safe
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.fingerprint import hidden_fingerprint
+from shiftplug._reports.results import Report
+
+FORMAT = "shiftplug.logits"  # the .npz file of predictions
+VERSION = 1
 
 
 def hashes_of(method: nn.Module) -> dict[str, str]:
@@ -28,3 +49,61 @@ def hashes_of(method: nn.Module) -> dict[str, str]:
 
 def state_hash(method: nn.Module) -> str:
     return key_digest(content_fingerprint([each for each in method.state_dict().values() if isinstance(each, Tensor)]))
+
+
+def surroundings(stream: Stream, device: torch.device) -> dict[str, Any]:
+    """The hardware and the versions, with those of the packages that score the stream."""
+    record = environment(device)
+    if scoring := stream.domains[0].scoring:
+        record["versions"] |= {name: version(name) for name in scoring.packages}
+    return record
+
+
+def read_through(stream: Stream) -> dict[str, Any]:
+    """The records of the data that a run would give, with no method run."""
+    reader = Reader(stream)
+    for index, segment in enumerate(stream.segments):
+        with seeded(stream.settings.seed, 1, index):
+            deque(reader.batches(segment), maxlen=0)
+    return json_safe(
+        {"data": reader.record()} | ({"clean": read_through(stream.clean)["data"]} if stream.clean else {})
+    )
+
+
+def check_predictions(stream: Stream, path: PathLike) -> None:
+    """Refuse before the run what could not be saved after it."""
+    if stream.domains[0].scoring:
+        raise ShiftplugError("only a classifier's predictions are saved here; shiftplug predict saves masks and boxes")
+    check_memory((stream.images, stream.classes), f"the logits of {stream.images:,} images", "give a limit")
+    check_writable(path, 4 * stream.images * stream.classes)
+
+
+def saved_provenance(path: Path) -> dict[str, Any]:
+    """Of the run whose predictions `path` holds; empty if it holds anything else."""
+    with suppress(Exception), np.load(path.expanduser()) as saved:  # NumPy has several, by what is wrong with a file
+        return dict(json.loads(str(saved["provenance"])))
+    return {}
+
+
+def has_predictions(report: Report, folder: Path) -> bool:
+    """Whether the run saved its predictions, and they are still in `folder`."""
+    name = report.provenance.get("predictions", "")
+    return saved_provenance(folder / name) | {"predictions": name} == report.provenance
+
+
+def save_predictions(path: PathLike, stream: Stream, logits: Tensor, provenance: dict[str, Any]) -> None:
+    """`logits` has a row for each image, in stream order."""
+    names = [domain.name for domain in stream.domains]
+    columns: dict[str, list[Tensor]] = {"labels": [], "domain": [], "row": [], "round": [], "batch": []}
+    batches = 0
+    for segment in stream.segments:
+        columns["labels"].append(segment.labels())
+        columns["domain"].append(torch.tensor([names.index(each.name) for each in segment.domains])[segment.owners])
+        columns["row"].append(segment.rows)
+        columns["round"].append(torch.full_like(segment.rows, segment.round))
+        columns["batch"].append(batches + torch.arange(len(segment.rows)) // stream.batch_size)
+        batches += segment.batches(stream.batch_size)
+    arrays: dict[str, Any] = {name: torch.cat(parts).numpy() for name, parts in columns.items()}
+    arrays |= {"logits": logits.numpy(), "predictions": logits.argmax(dim=1).numpy(), "domains": names}
+    np.savez(content := io.BytesIO(), format=FORMAT, version=VERSION, provenance=json.dumps(provenance), **arrays)
+    write_atomically(path, content.getvalue())

@@ -1,9 +1,9 @@
-"""Turns domains into the stream that a method is played, and refuses beforehand what could not be played."""
+"""Builds the stream that a method is evaluated on, and refuses beforehand one that could not be run."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -18,54 +18,100 @@ from shiftplug._adaptation.evaluation.matching import (
     model_classes,
     scored_outputs,
 )
-from shiftplug._adaptation.evaluation.metrics import SCORINGS, Scoring, require_packages, require_targets
-from shiftplug._adaptation.evaluation.protocols import (
-    Segment,
-    StreamDomain,
-    arrange,
-    check_concentration,
-    check_protocol,
-    transitions,
-)
-from shiftplug._adaptation.method import Method, class_scores, task_of
+from shiftplug._adaptation.evaluation.metrics import SCORINGS, require_packages
+from shiftplug._adaptation.evaluation.protocols import PROTOCOLS, Segment, StreamDomain, arrange, transitions
+from shiftplug._adaptation.inference import classifier_in, try_method, with_class_scores
+from shiftplug._adaptation.inference import inspect as inspect  # OLD
+from shiftplug._adaptation.method import Method, task_of
 from shiftplug._adaptation.presets import choose_preset
-from shiftplug._core.errors import ShiftplugError, describe_error, whole_number
+from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.datasets import Data, as_image_set
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.batches import BatchShapeError
-from shiftplug._models.classifier import Classifier
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, detached, task_named
+from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, detached
 from shiftplug._models.tasks.task import Task
 
-_BATCH_SIZES = {"cifar": 200, "imagenet": 64}  # the field's
-# What PyTorch says where a decoder joins maps of two scales, and halving a side has rounded it.
-_UNEQUAL_MAPS = re.compile("at non-singleton dimension [23]|Sizes of tensors must match except in dimension 1")
+MAX_ROUNDS = 1000
+_BATCH_SIZES = {"cifar": 200, "imagenet": 64}  # as in the literature
 _LABELS = {"classification": "a class for each image", "segmentation": "masks", "detection": "boxes"}
+
+
+@dataclass(kw_only=True)
+class StreamSettings:
+    """The arguments of `evaluate` that define a stream. Making one checks them, and fills in its protocol's defaults."""
+
+    protocol: str = "continual"
+    rounds: int | None = None
+    concentration: float | None = None
+    shuffle: bool = False
+    shuffle_domains: bool = False
+    batch_size: int | None = None
+    limit: int | None = None
+    keep_classes: KeepClasses | None = None
+    score_on: str | None = None
+    class_map: MappingLike | None = None
+    views: int = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.protocol not in PROTOCOLS:
+            raise ShiftplugError(f"unknown protocol {self.protocol!r}; protocols: {', '.join(PROTOCOLS)}")
+        for name, protocol in (("rounds", "recurring"), ("concentration", "dirichlet")):
+            if getattr(self, name) is not None and self.protocol != protocol:
+                raise ShiftplugError(f"{name} is for the protocol {protocol}, not {self.protocol}")
+        if self.protocol == "recurring":
+            self.rounds = 3 if self.rounds is None else whole_number("rounds", self.rounds)
+            if self.rounds > MAX_ROUNDS:
+                raise ShiftplugError(f"rounds must be at most {MAX_ROUNDS}, not {self.rounds}")
+        if self.protocol == "dirichlet":
+            value = 0.1 if self.concentration is None else self.concentration  # NOTE's and RoTTA's
+            if isinstance(value, bool) or not (isinstance(value, Real) and 1e-6 <= value <= 1e6):
+                raise ShiftplugError(f"concentration must be a number from 1e-06 to 1e+06, not {value!r}")
+            self.concentration = float(value)
+        if self.score_on not in (None, "all", "present"):
+            raise ShiftplugError(f"score_on is all or present, not {self.score_on!r}")
+        if self.shuffle and self.protocol == "video":
+            raise ShiftplugError("the protocol video keeps the order of the frames, so it cannot shuffle them")
+        if whole_number("views", self.views) > 2:
+            raise ShiftplugError(f"views must be 1, or 2 to average with the mirrored image, not {self.views}")
+        self.keep_classes = check_keep_classes(self.keep_classes)
+        self.batch_size = None if self.batch_size is None else whole_number("batch size", self.batch_size)
+        self.limit = None if self.limit is None else whole_number("limit", self.limit)
+        self.seed, self.shuffle = whole_number("seed", self.seed, least=0), bool(self.shuffle)
+
+    def check_dense(self, task: Task) -> None:
+        """Refuse the settings that masks or boxes cannot have."""
+        by_class = f"needs one class for each image, and {task.name} has {_LABELS[task.name]}"
+        if self.protocol in ("correlated", "dirichlet", "clips", "few-classes"):
+            raise ShiftplugError(f"the protocol {self.protocol} {by_class}; choose another, such as continual or video")
+        for name in ("keep_classes", "score_on"):
+            if getattr(self, name) is not None:
+                raise ShiftplugError(f"{name} {by_class}; class_map chooses the outputs that may win")
+        if task == DETECTION and self.views > 1:
+            raise ShiftplugError("views must be 1 for a detector, since the boxes of two views cannot be averaged")
 
 
 @dataclass(frozen=True)
 class Stream:
+    settings: StreamSettings
+    task: Task
+    batch_size: int
     domains: Sequence[StreamDomain]  # in the order that they were given
     segments: Sequence[Segment]
     samples: Mapping[str, Tensor]  # one image of each shape, under the first domain that has it
-    protocol: str
-    batch_size: int
-    limit: int | None
-    views: int
-    seed: int
-    subset: ClassSubset | None
+    classes: int  # a classifier's outputs
     outputs: ScoredOutputs | None
-    task: Task
-    scorings: Mapping[str, Scoring]  # by domain; none for classification
-    classes: int = 0  # a classifier's outputs
-    concentration: float | None = None
-    shuffle: bool = False
-    domain_order: Sequence[int] | None = None  # if they were shuffled
-    clean: "Stream | None" = None  # which is predicted after each segment, and never learned from
+    subset: ClassSubset | None
+    domain_order: Sequence[int] | None  # if they were shuffled
+    clean: "Stream | None" = None  # predicted after each segment, and never learned from
+
+    protocol = property(lambda self: self.settings.protocol)  # OLD
+    seed = property(lambda self: self.settings.seed)  # OLD
+    concentration = property(lambda self: self.settings.concentration)  # OLD
+    scorings = property(lambda self: self.domains[0].scoring)  # OLD
 
     @property
     def images(self) -> int:
@@ -73,29 +119,57 @@ class Stream:
 
     @property
     def batches(self) -> int:
-        return sum(-(-len(segment.rows) // self.batch_size) for segment in self.segments)
+        return sum(segment.batches(self.batch_size) for segment in self.segments)
 
     @property
     def rounds(self) -> int:
-        return self.segments[-1].round + 1
+        return self.settings.rounds or 1
+
+    def images_by_domain(self) -> dict[str, int]:
+        counts = Counter[str]()
+        for segment in self.segments:
+            for domain, count in zip(segment.domains, segment.owners.bincount().tolist(), strict=True):
+                counts[domain.name] += count
+        return {domain.name: counts[domain.name] for domain in self.domains}
+
+    def starts(self) -> list[list[str | int]]:
+        """Each domain's name and first batch, in stream order."""
+        starts: list[list[str | int]] = []
+        batches = 0
+        for segment in self.segments:
+            for name, image in segment.starts or [(segment.name, 0)]:
+                starts.append([name, batches + image // self.batch_size])
+            batches += segment.batches(self.batch_size)
+        return starts
 
     def record(self) -> dict[str, Any]:
-        settings = ("rounds", "batch_size", "limit", "views", "seed")
-        record: dict[str, Any] = {"name": self.protocol} | {name: getattr(self, name) for name in settings}
-        played = [self.domains[index] for index in self.domain_order or range(len(self.domains))]
-        if self.protocol == "drift":
-            record["transitions"] = transitions(played)
+        settings = self.settings
+        record: dict[str, Any] = {"name": settings.protocol, "rounds": self.rounds, "batch_size": self.batch_size}
+        record |= {"limit": settings.limit, "views": settings.views, "seed": settings.seed}
+        ordered = [self.domains[index] for index in self.domain_order or range(len(self.domains))]
+        if settings.protocol == "drift":
+            record["transitions"] = transitions(ordered)
         if self.domain_order:
-            record["domain_order"] = [domain.name for domain in played]
-        record |= {name: value for name in ("concentration", "shuffle") if (value := getattr(self, name))}
-        if self.scorings:
-            record["class_map"] = next(iter(self.scorings.values())).class_map.record()
+            record["domain_order"] = [domain.name for domain in ordered]
+        record |= {name: value for name in ("concentration", "shuffle") if (value := getattr(settings, name))}
+        if scoring := self.domains[0].scoring:
+            record["class_map"] = scoring.class_map.record()
         return record | (self.subset.record() if self.subset else {}) | (self.outputs.record() if self.outputs else {})
 
+    def output(self, method: Method, images: Tensor, instead: Callable[[Tensor], Any] | None = None) -> Any:
+        """The output that is scored. One state predicts both views, and only the plain view is learned from.
+
+        The method's own model, or its `predict`, may be called `instead`.
+        """
+        if self.settings.views == 1:
+            return with_class_scores(method, detached((instead or method)(images)))
+        mirrored = self.task.flipped((instead or method.predict)(images.flip(3)).detach(), images.shape[3])
+        return with_class_scores(method, (mirrored + (instead or method)(images).detach()) / 2)
+
     def cache(self, progress: Progress) -> None:
-        """Regenerate now what has to be, so that no method is timed beside that work."""
-        played = ((domain.data, domain.rows) for domain in _played(self.domains, self.segments))
-        waiting = [(data, rows) for data, rows in played if isinstance(data, Regenerated) and not data.cached(rows)]
+        """Regenerate the corruptions now, so that no method is timed beside that work."""
+        sets = ((domain.data, domain.rows) for domain in self._read_domains())
+        waiting = [(data, rows) for data, rows in sets if isinstance(data, Regenerated) and not data.cached(rows)]
         for done, (data, rows) in enumerate(waiting):
             progress(done, len(waiting))
             data.cache(rows)
@@ -103,211 +177,117 @@ class Stream:
         if self.clean is not None:
             self.clean.cache(progress)
 
+    def check(self) -> None:
+        """Refuse a stream whose images could not be read, or could not share a batch."""
+        for domain in self._read_domains():
+            if not len(domain.rows):
+                raise ShiftplugError(f"{domain.name!r} has no image of the classes to keep")
+            domain.data.check(domain.rows)
+        for domain in self.domains:
+            annotations, resized = domain.data.annotations, domain.data.preprocessing.size is not None
+            if self.batch_size == 1 or annotations is None or resized:
+                continue
+            if len(set(map(annotations.size, domain.rows.tolist()))) > 1:
+                raise ShiftplugError(
+                    f"the frames of {domain.name!r} differ in size, so they cannot share a batch; "
+                    "give a size, or a batch size of 1"
+                )
+        images = min(self.batch_size, max(len(segment.rows) for segment in self.segments))
+        values = max(map(torch.numel, self.samples.values()))
+        check_memory((images, values), f"a batch of {images:,} images", "lower the batch size, or give a smaller size")
+        if self.clean is not None:
+            self.clean.check()
 
-def _played(domains: Sequence[StreamDomain], segments: Sequence[Segment]) -> list[StreamDomain]:
-    """Each set that is read, once: the domains, and what the protocol made of them, such as other severities."""
-    made = (domain for segment in segments for domain in segment.domains)
-    return list({id(domain.data): domain for domain in (*domains, *made)}.values())
-
-
-def device_of(method: Method) -> torch.device:
-    return next((t.device for t in [*method.parameters(), *method.buffers()]), torch.device("cpu"))
-
-
-def inspect(method: Method, images: Tensor) -> dict[str, Any]:
-    """A method need not have `inspect`."""
-    return method.inspect(images.to(device_of(method))) if hasattr(method, "inspect") else {}
+    def _read_domains(self) -> list[StreamDomain]:
+        """Each set that is read, once: the domains, and what the protocol made of them, such as other severities."""
+        made = (domain for segment in self.segments for domain in segment.domains)
+        return list({id(domain.data): domain for domain in (*self.domains, *made)}.values())
 
 
 def open_stream(
-    method: Method,
-    domains: Mapping[str, Data],
-    *,
-    protocol: str,
-    rounds: int | None,
-    batch_size: int | None,
-    limit: int | None,
-    views: int,
-    seed: int,
-    keep_classes: KeepClasses | None = None,
-    score_on: str | None = None,
-    class_map: MappingLike | None = None,
-    concentration: float | None = None,
-    shuffle: bool = False,
-    shuffle_domains: bool = False,
-    clean: Data | None = None,
+    method: Method, domains: Mapping[str, Data], settings: Any = None, clean: Data | None = None, **old: Any
 ) -> Stream:
-    """The stream for `method`, and for any other on the same model that `try_method` passes."""
-    rounds, keep_classes = check_protocol(protocol, rounds), check_keep_classes(keep_classes)
-    concentration = check_concentration(protocol, concentration)
-    if score_on not in (None, "all", "present"):
-        raise ShiftplugError(f"score_on is all or present, not {score_on!r}")
-    if shuffle and protocol == "video":
-        raise ShiftplugError("the protocol video keeps the order of the frames, so it cannot shuffle them")
-    batch_size = None if batch_size is None else whole_number("batch size", batch_size)
-    limit = None if limit is None else whole_number("limit", limit)
-    seed = whole_number("seed", seed, least=0)
-    if whole_number("views", views) > 2:
-        raise ShiftplugError(f"views must be 1, or 2 to average with the mirrored image, not {views}")
+    """The stream for `method`, and for any other method on the same model."""
+    settings = settings or StreamSettings(**old)  # OLD
     if not isinstance(domains, Mapping) or not domains:
         raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
-    model = next((module for module in method.modules() if isinstance(module, Classifier)), None)
-    samples: dict[str, Tensor] = {}
-    order = "frames" if protocol == "video" else "shuffled" if shuffle else "usual"
-    opened, answer = _opened(method, model, domains, order, seed, samples)
-    task, clean_samples = task_of(method, answer), dict[str, Tensor]()
-    if clean is not None:  # it is labelled and cut with the domains, and set apart below
-        opened += _opened(method, model, {"clean": clean}, "shuffled" if shuffle else "usual", seed, clean_samples)[0]
+    protocol, seed, count = settings.protocol, settings.seed, len(domains)
+    clean_settings = replace(settings, protocol="continual", rounds=None, concentration=None)
+    opened, samples, output = _open_domains(method, domains, settings)
+    if clean is not None:  # it is relabelled and cut with the domains, and set apart below
+        clean_domains, clean_samples, _ = _open_domains(method, {"clean": clean}, clean_settings)
+        opened += clean_domains
+    task, known = task_of(method, output), model_classes(classifier_in(method), output)
 
     def predict(images: Tensor) -> Any:
         return try_method(method, {opened[0].name: images})
 
-    scored, outputs, known = None, 0, model_classes(model, answer)
     if task == CLASSIFICATION:
         with seeded(0):
-            opened, merged = match_labels(opened, known, predict, class_map, keep_classes)
-        scored, outputs = scored_outputs(opened[: len(domains)], merged, score_on), len(merged)
+            opened, merged = match_labels(opened, known, predict, settings.class_map, settings.keep_classes)
+        outputs, classes = scored_outputs(opened[:count], merged, settings.score_on), len(merged)
+        _, channels, height, width = next(iter(samples.values())).shape
+        batch_size = settings.batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
     else:
-        _check_dense_settings(task, protocol, views, keep_classes, score_on)
+        settings.check_dense(task)
         require_packages(task)
-        batch_size = batch_size or 1
+        outputs, classes, batch_size = None, 0, settings.batch_size or 1
     if protocol in ("mixed", "drift") and len(samples) > 1 and (task == CLASSIFICATION or batch_size != 1):
         one, other = list(samples)[:2]
         raise ShiftplugError(f"{one!r} and {other!r} differ in image shape, so they cannot share a batch; give a size")
 
     subset = None
-    if keep_classes is not None or protocol == "few-classes":
+    if settings.keep_classes is not None or protocol == "few-classes":
         with seeded(seed, 3):
-            subset = choose_classes({each.name: each.data for each in opened[: len(domains)]}, keep_classes, outputs)
+            subset = choose_classes({each.name: each.data for each in opened[:count]}, settings.keep_classes, classes)
         opened = [replace(domain, rows=subset.keep(domain.data, domain.rows)) for domain in opened]
-    opened = [replace(domain, rows=domain.rows[:limit]) for domain in opened]
-    _, channels, height, width = next(iter(samples.values())).shape
-    batch_size = batch_size or _BATCH_SIZES[choose_preset((channels, height, width))]
+    opened = [replace(domain, rows=domain.rows[: settings.limit]) for domain in opened]
 
-    scorings: list[Scoring] = []
     if task != CLASSIFICATION:
         for domain in opened:
-            require_targets(task, domain)
+            _require_targets(task, domain)
         with seeded(0):
-            scorings = list(map(SCORINGS[task], match_targets(opened, known, predict, class_map)))
-    scoring_of = dict(zip(map(id, opened), scorings, strict=False))  # a domain may be called clean too
+            maps = match_targets(opened, known, predict, settings.class_map)
+        opened = [replace(domain, scoring=SCORINGS[task](each)) for domain, each in zip(opened, maps, strict=True)]
 
-    def stream_of(own: list[StreamDomain], played: list[Segment], own_samples: dict[str, Tensor], name: str) -> Stream:
-        scorings = {domain.name: scoring_of[id(domain)] for domain in own if scoring_of}
-        settings = name, batch_size, limit, views, seed, subset, scored, task, scorings, outputs
-        return _checked(Stream(own, played, own_samples, *settings))
-
-    opened, apart = opened[: len(domains)], opened[len(domains) :]
     with seeded(seed, 4):
-        domain_order = torch.randperm(len(opened)).tolist() if shuffle_domains else None
+        order = torch.randperm(count).tolist() if settings.shuffle_domains else None
     with seeded(seed, 2):
-        segments = arrange(protocol, [opened[i] for i in domain_order or range(len(opened))], rounds, concentration)
-        stream = stream_of(opened, segments, samples, protocol)
-        watched = stream_of(apart, arrange("continual", apart, 1, None), clean_samples, "continual") if apart else None
-    return replace(stream, concentration=concentration, shuffle=bool(shuffle), domain_order=domain_order, clean=watched)
-
-
-def _opened(
-    method: Method,
-    model: Classifier | None,
-    domains: Mapping[str, Data],
-    order: str,
-    seed: int,
-    samples: dict[str, Tensor],
-) -> tuple[list[StreamDomain], Any]:
-    """The domains as the model takes them, and one of its answers. `samples` gets an image of each shape."""
-    opened = []
-    for name, data in domains.items():
-        with seeded(seed, 0):  # alike for each, so that a domain's images do not depend on which others are played
-            images = as_image_set(data).for_model(Preprocessing() if model is None else model.preprocessing)
-            rows = images.frame_order() if order == "frames" else images.order()
-            rows = rows[torch.randperm(len(rows))] if order == "shuffled" else rows
-            sample = images.batch(rows[:1])
-        if all(sample.shape != other.shape for other in samples.values()):
-            samples[str(name)], answer = sample, try_method(method, {str(name): sample})
-        opened.append(StreamDomain(str(name), images, rows))
-        _require_same_task(opened[-1], task_of(method, answer))
-    return opened, answer
-
-
-def _checked(stream: Stream) -> Stream:
-    """Refuse one whose images could not be read, or could not share a batch."""
-    for domain in _played(stream.domains, stream.segments):
-        if not len(domain.rows):
-            raise ShiftplugError(f"{domain.name!r} has no image of the classes to keep")
-        domain.data.check(domain.rows)
-    if stream.batch_size != 1:
-        _require_one_size(stream.domains)
-    images = min(stream.batch_size, max(len(segment.rows) for segment in stream.segments))
-    values = max(map(torch.numel, stream.samples.values()))
-    check_memory((images, values), f"a batch of {images:,} images", "lower the batch size, or give a smaller size")
+        ordered = [opened[index] for index in order or range(count)]
+        segments = arrange(protocol, ordered, settings.rounds or 1, settings.concentration)
+    stream = Stream(settings, task, batch_size, opened[:count], segments, samples, classes, outputs, subset, order)
+    if clean is not None:
+        apart = replace(stream, settings=clean_settings, domains=opened[count:], samples=clean_samples)
+        stream = replace(stream, clean=replace(apart, segments=arrange("continual", apart.domains), domain_order=None))
+    stream.check()
     return stream
 
 
-def _require_same_task(domain: StreamDomain, task: Task) -> None:
-    own = task_named(domain.data.annotations.task) if domain.data.annotations is not None else CLASSIFICATION
-    if own != task:
-        raise ShiftplugError(
-            f"the model's task is {task.name}, which is scored on {_LABELS[task.name]}, but {domain.name!r} has "
-            f"{_LABELS[own.name]}; give other data, or --task {own.name} if the model's output was misread"
-            + "".join(f" ({note})" for note in domain.data.findings.notes)
-        )
-
-
-def _require_one_size(domains: Sequence[StreamDomain]) -> None:
-    for domain in domains:
-        annotations, resized = domain.data.annotations, domain.data.preprocessing.size is not None
-        if annotations is not None and not resized and len(set(map(annotations.size, domain.rows.tolist()))) > 1:
+def _open_domains(
+    method: Method, domains: Mapping[str, Data], settings: StreamSettings
+) -> tuple[list[StreamDomain], dict[str, Tensor], Any]:
+    """The domains as the model takes them, an image of each shape, and the method's output for one of those."""
+    model = classifier_in(method)
+    opened, samples = [], dict[str, Tensor]()
+    for name, data in domains.items():
+        with seeded(settings.seed, 0):  # the same for each, so that a domain's order does not depend on the others
+            images = as_image_set(data).for_model(Preprocessing() if model is None else model.preprocessing)
+            rows = images.frame_order() if settings.protocol == "video" else images.order()
+            rows = rows[torch.randperm(len(rows))] if settings.shuffle else rows
+            sample = images.batch(rows[:1])
+        if all(sample.shape != other.shape for other in samples.values()):
+            samples[str(name)], output = sample, try_method(method, {str(name): sample})
+        opened.append(domain := StreamDomain(str(name), images, rows))
+        if (task := task_of(method, output).name) != domain.task:
             raise ShiftplugError(
-                f"the frames of {domain.name!r} differ in size, so they cannot share a batch; "
-                "give a size, or a batch size of 1"
+                f"the model's task is {task}, which is scored on {_LABELS[task]}, but {domain.name!r} has "
+                f"{_LABELS[domain.task]}; give other data, or --task {domain.task} if the model's output was misread"
+                + "".join(f" ({note})" for note in images.findings.notes)
             )
+    return opened, samples, output
 
 
-def _check_dense_settings(task: Task, protocol: str, views: int, keep_classes: object, score_on: str | None) -> None:
-    by_class = f"needs one class for each image, and {task.name} has {_LABELS[task.name]}"
-    if protocol in ("correlated", "dirichlet", "clips", "few-classes"):
-        raise ShiftplugError(f"the protocol {protocol} {by_class}; choose another, such as continual or video")
-    for name, value in (("keep_classes", keep_classes), ("score_on", score_on)):
-        if value is not None:
-            raise ShiftplugError(f"{name} {by_class}; class_map chooses the outputs that may win")
-    if task == DETECTION and views > 1:
-        raise ShiftplugError("views must be 1 for a detector, since the boxes of two views cannot be averaged")
-
-
-def try_method(method: Method, samples: Mapping[str, Tensor]) -> Any:
-    """Try it on each sample, without adapting. Gives the last answer, with a score for each class."""
-    for domain, sample in samples.items():
-        with blaming_the_shape(domain, sample), torch.no_grad():
-            answer = _by_class(method, method.predict(sample.to(device_of(method))))
-    return answer
-
-
-@contextmanager
-def blaming_the_shape(domain: str, images: Tensor) -> Iterator[None]:
-    """For the first images of their shape."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, ShiftplugError) and not isinstance(error, BatchShapeError):
-            raise
-        shape = " x ".join(map(str, images.shape[1:]))
-        hint = "; give a --size whose sides are multiples of 32" if _UNEQUAL_MAPS.search(str(error)) else ""
-        raise ShiftplugError(
-            f"the model cannot take the {shape} images of {domain!r}: {describe_error(error)}{hint}"
-        ) from error
-
-
-def scores_of(method: Method, images: Tensor, stream: Stream, instead: Callable[[Tensor], Any] | None = None) -> Any:
-    """The answer that is scored. Both views are predicted by the same state, and only the plain one is learned from.
-
-    The method's own model, or its `predict`, may answer `instead`.
-    """
-    if stream.views == 1:
-        return _by_class(method, detached((instead or method)(images)))
-    mirrored = stream.task.flipped((instead or method.predict)(images.flip(3)).detach(), images.shape[3])
-    return _by_class(method, (mirrored + (instead or method)(images).detach()) / 2)
-
-
-def _by_class(method: Method, answer: Any) -> Any:
-    return class_scores(method, answer) if isinstance(answer, Tensor) else answer
+def _require_targets(task: Task, domain: StreamDomain) -> None:
+    scoring = SCORINGS[task]
+    if not any(scoring.is_labelled(domain.target(row)) for row in domain.rows.tolist()):
+        raise ShiftplugError(f"the chosen frames of {domain.name!r} have no {scoring.unit}, so nothing can be scored")

@@ -26,7 +26,7 @@ _IN_EVERY_VERSION = ("method", "seed", "weights", "task", "masks", "threshold")
 
 @dataclass
 class Position:
-    rows: int = 0  # frames that were answered
+    rows: int = 0  # frames that were predicted
     size: int = 0  # of the output, in bytes
     frames_crc: int = 0  # of their names and pixels
     output_crc: int = 0

@@ -21,7 +21,7 @@ from shiftplug._adaptation.prediction.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from shiftplug._adaptation.prediction.masks import MaskFolder, default_folder, require_masks
+from shiftplug._adaptation.prediction.masks import MaskFolder, default_folder
 from shiftplug._adaptation.prediction.output import (
     COCO_ENDING,
     STANDARD_OUTPUT,
@@ -31,7 +31,7 @@ from shiftplug._adaptation.prediction.output import (
     check_ending,
     crc_of_start,
 )
-from shiftplug._adaptation.prediction.predictor import Predictor
+from shiftplug._adaptation.prediction.predictor import PredictOptions, Predictor
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._core.runtime import Progress, no_progress
@@ -40,7 +40,9 @@ from shiftplug._data.frames.paths import Playlist
 from shiftplug._models.tasks.choice import SEGMENTATION
 from shiftplug._models.tasks.task import Task
 from shiftplug._reports.drift.log import DriftLog
-from shiftplug._reports.drift.page import shifts_in_words, write_page
+from shiftplug._reports.drift.page import shifts_in_words
+
+SAVE_SECONDS = 60.0
 
 
 @contextmanager
@@ -66,9 +68,6 @@ def deferred_interrupts() -> Iterator[list[int]]:
         restore()
 
 
-SAVE_SECONDS = 60.0
-
-
 @dataclass(frozen=True)
 class Outcome:
     rows: int
@@ -79,9 +78,9 @@ class Outcome:
 
 
 class PredictionJob:
-    """`frames` is what `shiftplug.predict` takes, or a `Playlist`. Making a job checks it, and writes nothing.
+    """`frames` is what `shiftplug.predict` takes, or a `Playlist`. `options` are those of `PredictOptions`.
 
-    `identity` has what must be the same for a later job to go on where this one stopped. Without it, none can.
+    Making a job checks it, and writes nothing. `identity` has what must be the same for a later job to resume this one.
     The caller sees to it that the outputs may be replaced. `inputs` are the files and folders that masks keep clear of.
     """
 
@@ -92,77 +91,61 @@ class PredictionJob:
         out: Path,
         *,
         model: nn.Module | None = None,
-        report: Path | None = None,
-        report_pictures: bool = False,
         save_state: Path | None = None,
         name: str = "",  # of the frames, for the report
-        batch_size: int | None = None,
-        limit: int | None = None,
         overwrite: bool = False,
         identity: Mapping[str, Any] | None = None,
-        masks: Path | None = None,
-        threshold: float | None = None,
-        allow_ordered: bool = False,
         inputs: Sequence[PathLike] = (),
+        **options: Any,
     ) -> None:
-        self.out, self.report, self.save_state, self.name = out, report, save_state, name
-        self.batch_size, self.limit, self.identity = batch_size, limit, None if out == STANDARD_OUTPUT else identity
-        files = (out, checkpoint_of(out)) if self.identity is not None else ()
-        self.resumes = bool(files) and not overwrite and all(file.expanduser().exists() for file in files)
+        self.out, self.save_state, self.name, self.options = out, save_state, name, PredictOptions(**options)
+        self.identity, self.checkpoint = None if out == STANDARD_OUTPUT else identity, checkpoint_of(out)
+        is_unfinished = out.expanduser().exists() and self.checkpoint.expanduser().exists()
+        self.resumes = self.identity is not None and is_unfinished and not overwrite
         playlist, is_coco = frames if isinstance(frames, Playlist) else Playlist([]), out.suffix.lower() == COCO_ENDING
-        self._masks, self._replaces, self._inputs = masks, overwrite or self.resumes, [*inputs, *playlist.images]
-        self._names = {
-            "file": RelativeNames(playlist.paths),
-            "mask_file": RelativeNames([masks or default_folder(out)]),
-        }
+        self._masks = self.options.masks or default_folder(out)
+        self._replaces, self._inputs = overwrite or self.resumes, [*inputs, *playlist.images]
+        self._names = {"file": RelativeNames(playlist.paths), "mask_file": RelativeNames([self._masks])}
+        every_box = is_coco and self.options.threshold is None  # mAP needs them all
         self.predictor = Predictor(
-            method,
-            model,
-            None,
-            threshold=threshold,
-            on_task=self._outputs_for,
-            ordered=playlist.is_ordered,
-            allow_ordered=allow_ordered,
-            every_box=is_coco and threshold is None,  # mAP needs them all
+            method, model, self.options, self._outputs_for, ordered=playlist.is_ordered, every_box=every_box
         )
         if save_state is not None and not isinstance(method, Method):
             raise ShiftplugError("this method does not derive from shiftplug.Method, so its state cannot be saved")
-        self._frames = islice(frames_in(frames, self.predictor.preprocessing), limit)
-        self._count = min(filter(None, (playlist.count, limit)), default=0)
+        self._frames = islice(frames_in(frames, self.predictor.preprocessing), self.options.limit)
+        self._count = min(filter(None, (playlist.count, self.options.limit)), default=0)
         self._coco = CocoResults(playlist, self.predictor.classes) if is_coco else None
         if self._coco and self.identity is not None:
             self.identity = {**self.identity, "image ids": self._coco.image_ids}
 
-        self.position, log = Position(), None
+        self.position = Position()
         if self.resumes and self.identity is not None:
-            self.position, log = load_checkpoint(checkpoint_of(out), self.identity, method)
+            self.position, log = load_checkpoint(self.checkpoint, self.identity, method)
             if crc_of_start(out, self.position.size) != self.position.output_crc:
                 raise ShiftplugError(f"{out} has changed since it was written; {START_AGAIN}")
-            self.predictor.answered = self.position.rows
-        if report is not None:
-            self.predictor.log = log or DriftLog(left_out=self.position.rows)
-            self.predictor.log.pictures = report_pictures
+            self.predictor.predicted = self.position.rows
+            if self.options.report is not None:
+                self.predictor.log = log or DriftLog(left_out=self.position.rows)
+                self.predictor.log.pictures = self.options.report_pictures
 
     def _outputs_for(self, task: Task) -> MaskFolder | None:
         check_ending(self.out, task)
-        if self._masks is not None:
-            require_masks(task)
         if task != SEGMENTATION:
             return None
-        if self._masks is None and self.out == STANDARD_OUTPUT:
+        if self.options.masks is None and self.out == STANDARD_OUTPUT:
             raise ShiftplugError("with --out -, a segmenter needs --masks, the folder for its masks")
-        return MaskFolder(self._masks or default_folder(self.out), self._inputs, replaces=self._replaces)
+        return MaskFolder(self._masks, self._inputs, replaces=self._replaces)
 
     def run(self, progress: Progress = no_progress) -> Outcome:
         """`progress` is given a total of 0 if the number of frames is not known."""
         at, writer, saved = self.position, None, time.monotonic()
         taken = self._pass_earlier_frames(progress)
         with ExitStack() as stack:
-            for batch in self.predictor.batches(self._frames, self.batch_size, taken):
+            for batch in self.predictor.batches(self._frames, self.options.batch_size, taken):
                 is_first = not at.rows
                 if writer is None:  # only now, so that frames which the model refuses replace nothing
                     stopped, writer = stack.enter_context(deferred_interrupts()), stack.enter_context(self._begin())
-                rows = self.predictor.answer(batch)
+                rows = self.predictor.predict(batch)
                 for row in rows:
                     row |= {key: relative(row[key]) for key, relative in self._names.items() if key in row}
                 writer.write(rows, batch.places, at.rows)
@@ -184,7 +167,7 @@ class PredictionJob:
         return self._outcome(None)
 
     def _pass_earlier_frames(self, progress: Progress) -> int:
-        """Read those that were answered before, to see that they are the same. Gives the count of frames taken."""
+        """Read those that were predicted before, to see that they are the same. Gives the count of frames taken."""
         passed, taken = Position(), 0
         for batch in islice(self.predictor.batches(self._frames, 1), self.position.rows):
             passed.pass_over(batch, [self._names["file"](batch.places[0].file)])
@@ -197,7 +180,7 @@ class PredictionJob:
         if not self.resumes:
             self._remove_checkpoint()
         if self.predictor.masks is not None:
-            self.predictor.masks.go_on_from(self.position.rows, self.position.masks_crc)
+            self.predictor.masks.resume(self.position.rows, self.position.masks_crc)
         assert self.predictor.task is not None
         return RowWriter(self.out, self.predictor.task, self._coco, self.position.size, self.position.output_crc)
 
@@ -206,19 +189,18 @@ class PredictionJob:
         at, masks = self.position, self.predictor.masks
         at.size, at.output_crc, at.masks_crc = writer.size, writer.crc, masks.crc if masks else 0
         if self.identity is not None:
-            others = {"state": self.save_state, "report": self.report}
+            others = {"state": self.save_state, "report": Path(self.options.report) if self.options.report else None}
             at.saved |= {kind: hash_of(file) for kind, file in others.items() if file and file.expanduser().exists()}
-            save_checkpoint(checkpoint_of(self.out), self.identity, self.predictor.method, at, self.predictor.log)
+            save_checkpoint(self.checkpoint, self.identity, self.predictor.method, at, self.predictor.log)
 
     def _remove_checkpoint(self) -> None:
         if self.identity is not None:
-            checkpoint_of(self.out).expanduser().unlink(missing_ok=True)
+            self.checkpoint.expanduser().unlink(missing_ok=True)
 
     def _save_results(self) -> None:
         if self.save_state is not None:
             self.predictor.method.save(self.save_state)
-        if self.report is not None and self.predictor.log is not None and self.predictor.log.frames:
-            write_page(self.predictor.log, self.predictor.subject(self.name), self.report)
+        self.predictor.write_report(self.name)
 
     def _outcome(self, signal: int | None) -> Outcome:
         shifts = None if self.predictor.log is None else shifts_in_words(self.predictor.log)

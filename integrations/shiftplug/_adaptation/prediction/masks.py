@@ -17,8 +17,6 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike, check_writable, write_atomically
 from shiftplug._data.frames.frame import Place
-from shiftplug._models.tasks.choice import SEGMENTATION
-from shiftplug._models.tasks.task import Task
 
 FORMAT = "shiftplug.mask"
 VERSION = 1
@@ -30,11 +28,6 @@ _COLOURS = 256
 
 def default_folder(out: Path) -> Path:
     return out.with_name(f"{out.name.replace('.', '-')}-masks")
-
-
-def require_masks(task: Task) -> None:
-    if task != SEGMENTATION:
-        raise ShiftplugError(f"this model's task is {task.name}, so it gives no masks; leave out masks (--masks)")
 
 
 class MaskFolder:
@@ -64,7 +57,7 @@ class MaskFolder:
         files = (file for file in self._folder.glob("*.png") if _NAME.fullmatch(file.name))
         return sorted((int(file.stem.partition("-")[0]), file) for file in files)
 
-    def go_on_from(self, index: int, crc: int) -> None:
+    def resume(self, index: int, crc: int) -> None:
         """The masks before `index` must have the checksum `crc`. Later ones are of an earlier run, and are removed."""
         masks = self._named_as_masks()
         for file in (file for number, file in masks if number < index):
@@ -75,7 +68,7 @@ class MaskFolder:
             file.unlink()
 
     def write(self, index: int, place: Place, mask: Tensor, classes: int) -> str:
-        """`index` counts the frames that were answered, so no two names are alike. Gives the file's path."""
+        """`index` counts the frames that were predicted, so no two names are alike. Gives the file's path."""
         stem = re.sub(r"[^\w-]+", "_", PurePath(place.file or "").stem)[:_LONGEST_STEM]
         name = "-".join(filter(None, (f"{index:06}", stem))) + ".png"
         write_atomically(self._folder / name, content := _png(mask, classes))

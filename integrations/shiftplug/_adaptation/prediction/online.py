@@ -9,18 +9,15 @@ import torch
 from torch import nn
 
 from shiftplug._adaptation.method import Method, is_method
-from shiftplug._adaptation.prediction.masks import MaskFolder, require_masks
-from shiftplug._adaptation.prediction.predictor import Predictor
-from shiftplug._core.errors import whole_number
+from shiftplug._adaptation.prediction.masks import MaskFolder
+from shiftplug._adaptation.prediction.predictor import PredictOptions, Predictor
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.paths import short_path
 from shiftplug._core.runtime import choose_device
 from shiftplug._data.frames.iterables import frames_in
 from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.parts import ReadOptions
-from shiftplug._models.tasks.task import Task
-from shiftplug._reports.drift.log import DriftLog
-from shiftplug._reports.drift.page import check_page_name, write_page
+from shiftplug._reports.drift.page import check_page_name
 
 
 def predict(
@@ -38,7 +35,7 @@ def predict(
     report_pictures: bool = False,
     allow_ordered: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """Answer each frame of a stream that has no labels, and adapt to it. Frames are read as you loop over the result.
+    """Predict each frame of a stream that has no labels, and adapt to it. Frames are read as you loop over the result.
 
     The method goes on from its present state, and is left adapted. An unreadable frame is skipped, with a warning.
 
@@ -47,11 +44,11 @@ def predict(
         frames: The path of a video, an image or a folder; or any iterable, such as a DataLoader or an endless
             generator. Its items are paths, PIL images, RGB arrays, CHW tensors, batches of those, or pairs or dicts
             that hold them. Labels are ignored. Frames are resized as `model.preprocessing` asks.
-        batch_size: Frames that are answered together. Left out, 16, or 1 for a segmenter or a detector; but frames
+        batch_size: Frames that are predicted together. Left out, 16, or 1 for a segmenter or a detector; but frames
             that come in batches stay in them.
         limit: The most frames to take.
         report: Where to write the drift report, an HTML page, when the loop ends.
-        model: The untouched model, for `source_label`. Left out, it is rebuilt from the method's copy.
+        model: The source model, for `source_label`. Left out, it is rebuilt from the method's copy.
         pixel_range: The values of black and white, for images that are not bytes, such as (0, 4095).
         device: Where to move the method. Left out, it stays where it is.
         masks: For a segmenter: a folder in which to write each mask as a PNG.
@@ -70,8 +67,15 @@ def predict(
         >>> len(rows), rows[1]["file"], rows[1]["frame"]
         (4, 'photos/test/bee/004.png', 1)
     """
-    batch_size = None if batch_size is None else whole_number("batch size", batch_size)
-    limit = None if limit is None else whole_number("limit", limit)
+    options = PredictOptions(
+        batch_size=batch_size,
+        limit=limit,
+        report=report,
+        report_pictures=report_pictures,
+        masks=masks,
+        threshold=threshold,
+        allow_ordered=allow_ordered,
+    )
     if report is not None:
         check_writable(report)
         check_page_name(report)
@@ -80,30 +84,14 @@ def predict(
     ends = ReadOptions(pixel_range=pixel_range).black_and_white
     playlist = Playlist([frames] if isinstance(frames, str | os.PathLike) else [], ends)
     folder = None if masks is None else MaskFolder(masks, playlist.paths, replaces=False)
-
-    def on_task(task: Task) -> MaskFolder | None:
-        if folder is not None:
-            require_masks(task)
-        return folder
-
-    log = None if report is None else DriftLog(pictures=report_pictures)
-    predictor = Predictor(
-        method,
-        model,
-        log,
-        threshold=threshold,
-        on_task=on_task,
-        ordered=playlist.is_ordered,
-        allow_ordered=allow_ordered,
-    )
+    predictor = Predictor(method, model, options, lambda _: folder, ordered=playlist.is_ordered)
     stream = frames_in(playlist if playlist.paths else frames, predictor.preprocessing, ends)
 
     def rows() -> Iterator[dict[str, Any]]:
         try:
             for batch in predictor.batches(islice(stream, limit), batch_size):
-                yield from predictor.answer(batch)
+                yield from predictor.predict(batch)
         finally:
-            if report is not None and predictor.log is not None and predictor.log.frames:
-                write_page(predictor.log, predictor.subject("".join(map(short_path, map(str, playlist.paths)))), report)
+            predictor.write_report("".join(map(short_path, map(str, playlist.paths))))
 
     return rows()

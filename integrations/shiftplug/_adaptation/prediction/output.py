@@ -13,24 +13,42 @@ from itertools import count
 from pathlib import Path, PurePath
 from typing import Any, Self
 
-from shiftplug._adaptation.prediction.predictor import COLUMNS, flat_rows
 from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import PathLike
 from shiftplug._data.frames.frame import Place
 from shiftplug._data.frames.paths import Playlist
-from shiftplug._models.tasks.choice import DETECTION
+from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
 from shiftplug._models.tasks.task import Task
 from shiftplug._reports.exports import no_formula
 
-# COCO results: the ids by which COCO's tools know images and classes.
+STANDARD_OUTPUT = Path("-")
+COCO_ENDING = ".json"
+_JSON_ENDINGS = (".jsonl", ".ndjson")
 
-
-_CLASSES = 80
+_COCO_CLASSES = 80
 _RESPELLED = 10  # of their names, at most: Darknet's list has "aeroplane", "sofa" and four more
+
+_BOX_COLUMNS = ("label", "class", "confidence", "x1", "y1", "x2", "y2")
+COLUMNS = {
+    CLASSIFICATION.name: ("file", "frame", "label", "class", "confidence", "source_label", "domain", "time"),
+    SEGMENTATION.name: ("file", "frame", "mask_file", "confidence", "changed", "domain", "time"),
+    DETECTION.name: ("file", "frame", *_BOX_COLUMNS, "changed", "domain", "time"),
+}
+
+
+def flat_rows(row: Mapping[str, Any], task: str) -> list[dict[str, Any]]:
+    """A detector's frame has one for each box, or else one with no box, so that no frame is missing."""
+    boxes: list[dict[str, Any]] = []
+    if task == DETECTION.name:
+        found = zip(row["labels"].tolist(), row["classes"], row["scores"].tolist(), row["boxes"].tolist(), strict=True)
+        for label, name, score, corners in found:
+            cells = label, name, round(score, 4), *(round(corner, 2) for corner in corners)
+            boxes.append(dict(zip(_BOX_COLUMNS, cells, strict=True)))
+    return [{key: box.get(key, row.get(key)) for key in COLUMNS[task]} for box in boxes or [{}]]
 
 
 class CocoResults:
-    """`image_ids` says what identifies an image: its file's "name", or, if names collide, its "path"."""
+    """The ids of COCO's tools. `image_ids` says what identifies an image: its file's "name", or else its "path"."""
 
     def __init__(self, playlist: Playlist, classes: Sequence[str]) -> None:
         images, self._videos = playlist.images, set(playlist.videos)
@@ -39,7 +57,7 @@ class CocoResults:
         self.image_ids, self._categories = "name" if distinct else "path", _category_ids(classes)
 
     def entries(self, frame: Mapping[str, Any], place: Place, index: int) -> Iterator[dict[str, Any]]:
-        """`index` counts the frames that were answered before it."""
+        """`index` counts the frames that were predicted before it."""
         image_id: int | str = frame["file"]
         if place.is_page or place.file in self._videos:
             image_id = place.number if self._one_file else f"{image_id}#{place.number}" if place.is_page else index
@@ -60,7 +78,7 @@ def _id_in_name(file: str) -> int | str:
 
 def _category_ids(classes: Sequence[str]) -> dict[int, int]:
     """For a model that has COCO's 80 classes without COCO's gaps, perhaps after a background. Otherwise it is empty."""
-    if (first := len(classes) - _CLASSES) not in (0, 1):
+    if (first := len(classes) - _COCO_CLASSES) not in (0, 1):
         return {}
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights  # slow to import
 
@@ -72,12 +90,6 @@ def _category_ids(classes: Sequence[str]) -> dict[int, int]:
     return {
         label: ids.get(name, usual) for label, (name, usual) in enumerate(zip(own, ids.values(), strict=True), first)
     }
-
-
-STANDARD_OUTPUT = Path("-")
-
-_JSON_ENDINGS = (".jsonl", ".ndjson")
-COCO_ENDING = ".json"
 
 
 def check_ending(path: Path, task: Task | None = None) -> None:
@@ -141,7 +153,7 @@ class RowWriter:
                 self._append("\n]\n" if self.size else "[]\n")
 
     def write(self, frames: Sequence[Mapping[str, Any]], places: Sequence[Place], first: int) -> None:
-        """`first` counts the frames that were answered before these."""
+        """`first` counts the frames that were predicted before these."""
         if self._coco:
             entries = [
                 json.dumps(box) for boxes in map(self._coco.entries, frames, places, count(first)) for box in boxes
@@ -152,12 +164,11 @@ class RowWriter:
         if self.path.suffix.lower() in _JSON_ENDINGS:
             self._append("".join(json.dumps(row) + "\n" for row in rows))
             return
-        lines = [
-            [no_formula(printable(each)) if isinstance(each, str) else each for each in row.values()] for row in rows
-        ]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-            [COLUMNS[self._task.name]] * (not self.size) + lines
-        )
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        if not self.size:
+            writer.writerow(COLUMNS[self._task.name])
+        for row in rows:
+            writer.writerow(no_formula(printable(each)) if isinstance(each, str) else each for each in row.values())
         self._append(text.getvalue())
 
     def _append(self, text: str) -> None:

@@ -1,0 +1,76 @@
+"""Calling any method, with or without the base class. `evaluate` and `predict` share these."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.method import Method, class_scores
+from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._models.batches import BatchShapeError
+from shiftplug._models.classifier import Classifier
+
+T = TypeVar("T")
+
+# PyTorch's errors where a decoder joins feature maps of two scales, and halving a side has rounded it.
+_UNEQUAL_MAPS = re.compile("at non-singleton dimension [23]|Sizes of tensors must match except in dimension 1")
+
+
+def device_of(method: Method) -> torch.device:
+    return next((t.device for t in [*method.parameters(), *method.buffers()]), torch.device("cpu"))
+
+
+def classifier_in(module: nn.Module) -> Classifier | None:
+    """The model that `load_model` returned, if `module` holds one."""
+    return next((each for each in module.modules() if isinstance(each, Classifier)), None)
+
+
+def inspect(method: Method, images: Tensor) -> dict[str, Any]:
+    """A method need not have `inspect`."""
+    return method.inspect(images.to(device_of(method))) if hasattr(method, "inspect") else {}
+
+
+def with_class_scores(method: Method, output: Any) -> Any:
+    """A binary model's one output becomes two. Boxes stay as they are."""
+    return class_scores(method, output) if isinstance(output, Tensor) else output
+
+
+def try_method(method: Method, samples: Mapping[str, Tensor]) -> Any:
+    """Predict each domain's sample without adapting, and return the last output."""
+    for domain, sample in samples.items():
+        with explain_shape_error(domain, sample), torch.no_grad():
+            output = with_class_scores(method, method.predict(sample.to(device_of(method))))
+    return output
+
+
+@contextmanager
+def explain_shape_error(domain: str, images: Tensor) -> Iterator[None]:
+    """For the first images of a shape: if the model fails on them, the shape is the likely cause."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ShiftplugError) and not isinstance(error, BatchShapeError):
+            raise
+        shape = " x ".join(map(str, images.shape[1:]))
+        hint = "; give a --size whose sides are multiples of 32" if _UNEQUAL_MAPS.search(str(error)) else ""
+        raise ShiftplugError(
+            f"the model cannot take the {shape} images of {domain!r}: {describe_error(error)}{hint}"
+        ) from error
+
+
+def check_not_nan(output: Any, where: str) -> None:
+    parts = [output] if isinstance(output, Tensor) else [found[key] for found in output for key in ("boxes", "scores")]
+    if any(part.numel() and part.max().isnan() for part in parts):
+        raise ShiftplugError(f"the model's output is NaN {where}; check its weights")
+
+
+def timed(work: Callable[[], T], device: torch.device) -> tuple[T, float]:
+    """The result and its seconds. `work` must wait for the device, as a copy to the CPU does."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # or work that is still queued would be counted
+    started = time.perf_counter()
+    return work(), time.perf_counter() - started
