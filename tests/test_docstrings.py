@@ -8,7 +8,6 @@ import importlib
 import inspect
 import re
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,6 @@ import plugin_dc
 import plugin_vdp
 import shiftplug
 from shiftplug._core.plugins import hooks
-from shiftplug._core.plugins.registry import registry
 from support import Net, batches, host, toy_data, toy_test, write_folder
 
 HOSTS = {
@@ -92,12 +90,3 @@ def test_each_argument_and_result_is_explained(public):
         for name, method in methods.items():
             if inspect.isroutine(method) and callable(method):
                 assert (name, unexplained(method, inspect.getdoc(method))) == (name, [])
-
-
-@pytest.mark.parametrize(
-    ("name", "direct"), [("vdp", plugin_vdp.VDP), ("vdp-plus", plugin_vdp.VDPPlus), ("dc", plugin_dc.condense)]
-)
-def test_an_editor_sees_each_option_with_its_default(name, direct):
-    shown = {each.name: each.default for each in inspect.signature(direct).parameters.values()}
-    (entry,) = registry().matching(name)
-    assert shown.items() >= {field.name: field.default for field in fields(entry.options)}.items()

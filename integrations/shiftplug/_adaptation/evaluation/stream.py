@@ -41,7 +41,7 @@ _LABELS = {"classification": "a class for each image", "segmentation": "masks", 
 
 @dataclass(kw_only=True)
 class StreamSettings:
-    """The arguments of `evaluate` that define a stream. Making one checks them, and fills in its protocol's defaults."""
+    """The arguments of `evaluate` that define a stream. Making one checks them, and fills in defaults."""
 
     protocol: str = "continual"
     rounds: int | None = None
