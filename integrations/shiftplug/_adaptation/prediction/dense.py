@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shiftplug._data.frames.frame import Sides
 from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
-from shiftplug._reports.drift.evidence import Answers, DenseAnswers
+from shiftplug._reports.drift.evidence import DensePredictions, Predictions
 
 _SAME_OBJECT = 0.5  # intersection over union
 _NAMED_CLASSES = 3  # in the words for a frame
@@ -19,7 +19,7 @@ Found = dict[str, Tensor]
 
 class Reading(NamedTuple):
     columns: dict[str, Any]
-    evidence: Answers | DenseAnswers  # for the drift report
+    evidence: Predictions | DensePredictions  # for the drift report
 
 
 def read_mask(logits: Tensor, source: Tensor, size: Sides, name: Callable[[int], str]) -> Reading:
@@ -37,7 +37,7 @@ def read_mask(logits: Tensor, source: Tensor, size: Sides, name: Callable[[int],
 
     uncertainties = (float(SEGMENTATION.uncertainty(each)) for each in (logits, source))
     columns = {"mask": mask, "mask_file": None, "confidence": round(confidence, 4), "changed": round(changed, 4)}
-    return Reading(columns, DenseAnswers(in_words(own), in_words(baseline), changed, *uncertainties))
+    return Reading(columns, DensePredictions(in_words(own), in_words(baseline), changed, *uncertainties))
 
 
 def read_boxes(
@@ -65,7 +65,7 @@ def read_boxes(
 
     changed, classes = _unmatched_fraction(own, baseline), list(map(name, kept["labels"].tolist()))
     words = in_words(own["labels"]), in_words(baseline["labels"])
-    evidence = DenseAnswers(*words, changed, *DETECTION.uncertainty([found, source]).tolist())
+    evidence = DensePredictions(*words, changed, *DETECTION.uncertainty([found, source]).tolist())
     return Reading(kept | {"boxes": boxes, "classes": classes, "changed": round(changed, 4)}, evidence)
 
 

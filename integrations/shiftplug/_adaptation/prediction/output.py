@@ -19,7 +19,7 @@ from shiftplug._data.frames.frame import Place
 from shiftplug._data.frames.paths import Playlist
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
 from shiftplug._models.tasks.task import Task
-from shiftplug._reports.exports import no_formula
+from shiftplug._reports.table import no_formula
 
 STANDARD_OUTPUT = Path("-")
 COCO_ENDING = ".json"

@@ -28,7 +28,7 @@ from shiftplug._models.norm_layers import batch_norms, choose_statistics
 from shiftplug._models.outputs import OutputForm, says_multi_label
 from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION, detached
 from shiftplug._models.tasks.task import Task
-from shiftplug._reports.drift.evidence import Answers, second_view
+from shiftplug._reports.drift.evidence import Predictions, second_view
 from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import Subject, write_page
 
@@ -215,7 +215,7 @@ class Predictor:
     def _read_classes(self, scores: Tensor, source: Tensor, views: list[list[int]] | None) -> list[dense.Reading]:
         labels = [each.argmax(1).tolist() for each in (scores, source)]
         readings = []
-        for each in map(Answers, *labels, *(views or labels), self._confidences(scores), self._confidences(source)):
+        for each in map(Predictions, *labels, *(views or labels), self._confidences(scores), self._confidences(source)):
             columns = {"label": each.label, "class": self._name(each.label), "confidence": round(each.confidence, 4)}
             readings.append(dense.Reading(columns | {"source_label": each.source_label}, each))
         return readings
