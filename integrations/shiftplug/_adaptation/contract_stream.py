@@ -22,16 +22,14 @@ def scenes(count: int, shape: Sequence[int], generator: torch.Generator) -> tupl
     """Smooth, like photographs: soft blobs under faint stripes, whose slant is the class. Also their labels."""
     labels = torch.randint(CLASSES, (count,), generator=generator)
     blobs = F.interpolate(torch.rand(count, shape[0], 3, 3, generator=generator), shape[1:], mode="bilinear")
-    slants, phases = (
-        (labels * torch.pi / CLASSES).view(-1, 1, 1, 1),
-        7 * torch.rand(count, 1, 1, 1, generator=generator),
-    )
+    slants = (labels * torch.pi / CLASSES).view(-1, 1, 1, 1)
+    phases = 7 * torch.rand(count, 1, 1, 1, generator=generator)
     places = slants.cos() * torch.arange(shape[1])[:, None] + slants.sin() * torch.arange(shape[2])
     return 0.15 + 0.7 * blobs + 0.1 * (1.2 * places + phases).sin(), labels
 
 
 def drifting_stream() -> list[Tensor]:
-    """Batches of four domains: lost pixels, haze, noise, and lost pixels again."""
+    """Batches of four domains: impulse noise, haze, Gaussian noise, and impulse noise again."""
     generator = new_generator(1)
     first, hazy, noisy, last = (scenes(count * BATCH_SIZE, SHAPE, generator)[0] for count in _DOMAIN_BATCHES)
     kept = torch.rand(len(first), 1, *SHAPE[1:], generator=generator) > 0.3
@@ -79,12 +77,12 @@ class Detector(Segmenter):
 
     def forward(self, images: Tensor) -> Any:
         maps = super().forward(images)  # pooled on the CPU, since Apple's MPS needs sides that divide
-        shares = F.adaptive_avg_pool2d(maps.cpu(), 2).to(maps.device).flatten(2).sigmoid()
-        halves = shares.new_tensor([images.shape[3], images.shape[2]] * 2) / 2
-        boxes, labels = (shares + shares.new_tensor([0, 0, 1, 1])) * halves, torch.arange(CLASSES, device=images.device)
+        pooled = F.adaptive_avg_pool2d(maps.cpu(), 2).to(maps.device).flatten(2).sigmoid()
+        halves = pooled.new_tensor([images.shape[3], images.shape[2]] * 2) / 2
+        boxes, labels = (pooled + pooled.new_tensor([0, 0, 1, 1])) * halves, torch.arange(CLASSES, device=images.device)
         return [
             {"boxes": own, "scores": scores, "labels": labels}
-            for own, scores in zip(boxes, shares.mean(dim=2), strict=True)
+            for own, scores in zip(boxes, pooled.mean(dim=2), strict=True)
         ]
 
 

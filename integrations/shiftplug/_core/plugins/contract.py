@@ -1,13 +1,11 @@
 """Assertions for the method and provider contracts. Each line of a contract is a function; its docstring states it."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-
-from shiftplug._core.errors import one_line
 
 
 class ContractViolation(Exception):
@@ -29,16 +27,6 @@ def require_same(actual: Any, expected: Any, otherwise: str) -> None:
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     except AssertionError:
         raise ContractViolation(otherwise) from None
-
-
-def require_refused(call: Callable[[], object], what: str) -> None:
-    try:
-        call()
-    except ValueError:
-        return
-    except Exception as error:
-        raise ContractViolation(f"{what} raised {one_line(error)}, and not a ValueError") from error
-    raise ContractViolation(f"{what} was accepted")
 
 
 def snapshot(module: torch.nn.Module) -> dict[str, torch.Tensor]:
