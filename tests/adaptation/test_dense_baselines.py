@@ -12,6 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from dense_nets import as_torchvision, detector, scenes, segmenter
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._adaptation.baselines.cotta import scaled_size
+from shiftplug._adaptation.contract_stream import Detector
 from shiftplug._models.norm_layers import frozen_batch_norms, thaw_batch_norms
 from shiftplug.toolkit import Warp, batch_norms, norm_parameters
 from support import Net, assert_same, briefly
@@ -170,3 +171,9 @@ def test_a_task_that_is_not_served_is_refused(name):
     if name == "roid":
         with pytest.raises(ShiftplugError, match="roid serves classification, and this model's task is segmentation"):
             adapt(name, segmenter())(scenes(1)[0])
+
+
+def test_eata_refuses_a_detector_also_with_calibrate():
+    images = torch.rand(4, 3, 12, 12)
+    with pytest.raises(ValueError, match="eata serves classification"):
+        adapt("eata", Detector(3), calibrate=images)(images)

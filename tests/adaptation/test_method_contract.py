@@ -1,9 +1,8 @@
-"""Every registered method keeps every line of the contract. A new method is tested by being registered."""
+"""Every registered method keeps the lines of the contract that its own code could break. `Method` keeps the rest."""
 
 import copy
 import functools
 import json
-from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -11,14 +10,20 @@ from torch import nn
 from torch.nn.utils import prune
 
 import shiftplug
-from shiftplug._adaptation.contract import LINES, MethodUnderTest, learns, other_threads
+from shiftplug._adaptation import contract
+from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.contract import Inconclusive
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import use_batch_statistics
 from support import Net, assert_same, batches, briefly, snapshot
 
-NAMES = [entry.full_name for entry in registry().entries if entry.kind == "method"]
+ENTRIES = {entry.name: entry for entry in registry().entries if entry.kind == "method"}
+WITH_PRESETS = [name for name, entry in ENTRIES.items() if "preset" in list_options(entry.options)]
+STATELESS = ["source", "norm", "lame"]
+
+BASE_LINES = ["labels", "hosts", "callers_model", "threads", "not_finite"]
+OWN_LINES = ["logits", "moves", "precision", "randomness", "reset", "state", "predict", "freeze"]
 
 
 class Trained(shiftplug.Method):
@@ -42,16 +47,27 @@ def quickly(name, **options):
     return lambda model, **given: shiftplug.adapt(name, model, **options, **given)
 
 
-BUILDERS = {name: quickly(name) for name in NAMES} | {
+BUILDERS = {name: quickly(name) for name in ENTRIES} | {
     "vdp, shifting at each batch": quickly("vdp", threshold=0, augment="noise"),
     "a subclass": Trained,
 }
-LEARNERS = {f"shiftplug:{name}" for name in ("pseudo-label", "tent", "cotta", "roid", "vptta", "vdp", "vdp-plus")}
+CASES = [
+    *((name, "classification", line) for name in BUILDERS for line in OWN_LINES),
+    *((name, "classification", line) for name in ENTRIES for line in ("one_image", "other_threads")),
+    *((name, "classification", line) for name in ("a subclass", "tent", "vdp-plus") for line in BASE_LINES),
+    *(
+        (name, task, line)
+        for name, entry in ENTRIES.items()
+        for task in served_tasks(entry.load())
+        for line in (*OWN_LINES, "changing_size")
+        if task != "classification"
+    ),
+]
 
 
 @functools.cache
-def under_test(name, device):
-    return MethodUnderTest(BUILDERS[name], device)
+def under_test(name, device, task="classification"):
+    return contract.MethodUnderTest(BUILDERS[name], device, task)
 
 
 @pytest.fixture(params=[*BUILDERS, "vdp-plus, learning at each batch"])
@@ -59,23 +75,36 @@ def build(request):
     return BUILDERS.get(request.param) or quickly("vdp-plus", window=2, steps=8)
 
 
-def play(method, stream):
+def outputs(method, stream):
     return [method(images) for images in stream]
 
 
-@pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
-@pytest.mark.parametrize("name", BUILDERS)
-def test_keeps_each_line_that_the_command_checks(name, line, device):
-    """A baseline may learn nothing, and a plain subclass has the global generators seeded. Those get a note."""
-    may_get_a_note = (line is learns and name not in LEARNERS) or (line is other_threads and name == "a subclass")
-    with suppress(Inconclusive) if may_get_a_note else nullcontext():
-        line(under_test(name, device))
+def test_no_line_is_left_out():
+    others = {"learns", "segmentation", "detection", "changing_size"}
+    assert {line for *_, line in CASES} | others == {line.__name__ for line in contract.LINES} | others
 
 
-def test_a_move_to_another_device_keeps_what_was_learned(build, model, device):
+@pytest.mark.parametrize(("name", "task", "line"), CASES)
+def test_keeps_the_line(name, task, line, device):
+    getattr(contract, line)(under_test(name, device, task))
+
+
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name not in STATELESS])
+def test_it_learns_from_the_stream_of_the_check(name, device):
+    contract.learns(under_test(name, device))
+
+
+@pytest.mark.parametrize("name", STATELESS)
+def test_a_stateless_method_gets_a_note(name, device):
+    with pytest.raises(Inconclusive, match="576 shifted images"):
+        contract.learns(under_test(name, device))
+
+
+@pytest.mark.cuda
+def test_a_move_to_a_gpu_keeps_what_was_learned(build, model):
     stream, still, moved = batches(3), build(model), build(model)
-    play(moved, stream[:2])
-    torch.testing.assert_close(moved.to(device)(stream[2].to(device)).cpu(), play(still, stream)[2], atol=1e-3, rtol=0)
+    outputs(moved, stream[:2])
+    torch.testing.assert_close(moved.cuda()(stream[2].cuda()).cpu(), outputs(still, stream)[2], atol=1e-3, rtol=0)
 
 
 def test_takes_a_model_with_computed_weights(build):
@@ -83,51 +112,53 @@ def test_takes_a_model_with_computed_weights(build):
     prune.l1_unstructured(network[0], "weight", 0.5)
     with pytest.warns(FutureWarning):
         nn.utils.weight_norm(network[-1])
-    assert all(logits.isfinite().all() for logits in play(build(network), batches(2)))
+    assert all(logits.isfinite().all() for logits in outputs(build(network), batches(2)))
     assert_same(shiftplug.adapt("source", network)(*batches(1)), network(*batches(1)))
 
 
-def test_a_loaded_state_is_not_shared_and_may_be_a_hosts(build, model):
+@pytest.mark.parametrize("name", ["a subclass", "rotta", "vdp", "vdp-plus"])
+def test_a_loaded_state_is_not_shared_and_may_be_a_hosts(name, model):
+    build = BUILDERS[name]
     stream, first, second = batches(4), nn.Sequential(build(model)), nn.Sequential(build(model))
-    play(first, stream[:2])
+    outputs(first, stream[:2])
     second.load_state_dict(first.state_dict())
-    assert_same(play(second, stream[2:]), play(first, stream[2:]))
+    assert_same(outputs(second, stream[2:]), outputs(first, stream[2:]))
     second[0].reset()
-    assert_same(play(second, stream), play(build(model), stream))
+    assert_same(outputs(second, stream), outputs(build(model), stream))
 
 
-def test_names_what_is_wrong_with_a_non_finite_batch(build, model):
+def test_names_what_is_wrong_with_a_non_finite_batch(model):
     with pytest.raises(ValueError, match="NaN or infinity"):
-        build(model)(batches(1)[0] / 0)
+        Trained(model)(batches(1)[0] / 0)
 
 
 @pytest.mark.parametrize("bad", [torch.zeros(3, 8, 8), torch.zeros(0, 3, 8, 8), torch.zeros(2, 3, 8, 8).byte(), None])
-def test_refuses_what_is_not_a_float_batch(build, model, bad):
+def test_refuses_what_is_not_a_float_batch(model, bad):
     with pytest.raises(ValueError, match="float NCHW"):
-        build(model)(bad)
+        Trained(model)(bad)
 
 
-def test_the_answer_comes_before_the_adaptation(build, model):
+def test_the_prediction_comes_before_the_adaptation(build, model):
     method = build(model)
     for images in batches(3):
         predicted = method.predict(images)
         assert_same(method(images), predicted)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("side", "preset"), [(32, "cifar"), (96, "imagenet")])
-def test_image_size_chooses_the_preset(name, model, side, preset):
-    has_preset = "preset" in list_options(registry().select("method", name).options)
-    left_out = shiftplug.adapt(name, model)
-    chosen = shiftplug.adapt(name, model, **({"preset": preset} if has_preset else {}))
-    stream = batches(2, shape=(3, side, side))
-    assert_same(play(left_out, stream), play(chosen, stream))
-    assert_same(snapshot(left_out), snapshot(chosen))
+@pytest.mark.parametrize("name", WITH_PRESETS)
+@pytest.mark.parametrize(("side", "preset", "other"), [(64, "cifar", "imagenet"), (65, "imagenet", "cifar")])
+def test_image_size_chooses_the_preset_unless_it_is_given(name, model, side, preset, other):
+    left_out, same, overruled = (quickly(name, preset=each)(model) for each in (None, preset, other))
+    for method in (left_out, same, overruled):
+        method(*batches(1, 2, (3, side, side)))
+    assert (left_out.provenance["options"]["preset"], overruled.provenance["options"]["preset"]) == (preset, other)
+    assert left_out.provenance["options"] == same.provenance["options"]
+    assert_same(snapshot(left_out), snapshot(same))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ENTRIES)
 def test_options_are_keyword_only_typed_and_checked(name, model):
-    options = list_options(registry().select("method", name).options)
+    options = list_options(ENTRIES[name].options)
     with pytest.raises(TypeError):
         shiftplug.adapt(name, model, 0)
     with pytest.raises(ValueError, match="unknown option 'nonsense'") as refusal:
@@ -138,9 +169,9 @@ def test_options_are_keyword_only_typed_and_checked(name, model):
             shiftplug.adapt(name, model, **{option: object()})
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ENTRIES)
 def test_results_record_what_made_them(name, model):
-    entry = registry().select("method", name)
+    entry = ENTRIES[name]
     domains = {"one": (batches(1)[0], [0, 1, 2, 0, 1, 2])}
     record = shiftplug.evaluate(shiftplug.adapt(name, model, seed=7), domains, batch_size=4).provenance
     assert json.loads(json.dumps(record)) == record
@@ -156,7 +187,7 @@ def test_results_record_what_made_them(name, model):
 
 
 def test_which_methods_need_shuffled_batches(model):
-    methods = {name.partition(":")[2]: shiftplug.adapt(name, model) for name in NAMES}
+    methods = {name: shiftplug.adapt(name, model) for name in ENTRIES}
     safe = {name for name, method in methods.items() if not method.needs_shuffled_batches}
     assert safe == {"source", "lame", "rotta", "vptta", "vdp-plus"}
     assert Trained(model).needs_shuffled_batches

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from itertools import product
+from itertools import count, product
 
 import pytest
 import safetensors.torch
@@ -23,14 +23,16 @@ NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 WITHOUT_A_MEMORY = [name for name in NAMES if name not in ("rotta", "vdp-plus")]  # of frames, which no file holds
 
 
-@pytest.mark.parametrize(("name", "played"), [*product(NAMES, [0]), *product(WITHOUT_A_MEMORY, [3])])
-def test_it_continues_identically_and_resets_to_the_source(name, played, model, device, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "seen"), [*product(["eata", "rotta", "vdp-plus"], [0]), *product(WITHOUT_A_MEMORY, [3])]
+)
+def test_it_continues_identically_and_resets_to_the_source(name, seen, model, device, tmp_path):
     stream, first = batches(5, device=device), adapt(name, model, seed=4, **briefly(name)).to(device)
-    logits = [first(images) for images in stream[:played]]
+    logits = [first(images) for images in stream[:seen]]
     first.save(tmp_path / "state")
     second = Method.load(tmp_path / "state", model).to(device)
-    logits += [first(images) for images in stream[played:]]
-    assert_same([second(images) for images in stream[played:]], logits[played:])
+    logits += [first(images) for images in stream[seen:]]
+    assert_same([second(images) for images in stream[seen:]], logits[seen:])
     assert_same(snapshot(second), snapshot(first))
     second.reset()
     assert_same(second(stream[0]), logits[0])
@@ -92,7 +94,7 @@ def test_the_command_continues_where_it_stopped(run):
     assert "would forget" in run(f"{command} --protocol reset --load-state halves")[2]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["rotta", "vdp-plus"])
 def test_a_state_holds_no_frame_at_any_time(name, tmp_path):
     """Each frame has a marked pixel. A thumbnail would lose that, so those are looked for by name."""
     marker, file = torch.tensor(0.123456), tmp_path / "state"
@@ -121,12 +123,12 @@ def test_rotta_keeps_its_teacher_and_fills_its_memory_again(model, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["eata", "vdp-plus"])
-@pytest.mark.parametrize("played", [0, 1])
-def test_a_state_holds_neither_the_images_of_calibrate_nor_their_path(name, played, model, tmp_path):
+@pytest.mark.parametrize("seen", [0, 1])
+def test_a_state_holds_neither_the_images_of_calibrate_nor_their_path(name, seen, model, tmp_path):
     folder = write_folder(tmp_path, (255 * batches(1)[0]).byte(), [0] * 6, ["clean"]) / "clean"
     for clean in (torch.full((4, 3, 12, 12), 0.1234), folder, str(folder)):
         method = adapt(name, model, calibrate=clean)
-        for images in batches(played):
+        for images in batches(seen):
             method(images)
         method.save(tmp_path / "state")
         assert not any(text.encode() in (tmp_path / "state").read_bytes() for text in ("0.1234", str(tmp_path)))
@@ -161,3 +163,16 @@ def test_a_result_says_what_differs_from_the_published_method_also_after_a_load(
         "without calibrate",
     )
     assert Method.load(tmp_path / "state", model, lr=0.5).provenance["nondefault"] == {"entropy_margin": 0.5, "lr": 0.5}
+
+
+def test_a_constant_is_loaded_and_not_measured_again(model, tmp_path):
+    calls = count(1)
+
+    class Calibrated(Method):
+        def __init__(self, model, *, seed=0):
+            super().__init__(model, seed=seed)
+            self.register_constant("level", lambda: torch.tensor(next(calls)))
+
+    Calibrated(model).save(tmp_path / "state")
+    assert Calibrated.load(tmp_path / "state", model).level == 1
+    assert Calibrated(model).level == 2

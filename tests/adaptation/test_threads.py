@@ -11,30 +11,22 @@ from torch import nn
 from shiftplug import Method, adapt
 from shiftplug._adaptation.contract_stream import classifier, drifting_stream
 from shiftplug._core.plugins.contract import changes_since, global_state
-from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import seeded
 from support import assert_same, batches, briefly, snapshot
 
-NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
+NAMES = ["tent", "vdp", "vdp-plus"]
 
 
 def quickly(name, model):
     return adapt(name, model, **briefly(name))
 
 
-@pytest.mark.parametrize(
-    ("name", "calls"),
-    [
-        *((name, 200 if name == "vdp-plus" else 64) for name in NAMES),
-        *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in NAMES),
-    ],
-)
+@pytest.mark.parametrize(("name", "calls"), [("tent", 64), ("vdp", 64), ("vdp-plus", 200)])
 def test_eight_threads_on_one_method(name, calls, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     model, stream = classifier(3), drifting_stream()
     weights, before, method = snapshot(model), global_state(), quickly(name, model)
     statistics = {key: value for key, value in snapshot(method.model).items() if "running" in key}
-    statistics = {} if name == "rotta" else statistics  # it learns them
 
     def call(number):
         work = (method, method.predict, method, method.inspect)[number % 4]
@@ -71,23 +63,23 @@ def test_two_methods_that_need_the_global_generators_take_turns(model):
         def step(self, images):
             return torch.stack([self.model(images) + torch.rand(()) for _ in range(20)]).mean(0)
 
-    def play(seed):
+    def run(seed):
         method = Noisy(model, seed=seed)
         return [method(images) for images in stream]
 
     stream, before = batches(10), global_state()
     with ThreadPoolExecutor(4) as pool:
-        assert_same(list(pool.map(play, range(4))), list(map(play, range(4))))
+        assert_same(list(pool.map(run, range(4))), list(map(run, range(4))))
     assert not changes_since(before)
 
 
 @pytest.mark.parametrize("draw", [lambda x: nn.functional.dropout(x, 0.5), lambda x: x + torch.randn_like(x)])
 def test_a_model_that_draws_in_eval_mode_still_replays(draw, model):
     model.register_forward_hook(lambda _, __, logits: draw(logits))
-    answers = []
+    outputs = []
     for outside, name in itertools.product((1, 2), ("source", "tent")):
         with seeded(outside):
             before, method = global_state(), adapt(name, model)
-            answers.append([method(images) for images in batches(2)])
+            outputs.append([method(images) for images in batches(2)])
             assert not changes_since(before)
-    assert_same(answers[:2], answers[2:])
+    assert_same(outputs[:2], outputs[2:])

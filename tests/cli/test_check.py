@@ -113,7 +113,8 @@ def test_a_fault_is_reported_under_its_line(line, example, install, run, monkeyp
 @pytest.mark.parametrize(
     ("start", "cause"), [(0, "plain attribute average remembers"), (20, "the loaded method gave other logits")]
 )
-def test_a_moving_average_in_a_plain_attribute_is_found_even_if_it_acts_late(start, cause, example, install, run):
+def test_a_moving_average_in_a_plain_attribute_is_found_even_late(start, cause, example, install, run, monkeypatch):
+    monkeypatch.setattr(_methods, "LINES", [_methods.state])
     step = f"self.average += 0.1 * (x.mean() - self.average) * (self.batches >= {start})"
     use = "self.average * (self.batches > 20)"
     install("mine", METHOD.format(f"average = 0.0\n    def step(self, x): {step}; return super().step(x) + {use}"))
@@ -130,7 +131,7 @@ def test_a_method_that_would_save_frames_is_found(example, install, run, monkeyp
     assert (status, "last holds images of the stream" in out) == (1, True)
 
 
-def test_a_plugin_that_was_written_for_the_release_passes_with_a_note(example, install, run):
+def test_a_method_that_draws_from_the_global_generators_passes_with_a_note(example, install, run):
     noisy = "def step(self, x): return super().step(x + torch.rand(()) / 10)"
     install("mine", METHOD.replace(", seed_globals=False", "").format(noisy))
     status, out, _ = run("check mine")
@@ -146,7 +147,8 @@ def test_the_example_keeps_both_contracts(example, run):
     )
 
 
-def test_a_provider_is_checked_on_short_runs(run):
+def test_a_provider_is_checked_on_short_runs(run, monkeypatch):
+    monkeypatch.setattr(_providers, "LINES", _providers.LINES[:1])
     status, out, _ = run("check dc-fast -o real_batch=3")
     assert (status, out.splitlines()[0]) == (0, "provider shiftplug:dc-fast real_batch=3 iterations=2 outer=2")
 

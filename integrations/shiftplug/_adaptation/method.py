@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.freezing.latest_statistics import LatestStatistics
 from shiftplug._adaptation.freezing.module import Frozen, check_hook, plain_copy
-from shiftplug._adaptation.random_models import draws_random_numbers, find_task, frozen_copy
+from shiftplug._adaptation.model_copy import draws_random_numbers, find_task, frozen_copy
 from shiftplug._adaptation.state import Calibration, LearnedState, shareable
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike

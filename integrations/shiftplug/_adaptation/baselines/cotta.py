@@ -1,4 +1,4 @@
-"""CoTTA (Wang, Fink, Van Gool and Dai, CVPR 2022): a mean teacher, test-time augmentation and stochastic restoration."""
+"""CoTTA (Wang, Fink, Van Gool and Dai, CVPR 2022): a mean teacher, augmentation and stochastic restoration."""
 
 import copy
 import math

@@ -42,9 +42,8 @@ class DeYO(GradientMethod[DeYOOptions], seed_globals=False):
         entropies = entropies[reliable]
         with torch.no_grad():
             probability, label = logits[reliable].softmax(dim=1).max(dim=1, keepdim=True)
-            destroyed = self.model(shuffled_patches(images[reliable], self.options.patches, self.generator)).softmax(
-                dim=1
-            )
+            shuffled = shuffled_patches(images[reliable], self.options.patches, self.generator)
+            destroyed = self.model(shuffled).softmax(dim=1)
             plpd = (probability - destroyed.gather(1, label))[:, 0]  # the pseudo-label probability difference
             importance = (_WEIGHT_MARGIN * self.max_entropy - entropies).exp() + plpd.exp()
         if (chosen := plpd > self.options.plpd).any():

@@ -56,9 +56,8 @@ class GradientMethod(Method, Generic[OptionsT], seed_globals=False):
             reason = "it needs BatchNorm, LayerNorm or GroupNorm layers with affine weights, and this model has none"
             if frozen_batch_norms(self.model):
                 reason = "the model's BatchNorm layers are frozen, as a detector's are"
-            raise ShiftplugError(
-                f"{name} has nothing to train: {reason}; choose a method that leaves the weights alone"
-            )
+            advice = "choose a method that leaves the weights alone"
+            raise ShiftplugError(f"{name} has nothing to train: {reason}; {advice}")
         self.model.require_gradients(name)
         self.model.warn_of_hidden_batch_norm()
         for parameter in self.trainable(self.model):
