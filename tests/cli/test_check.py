@@ -184,7 +184,5 @@ def test_the_manuals_segmenting_method_keeps_the_contract(device):
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    package = ROOT / "examples/plugin/shiftplug_example"
-    assert snippets("plugins.md", "Writing a plugin") == [
-        (package / name).read_text() for name in ("plugin.py", "work.py")
-    ]
+    entry_point = ROOT / "examples/plugin/shiftplug_example/plugin.py"
+    assert snippets("plugins.md", "Writing a plugin") == [entry_point.read_text()]
