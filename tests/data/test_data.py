@@ -4,6 +4,7 @@ import struct
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,10 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import ShiftplugError, load_data, load_domains
+from shiftplug._data.arrays import from_arrays
 from shiftplug._data.datasets import as_image_set
+from shiftplug._data.layouts import folders
+from shiftplug._data.parts import Part
 from support import assert_same, toy_data, write_folder
 
 CLASSES = ["ant", "bee", "cat"]
@@ -183,7 +187,7 @@ def test_a_users_dataset_is_checked():
 def mirror_url(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/mirror/"
         server.shutdown()
 
@@ -218,3 +222,20 @@ def test_class_images_by_hand():
     assert (data.classes, data.counts, data.shape) == (["2", "5"], [1, 3], (1, 2, 2))
     assert (*data.mean, *data.std) == pytest.approx((0.75, 3**0.5 / 4))
     assert sorted(data.sample(1, 99)[:, 0, 0, 0].tolist()) == [0, 1, 1]
+
+
+def test_a_new_format_needs_two_functions_and_one_line(tmp_path, monkeypatch):
+    def read(path):
+        table = np.loadtxt(path, int)
+        return from_arrays(table[:, 1:].reshape(-1, 4, 4), table[:, 0], source=str(path))
+
+    rows = SimpleNamespace(
+        reads=lambda path: path.suffix == ".rows",
+        parts=lambda paths, _: [Part(read=partial(read, path), name=path.stem) for path in paths],
+    )
+    monkeypatch.setattr(folders, "READERS", [*folders.READERS, rows])
+    images, labels = toy_data(2, (1, 4, 4))
+    np.savetxt(tmp_path / "day1.rows", np.c_[labels, images.flatten(1)], "%d")
+    np.savez(tmp_path / "day2.npz", images=images, labels=labels)
+    sets = [load_data(tmp_path / "day1.rows"), *load_domains(tmp_path).values()]
+    assert [(each[5][0].tolist(), each[5][1]) for each in sets] == [((images[5] / 255).tolist(), 2)] * 3

@@ -50,7 +50,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr(transfer, "_WAIT", 0)
+    monkeypatch.setattr(transfer, "_BACKOFF", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.content, server.faults, server.ranges, server.requests = CONTENT, [], True, []
@@ -119,8 +119,8 @@ def test_a_download_that_cannot_be_made_leaves_nothing(faults, cause, requests, 
 
 @pytest.mark.usefixtures("host")
 def test_an_unreachable_host_is_tried_once_and_the_place_for_the_file_is_named(tmp_path, monkeypatch):
-    tries, urlopen = [], transfer.urlopen
-    monkeypatch.setattr(transfer, "urlopen", lambda *given, **more: tries.append(1) or urlopen(*given, **more))
+    tries, connect = [], socket.socket.connect
+    monkeypatch.setattr(socket.socket, "connect", lambda *given: tries.append(1) or connect(*given))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/cifar.tar.gz"

@@ -379,7 +379,7 @@ def test_inspect(run):
         Path(f"d/{split}/_classes.csv").write_text("Pixel Value, Class\n0, background\n1, crack\n2, rust")
     status, out, _ = run("inspect d --ignore 0,255")
     assert status == 0
-    assert "played   valid\n  classes  3: 0=background, 1=crack, 2=rust" in out
+    assert "evaluated  valid\n  classes    3: 0=background, 1=crack, 2=rust" in out
     assert "2 classes occur, and 45.8% of the pixels are ignored" in out  # 11 of 24
     assert "2 classes occur, and 0.0% of" in run("inspect d --ignore none --mask-map 0-2=0,255=1")[1]
 

@@ -1,6 +1,7 @@
 """Images and labels that come as arrays, in any usual layout."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from shiftplug._data.disk_array import DiskArray
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.labels import MAX_LABEL, Labels, class_name, from_names, is_label
 from shiftplug._data.tables.cells import clean_labels
+
+Values = np.ndarray[Any, Any]
 
 OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
 
@@ -36,6 +39,12 @@ class ArraySet(ImageSet):
 
     def read(self, rows: Tensor) -> Tensor:
         return self.resized(self.stored[rows])
+
+    def on_disk(self) -> Self:
+        """The same set in a temporary file, so that a stream's memory does not grow with its domains."""
+        moved = copy.copy(self)
+        moved.stored = DiskArray([self.stored]) if isinstance(self.stored, Tensor) else self.stored
+        return moved
 
 
 def from_arrays(images: Any, labels: Any, classes: Any = None, *, source: str) -> ArraySet:
@@ -78,11 +87,15 @@ def as_names(values: Any) -> list[str] | None:
     return [class_name(value.decode(errors="replace") if isinstance(value, bytes) else str(value)) for value in listed]
 
 
-def _as_numpy(values: Any, what: str, source: str) -> np.ndarray[Any, Any]:
+def to_numpy(values: Any) -> Values:
     if isinstance(values, Tensor):  # NumPy has no bfloat16
         values = values.detach().cpu().float() if values.is_floating_point() else values.cpu()
+    return np.asarray(values)
+
+
+def _as_numbers(values: Any, what: str, source: str) -> Values:
     try:
-        array = np.asarray(values)
+        array = to_numpy(values)
     except ValueError as error:
         raise ShiftplugError(f"the {what} of {source} do not form one array: {one_line(error)}") from error
     if array.size == 0:
@@ -97,7 +110,7 @@ def as_images(images: Any, source: str, pixel_range: tuple[float, float] | None 
 
     `pixel_range` has the values that are black and white, for an array that is not of bytes.
     """
-    array = _as_numpy(images, "images", source)
+    array = _as_numbers(images, "images", source)
     shape = array.shape
     if array.ndim == 3:
         array = array[:, None]
@@ -131,7 +144,7 @@ def as_images(images: Any, source: str, pixel_range: tuple[float, float] | None 
 
 
 def as_labels(labels: Any, source: str) -> Tensor:
-    array = _as_numpy(labels, "labels", source)
+    array = _as_numbers(labels, "labels", source)
     if array.shape[1:] not in ((), (1,)) or array.ndim == 0:
         raise ShiftplugError(f"{source} has labels of shape {array.shape}; give one class number for each image")
     numbers = array.astype(np.float64).reshape(-1)

@@ -9,7 +9,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._data.annotations.mapping import VOID, read_labelmap
 from shiftplug._data.labels import class_name, is_wnid
@@ -120,7 +120,7 @@ def _columns(table: Table, rows: list[list[str]]) -> tuple[list[str] | None, lis
     names = names or [at for at in words if not all(cell.startswith("#") for cell in columns[at])]
     names = names or [at for at in numbers if at not in index[:1] and not ids]
     if len(names) > 1 and table.header:
-        listed = short_list(repr(table.names[at]) for at in names)
+        listed = table.listed(names)
         raise ShiftplugError(f"the names could be in any of the columns {listed}; call only that column 'name'")
     entries = [" ".join(row[at] for at in (*ids[:1], *names[:1])) for row in rows]
     return numbers[index[0]] if index else None, entries

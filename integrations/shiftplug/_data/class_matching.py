@@ -11,7 +11,7 @@ from natsort import natsorted
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, short_list
-from shiftplug._data.annotations import IGNORED, MappingLike, read_mapping
+from shiftplug._data.annotations.mapping import IGNORED, MappingLike, read_mapping
 from shiftplug._data.labels import class_name, is_label, is_wnid
 
 Outputs = dict[int, int]  # the data's label for each output that has one

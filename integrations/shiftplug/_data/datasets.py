@@ -12,9 +12,8 @@ from torch.utils.data import Dataset, StackDataset
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.limits import check_images
-from shiftplug._data.annotations.boxes import Boxes
-from shiftplug._data.annotations.in_memory import MasksInMemory, are_boxes, as_boxes, is_mask
-from shiftplug._data.annotations.masks import MaskOptions, Masks
+from shiftplug._data.annotations.boxes import Boxes, are_boxes, as_boxes
+from shiftplug._data.annotations.masks import MaskOptions, Masks, MasksInMemory, is_mask
 from shiftplug._data.arrays import ArraySet, as_images, as_labels, as_names, from_arrays, read_labels
 from shiftplug._data.image_set import Findings, ImageSet, as_float, stacked
 from shiftplug._data.labels import Labels
@@ -143,7 +142,7 @@ class _AnnotatedDataset(ImageSet):
                 boxes.append(as_boxes(target, f"item {row} of {source}"))
         names = as_names(getattr(dataset, "classes", None)) or []
         if has_masks:
-            masks = MasksInMemory(lambda row: _pair(dataset, row, source)[1], sizes, names, options, source)
+            masks = MasksInMemory(lambda row: _pair(dataset, row, source)[1], sizes, source, names, options)
             self.annotate(masks)
             self.origin |= masks.record
             self.findings = Findings("a Dataset", notes=masks.notes)

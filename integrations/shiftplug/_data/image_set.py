@@ -131,7 +131,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         return self.with_preprocessing(wanted if wanted.size else replace(self.preprocessing, channels=wanted.channels))
 
     def order(self) -> Tensor:
-        """The rows in playing order: as they are, or shuffled where each class is one unbroken run.
+        """The rows in the order of a stream: as they are, or shuffled where each class is one unbroken run.
 
         Batch statistics fail on a batch of one class. Draws from the global generator.
         """

@@ -16,6 +16,11 @@ class Labels(NamedTuple):
     numbers: dict[str, int] | None = None  # each name's label, if we chose it; None if the data gave the labels
 
 
+def no_labels(count: int) -> Labels:
+    """The label 0 for every image, where none has a class."""
+    return Labels(torch.zeros(count, dtype=torch.long), ["0"])
+
+
 def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text)  # macOS spells accents in its own way
 

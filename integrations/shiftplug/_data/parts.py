@@ -1,7 +1,7 @@
 """What a reader is told, and what it finds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import NoReturn, Self
@@ -10,8 +10,12 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
 from shiftplug._data.annotations.masks import MaskOptions
 from shiftplug._data.image_set import ImageSet
+from shiftplug._data.labels import is_label
+from shiftplug._data.spellings import split_in
 
 LAYOUTS = ("classes", "domains", "table", "masks")
+
+Group = tuple[str, str]  # a domain and a split, as a table spells them; either may be empty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +67,6 @@ class Part:
     class_names: Sequence[str] = ()  # those that it shares a numbering for; none if it has labels of its own
     unlabelled: str = ""  # why it has no labels, if it has none; `read` then gives zeros in their place
     task: str | None = None  # "segmentation" or "detection", if it has masks or boxes in place of classes
-    note: str = ""  # for its summary
 
     @property
     def title(self) -> str:
@@ -72,6 +75,13 @@ class Part:
     def inside(self, name: str, split: str | None) -> Self:
         """As it is called from one folder further up."""
         return replace(self, name=f"{name}/{self.name}" if self.name else name, split=self.split or split)
+
+
+def table_part(read: Callable[[], ImageSet], group: Group, labels: Iterable[str]) -> Part:
+    """The rows of a table that have one domain and split."""
+    distinct = set(labels)
+    names = () if all(map(is_label, distinct)) else sorted(distinct)
+    return Part(read=read, name="/".join(filter(None, group)), split=split_in(group[1]), class_names=names)
 
 
 def refused(message: str) -> Part:

@@ -19,7 +19,7 @@ from shiftplug._data.datasets import as_image_set
 from shiftplug._data.frames.frame import UnreadableFrame
 from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.image_set import ImageSet, stacked
-from shiftplug._data.layouts.class_folders import read_unlabelled
+from shiftplug._data.layouts.class_folders import unlabelled_part
 from shiftplug._data.layouts.layout import read_layout
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import ReadOptions
@@ -85,7 +85,7 @@ def _opened(data: Any) -> ImageSet:
     if not isinstance(data, str | os.PathLike):
         return as_image_set(data)
     if data and (path := Path(data).expanduser()).is_dir() and (folder := Folder(path)).entries.images:
-        return read_unlabelled(folder, None)
+        return unlabelled_part(folder, "no labels", ReadOptions()).read()
     layout = read_layout(data, ReadOptions(only_images=True), None)
     layout = replace(layout, parts=[replace(part, unlabelled="") for part in layout.parts])  # none are needed
     return layout.open_split("train")

@@ -7,23 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from shiftplug._core.errors import ShiftplugError, short_list
 
-USUAL_IMAGES = {
-    "bmp",
-    "gif",
-    "jfif",
-    "jp2",
-    "jpe",
-    "jpeg",
-    "jpg",
-    "pbm",
-    "pgm",
-    "png",
-    "pnm",
-    "ppm",
-    "tif",
-    "tiff",
-    "webp",
-}
+USUAL_IMAGES = {"bmp", "gif", "png", "tif", "tiff", "webp", "pbm", "pgm", "pnm", "ppm"}
+USUAL_IMAGES |= {"jfif", "jp2", "jpe", "jpeg", "jpg"}
 _CAMERA_RAW = {"arw", "cr2", "cr3", "dng", "nef", "orf", "raf", "raw"}
 IMAGE_ENDINGS = USUAL_IMAGES | _CAMERA_RAW | {"avif", "dcm", "exr", "heic", "heif", "hif", "jxl", "psd", "svg", "tga"}
 VIDEO_ENDINGS = {"3gp", "avi", "flv", "h264", "h265", "hevc", "m2ts", "m4v", "mjpeg", "mkv", "mov", "mp4", "mpeg"}
@@ -56,23 +41,8 @@ LABEL_COLUMNS = (
 MASK_COLUMNS = ({"mask", "masks", "segmentation", "segmentationmask", "segmentationmap"},)
 SPLIT_COLUMNS = ({"split", "subset", "set", "partition", "phase", "usage", "dataset", "datasplit"},)
 DOMAIN_COLUMNS = ({"domain"},)
-OTHER_COLUMNS = {
-    "text",
-    "caption",
-    "prompt",
-    "description",
-    "notes",
-    "url",
-    "author",
-    "license",
-    "width",
-    "height",
-    "date",
-    "time",
-    "timestamp",
-    "fold",
-    "size",
-}
+OTHER_COLUMNS = {"text", "caption", "prompt", "description", "notes", "url", "author", "license"}  # never the labels
+OTHER_COLUMNS |= {"width", "height", "size", "date", "time", "timestamp", "fold"}
 
 
 def ending(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Boxes that are held in memory."""
+"""The boxes of objects, from torchvision's form or COCO's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.annotations.base import Annotations
+from shiftplug._data.annotations import Annotations
 from shiftplug._data.labels import MAX_LABEL
 
 
 class Boxes(Annotations):
-    """`targets` are from `checked_boxes`, one for each image. Without `sizes`, a subclass gives `size`."""
+    """`targets` are from `as_boxes`, one for each image. Without `sizes`, a subclass gives `size`."""
 
     task = "detection"
 
@@ -34,7 +34,25 @@ class Boxes(Annotations):
         return self.objects(row) | {"size": self.size(row)}
 
 
-def checked_boxes(target: Mapping[str, Any], source: str) -> dict[str, Tensor]:
+def are_boxes(target: Any) -> bool:
+    """In torchvision's form, or as the list of COCO's annotations that its `CocoDetection` gives."""
+    if isinstance(target, Mapping):
+        return "boxes" in target or "image_id" in target  # torchvision's wrapper leaves only the id, with no object
+    return isinstance(target, list) and all(isinstance(each, Mapping) for each in target)
+
+
+def as_boxes(target: Any, source: str) -> dict[str, Tensor]:
+    if not are_boxes(target):
+        raise ShiftplugError(f"{source} has no dict of 'boxes' and 'labels', as the first has")
+    if isinstance(target, list):
+        return from_coco(target, source)
+    form = getattr(getattr(target.get("boxes"), "format", None), "name", "XYXY")  # of torchvision's BoundingBoxes
+    if form != "XYXY":
+        raise ShiftplugError(f"{source} has boxes in the format {form}; convert them to XYXY")
+    return _checked(target if "boxes" in target else {"boxes": [], "labels": []}, source)
+
+
+def _checked(target: Mapping[str, Any], source: str) -> dict[str, Tensor]:
     """From torchvision's form, in which `iscrowd` and `area` may be left out."""
     if "labels" not in target:
         raise ShiftplugError(f"{source} has boxes, but no 'labels'")
@@ -75,7 +93,7 @@ def from_coco(objects: Sequence[Mapping[str, Any]], source: str) -> dict[str, Te
         "iscrowd": [each.get("iscrowd") or 0 for each in objects],
         "area": [own if each.get("area") is None else each["area"] for each, own in areas],
     }
-    return checked_boxes(target, source)
+    return _checked(target, source)
 
 
 def _numbers(values: Any, what: str, source: str) -> np.ndarray[Any, Any]:

@@ -11,15 +11,14 @@ from typing import Any
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
-from shiftplug._data.annotations.base import IGNORED
 from shiftplug._data.labels import MAX_LABEL, class_name, is_label
 from shiftplug._data.spellings import best_places, normalised_text
 from shiftplug._data.tables.cells import plain_label
 from shiftplug._data.tables.rows import DELIMITERS, read_table, reading
 
 MappingLike = PathLike | Mapping[Any, Any] | Sequence[Any]
-Pairs = list[tuple[Any, Any]]
 
+IGNORED = -1  # the class of a pixel that is not scored
 COLOURS = 1 << 24  # a colour that is not grey has the value COLOURS + 0xRRGGBB
 _NO_CLASS = ("-1", "ignore", "ignored", "none", "null", "-")
 VOID = "ignored"  # the line that Datumaro adds to a labelmap
@@ -90,7 +89,7 @@ def spelled(value: int) -> str:
     return f"#{value - COLOURS:06x}" if value >= COLOURS else str(value)
 
 
-def _pairs(mapping: Any, sources: Sequence[str], targets: Sequence[str]) -> Pairs:
+def _pairs(mapping: Any, sources: Sequence[str], targets: Sequence[str]) -> list[tuple[Any, Any]]:
     if (path := mapping_file(mapping)) is not None:
         if not path.is_file():
             raise ShiftplugError("it is not a file")
@@ -111,7 +110,7 @@ def _pairs(mapping: Any, sources: Sequence[str], targets: Sequence[str]) -> Pair
     return [(left, right) for left, right in listed] if are_pairs else list(enumerate(listed))
 
 
-def _from_text(text: str, names: set[str]) -> Pairs:
+def _from_text(text: str, names: set[str]) -> list[tuple[Any, Any]]:
     def is_value(cell: str) -> bool:
         is_number = plain_label(cell).isdecimal() or _RANGE.fullmatch(cell) or _COLOUR.fullmatch(cell)
         return bool(is_number) or normalised_text(cell) in names

@@ -1,25 +1,30 @@
 """From the values that masks hold to classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.provenance import DataOrigin
-from shiftplug._data.annotations.base import IGNORED, Annotations
-from shiftplug._data.annotations.mapping import COLOURS, MappingLike, labelmap_classes, read_mapping, spelled
+from shiftplug._data.annotations import Annotations
+from shiftplug._data.annotations.mapping import COLOURS, IGNORED, MappingLike, labelmap_classes, read_mapping, spelled
+from shiftplug._data.arrays import Values, to_numpy
 from shiftplug._data.labels import MAX_LABEL
+from shiftplug._data.readers.image_files import has_pages, open_image, size_and_orientation
 
-Values = NDArray[Any]
+Scan = Callable[[int], tuple[list[int], bool]]  # a row's values, and whether its mask has one bit
 
 _WHITES = (255, 65_535)  # of 8 and 16 bits: the foreground of a binary mask, and otherwise the ignored value
+_JPEG_NOISE = 48  # how far from black or white the compression of a binary mask may leave a pixel
+_MIN_VISIBLE_GREY = 64  # greys below this are too dark to be meant for the eye
 
 
 @dataclass(frozen=True)
@@ -48,15 +53,17 @@ class Masks(Annotations):
     """A subclass gives `values`, `name` and `size`."""
 
     task = "segmentation"
+    notes: tuple[str, ...] = ()  # how they were understood, for the summary
+    void: int | None = None  # a value that is ignored whatever the options say, unless the mask map has it
 
     def __init__(self, count: int, names: Sequence[str], options: MaskOptions) -> None:
         self.count, self.options = count, options
-        self._seen: dict[int, tuple[list[int], bool]] = {}
         self.ignored = set(map(int, options.ignored or ()))
         self.labelmap = labelmap_classes(options.mask_map)
         names = ["background", *names] if len(names) == 1 and not self.labelmap else names or list(self.labelmap)
         self.mapping = None if options.mask_map is None else read_mapping(options.mask_map, "mask map", targets=names)
-        white = self._white() if len(names) <= 2 else None
+        scan = cache(self._scan)  # the masks are read once, even if both steps below need them
+        white = self._white(scan) if len(names) <= 2 else None
         if options.ignored is None and white is None:
             self.ignored = {value for value in _WHITES if value >= len(names) and value not in (self.mapping or ())}
         if self.mapping is not None and options.mask_map is not None:
@@ -70,7 +77,9 @@ class Masks(Annotations):
             self.classes = list(names or ("background", "foreground"))
             self.notes = (f"the masks are black and white, so {white} is class 1; --ignore {white} ignores it",)
         else:
-            self.classes = list(names) or list(map(str, range(self._highest() + 1)))
+            self.classes = list(names) or list(map(str, range(self._highest(scan) + 1)))
+        if self.void is not None and self.void not in (self.mapping or ()):
+            self.ignored.add(self.void)
 
     def values(self, row: int) -> Values:
         """The mask as it is stored: (H, W), of integers, or of booleans if it has one bit."""
@@ -81,7 +90,7 @@ class Masks(Annotations):
 
     def target(self, row: int) -> Tensor:
         values = self.values(row)
-        found = distinct(values)
+        found = _unique(values)
         classes = np.array([self._class_of(value, row, found) for value in found], dtype=np.int64)
         if found[0] < 0 or found[-1] >= COLOURS:
             return torch.from_numpy(classes[np.searchsorted(found, values)])
@@ -110,27 +119,23 @@ class Masks(Annotations):
             return True
         return all(to in (value, IGNORED) for value, to in mapping.items())
 
-    def _distinct(self, row: int) -> tuple[list[int], bool]:
-        """A mask's values, and whether it has one bit."""
-        if row not in self._seen:
-            values = self.values(row)
-            self._seen[row] = distinct(values), values.dtype == bool
-        return self._seen[row]
+    def _scan(self, row: int) -> tuple[list[int], bool]:
+        return _unique(values := self.values(row)), values.dtype == bool
 
-    def _white(self) -> int | None:
+    def _white(self, scan: Scan) -> int | None:
         """The value of the foreground, if all the masks are black and white."""
         found: set[int] = set()
         for row in range(self.count):
-            values, one_bit = self._distinct(row)
+            values, one_bit = scan(row)
             found.update(() if one_bit else set(values) - {0} - self.ignored)
             if len(found) > 1 or found.difference(_WHITES):
                 return None
         return found.pop() if found else None
 
-    def _highest(self) -> int:
+    def _highest(self, scan: Scan) -> int:
         highest = 1
         for row in range(self.count):
-            found = self._distinct(row)[0]
+            found = scan(row)[0]
             scored = [value for value in found if value not in self.ignored]
             if scored and scored[-1] > MAX_LABEL:
                 raise self._unknown(scored[-1], row, found, f"and the limit for a class is {MAX_LABEL:,}")
@@ -172,14 +177,88 @@ class Masks(Annotations):
         return ShiftplugError(f"the mask {self.name(row)} has the value {spelled(value)}, {why}; {way_out}")
 
 
-def distinct(values: Values) -> list[int]:
+class MaskFiles(Masks):
+    """`masks` has a file for each of `images`."""
+
+    def __init__(
+        self, images: Sequence[Path], masks: Sequence[Path], names: Sequence[str], options: MaskOptions
+    ) -> None:
+        self.images, self.masks = images, masks
+        self._sizes: dict[int, tuple[int, int]] = {}
+        super().__init__(len(masks), names, options)
+
+    def name(self, row: int) -> str:
+        return str(self.masks[row])
+
+    def values(self, row: int) -> Values:
+        with open_image(self.masks[row]) as mask:
+            if has_pages(mask):
+                raise ShiftplugError(f"the mask {self.name(row)} has several pages; save each as a mask of its own")
+            by_colour = mask.mode == "P" and (self.labelmap or max(self.mapping or [0]) >= COLOURS)
+            return _picture_values(mask.convert("RGB") if by_colour else mask, self.name(row))
+
+    def target(self, row: int) -> Tensor:
+        self.size(row)
+        return super().target(row)
+
+    def size(self, row: int) -> tuple[int, int]:
+        if row not in self._sizes:
+            image, mask = self.images[row], self.masks[row]
+            (size, turn), (mask_size, mask_turn) = size_and_orientation(image), size_and_orientation(mask)
+            # A mask with no tag may have been drawn on the upright image or on the stored one. Only its size can tell.
+            drawn_upright = size == mask_size and size[0] != size[1] and turn > 4 and mask_turn == 1
+            if turn != mask_turn and sorted(size) == sorted(mask_size) and not drawn_upright:
+                raise ShiftplugError(
+                    f"{image} and its mask {mask} differ in EXIF rotation, so they may not line up; "
+                    "save both the same way up, with no orientation tag"
+                )
+            _require_one_size(str(mask), mask_size, f"its image {image}", size)
+            self._sizes[row] = size
+        return self._sizes[row]
+
+
+class MasksInMemory(Masks):
+    """`mask_of` gives a row's array or PIL image, and `sizes` are those of the images."""
+
+    def __init__(
+        self, mask_of: Callable[[int], Any], sizes: Sequence[tuple[int, int]], source: str, *more: Any
+    ) -> None:
+        self.mask_of, self.sizes, self.source = mask_of, sizes, source
+        super().__init__(len(sizes), *more)
+
+    def name(self, row: int) -> str:
+        return f"{row} of {self.source}"
+
+    def size(self, row: int) -> tuple[int, int]:
+        return self.sizes[row]
+
+    def values(self, row: int) -> Values:
+        mask, name = self.mask_of(row), self.name(row)
+        values = _picture_values(mask, name) if isinstance(mask, Image.Image) else _array_values(to_numpy(mask), name)
+        _require_one_size(name, values.shape, "its image", self.sizes[row])
+        return values
+
+
+def is_mask(target: Any) -> bool:
+    return isinstance(target, Image.Image) or sum(side > 1 for side in getattr(target, "shape", ())) > 1
+
+
+def _require_one_size(mask: str, mask_size: tuple[int, ...], image: str, size: tuple[int, int]) -> None:
+    if mask_size != size:
+        raise ShiftplugError(
+            f"the mask {mask} is {mask_size[0]} x {mask_size[1]}, and {image} is {size[0]} x {size[1]}; "
+            "give them one size, resizing masks by nearest neighbour"
+        )
+
+
+def _unique(values: Values) -> list[int]:
     """The unique values, in ascending order."""
     if values.dtype.kind in "bu" and values.itemsize <= 2:
         return np.bincount(values.ravel()).nonzero()[0].tolist()  # linear time, whereas `unique` sorts
     return np.unique(values).tolist()
 
 
-def from_colours(mask: Values) -> Values:
+def _from_colours(mask: Values) -> Values:
     """`mask` is (H, W, 3), of bytes. A grey pixel has its own value."""
     red, green, blue = mask.transpose(2, 0, 1)
     if (grey := (red == green) & (red == blue)).all():
@@ -187,7 +266,7 @@ def from_colours(mask: Values) -> Values:
     return np.where(grey, red, COLOURS + mask.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], dtype=np.int32))
 
 
-def as_values(mask: Values, name: str) -> Values:
+def _array_values(mask: Values, name: str) -> Values:
     """One value for each pixel, of a mask that may have channels, or be of floats."""
     if mask.dtype.kind not in "buif" or not mask.size:
         raise ShiftplugError(f"the mask {name} must be a picture, or an array of numbers")
@@ -200,44 +279,33 @@ def as_values(mask: Values, name: str) -> Values:
     if mask.ndim == 3 and 1 in (mask.shape[0], mask.shape[2]):
         mask = mask[..., 0] if mask.shape[2] == 1 else mask[0]
     if mask.ndim == 3 and mask.shape[2] == 3 and mask.dtype == np.uint8:
-        return from_colours(mask)
+        return _from_colours(mask)
     if mask.ndim != 2:
         raise ShiftplugError(f"the mask {name} has the shape {mask.shape}; give (H, W), with a class for each pixel")
     return mask
 
 
-# The values of a mask that is a picture, of any mode.
-
-
-_JPEG_NOISE = 48  # how far from black or white the compression of a binary mask may leave a pixel
-_MIN_VISIBLE_GREY = 64  # greys below this are too dark to be meant for the eye
-
-
-def mask_values(mask: Image.Image, name: str) -> Values:
+def _picture_values(mask: Image.Image, name: str) -> Values:
     """The value of each pixel of a picture of any mode. That of a palette image is its index."""
     if mask.mode in ("RGB", "RGBA", "LA") and any(";16" in str(tile[3]) for tile in getattr(mask, "tile", ())):
         raise ShiftplugError(f"the mask {name} has several channels of 16 bits, which cannot be read; save it as grey")
     is_jpeg = mask.format in ("JPEG", "MPO")
     mask = ImageOps.exif_transpose(mask)
     if is_jpeg:
-        return _black_and_white(np.asarray(mask.convert("L")), name)
+        grey = np.asarray(mask.convert("L"))
+        if ((grey > _JPEG_NOISE) & (grey < 255 - _JPEG_NOISE)).mean() > 0.05 or 0 < grey.max() < 128:
+            raise ShiftplugError(f"the mask {name} is a JPEG, which does not keep classes exactly; export them as PNG")
+        return grey >= 128
     if mask.mode in ("P", "PA"):
         return _from_palette(mask)
     if mask.mode == "1":
         return np.asarray(mask.convert("L")) > 0
     if len(mask.getbands()) == 1:
-        return as_values(np.asarray(mask), name)
-    values = from_colours(np.asarray(mask.convert("RGB")))
+        return _array_values(np.asarray(mask), name)
+    values = _from_colours(np.asarray(mask.convert("RGB")))
     if "A" in mask.getbands() and np.ptp(values) == 0 and np.ptp(np.asarray(mask.getchannel("A"))) > 0:
         raise ShiftplugError(f"the mask {name} is drawn only in its transparency; save that channel as a grey PNG")
     return values
-
-
-def _black_and_white(grey: Values, name: str) -> Values:
-    unclear = (grey > _JPEG_NOISE) & (grey < 255 - _JPEG_NOISE)
-    if unclear.mean() > 0.05 or 0 < grey.max() < 128:
-        raise ShiftplugError(f"the mask {name} is a JPEG, which does not keep classes exactly; export the masks as PNG")
-    return grey >= 128
 
 
 def _from_palette(mask: Image.Image) -> Values:

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_memory
+from shiftplug._data.arrays import Values
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.image_files import Range, Values, as_bytes, upright_size
+from shiftplug._data.readers.image_files import Range, as_bytes, upright_size
 
 Sides = tuple[int, int]  # height and width
 
+BATCH_SIZE = 16  # half a second of video
 RANGE_SAMPLE = 256  # frames from which the range of deep pixels is found
 
 
@@ -58,12 +60,6 @@ def unreadable(file: str | None, number: int, why: str, count: int = 1) -> Frame
         raise error
 
     return Frame(Place(file, number), read)
-
-
-# Reads frames, and gathers them in batches.
-
-
-BATCH_SIZE = 16  # half a second of video
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
-from shiftplug._data.arrays import as_images
+from shiftplug._data.arrays import Values, as_images, to_numpy
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
 from shiftplug._data.frames.paths import Playlist, frames_in_image, ranges_of
 from shiftplug._data.image_set import as_float
@@ -96,7 +96,8 @@ def _images_in(item: Any) -> tuple[Any, bool]:
             raise ShiftplugError(f"a frame has the keys {short_list(map(str, item))}; call its image 'image'")
         return _images_in(item[found[0]])
     if isinstance(item, tuple | list) and item:
-        if all(_is_image(each) and not _is_batch(each) for each in item) and len(set(map(_axes, item))) == 1:
+        axes = {getattr(each, "ndim", None) for each in item}
+        if all(_is_image(each) and not _is_batch(each) for each in item) and len(axes) == 1:
             return item, len(item) > 1
         return _images_in(item[0])
     if _is_batch(item) and len(item):
@@ -105,10 +106,6 @@ def _images_in(item: Any) -> tuple[Any, bool]:
         return [item], False
     got = f"has the shape {tuple(item.shape)}" if isinstance(item, _ARRAYS) else f"is a {type(item).__name__}"
     raise ShiftplugError(f"a frame {got}; give a path, a PIL image, an RGB array, a CHW tensor, or a batch of them")
-
-
-def _axes(image: Any) -> int | None:
-    return getattr(image, "ndim", None)
 
 
 def _pixels(image: Any, name: str, to: Preprocessing, ranges: Ranges) -> Pixels:
@@ -126,16 +123,14 @@ def _pixels(image: Any, name: str, to: Preprocessing, ranges: Ranges) -> Pixels:
         raise UnreadableFrame(f"cannot read {name}: {one_line(error)}") from error
 
 
-def _channels_last(image: Any) -> np.ndarray[Any, Any]:
+def _channels_last(image: Any) -> Values:
     """HWC, or HW for one channel."""
     first = image.ndim == 3 and image.shape[0] in (1, 3) and (isinstance(image, Tensor) or image.shape[2] > 4)
-    if isinstance(image, Tensor):
-        image = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
-    values = image.transpose(1, 2, 0) if first else image
+    values = to_numpy(image).transpose(1, 2, 0) if first else to_numpy(image)
     return values[..., 0] if values.shape[2:] == (1,) else values
 
 
-def _from_numbers(values: np.ndarray[Any, Any], name: str, to: Preprocessing) -> Pixels:
+def _from_numbers(values: Values, name: str, to: Preprocessing) -> Pixels:
     """Floats are not rounded to bytes."""
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise UnreadableFrame(f"cannot read {name}: it has pixels that are NaN or infinite")

@@ -13,20 +13,12 @@ from natsort import natsorted, ns
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
+from shiftplug._data.arrays import Values
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
 from shiftplug._data.frames.video import Video
-from shiftplug._data.layouts.listing import HARMLESS, NOT_IMAGES, Folder
+from shiftplug._data.layouts.listing import HARMLESS, NOT_IMAGES, Folder, list_skipped
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.image_files import (
-    Range,
-    Ranges,
-    Values,
-    deep_values,
-    has_pages,
-    open_image,
-    pages,
-    why_unreadable,
-)
+from shiftplug._data.readers.image_files import Range, Ranges, deep_values, has_pages, open_image, pages, why_unreadable
 from shiftplug._data.spellings import IMAGE_ENDINGS, VIDEO_ENDINGS, ending
 
 
@@ -103,7 +95,7 @@ class Playlist:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether it has a video, or plays a folder's subfolders in turn, as those of classes or of cameras."""
+        """Whether it has a video, or reads a folder's subfolders in turn, as those of classes or of cameras."""
         return any(isinstance(part, Video) or len({*map(dirname, part.files)}) > 1 for part in self.parts)
 
     def frames(self, to: Preprocessing) -> Iterator[Frame]:
@@ -118,8 +110,7 @@ class Playlist:
         """Rows of a label and a text."""
         rows = [("plays", f"{part.name}: {part.summary}") for part in self.parts[:8]]
         rows += [("then", short_list(part.name for part in self.parts[8:]))] * (len(self.parts) > 8)
-        skipped = "; ".join(f"{count:,} {reason}" for reason, count in (+self.skipped).most_common())
-        return [*rows, ("skipped", skipped or "nothing")]
+        return [*rows, ("skipped", list_skipped(self.skipped) or "nothing")]
 
     def _parts(self, name: str) -> Sequence[ImageFiles | Video]:
         given = Path(name)
@@ -146,12 +137,12 @@ class Playlist:
         videos = natsorted((name for name in folder.entries.others if ending(name) in VIDEO_ENDINGS), alg=ns.PATH)
         skipped[NOT_IMAGES] -= len(videos)
         if images and videos:
-            skipped["videos that lie among images: name them, to play them"] = len(videos)
+            skipped["videos that lie among images: name them, to read them"] = len(videos)
         self.skipped += skipped
         if images:
             files = [str(given / name) for name in images]
             return [ImageFiles(str(given), files, ranges_of(str(given), files, self.pixel_range))]
         if not videos:
-            found = "; ".join(f"{count:,} {reason}" for reason, count in (+skipped).items())
+            found = list_skipped(skipped)
             raise ShiftplugError(f"{given} has no images or videos" + (f", only {found}" if found else ""))
         return [Video(folder.path / name, str(given / name), self.pixel_range) for name in videos]

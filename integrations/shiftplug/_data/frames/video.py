@@ -14,9 +14,10 @@ import numpy as np
 from PIL import Image
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.arrays import Values
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, pixels_of, unreadable
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._data.readers.image_files import Range, Ranges, Values, as_eight_bits
+from shiftplug._data.readers.image_files import Range, Ranges, as_eight_bits
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -33,7 +34,7 @@ _HDR_TRANSFERS, _BT709 = (16, 18), 1  # PQ and HLG, as ITU-T H.273 numbers them
 
 
 class Video:
-    """It is opened once to be checked, and again each time that it is played."""
+    """It is opened once to be checked, and again each time that it is read."""
 
     def __init__(self, path: Path, name: str, pixel_range: Range | None = None) -> None:
         self.path, self.name, self._ranges = path, name, Ranges(pixel_range, name, self._first_values)
@@ -42,10 +43,8 @@ class Video:
             rate = float(stream.average_rate or stream.guessed_rate or 0)
             self.count = stream.frames or round(seconds * rate)  # 0 if the file does not tell
             self.has_16_bits = stream.format is not None and stream.format.components[0].bits == 16
-            length = [f"{seconds:,.1f} s", f"about {self.count:,} frames"] if seconds else []
-            self.summary = ", ".join(
-                [f"{stream.codec_context.name} video", f"{stream.width} x {stream.height}", *length]
-            )
+            kind = f"{stream.codec_context.name} video, {stream.width} x {stream.height}"
+            self.summary = kind + (f", {seconds:,.1f} s, about {self.count:,} frames" if seconds else "")
 
     @contextmanager
     def _opened(self) -> Iterator[tuple["InputContainer", "VideoStream"]]:

@@ -3,24 +3,23 @@
 from collections import Counter
 from pathlib import Path
 
-import torch
-
-from shiftplug._core.errors import ShiftplugError, short_list
-from shiftplug._data.image_set import Findings
-from shiftplug._data.labels import Labels, class_name, from_names, number_classes
-from shiftplug._data.layouts.listing import HARMLESS, LINKED, Folder
-from shiftplug._data.readers.image_files import Range
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.image_set import Findings, ImageSet
+from shiftplug._data.labels import Labels, class_name, from_names, no_labels, number_classes
+from shiftplug._data.layouts.listing import HARMLESS, LINKED, Folder, list_skipped
+from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers.pictures import ClassFolderSet, FileSet
 from shiftplug._data.spellings import is_wrapper, lies_beside_images
 
-LOOSE = "images outside the class folders"
+_METADATA = ("meta", "metadata", "splits", "lists")
 
 
-def classes_in(folder: Folder) -> dict[str, Folder]:
+def _classes_in(folder: Folder) -> dict[str, Folder]:
     """Its class folders by name. An empty one keeps its label; one that only holds other files is no class."""
     found: dict[Path, Folder] = {}
     for sub in sorted(folder.entries.folders, key=lambda sub: sub.is_link):  # a link yields to its target
-        if sub.has_images or not (sub.entries.others and _is_never_a_class(sub.name)):
+        is_no_class = lies_beside_images(sub.name) or is_wrapper(sub.name) or sub.name.lower() in _METADATA
+        if sub.has_images or not (sub.entries.others and is_no_class):
             found.setdefault(sub.real, sub)
     named = {class_name(sub.name): sub for sub in found.values()}
     if len(named) < len(found):
@@ -28,14 +27,10 @@ def classes_in(folder: Folder) -> dict[str, Folder]:
     return named
 
 
-def _is_never_a_class(name: str) -> bool:
-    return lies_beside_images(name) or is_wrapper(name) or name.lower() in ("meta", "metadata", "splits", "lists")
-
-
 def list_classes(folder: Folder) -> tuple[list[str], Labels, Counter[str]]:
     """The paths of the images, class by class; their labels; and what was skipped."""
-    classes = classes_in(folder)
-    skipped = folder.own_skipped() + Counter({LOOSE: len(folder.entries.images)})
+    classes = _classes_in(folder)
+    skipped = folder.own_skipped() + Counter({"images outside the class folders": len(folder.entries.images)})
     skipped[LINKED] += sum(sub.is_link for sub in set(folder.entries.folders) - set(classes.values()))
     files: list[str] = []
     names: list[str] = []
@@ -49,23 +44,27 @@ def list_classes(folder: Folder) -> tuple[list[str], Labels, Counter[str]]:
     return files, from_names(names, also=classes), +skipped
 
 
-def read_class_folders(folder: Folder, pixel_range: Range | None) -> ClassFolderSet:
-    files, labels, skipped = list_classes(folder)
-    found = ClassFolderSet(folder.path, files, labels, pixel_range)
-    found.findings = Findings("class folders", skipped)
-    return found
+def class_part(folder: Folder, options: ReadOptions) -> Part:
+    def read() -> ImageSet:
+        files, labels, skipped = list_classes(folder)
+        return ClassFolderSet(folder.path, files, labels, options.black_and_white, Findings("class folders", skipped))
+
+    return Part(read=read, class_names=list(_classes_in(folder)))
 
 
-def read_unlabelled(folder: Folder, pixel_range: Range | None) -> FileSet:
-    """Every image below, with the label 0 in place of one."""
-    skipped: Counter[str] = Counter()
-    if not (files := list(folder.images(skipped))):
-        raise _nothing_readable(folder, skipped)
-    found = FileSet(folder.path, files, Labels(torch.zeros(len(files), dtype=torch.long), ["0"]), pixel_range)
-    found.findings = Findings("images with no labels", +skipped)
-    return found
+def unlabelled_part(folder: Folder, lacks: str, options: ReadOptions) -> Part:
+    """Every image below."""
+
+    def read() -> ImageSet:
+        skipped: Counter[str] = Counter()
+        if not (files := list(folder.images(skipped))):
+            raise _nothing_readable(folder, skipped)
+        findings = Findings("images with no labels", +skipped)
+        return FileSet(folder.path, files, no_labels(len(files)), options.black_and_white, findings)
+
+    return Part(read=read, unlabelled=f"{folder.path} has {lacks}")
 
 
 def _nothing_readable(folder: Folder, skipped: Counter[str]) -> ShiftplugError:
-    lost = short_list(f"{count} {reason}" for reason, count in (+skipped).items() if reason not in HARMLESS)
+    lost = list_skipped(skipped, but=HARMLESS)
     return ShiftplugError(f"{folder.path} has no images that can be read" + (f"; it has {lost}" if lost else ""))

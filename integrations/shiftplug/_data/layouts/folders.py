@@ -3,25 +3,30 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from pathlib import Path
+from typing import Any
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.labels import is_label, is_wnid
-from shiftplug._data.layouts.class_folders import classes_in, read_class_folders, read_unlabelled
-from shiftplug._data.layouts.files import file_parts, holds_files_of_images
+from shiftplug._data.layouts.class_folders import class_part, unlabelled_part
 from shiftplug._data.layouts.label_columns import NoLabelColumn
+from shiftplug._data.layouts.label_tables import has_its_own_table, search_tables
 from shiftplug._data.layouts.listing import Folder
-from shiftplug._data.layouts.table_search import has_its_own_table, search_tables
 from shiftplug._data.parts import Part, ReadOptions
+from shiftplug._data.readers import npz, parquet
 from shiftplug._data.spellings import splits_among
 
+# Files that hold many images. Each module has `reads(path) -> bool` and `parts(paths, options) -> list[Part]`, which is
+# given one file, or all its files of one folder.
+READERS: list[Any] = [npz, parquet]
+_CHOOSE = "give --layout domains or --layout classes"
 _NO_CLASS = ("unknown", "all", "dummy")  # what people call the one folder that ImageFolder needs
 
 
 @dataclass
 class FolderReader:
     options: ReadOptions
-    doubt: str = ""  # another reading that is as likely, with the flag that decides
+    ambiguity: str = ""  # another reading that is as likely, with the flag that decides
     skipped: Counter[str] = field(default_factory=Counter)  # what lies outside every part
     class_folders: list[Folder] = field(default_factory=list)  # the folders that hold them
     used_a_table: bool = False
@@ -61,12 +66,12 @@ class FolderReader:
             return [replace(part, unlabelled=faults[0]) if part.unlabelled and faults else part for part in found]
         self.used_a_table = True
         if not labelled:
-            self.doubt, self.skipped = "", self.skipped if folder.above else Counter()
+            self.ambiguity, self.skipped = "", self.skipped if folder.above else Counter()
         return tables.parts_beside([part for part in found if part.unlabelled or part in labelled])
 
     def _by_folders(self, folder: Folder, top: bool) -> list[Part]:
         subs = folder.subfolders
-        files = [] if subs and not top and not folder.splits else file_parts(folder, self.options)
+        files = [] if subs and not top and not folder.splits else _file_parts(folder, self.options)
         if not subs:
             return self._without_subfolders(folder, files, top)
         if folder.splits:
@@ -88,7 +93,7 @@ class FolderReader:
             return [self._classes(folder)]
         found = files + self._sets(folder, sets, splits_among(sub.name for sub in sets))
         if self.options.layout is None and not files and (why := _may_be_classes(found)):
-            self._doubt(folder, f", since {why}")
+            self._note_ambiguity(folder, f", since {why}")
         return found
 
     def _without_subfolders(self, folder: Folder, files: list[Part], top: bool) -> list[Part]:
@@ -97,17 +102,17 @@ class FolderReader:
             return files if top or len(files) > 1 or files[0].split else [replace(files[0], name="")]
         if folder.has_images:
             return [self._unlabelled(folder)]
-        subs = [sub for sub in folder.entries.folders if holds_files_of_images(sub)]
+        subs = [sub for sub in folder.entries.folders if _holds_data_files(sub)]
         splits = splits_among(sub.name for sub in subs)
         return self.parts(subs[0]) if len(subs) == 1 and not splits else self._sets(folder, subs, splits)
 
     def _plain_classes(self, folder: Folder) -> list[Folder]:
         flat = [] if self.options.layout == "domains" else [sub for sub in folder.subfolders if sub.is_flat]
-        if splits_among(sub.name for sub in flat) and all(sub.has_masks for sub in flat):
+        if splits_among(sub.name for sub in flat) and all(sub.subfolders != sub.with_images for sub in flat):
             return []  # `train`, `day` and `dusk` are sets to segment
         with_tables = [sub for sub in flat if has_its_own_table(sub, self.options)]
         if with_tables and with_tables != flat:
-            self._doubt(folder, f", since {with_tables[0].name!r} has a table of labels")
+            self._note_ambiguity(folder, f", since {with_tables[0].name!r} has a table of labels")
         return [] if with_tables == flat else flat
 
     def _inside_a_wrapper(self, folder: Folder, sub: Folder, top: bool) -> list[Part]:
@@ -120,7 +125,7 @@ class FolderReader:
             return []
         is_one_set = self.options.layout != "domains" and len(sub.subfolders) > 1
         if is_one_set and not (self.options.layout or sub.splits or any(each.is_flat for each in sub.subfolders)):
-            self._doubt(sub, "")
+            self._note_ambiguity(sub, "")
         return [part if part.name else part.inside(sub.name, None) for part in self.parts(sub, top=not is_one_set)]
 
     def _sets(self, folder: Folder, subs: Sequence[Folder], splits: dict[str, str]) -> list[Part]:
@@ -139,19 +144,30 @@ class FolderReader:
             for part in self.parts(sub, top=holds_domains(sub))
         ]
 
-    def _doubt(self, folder: Folder, why: str) -> None:
-        self.doubt = (
-            f"the folders in {folder.path} may be domains, or classes{why}; give --layout domains or --layout classes"
-        )
+    def _note_ambiguity(self, folder: Folder, why: str) -> None:
+        self.ambiguity = f"the folders in {folder.path} may be domains, or classes{why}; {_CHOOSE}"
 
     def _classes(self, folder: Folder) -> Part:
         self.class_folders.append(folder)
-        read = partial(read_class_folders, folder, self.options.black_and_white)
-        return Part(read=read, class_names=list(classes_in(folder)))
+        return class_part(folder, self.options)
 
     def _unlabelled(self, folder: Folder) -> Part:
-        why = f"{folder.path} has no images inside class folders, and no table names their labels"
-        return Part(read=partial(read_unlabelled, folder, self.options.black_and_white), unlabelled=why)
+        return unlabelled_part(folder, "no images inside class folders, and no table names their labels", self.options)
+
+
+def reader_of(path: Path) -> Any:
+    return next((reader for reader in READERS if reader.reads(path)), None)
+
+
+def _holds_data_files(folder: Folder) -> bool:
+    own = any(reader_of(folder.path / name) for name in folder.entries.others)
+    return own or any(map(_holds_data_files, folder.entries.folders))
+
+
+def _file_parts(folder: Folder, options: ReadOptions) -> list[Part]:
+    """The sets in the files that lie directly in a folder."""
+    paths = [folder.path / name for name in folder.entries.others]
+    return [part for reader in READERS for part in reader.parts(list(filter(reader.reads, paths)), options)]
 
 
 def _may_be_classes(parts: Sequence[Part]) -> str:

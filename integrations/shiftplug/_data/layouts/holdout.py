@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import seeded
+from shiftplug._data.annotations import AnnotationSubset
 from shiftplug._data.arrays import ArraySet
 from shiftplug._data.disk_array import in_pieces
 from shiftplug._data.image_set import ImageSet
@@ -61,7 +62,7 @@ class Subset(ImageSet):
     def __init__(self, whole: ImageSet, rows: Tensor) -> None:
         self.whole, self.rows = whole, rows
         super().__init__(whole.labels[rows], whole.classes, whole.origin["source"], whole.numbers)
-        self.annotate(whole.annotations and whole.annotations.subset(rows))
+        self.annotate(whole.annotations and AnnotationSubset(whole.annotations, rows.tolist()))
         self.findings, self.moments, self.origin = whole.findings, whole.moments, whole.origin.copy()
         self.preprocessing, self.fits_any_shape = whole.preprocessing, whole.fits_any_shape
 

@@ -20,10 +20,11 @@ from shiftplug._data.spellings import (
     split_in,
 )
 from shiftplug._data.tables.cells import plain_label
-from shiftplug._data.tables.rows import DELIMITERS, IsKey, Table, key_counts, read_table, reading
+from shiftplug._data.tables.rows import DELIMITERS, IsKey, key_counts, read_table, reading
 
 _ONE_HOT = {"": False, "0": False, "false": False, "1": True, "true": True}
 _SEPARATORS = (*DELIMITERS, str.split, lambda line: line.rsplit(maxsplit=1))  # the last is for `my photo.jpg 3`
+_ROW_NUMBERS = ("", "index", "unnamed0", "row", "no")
 
 
 class NoLabelColumn(ShiftplugError):
@@ -39,55 +40,54 @@ class Columns:
     domain: int | None
 
 
-@dataclass(frozen=True)
 class LabelTable:
-    """A table that names images."""
+    """A table that may name images. Where more than one column could be meant, it refuses, and names the flag."""
 
-    path: Path
-    table: Table
-    file_columns: list[int]  # those that name the most images
+    def __init__(self, path: Path, is_image: IsKey, options: ReadOptions) -> None:
+        asked = {compact_name(name) for name in (options.file_column, options.label_column) if name}
+        with reading(str(path)):
+            table = read_table(path, is_image, asked.union(*FILE_COLUMNS, *LABEL_COLUMNS), _SEPARATORS)
+        self.path, self.table, self.rows, self.options = path, table, table.rows, options
+        counts = {at: count for at, count in enumerate(key_counts(table.head, is_image)) if count}
+        # Numbers that label the images, or count the rows, may be the names of images too.
+        usual = {compact_name(options.file_column)} if options.file_column else set[str]().union(*FILE_COLUMNS)
+        most_images = [at for at, count in counts.items() if count == max(counts.values())]
+        self.file_columns = best_places(table.header, [usual], counts) or most_images
+        self.has_endings = any(looks_like_a_file(cell) for at in self.file_columns for cell in table.column(at))
+        self.names_its_labels = bool(best_places(table.header, LABEL_COLUMNS))
 
-    @property
-    def has_endings(self) -> bool:
-        return any(looks_like_a_file(cell) for at in self.file_columns for cell in self.table.column(at))
-
-    @property
-    def names_its_labels(self) -> bool:
-        return bool(best_places(self.table.header, LABEL_COLUMNS))
-
-    def columns(self, options: ReadOptions) -> Columns:
-        """Where more than one could be meant, refuse, and name the flag."""
-        table, file = self.table, self._file_column(options)
+    def columns(self) -> Columns:
+        table, file = self.table, self._file_column()
         free = [at for at in range(len(table.names)) if at != file]
         splits = best_places(table.names, SPLIT_COLUMNS, [at for at in free if any(map(split_in, table.column(at)))])
         split, domain = next(iter(splits), None), next(iter(best_places(table.names, DOMAIN_COLUMNS, free)), None)
-        if options.label_column is not None:
-            label = choose_column(table.names, options.label_column, "--label-column", str(self.path))
+        if self.options.label_column is not None:
+            label = choose_column(table.names, self.options.label_column, "--label-column", str(self.path))
             return Columns(file, [label], None, *(None if at == label else at for at in (split, domain)))
         labels, names = self._label_columns([at for at in free if at not in (split, domain)])
         return Columns(file, labels, names, split, domain)
 
-    def _file_column(self, options: ReadOptions) -> int:
+    def _file_column(self) -> int:
         table, found = self.table, self.file_columns
-        if options.file_column is not None:
-            return choose_column(table.names, options.file_column, "--file-column", str(self.path))
+        if self.options.file_column is not None:
+            return choose_column(table.names, self.options.file_column, "--file-column", str(self.path))
         found = [at for at in found if any(map(looks_like_a_file, table.column(at)))] or found
         found = best_places(table.names, FILE_COLUMNS, found) or self._without_row_numbers(found) or found
         if len(found) > 1 and table.header:
-            raise ShiftplugError(
-                f"{self.path} has several columns of images, {self._listed(found)}; give --file-column"
-            )
+            listed = table.listed(found)
+            raise ShiftplugError(f"{self.path} has several columns of images, {listed}; give --file-column")
         return found[0]
 
     def _label_columns(self, free: list[int]) -> tuple[list[int], int | None]:
+        """The columns of the labels; and that of their names, if the labels are numbers."""
         header, cells = self.table.header, {at: list(map(plain_label, self.table.column(at))) for at in free}
-        numeric = {at for at in free if 2 * sum(map(is_label, cells[at])) > sum(map(bool, cells[at]))}
         if best := best_places(header, LABEL_COLUMNS, free):
             known = best_places(header, [set[str]().union(*LABEL_COLUMNS)], free)
             alike = [at for at in dict.fromkeys([*best, *known]) if _one_to_one(cells[best[0]], cells[at])]
             if not set(best) <= set(alike):
                 raise ShiftplugError(self._several(best))
-            numbers, names = [at for at in alike if at in numeric], [at for at in alike if at not in numeric]
+            numbers = [at for at in alike if 2 * sum(map(is_label, cells[at])) > sum(map(bool, cells[at]))]
+            names = [at for at in alike if at not in numbers]
             return [(numbers or names)[0]], names[0] if numbers and names else None
         other = best_places(header, [OTHER_COLUMNS.union(*FILE_COLUMNS)], free)
         free = [at for at in self._without_row_numbers(free) if at not in other]
@@ -99,7 +99,9 @@ class LabelTable:
         raise (ShiftplugError if "label" in self.path.stem.lower() else NoLabelColumn)(self._several(free))
 
     def label(self, columns: Sequence[int], cells: Sequence[str], line: int) -> str:
-        """That of a row with a column of 0 and 1 for each class. Without a header, those are the classes 0, 1, ..."""
+        """A row's. Several columns are one-hot; without a header, they are the classes 0, 1, ..."""
+        if len(columns) < 2:
+            return cells[columns[0]] if columns else ""
         marks = {at: _ONE_HOT.get(plain_label(cells[at]).lower()) for at in columns if cells[at] not in ("0", "0.0")}
         marked = [at for at, mark in marks.items() if mark]
         if wrong := [cells[at] for at, mark in marks.items() if mark is None]:
@@ -108,35 +110,29 @@ class LabelTable:
             problem = f"it is marked both {self.table.names[marked[0]]!r} and {self.table.names[marked[1]]!r}"
         elif marked:
             return self.table.header[marked[0]] if self.table.header else str(columns.index(marked[0]))
-        elif self.table.header or not columns:
+        elif self.table.header:
             return ""
         else:
             problem = "no column marks its class"
-        raise ShiftplugError(
-            f"line {line}: {problem}; give each image one class, or choose a column with --label-column"
-        )
+        way_out = "give each image one class, or choose a column with --label-column"
+        raise ShiftplugError(f"line {line}: {problem}; {way_out}")
+
+    def describe(self, columns: Columns) -> str:
+        """How it labels its images, for the summary."""
+        if len(columns.labels) == 1:
+            return f"{self.path.name}, column {self.table.listed(columns.labels)}"
+        return f"{self.path.name}, one-hot" if columns.labels else f"their folders, as {self.path.name} lists them"
+
+    def why_no_labels(self) -> str:
+        columns = f"; its columns are {short_list(self.table.header, 10)}" if self.table.header else ""
+        return f"{self.path} lists images but no labels{columns}; --label-column names the column that has them"
 
     def _without_row_numbers(self, among: Sequence[int]) -> list[int]:
-        return [at for at in among if compact_name(self.table.names[at]) not in ("", "index", "unnamed0", "row", "no")]
+        return [at for at in among if compact_name(self.table.names[at]) not in _ROW_NUMBERS]
 
     def _several(self, columns: Sequence[int]) -> str:
-        return f"the labels of {self.path} could be in any of the columns {self._listed(columns)}; give --label-column"
-
-    def _listed(self, columns: Sequence[int]) -> str:
-        return short_list((repr(self.table.names[at]) for at in columns), 10)
-
-
-def read_label_table(path: Path, is_image: IsKey, options: ReadOptions) -> LabelTable | None:
-    """None if no column names an image."""
-    asked = {compact_name(name) for name in (options.file_column, options.label_column) if name}
-    with reading(str(path)):
-        table = read_table(path, is_image, asked.union(*FILE_COLUMNS, *LABEL_COLUMNS), _SEPARATORS)
-    if not any(counts := key_counts(table.head, is_image)):
-        return None
-    # Numbers that label the images, or count the rows, may be the names of images too.
-    wanted = {compact_name(options.file_column)} if options.file_column else set[str]().union(*FILE_COLUMNS)
-    named = best_places(table.header, [wanted], [at for at, count in enumerate(counts) if count])
-    return LabelTable(path, table, named or [at for at, count in enumerate(counts) if count == max(counts)])
+        listed = self.table.listed(columns)
+        return f"the labels of {self.path} could be in any of the columns {listed}; give --label-column"
 
 
 def _is_one_hot(cells: Sequence[str]) -> bool:

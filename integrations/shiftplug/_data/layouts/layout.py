@@ -16,13 +16,12 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._data.image_set import Findings, ImageSet
 from shiftplug._data.labels import shared_numbers
-from shiftplug._data.layouts.annotated.coco_files import coco_part, folder_of, is_coco
-from shiftplug._data.layouts.annotated.search import are_classes, find_annotated, with_other_reading
-from shiftplug._data.layouts.files import reader_of
-from shiftplug._data.layouts.folders import FolderReader
+from shiftplug._data.layouts.annotated import are_classes, find_annotated
+from shiftplug._data.layouts.coco_files import coco_part, is_coco
+from shiftplug._data.layouts.folders import FolderReader, reader_of
 from shiftplug._data.layouts.holdout import Holdout
-from shiftplug._data.layouts.listing import HARMLESS, Folder
-from shiftplug._data.layouts.table_search import SPREADSHEETS, given_table
+from shiftplug._data.layouts.label_tables import SPREADSHEETS, given_table
+from shiftplug._data.layouts.listing import HARMLESS, Folder, list_skipped
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face, npz
 from shiftplug._data.readers.named import NAMED_SETS, load_named
@@ -42,8 +41,8 @@ class Layout:
     source: str
     parts: list[Part]  # each has a name, in natural order
     options: ReadOptions
-    doubt: str = ""  # another reading that is as likely, for which `read_layout` refuses
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)  # what lies outside every part
+    notes: tuple[str, ...] = ()  # for the summary of each part
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -91,13 +90,12 @@ class Layout:
             raise ShiftplugError(f"{self.source} has the split {split!r} more than once; give one alone: {several}")
         names = short_list(part.title for part in self.parts)
         way_out = "; --holdout 0.2 tests on a share of the training images" if split == "test" else ""
-        way_out = (
-            way_out if self.of_split("train") else "; give one of them alone, or --layout classes if they are classes"
-        )
+        if not self.of_split("train"):
+            way_out = "; give one of them alone, or --layout classes if they are classes"
         labelled = "labelled " * (len(self.labelled) < len(self.parts))
         raise ShiftplugError(f"{self.source} has no {labelled}split {split!r}; it has {names}{way_out}")
 
-    def played(self, split: str | None) -> list[Part]:
+    def evaluated(self, split: str | None) -> list[Part]:
         """The domains of a stream: those of that split; or else of the test split, if there is one to train on too."""
         if split is not None:
             chosen = [part for part in self.of_split(split) if part.name == split or part.split == split_in(split)]
@@ -109,6 +107,8 @@ class Layout:
             return self.of_split("test") or [self.choose("test")]  # which says that it has no labels
         # With masks or boxes, `train` beside `day` and `dusk` is the model's training data.
         return [part for part in self.labelled if not (part.task and part.split == "train")] or self.labelled
+
+    played = evaluated
 
     def require_labels(self) -> None:
         if not self.labelled:
@@ -125,25 +125,35 @@ class Layout:
         found = part.read()
         if part.class_names:
             found = found.renumbered(self._numbers)
-        if part.note:
-            found.findings = found.findings.noting(part.note)
         others = tuple(each.title for each in self.parts if each is not part)
         skipped = found.findings.skipped + (self.skipped if part is (self.labelled or self.parts)[0] else Counter())
-        found.findings = replace(found.findings, part=part.name if others else "", others=others, skipped=skipped)
+        notes = (*found.findings.notes, *self.notes)
+        found.findings = Findings(found.findings.layout, skipped, part.name if others else "", others, notes)
         if (ends := self.options.black_and_white) is not None:
             found.origin["pixel_range"] = list(ends)
-        if lost := [f"{count:,} {reason}" for reason, count in skipped.items() if reason not in HARMLESS]:
-            warnings.warn(f"skipped in {found.origin['source']}: {'; '.join(lost)}", stacklevel=1)
+        if lost := list_skipped(skipped, but=HARMLESS):
+            warnings.warn(f"skipped in {found.origin['source']}: {lost}", stacklevel=1)
         return found
 
 
 def read_layout(data: Any, options: ReadOptions, root: PathLike | None, other_names: Iterable[str] = ()) -> Layout:
     """`other_names` are those that the caller reads itself, for the message about an unknown name."""
-    layout = _layout(data, options, root, other_names)
-    if layout.doubt and options.only_images:
-        return _layout(data, replace(options, layout="classes"), root, other_names)
-    if layout.doubt:
-        raise ShiftplugError(layout.doubt)
+    if isinstance(data, str) and data in NAMED_SETS:
+        if replace(options, holdout=None, only_images=False) != ReadOptions():
+            raise ShiftplugError(f"{data} is read in its official layout; of the data options, it takes only holdout")
+        parts = [Part(read=partial(load_named, data, name, root), name=name, split=name) for name in ("train", "test")]
+        return Layout(data, parts, options)
+    if hugging_face.is_dataset(data):
+        layout = _named("the Dataset", "data", hugging_face.parts(data, options), options)
+    elif not isinstance(data, str | os.PathLike):
+        raise ShiftplugError(f"data must be a name or a path, or a Hugging Face Dataset, not {type(data).__name__}")
+    elif not data or not (path := Path(data).expanduser()).exists():
+        names = ", ".join([*NAMED_SETS, *other_names])
+        raise ShiftplugError(f"data {str(data)!r} is neither a path that exists nor one of {names}")
+    elif path.is_dir():
+        layout = _folder_layout(str(data), Folder(path), options)
+    else:
+        layout = _named(str(data), path.stem, _alone(_file_parts(path, options)), options)
     if options.wants_masks and layout.task != "segmentation":
         raise ShiftplugError(
             f"no masks were found in {layout.source}, and --mask-map, --ignore and --layout masks are for those; "
@@ -152,36 +162,26 @@ def read_layout(data: Any, options: ReadOptions, root: PathLike | None, other_na
     return layout
 
 
-def _layout(data: Any, options: ReadOptions, root: PathLike | None, other_names: Iterable[str]) -> Layout:
-    if isinstance(data, str) and data in NAMED_SETS:
-        if replace(options, holdout=None, only_images=False) != ReadOptions():
-            raise ShiftplugError(f"{data} is read in its official layout; of the data options, it takes only holdout")
-        parts = [Part(read=partial(_named, data, split, root), name=split, split=split) for split in ("train", "test")]
-        return Layout(data, parts, options)
-    if hugging_face.is_dataset(data):
-        return _finished("the Dataset", "data", hugging_face.parts(data, options), options)
-    if not isinstance(data, str | os.PathLike):
-        raise ShiftplugError(f"data must be a name or a path, or a Hugging Face Dataset, not {type(data).__name__}")
-    path = Path(data).expanduser()
-    if not data or not path.exists():
-        names = ", ".join([*NAMED_SETS, *other_names])
-        raise ShiftplugError(f"data {str(data)!r} is neither a path that exists nor one of {names}")
-    if not path.is_dir():
-        return _finished(str(data), path.stem, _file_parts(path, options), options)
-
-    reader, folder = FolderReader(options), Folder(path)
-    if not (found := find_annotated(folder, options)).parts:
-        return _of_classes(str(data), folder, reader)
-    if not (found.official or options.wants_masks):
+def _folder_layout(source: str, folder: Folder, options: ReadOptions) -> Layout:
+    reader, found = FolderReader(options), find_annotated(folder, options)
+    layout = None if found.parts else _of_classes(source, folder, reader)
+    if found.parts and not (found.official or options.wants_masks):
         with suppress(ShiftplugError):
-            classified = _of_classes(str(data), folder, reader)
+            classified = _of_classes(source, folder, reader)
             if options.only_images and not classified.labelled:
-                return classified
-            if are_classes(classified.parts, reader, found, folder):
-                return replace(classified, parts=with_other_reading(classified.parts, found))
-    if len({part.task for part in found.parts} - {None}) > 1:
-        raise ShiftplugError(f"{path} has some sets with masks and some with boxes; give one kind alone")
-    return _finished(str(data), folder.real.name, found.parts, options)
+                layout = classified
+            elif are_classes(classified.parts, reader, found, folder):
+                note = "it also has masks, which --layout masks reads in place of the classes"
+                if found.coco_files:
+                    note = f"it also has boxes, which are read if {found.coco_files[0]} is given as the data"
+                layout = replace(classified, notes=(note,))
+    if layout is None:
+        if len({part.task for part in found.parts} - {None}) > 1:
+            raise ShiftplugError(f"{folder.path} has some sets with masks and some with boxes; give one kind alone")
+        return _named(source, folder.real.name, found.parts, options)
+    if reader.ambiguity and not options.only_images:
+        raise ShiftplugError(reader.ambiguity)
+    return _folder_layout(source, folder, replace(options, layout="classes")) if reader.ambiguity else layout
 
 
 def _of_classes(source: str, folder: Folder, reader: FolderReader) -> Layout:
@@ -189,20 +189,19 @@ def _of_classes(source: str, folder: Folder, reader: FolderReader) -> Layout:
     if options.labels is None:
         parts = reader.parts(folder)
     elif (table := Path(options.labels).expanduser()).is_file():
-        parts = given_table(table, folder, options).parts_alone(path)
+        parts = _alone(given_table(table, folder, options, path))
     else:
         raise ShiftplugError(f"the table of labels {table} is not a file")
     if options.wants_table and not reader.used_a_table and reader.class_folders:
         raise ShiftplugError(f"{path} has class folders, and no table of labels was found; name one with --labels")
     if not parts:
         raise ShiftplugError(f"{path} has no images, and no .npz or parquet file; data is {KINDS}")
-    return replace(_finished(source, folder.real.name, parts, options), doubt=reader.doubt, skipped=reader.skipped)
+    return replace(_named(source, folder.real.name, parts, options), skipped=reader.skipped)
 
 
-def _named(name: str, split: str, root: PathLike | None) -> ImageSet:
-    found = load_named(name, split, root)
-    found.findings = Findings("a named data set")
-    return found
+def _alone(parts: list[Part]) -> list[Part]:
+    """The only part of a file that the user has named is no split."""
+    return [replace(parts[0], name="", split=None)] if len(parts) == 1 else parts
 
 
 def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
@@ -210,21 +209,20 @@ def _file_parts(path: Path, options: ReadOptions) -> list[Part]:
         raise ShiftplugError(f"labels goes with a folder of images, and {path} is a file")
     kind = ending(path.name)
     if not options.wants_table and is_coco(path):
-        return [coco_part(path, folder_of(path), options)]
+        return [coco_part(path, options)]
     if reader := reader_of(path) or (npz if is_npz(path) else None):  # an .npz may have any name
-        found: list[Part] = reader.parts([path], options)
-        return [replace(found[0], name="", split=None)] if len(found) == 1 else found
+        return reader.parts([path], options)
     if kind in _TABLES:
         folder = Folder(path.parent)
         if not folder.has_images and folder.real.name.lower() in _BESIDE_THE_IMAGES:
             folder = Folder(path.parent / "..")
-        return given_table(path, folder, options).parts_alone(path)
+        return given_table(path, folder, options, path)
     first = "unpack it first" if kind in _ARCHIVES else "it is of another kind"
     first = "a video has no labels, and predict reads it" if kind in VIDEO_ENDINGS else first
     raise ShiftplugError(f"cannot read {path} as data: {first}; data is {KINDS}")
 
 
-def _finished(source: str, own_name: str, parts: list[Part], options: ReadOptions) -> Layout:
+def _named(source: str, own_name: str, parts: list[Part], options: ReadOptions) -> Layout:
     splits = splits_among(part.name for part in parts if "/" not in part.name)  # across files and folders
     parts = [replace(part, name=part.name or own_name, split=part.split or splits.get(part.name)) for part in parts]
     if twice := [name for name, count in Counter(part.name for part in parts).items() if count > 1]:

@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,10 @@ HIDDEN, NOT_IMAGES, BESIDE = "hidden or system files", "files that are not image
 LINKED = "links to folders that are read elsewhere"
 NOT_CHOSEN = "images that the table does not list"
 HARMLESS = (HIDDEN, NOT_IMAGES, BESIDE, NOT_CHOSEN)
+
+
+def list_skipped(skipped: Counter[str], but: Container[str] = ()) -> str:
+    return "; ".join(f"{count:,} {reason}" for reason, count in (+skipped).most_common() if reason not in but)
 
 
 @dataclass
@@ -76,15 +80,14 @@ class Folder:
         return bool(self.entries.images or unreadable) or any(sub.has_images for sub in self.entries.folders)
 
     @cached_property
+    def with_images(self) -> list["Folder"]:
+        return [sub for sub in self.entries.folders if sub.has_images]
+
+    @cached_property
     def subfolders(self) -> list["Folder"]:
         """Those with images. Beside `images`, `masks` is left out."""
-        found = [sub for sub in self.entries.folders if sub.has_images]
-        rest = [sub for sub in found if not lies_beside_images(sub.name)]
-        return rest if len(rest) == 1 and is_wrapper(rest[0].name) else found
-
-    @property
-    def has_masks(self) -> bool:
-        return len(self.subfolders) < sum(sub.has_images for sub in self.entries.folders)
+        rest = [sub for sub in self.with_images if not lies_beside_images(sub.name)]
+        return rest if len(rest) == 1 and is_wrapper(rest[0].name) else self.with_images
 
     def is_wrapped_in(self, sub: "Folder") -> bool:
         """Whether a subfolder's name adds nothing: `images`, or the folder's own, as unzipping leaves it."""

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from shiftplug._core.errors import short_list
-from shiftplug._data.annotations.summary import summarize_annotations
+from shiftplug._data.annotations import Annotations
+from shiftplug._data.annotations.mapping import IGNORED
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.layouts.layout import Layout
+from shiftplug._data.layouts.listing import list_skipped
 
 _SAMPLE = 32  # images of a set, for the pixel range
 _SAMPLED_SETS = 4
+_SAMPLED_MASKS = 8  # of each set
 
 
 def summarize(sets: Mapping[str, ImageSet], unlabelled: Mapping[str, ImageSet] | None = None) -> list[tuple[str, str]]:
@@ -32,7 +35,7 @@ def summarize(sets: Mapping[str, ImageSet], unlabelled: Mapping[str, ImageSet] |
         ("not used", short_list(unused, 10)),
         *(_classes(list(sets.values())) if sets else [("classes", "none: there are no labels")]),
         ("pixels", _pixels(list(everything.values())[:_SAMPLED_SETS])),
-        ("skipped", "; ".join(f"{count:,} {reason}" for reason, count in skipped.most_common()) or "nothing"),
+        ("skipped", list_skipped(skipped) or "nothing"),
         *(("note", note) for note in dict.fromkeys(note for each in findings for note in each.notes)),
     ]
     return [(label, text) for label, text in rows if text]
@@ -52,19 +55,19 @@ def summarize_layout(layout: Layout) -> list[tuple[str, str]]:
             if data.annotations is not None:
                 data.annotations.check(_spread(data))
         if len(layout.parts) > 1:
-            rows.insert(2, ("played", short_list((part.name for part in layout.played(None)), 20)))
+            rows.insert(2, ("evaluated", short_list((part.name for part in layout.evaluated(None)), 20)))
     elif any(part.split for part in layout.parts):
         train, test = (short_list(part.name for part in layout.of_split(split)) for split in ("train", "test"))
         rows.insert(2, ("splits", f"trains on {train or 'nothing'}; tests on {test or 'nothing without --holdout'}"))
     elif len(layout.parts) > 1:
-        rows.insert(2, ("domains", f"{len(layout.parts):,}, played in that order"))
+        rows.insert(2, ("domains", f"{len(layout.parts):,}, evaluated in that order"))
     why = dict.fromkeys(part.unlabelled for part in layout.parts if part.unlabelled)
     return rows + [("note", note) for note in list(why)[:3]]
 
 
 def _classes(sets: Sequence[ImageSet]) -> list[tuple[str, str]]:
-    if annotated := [(data.annotations, len(data)) for data in sets if data.annotations is not None]:
-        return summarize_annotations(annotated)
+    if annotated := {data: data.annotations for data in sets if data.annotations is not None}:
+        return _annotations(annotated)
     names = {label: data.classes[label] for data in reversed(sets) for label in data.labels.unique().tolist()}
     counts = torch.cat([data.labels.unique(return_counts=True)[1] for data in sets])
     fewest, most = int(counts.min()), int(counts.max())
@@ -76,8 +79,24 @@ def _classes(sets: Sequence[ImageSet]) -> list[tuple[str, str]]:
     ]
 
 
-def _spread(data: ImageSet) -> Tensor:
-    return torch.linspace(0, len(data) - 1, min(len(data), _SAMPLE)).round().long()
+def _annotations(sets: Mapping[ImageSet, Annotations]) -> list[tuple[str, str]]:
+    widest = max(sets.values(), key=lambda annotations: len(annotations.classes))
+    listed = [f"{label}={name}" for label, name in enumerate(widest.classes) if name != str(label)] or widest.classes
+    classes = "classes", f"{len(listed):,}: {short_list(listed, 12)}"
+    if widest.task == "detection":
+        crowds = [boxes.objects(row)["iscrowd"] for data, boxes in sets.items() for row in range(len(data))]
+        counts = sum(map(len, crowds)), int(torch.cat(crowds).sum()), sum(not len(each) for each in crowds)
+        return [classes, ("boxes", "{:,}, of which {:,} are crowds; {:,} images have none".format(*counts))]
+    sampled = [(masks, row) for data, masks in sets.items() for row in _spread(data, _SAMPLED_MASKS).tolist()]
+    histograms = [(masks.target(row).flatten() - IGNORED).bincount() for masks, row in sampled]
+    pixels = torch.nn.utils.rnn.pad_sequence(histograms).sum(1)  # the ignored ones, and then those of each class
+    occurring, ignored = int(pixels[1:].count_nonzero()), int(pixels[0]) / int(pixels.sum())
+    text = f"{occurring:,} classes occur, and {ignored:.1%} of the pixels are ignored"
+    return [classes, ("masks", text + f", in a sample of {len(sampled)}" * (len(sampled) < sum(map(len, sets))))]
+
+
+def _spread(data: ImageSet, most: int = _SAMPLE) -> Tensor:
+    return torch.linspace(0, len(data) - 1, min(len(data), most)).round().long()
 
 
 def _pixels(sets: Sequence[ImageSet]) -> str:

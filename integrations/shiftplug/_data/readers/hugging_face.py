@@ -6,7 +6,7 @@ from typing import Any
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.image_columns import Encoded, ImageTable, file_in
+from shiftplug._data.readers.image_columns import ImageTable, file_in
 from shiftplug._data.spellings import LABEL_COLUMNS, best_columns, split_in
 
 
@@ -40,17 +40,13 @@ def parts(data: Any, options: ReadOptions) -> list[Part]:
         image_columns=_image_columns(data),
         class_names={name: kind.names for name, kind in data.features.items() if hasattr(kind, "names")},
         values=lambda column: stored.select_columns([column])[:][column].to_pylist(),
-        images=partial(_images, stored),
+        images=lambda column: partial(_image, stored.select_columns([column])),
     )
     return list(table.parts(options))
 
 
 def _image_columns(data: Any) -> list[str]:
     return [name for name, kind in data.features.items() if type(kind).__name__ == "Image"]
-
-
-def _images(stored: Any, column: str) -> Encoded:
-    return partial(_image, stored.select_columns([column]))
 
 
 def _image(stored: Any, row: int) -> bytes | Path:

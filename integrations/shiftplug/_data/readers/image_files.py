@@ -1,4 +1,4 @@
-"""Decoding one image file, of any mode and orientation."""
+"""Decoding one image file, of any mode, bit depth and orientation."""
 
 import functools
 import io
@@ -20,19 +20,20 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike
-from shiftplug._data.arrays import OVERSHOOT
+from shiftplug._data.arrays import OVERSHOOT, Values
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.spellings import USUAL_IMAGES, ending
 
-# Images of more than eight bits: their true values, and which of those are black and white.
-
-
-Values = np.ndarray[Any, Any]
-Range = tuple[float, float]
+Range = tuple[float, float]  # the values of black and white
 
 _DARK_SHARE = 1 / 4  # the brightest pixel, as a share of the range: 14 bits of 16
 _RARE_SHARE = 1 / 20  # of the images of a set
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_WAYS_TO_READ = dict.fromkeys(("heic", "heif", "hif"), 'pip install "shiftplug[heic]" reads them')
+_WAYS_TO_READ["avif"] = "Pillow 11.3 or later reads them"
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, IndexError, struct.error)
+_WITH_PAGES = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # the further images of a JPEG or a HEIC are previews and maps
+_PREVIEW_OR_MASK = 0b101  # in a TIFF page's NewSubfileType
 
 
 def deep_values(image: Image.Image) -> Values | None:
@@ -128,14 +129,6 @@ def usual_range(first: Values, images: Iterable[Values | None] = (), source: str
     )
 
 
-_WAYS_TO_READ = dict.fromkeys(("heic", "heif", "hif"), 'pip install "shiftplug[heic]" reads them') | {
-    "avif": "Pillow 11.3 or later reads them"
-}
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, IndexError, struct.error)
-_WITH_PAGES = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # the further images of a JPEG or a HEIC are previews and maps
-_PREVIEW_OR_MASK = 0b101  # in a TIFF page's NewSubfileType
-
-
 @functools.cache
 def _register_plugins() -> None:
     if find_spec("pillow_heif"):
@@ -192,6 +185,15 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     """The height and width, from the header."""
     turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return image.size if turned and image.format != "TIFF" else (image.height, image.width)  # Pillow turns a TIFF's
+
+
+def size_and_orientation(path: Path) -> tuple[tuple[int, int], int]:
+    """An image's upright height and width, and its EXIF orientation, which is 1 if it is stored upright."""
+    with open_image(path) as image:
+        if ending(path.name) == "png":  # its tags may follow its pixels
+            image.load()
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return upright_size(image), orientation if orientation in range(2, 9) else 1
 
 
 def _on_background(image: Image.Image) -> Image.Image:

@@ -10,6 +10,7 @@ from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.files import PathLike, cache_folder, write_atomically
 from shiftplug._core.locks import in_turn
 from shiftplug._data.arrays import ArraySet, from_arrays
+from shiftplug._data.image_set import Findings
 from shiftplug._data.readers.download import download
 
 # With torchvision's name for each, and the mean and std by which the condensation paper normalises it.
@@ -38,6 +39,7 @@ def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
     classes = None if name in ("mnist", "svhn") else found.classes  # torchvision's "7 - seven" matches no folder
     loaded = from_arrays(found.data, found.labels if name == "svhn" else found.targets, classes, source=name)
     loaded.origin["kind"], loaded.moments = "official", (mean, std)
+    loaded.findings = Findings("a named data set")
     return loaded
 
 

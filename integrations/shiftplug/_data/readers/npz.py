@@ -25,12 +25,11 @@ from shiftplug._data.parts import Part, ReadOptions, refused
 from shiftplug._data.readers.image_files import Range
 from shiftplug._data.spellings import split_in, words
 
-# Opens an `.npz`, and checks what its headers claim before any array is allocated.
-
-
 # What marks an .npz that a condensed set was exported as
 EXPORT_FORMAT = "shiftplug.npz-export"
 EXPORT_VERSION = 2  # only for a set with its own training settings; others are written as version 1
+_IMAGES = ("images", "image", "imgs", "img", "x", "data")
+_LABELS = ("labels", "label", "y", "targets", "target")
 
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether it is in Fortran order, and the type
 
@@ -85,10 +84,6 @@ def read_npz_export(archive: Mapping[str, Any]) -> dict[str, Any]:
     check_version(int(archive["version"]), EXPORT_VERSION)
     lists = {key: archive[key].tolist() for key in ("labels", "classes", "mean", "std")}
     return lists | {"images": torch.from_numpy(archive["images"]), "provenance": json.loads(str(archive["provenance"]))}
-
-
-_IMAGES = ("images", "image", "imgs", "img", "x", "data")
-_LABELS = ("labels", "label", "y", "targets", "target")
 
 
 def reads(path: Path) -> bool:
@@ -172,18 +167,14 @@ def _classes(archive: NpzArchive, count: int) -> Any:
 
 
 def _images(archive: NpzArchive, key: str, pixel_range: Range | None) -> Tensor | disk_array.DiskArray:
+    """NumPy cannot map an array inside an `.npz`, so a large one is copied to a temporary file."""
     convert = partial(as_images, source=archive.source, pixel_range=pixel_range)
     with archive.member(key) as (member, (shape, fortran_order, dtype)):
-        large = math.prod(shape) * dtype.itemsize > disk_array.MEMORY_BYTES
-        if large and len(shape) in (3, 4) and not fortran_order:
-            check_images(shape[0], shape[1:], archive.source)
-            room = math.prod(shape) * (1 if dtype.kind in "ui" and pixel_range is None else 4)
-            return disk_array.DiskArray(map(convert, _pieces(member, shape, dtype)), room)
-    return convert(archive[key])
-
-
-def _pieces(member: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[np.ndarray[Any, Any]]:
-    step = disk_array.piece_rows(shape[1:])
-    for start in range(0, shape[0], step):
-        part = (min(step, shape[0] - start), *shape[1:])
-        yield np.frombuffer(member.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)
+        if math.prod(shape) * dtype.itemsize <= disk_array.MEMORY_BYTES or len(shape) not in (3, 4) or fortran_order:
+            return convert(archive[key])
+        check_images(shape[0], shape[1:], archive.source)
+        step = disk_array.piece_rows(shape[1:])
+        shapes = ((min(step, shape[0] - start), *shape[1:]) for start in range(0, shape[0], step))
+        pieces = (np.ndarray(each, dtype, member.read(math.prod(each) * dtype.itemsize)) for each in shapes)
+        room = math.prod(shape) * (1 if dtype.kind in "ui" and pixel_range is None else 4)
+        return disk_array.DiskArray(map(convert, pieces), room)

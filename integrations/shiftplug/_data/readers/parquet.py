@@ -2,31 +2,29 @@
 
 import json
 import re
-import tempfile
-import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 from natsort import natsorted
 
 from shiftplug._core.errors import ShiftplugError
+from shiftplug._data.disk_array import TemporaryBytes
 from shiftplug._data.parts import Part, ReadOptions, refused
 from shiftplug._data.readers.image_columns import ImageTable, file_in
 from shiftplug._data.spellings import split_in
-from shiftplug._data.tables.rows import open_parquet, parquet_batches
+from shiftplug._data.tables.rows import open_parquet
 
 # As Hugging Face, Spark, Dask, Arrow and DuckDB name them. A plain number may be a severity, a year or an order.
 _SHARD = re.compile(
     r"[-_]?\d+-of-\d+(-[0-9a-f]{8,})?$|(^|[-_.])0\d{3,}$|^0\d\d$|^[0-9a-f]{32}-\d+$"
     r"|(^|[-_.])(part|shard|chunk)[-_.]?\d+(-[0-9a-f]{8}.*)?$|^data[-_.]?\d+$"
 )
-_IMAGES_AT_ONCE = 16
+_BINARY = re.compile(r"(struct<(.*, )?bytes: )?(large_)?binary")  # the type of a column of images
 
 
 def reads(path: Path) -> bool:
@@ -34,7 +32,7 @@ def reads(path: Path) -> bool:
     if not (path.suffix.lower() == ".parquet" and path.is_file()):
         return False
     try:
-        return bool(_image_columns(_schema(path)))
+        return bool(_table([path]).image_columns)
     except ShiftplugError:
         return bool(find_spec("pyarrow")) or not any(path.parent.glob("*/"))
 
@@ -57,42 +55,24 @@ def parts(paths: Sequence[Path], options: ReadOptions) -> list[Part]:
     return found
 
 
-def _schema(path: Path) -> Any:
-    file = open_parquet(path)
-    schema = file.schema_arrow
-    file.close(force=True)
-    return schema
-
-
-def _image_columns(schema: Any) -> list[str]:
-    return [column.name for column in schema if re.match(r"(struct<(.*, )?bytes: )?(large_)?binary", str(column.type))]
-
-
 def _table(files: Sequence[Path]) -> ImageTable:
-    schema = _schema(files[0])
-    names = _class_names(schema)
-    for other in files[1:]:
-        if (own := _schema(other)).names != schema.names or _class_names(own) != names:
-            raise ShiftplugError(f"{files[0]} and {other} have different columns or classes, so they are not one set")
-    images = _image_columns(schema)
-    values = partial(_values, files)
+    layouts, length = [], 0
+    for path in files:
+        with open_parquet(path) as file:
+            schema, length = file.schema_arrow, length + file.metadata.num_rows
+        layouts.append((schema.names, _class_names(schema)))
+        if layouts[-1] != layouts[0]:
+            raise ShiftplugError(f"{files[0]} and {path} have different columns or classes, so they are not one set")
     return ImageTable(
         source=str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else ""),
         layout="images in parquet",
-        length=sum(_length(file) for file in files),
+        length=length,
         columns=schema.names,
-        image_columns=images,
-        class_names=names,
-        values=values,
+        image_columns=[column.name for column in schema if _BINARY.match(str(column.type))],
+        class_names=_class_names(schema),
+        values=lambda column: (cell for path in files for cell in _cells(path, column, 4096)),
         images=partial(_Spool, files),
     )
-
-
-def _length(path: Path) -> int:
-    file = open_parquet(path)
-    rows: int = file.metadata.num_rows
-    file.close(force=True)
-    return rows
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
@@ -104,10 +84,10 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         return {}
 
 
-def _values(files: Sequence[Path], column: str) -> list[Any]:
-    return [
-        value for file in files for batch in parquet_batches(file, [column], 4096) for value in batch[0].to_pylist()
-    ]
+def _cells(path: Path, column: str, at_once: int) -> Iterator[Any]:
+    with open_parquet(path) as file:
+        for batch in file.iter_batches(at_once, columns=[column], use_threads=False):
+            yield from batch[0].to_pylist()
 
 
 class _Spool:
@@ -120,27 +100,22 @@ class _Spool:
         return _Spool, (self.files, self.column)
 
     @cached_property
-    def _copied(self) -> tuple[IO[bytes], Sequence[int], dict[int, Path]]:
+    def _copied(self) -> tuple[TemporaryBytes, Sequence[int], dict[int, Path]]:
         """The file, where each image ends in it, and the rows that only refer to a file."""
         ends, elsewhere = array("q", [0]), {}
-        try:
-            spool = tempfile.TemporaryFile(prefix="shiftplug-")  # noqa: SIM115 - it lasts as long as the set
-            weakref.finalize(self, spool.close)
-            for file in self.files:
-                for batch in parquet_batches(file, [self.column], _IMAGES_AT_ONCE):
-                    for image in (file_in(cell, file.parent) for cell in batch[0].to_pylist()):
-                        if isinstance(image, Path):
-                            elsewhere[len(ends) - 1] = image
-                        ends.append(ends[-1] + (spool.write(image) if isinstance(image, bytes) else 0))
-            spool.flush()
-        except OSError as error:
-            raise ShiftplugError(
-                f"cannot keep the data in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR"
-            ) from None
-        return spool, ends, elsewhere
+
+        def encoded() -> Iterator[bytes]:
+            images = (file_in(cell, path.parent) for path in self.files for cell in _cells(path, self.column, 16))
+            for row, image in enumerate(images):
+                if isinstance(image, Path):
+                    elsewhere[row], image = image, b""
+                ends.append(ends[-1] + len(image))
+                yield image
+
+        return TemporaryBytes(encoded()), ends, elsewhere
 
     def __call__(self, row: int) -> bytes | Path:
         spool, ends, elsewhere = self._copied
-        if not (size := ends[row + 1] - ends[row]):
-            return elsewhere.get(row, b"")
-        return np.memmap(spool, np.uint8, "r", ends[row], size).tobytes()  # a forked reader would share a `seek`
+        if image := bytearray(ends[row + 1] - ends[row]):
+            spool.read_into(memoryview(image), ends[row])
+        return elsewhere.get(row) or bytes(image)

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +15,14 @@ from PIL import Image
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.image_set import ImageSet
-from shiftplug._data.labels import Labels
+from shiftplug._data.annotations import Annotations
+from shiftplug._data.arrays import Values
+from shiftplug._data.image_set import Findings, ImageSet, stacked
+from shiftplug._data.labels import Labels, no_labels
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import (
     Range,
     Ranges,
-    Values,
     as_bytes,
     deep_values,
     has_pages,
@@ -27,6 +30,7 @@ from shiftplug._data.readers.image_files import (
     open_image,
     upright_size,
 )
+from shiftplug._data.spellings import ending
 
 
 class PictureSet(ImageSet):
@@ -34,8 +38,11 @@ class PictureSet(ImageSet):
 
     fits_any_shape = True
 
-    def __init__(self, labels: Labels, source: str, pixel_range: Range | None) -> None:
+    def __init__(
+        self, labels: Labels, source: str, pixel_range: Range | None = None, findings: Findings | None = None
+    ) -> None:
         super().__init__(labels.values, labels.classes, source, labels.numbers)
+        self.findings = findings or self.findings
         # These two are found when first needed, and all copies share them.
         self._shapes: list[tuple[int, Counter[tuple[int, int]]]] = []
         self._range_of = Ranges(pixel_range, source, self._deep_values)
@@ -100,10 +107,10 @@ class PictureSet(ImageSet):
 
 
 class FileSet(PictureSet):
-    """Image files. `files` are their paths from `folder`."""
+    """Image files. `files` are their paths from `folder`; `more` goes to `PictureSet`."""
 
-    def __init__(self, folder: Path, files: Sequence[str], labels: Labels, pixel_range: Range | None = None) -> None:
-        super().__init__(labels, str(folder), pixel_range)
+    def __init__(self, folder: Path, files: Sequence[str], labels: Labels, *more: Any) -> None:
+        super().__init__(labels, str(folder), *more)
         self.folder, self.files = folder, files
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
@@ -133,3 +140,34 @@ class ClassFolderSet(FileSet):
             paths = [[*path[:-1], path[-1].removeprefix(path[0])] for path in paths]
         keys = [tuple(map(natural, path)) for path in paths]
         return [key[1:] for key in keys] if len({key[1:] for key in keys}) == len(keys) else keys
+
+
+class AnnotatedFiles(FileSet):
+    """Image files with masks or boxes, each read at its own size and in the order of `files`."""
+
+    annotations: Annotations
+
+    def __init__(self, folder: Path, files: Sequence[str], annotations: Annotations, *more: Any) -> None:
+        super().__init__(folder, files, no_labels(len(files)), *more)
+        self.annotate(annotations)
+
+    def read(self, rows: Tensor) -> Tensor:
+        to = replace(self.preprocessing, channels=self.preprocessing.channels or self._channels)
+        return stacked([self._decoded(row, to) for row in rows.tolist()], self.origin["source"])
+
+    def check(self, rows: Tensor) -> None:
+        self.annotations.check(rows)  # which decodes each PNG, to learn its rotation
+        super().check(rows[torch.tensor([ending(self.files[row]) != "png" for row in rows.tolist()], dtype=torch.bool)])
+
+    def order(self) -> Tensor:
+        return torch.arange(len(self))
+
+    frame_order = order
+
+    @cached_property
+    def _channels(self) -> int:
+        for row in range(len(self)):
+            with self.open(row) as image:
+                if not is_grey(image):
+                    return 3
+        return 1

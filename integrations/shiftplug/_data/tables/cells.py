@@ -15,9 +15,6 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.labels import Labels, class_name, from_names, is_label, is_wnid
 from shiftplug._data.spellings import IMAGE_ENDINGS, ending, normalised_text
 
-# From a column of cells to labels: numbers, names, and the ways of writing "no label".
-
-
 NO_LABEL = "rows with no label"
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[^\W\d_][\w/]*[!?])|Err:\d+")  # such as #REF! and #DIV/0!
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "\\N"}
@@ -101,9 +98,6 @@ def to_labels(texts: Sequence[str], names: Mapping[str, str]) -> Labels:
         return from_names(texts)
     highest = max(int(text) for text in (*distinct, *filter(is_label, names)))
     return Labels(torch.tensor(list(map(int, texts))), [names.get(str(n), str(n)) for n in range(highest + 1)])
-
-
-# Finds the image file that a table's cell means.
 
 
 SEVERAL = ""  # what is found where more than one image fits

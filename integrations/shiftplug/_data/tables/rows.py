@@ -16,7 +16,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, describe_error, one_line
+from shiftplug._core.errors import ShiftplugError, describe_error, one_line, short_list
 from shiftplug._data.spellings import compact_name, ending, looks_like_a_file
 from shiftplug._data.tables.cells import SPREADSHEET_ERROR, as_cell
 
@@ -46,6 +46,10 @@ class Table:
     def column(self, at: int) -> list[str]:
         """Its first cells."""
         return [cells[at] for _, cells in self.head]
+
+    def listed(self, columns: Iterable[int]) -> str:
+        """Their names, for a message."""
+        return short_list((repr(self.names[at]) for at in columns), 10)
 
 
 @contextmanager
@@ -214,36 +218,22 @@ def _json_rows(path: Path) -> Iterator[Row]:
     yield from ((line, [as_cell(record.get(key)) for key in keys]) for line, record in chain(head, rest))
 
 
-def open_parquet(path: Path) -> Any:
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
     """With a buffer, so that a large row group is never read whole."""
     try:
         parquet = import_module("pyarrow.parquet")
     except ImportError:
         raise ShiftplugError(f'to read {path}, pip install "shiftplug[parquet]"') from None
     try:
-        return parquet.ParquetFile(path.open("rb"), buffer_size=2**20, pre_buffer=False)
+        with path.open("rb") as file:
+            yield parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
     except Exception as error:  # Arrow has several
-        raise _parquet_error(path, error) from error
-
-
-def parquet_batches(path: Path, columns: list[str] | None, size: int) -> Iterator[Any]:
-    file = open_parquet(path)
-    try:
-        yield from file.iter_batches(size, columns=columns, use_threads=False)
-    except Exception as error:
-        raise _parquet_error(path, error) from error
-    finally:
-        file.close(force=True)
-
-
-def _parquet_error(path: Path, error: Exception) -> ShiftplugError:
-    return ShiftplugError(f"cannot read {path} as parquet; fetch or save it again ({one_line(error)})")
+        raise ShiftplugError(f"cannot read {path} as parquet; fetch or save it again ({one_line(error)})") from error
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    line = 0
-    for batch in parquet_batches(path, None, _HEAD_ROWS):
-        if not line:
-            yield 0, batch.schema.names
-        for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-            yield (line := line + 1), list(map(as_cell, values))
+    with open_parquet(path) as file:
+        yield 0, file.schema_arrow.names
+        records = (record for batch in file.iter_batches(_HEAD_ROWS, use_threads=False) for record in batch.to_pylist())
+        yield from enumerate((list(map(as_cell, record.values())) for record in records), start=1)

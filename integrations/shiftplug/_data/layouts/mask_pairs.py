@@ -1,27 +1,26 @@
-"""Sets of images and masks: how people name them, which mask is whose, and what the values mean."""
+"""One set of images and masks: which mask is whose, and what the classes are called."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from natsort import natsorted
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.annotations.mapping import labelmap_classes
+from shiftplug._data.annotations.masks import MaskFiles
 from shiftplug._data.class_lists import CLASS_LISTS, files_called, read_class_list
 from shiftplug._data.image_set import Findings, ImageSet
 from shiftplug._data.layouts.listing import Folder
-from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.annotated import AnnotatedFiles, MaskFiles
+from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.image_files import open_image
+from shiftplug._data.readers.pictures import AnnotatedFiles
 from shiftplug._data.spellings import compact_name, is_wrapper, split_in, words
 
-# How people name the folders and files of masks.
-
-
-# Where a folder has several kinds of masks, an earlier group wins.
+# How people name the folders and files of masks. Where a folder has several kinds, an earlier group wins.
 _MASK_WORDS = (
     ("segmentationclass", "semantic", "masks", "mask", "msk", "segmentationmasks", "segmaps", "trimaps"),
     ("segmentations", "segmentation", "segs", "seg", "labels", "label", "lbl", "groundtruth", "gts", "gt"),
@@ -83,21 +82,6 @@ def has_mask_suffix(file: str) -> bool:
     return _MASK_SUFFIX.fullmatch(stem(file).casefold()) is not None
 
 
-@dataclass
-class Found:
-    parts: list[Part] = field(default_factory=list)
-    used: list[Folder] = field(default_factory=list)  # the subfolders that the parts account for
-    mask_folders: list[Path] = field(default_factory=list)  # that hold only masks
-    coco_files: list[Path] = field(default_factory=list)
-    official: bool = False  # a benchmark's own layout, which has no other reading
-
-
-# One set of images and masks: which mask is whose, and what the classes are called.
-
-
-NO_IMAGE = "masks that have no image"
-
-
 @dataclass(frozen=True)
 class Pairs:
     """`files` are paths from `folder`, and `masks` from `mask_folder`."""
@@ -106,9 +90,10 @@ class Pairs:
     files: Sequence[str]
     mask_folder: Path
     masks: Sequence[str]
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str]
     key: Callable[[str], str] = loose_stem  # pairs those whose names differ
 
+    @cached_property
     def candidates(self) -> dict[str, list[str]]:
         """The masks that each image may have: those of its own name, or else of a name like it."""
         exact: dict[str, list[str]] = defaultdict(list)
@@ -118,55 +103,60 @@ class Pairs:
             (exact[stem(mask)] if stem(mask) in stems else alike[self.key(mask)]).append(mask)
         return {file: exact.get(stem(file)) or alike.get(self.key(file), []) for file in natsorted(self.files)}
 
-    def paired(self) -> dict[str, str]:
-        """Each image's mask, in natural order."""
-        found = self.candidates()
-        if missing := [file for file, masks in found.items() if not masks]:
+    def mask_paths(self) -> list[Path]:
+        """One for each image, in the images' natural order."""
+        if not self.files:
+            raise ShiftplugError(f"{self.folder} has no images that can be read")
+        if missing := [file for file, masks in self.candidates.items() if not masks]:
             raise ShiftplugError(
-                f"{len(missing):,} of the {len(found):,} images in {self.folder} have no mask in {self.mask_folder}: "
-                f"{short_list(missing, 3)}; give each a mask of its own name, or move it away"
+                f"{len(missing):,} of the {len(self.files):,} images in {self.folder} have no mask in "
+                f"{self.mask_folder}: {short_list(missing, 3)}; give each a mask of its own name, or move it away"
             )
-        if several := [file for file, masks in found.items() if len(masks) > 1]:
-            masks = short_list(found[several[0]])
-            raise ShiftplugError(f"{self.folder / several[0]} has several masks, {masks}; keep one of them")
         owners: dict[str, str] = {}
-        for file, (mask,) in found.items():
-            if owners.setdefault(mask, file) != file:
-                raise ShiftplugError(f"{owners[mask]} and {file} in {self.folder} have one mask, {mask}; rename one")
-        return {file: mask for mask, file in owners.items()}
+        for file, masks in self.candidates.items():
+            if len(masks) > 1:
+                raise ShiftplugError(f"{self.folder / file} has several masks, {short_list(masks)}; keep one of them")
+            if (owner := owners.setdefault(masks[0], file)) != file:
+                raise ShiftplugError(f"{owner} and {file} in {self.folder} have one mask, {masks[0]}; rename one")
+        return [self.mask_folder / mask for mask in owners]
 
-    def read(
-        self, names: Sequence[str], options: ReadOptions, layout: str, kind: type[MaskFiles] = MaskFiles
-    ) -> ImageSet:
-        paired = self.paired()
-        images, masks = [self.folder / file for file in paired], [self.mask_folder / mask for mask in paired.values()]
-        annotations = kind(images, masks, names, options.masks)
-        annotations.target(0)  # what is wrong with one is usually wrong with all
-        found = AnnotatedFiles(self.folder, list(paired), annotations, options.black_and_white)
-        found.origin |= annotations.record
-        skipped = self.skipped + Counter({NO_IMAGE: len(self.masks) - len(paired)})
-        found.findings = Findings(layout, skipped, notes=annotations.notes)
+    def read(self, names: Sequence[str], options: ReadOptions, layout: str, kind: type[MaskFiles]) -> ImageSet:
+        files = list(self.candidates)
+        masks = kind([self.folder / file for file in files], self.mask_paths(), names, options.masks)
+        masks.target(0)  # what is wrong with one is usually wrong with all
+        skipped = self.skipped + Counter({"masks that have no image": len(self.masks) - len(files)})
+        findings = Findings(layout, skipped, notes=masks.notes)
+        found = AnnotatedFiles(self.folder, files, masks, options.black_and_white, findings)
+        found.origin |= masks.record
         return found
 
-    def needs(self, labelmap: Path) -> bool:
+    def read_beside(self, beside: Folder, options: ReadOptions) -> ImageSet:
+        """With the class list and CVAT's labelmap that lie with the set, or above it."""
+        places = [beside.real, *reversed(beside.above)]
+        places = [self.mask_folder, *places, places[-1].parent]  # a domain may be given alone
+        if options.masks.mask_map is None and (labelmap := _find_labelmap(places)) and self._needs(labelmap):
+            options = replace(options, masks=replace(options.masks, mask_map=labelmap))
+        path, names = class_list_in(places)
+        layout = "images and masks" + (f", with the classes of {path.parent.name}/{path.name}" if path else "")
+        return self.read(names, options, layout, MaskFiles)
+
+    def _needs(self, labelmap: Path) -> bool:
         """Whether the masks have its colours, and not the numbers of its lines."""
         colours = list(labelmap_classes(labelmap).values())
-        with open_image(self.mask_folder / next(iter(self.paired().values()))) as mask:
+        with open_image(self.mask_paths()[0]) as mask:
             if mask.mode == "P":
                 return (mask.getpalette() or [])[: 3 * len(colours)] != [each for rgb in colours for each in rgb]
             return mask.mode in ("RGB", "RGBA") or (mask.mode == "L" and all(len(set(rgb)) == 1 for rgb in colours))
 
 
-def find_labelmap(places: Sequence[Path]) -> Path | None:
+def _find_labelmap(places: Sequence[Path]) -> Path | None:
     """CVAT's. Other programs have other files of that name."""
     return next(filter(labelmap_classes, files_called(["labelmap.txt"], places)), None)
 
 
-def class_list(places: Sequence[Path]) -> Path | None:
-    """The first in those folders."""
-    found = (next(files_called(CLASS_LISTS, [place]), None) or find_labelmap([place]) for place in places)
-    return next(filter(None, found), None)
-
-
-def class_names(path: Path | None) -> list[str]:
-    return [] if path is None else read_class_list(path)[0]
+def class_list_in(places: Sequence[Path]) -> tuple[Path | None, list[str]]:
+    """The first in those folders, and its names."""
+    for place in places:
+        if path := next(files_called(CLASS_LISTS, [place]), None) or _find_labelmap([place]):
+            return path, read_class_list(path)[0]
+    return None, []

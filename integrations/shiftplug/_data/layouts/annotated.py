@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.labels import class_name, is_label, is_wnid
-from shiftplug._data.layouts.annotated.cityscapes import find_cityscapes
-from shiftplug._data.layouts.annotated.coco_files import find_coco
-from shiftplug._data.layouts.annotated.mask_folders import find_masks, without_annotations
-from shiftplug._data.layouts.annotated.pairs import Found, belongs_to_a_set, class_list, class_names
+from shiftplug._data.layouts.class_folders import unlabelled_part
+from shiftplug._data.layouts.coco_files import find_coco
 from shiftplug._data.layouts.folders import FolderReader
 from shiftplug._data.layouts.listing import Folder
+from shiftplug._data.layouts.mask_folders import Found, find_cityscapes, find_masks
+from shiftplug._data.layouts.mask_pairs import belongs_to_a_set, class_list_in
 from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.annotated import CocoFile
+from shiftplug._data.readers.coco import CocoFile
 from shiftplug._data.spellings import IMAGE_ENDINGS, ending, is_wrapper, normalised_text, splits_among
 
 _DEPTH = 3  # of the folders above a set: a wrapper, a domain and a split
@@ -35,12 +34,12 @@ def _search(folder: Folder, options: ReadOptions, depth: int) -> Found:
         found = find_coco(folder, options)
     if not depth or any(not part.name for part in found.parts):
         return found
-    subs = [sub for sub in folder.entries.folders if sub.has_images and not (found.parts and sub in found.used)]
+    subs = [sub for sub in folder.with_images if not (found.parts and sub in found.used)]
     splits, below = splits_among(sub.name for sub in subs), [_search(sub, options, depth - 1) for sub in subs]
     if not (found.parts or any(each.parts for each in below)):
         return Found()
     for sub, inner in zip(subs, below, strict=True):
-        parts = inner.parts or [without_annotations(sub, "masks or COCO JSON", options)]
+        parts = inner.parts or [unlabelled_part(sub, "no masks or COCO JSON", options)]
         is_wrapped = len(subs) == 1 and not (found.parts or splits) and (is_wrapper(sub.name) or parts[0].name)
         found.parts += parts if is_wrapped else [part.inside(sub.name, splits.get(sub.name)) for part in parts]
         found.mask_folders += inner.mask_folders
@@ -73,18 +72,10 @@ def are_classes(classified: Sequence[Part], reader: FolderReader, found: Found, 
         if found.coco_files:
             in_each = names == {class_name(part.name.rpartition("/")[2]) for part in found.parts if part.task}
             return not in_each or _share_a_name(names, list(CocoFile(found.coco_files[0]).names.values()))
-        listed = class_names(class_list([folder.path]))
+        listed = class_list_in([folder.path])[1]
         return len(listed) in (0, len(names)) or _share_a_name(names, listed) or are_ids
     return not found.coco_files
 
 
 def _share_a_name(folders: set[str], classes: Sequence[str]) -> bool:
     return not set(map(normalised_text, folders)).isdisjoint(map(normalised_text, classes))
-
-
-def with_other_reading(parts: Sequence[Part], found: Found) -> list[Part]:
-    """Parts of classes, which say how to have their masks or boxes instead."""
-    note = "it also has masks, which --layout masks reads in place of the classes"
-    if found.coco_files:
-        note = f"it also has boxes, which are read if {found.coco_files[0]} is given as the data"
-    return [replace(part, note=note) for part in parts]

@@ -1,1 +1,0 @@
-"""Finds images that have masks or boxes."""
