@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import pytest
 import timm
 import torch
-import typer
 
 import dense_nets
 import shiftplug
@@ -30,7 +29,7 @@ SHORTLY = {
     "predict": "--limit 4 --size 32",
     "condense": "--ipc 1 -o iterations=1",
     "score": "--epochs 1 --networks 1 --limit 4",
-    "compare": "--ipc 1 --size 32 --draws 1 --seeds 1 --limit 4 --provider herding",
+    "compare": "--ipc 1 --backbone-size 32 --draws 1 --seeds 1 --limit 4 --provider herding",
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -88,7 +87,7 @@ def test_the_commands_run(page, run):
         line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
         shortly = SHORTLY.get(words[0], "")
         if words[0] == "score" and "--backbone" in words:
-            shortly = "--size 32 --limit 4"
+            shortly = "--backbone-size 32 --limit 4"
         if "dc-pretrained" in words:
             shortly += " -o backbone_size=32 -o view_images=1"
         shortly += " --steps 1" * ("fine-tune" in words)
@@ -178,8 +177,7 @@ def test_the_condensation_page_shards_in_one_process_too(python_of):
 
 @pytest.mark.parametrize("words", commands("adaptation.md") + commands("condensation.md"), ids=" ".join)
 def test_the_commands_behind_the_results_have_real_flags(words):
-    command = typer.main.get_command(app).commands[words[0]]
-    flags = {flag for parameter in command.params for flag in parameter.opts}
+    flags = {flag for argument in app[words[0]].assemble_argument_collection() for flag in argument.names}
     assert {word for word in words if word.startswith("-")} <= flags
 
 

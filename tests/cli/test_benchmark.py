@@ -156,7 +156,7 @@ def test_a_segmenter_is_ranked_by_its_own_metric(run):
     [
         ("--streams fast", "unknown stream 'fast'"),
         ("--concentration 0", "concentration must be"),
-        ("--seeds 999", "more than 10,000 cells"),
+        ("--seeds 999", "more than 10,000 runs"),
         ("--out toy.npz", "cannot write"),
         ("--clean . --out results", "lies in the data"),
         ("--clean missing", "missing"),

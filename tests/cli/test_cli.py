@@ -13,7 +13,7 @@ import shiftplug
 from shiftplug import _demo
 from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._reports.tables import as_text, error_tables
-from shiftplug.cli._demo import PROVIDERS
+from shiftplug.cli._tools import DEMO_PROVIDERS
 from support import FIXTURES, toy_data, toy_test, write_folder
 
 EVALUATE = "evaluate --model support:Net --data toy.npz --method"
@@ -155,7 +155,7 @@ def write_first_domain(method, path, **settings):
 def test_the_demo_does_each_job(shortened, run, monkeypatch):
     if shortened:
         monkeypatch.setattr(_demo, "score", functools.partial(shiftplug.score, epochs=30))
-        monkeypatch.setitem(PROVIDERS, "dc-fast", {"iterations": 15})
+        monkeypatch.setitem(DEMO_PROVIDERS, "dc-fast", {"iterations": 15})
         monkeypatch.setattr(_demo, "write_frozen", write_first_domain)
     status, out, _ = run("demo --json demo.json")
     assert status == 0

@@ -15,7 +15,7 @@ import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, _demo
 from shiftplug._core.files import write_atomically
 from shiftplug._core.locks import claimed, in_turn
-from shiftplug.cli._demo import PROVIDERS
+from shiftplug.cli._tools import DEMO_PROVIDERS
 from support import Net, toy_data, write_folder
 
 CONDENSE = "condense --provider random --data toy.npz --ipc 1 --out"
@@ -174,7 +174,7 @@ def test_the_demo_keeps_the_files_that_it_finds(run, monkeypatch):
     monkeypatch.setattr(_demo, "score", lambda small, test, **_: shiftplug.score(small, test, arch="mlp", epochs=1))
     monkeypatch.setattr(_demo, "_FILMED_DIGITS", 2)
     monkeypatch.setattr(_demo, "write_frozen", lambda method, path, **_: path.touch())
-    monkeypatch.delitem(PROVIDERS, "dc-fast")
+    monkeypatch.delitem(DEMO_PROVIDERS, "dc-fast")
     photograph("drift.png")
     Path("camera").mkdir()
     Path("camera/predictions.csv").write_text("mine")

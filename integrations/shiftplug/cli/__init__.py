@@ -1,3 +1,3 @@
-"""The `shiftplug` command: one module for each subcommand, parsing and printing only."""
+"""The `shiftplug` command: parsing and printing only."""
 
 __all__: list[str] = []

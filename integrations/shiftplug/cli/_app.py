@@ -5,60 +5,40 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Annotated
 
-import typer
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
-from shiftplug._core.errors import ShiftplugError, memory_failure, one_line, printable
-from shiftplug.cli import (
-    _benchmark,
-    _check,
-    _compare,
-    _condense,
-    _demo,
-    _evaluate,
-    _export,
-    _freeze,
-    _host,
-    _inspect,
-    _plugins,
-    _predict,
-    _report,
-    _score,
-)
+from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
+from shiftplug.cli._adaptation import benchmark, evaluate, freeze, predict
+from shiftplug.cli._condensation import compare, condense, export, score
+from shiftplug.cli._config import read_config
+from shiftplug.cli._output import note
 from shiftplug.cli._overwriting import holding_outputs
+from shiftplug.cli._tools import check, demo, inspect, plugins, report, tta
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    _demo.demo,
-    _plugins.plugins,
-    _inspect.inspect,
-    _evaluate.evaluate,
-    _benchmark.benchmark,
-    _predict.predict,
-    _freeze.freeze,
-    _report.report,
-    _condense.condense,
-    _score.score,
-    _compare.compare,
-    _export.export,
-    _check.check,
-):
-    app.command(short_help=str(command.__doc__).partition(". ")[0].partition("\n")[0].rstrip("."))(command)
-app.add_typer(_host.hosts, name="host")
+# A flag that means something else in other commands, and the flag to use here
+_INSTEAD = {
+    ("score", "--protocol"): "--recipe",
+    ("compare", "--score-on"): "--score-backbone",
+    **{("compare", f"--{name}"): f"--backbone-{name}" for name in ("mean", "std", "size")},
+}
 
-
-@app.callback(invoke_without_command=True)
-def shiftplug(
-    context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
-) -> None:
-    """Adapt a classifier to drifting images, or condense a data set."""
-    if context.invoked_subcommand is None:
-        typer.echo(version("shiftplug") if show_version else context.get_help())
-
-
-def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(str(message).strip())}", file=sys.stderr)
+app = App(
+    name="shiftplug",
+    help="Adapt a model to drifting images, or condense a data set.",
+    version=lambda: version("shiftplug"),
+    default_parameter=Parameter(negative=(), allow_repeating=True),
+    config=read_config,
+    help_format="plaintext",
+    result_action="return_value",
+    print_error=False,
+    exit_on_error=False,
+    suppress_keyboard_interrupt=False,
+)
+_ADAPTING, _CONDENSING = (evaluate, benchmark, predict, freeze), (condense, score, compare, export)
+for place, command in enumerate((demo, plugins, inspect, *_ADAPTING, *_CONDENSING, report, check)):
+    app.command(command, sort_key=place)
+app.command(App(name="host", help="Run another tool's script with our methods in it.")).command(tta)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -67,17 +47,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a code page, or ASCII, lacks most letters
             stream.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings(), holding_outputs():
-        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {str(message).strip()}")
         try:
-            return app(arguments, prog_name="shiftplug", standalone_mode=False) or 0
-        except typer.TyperException as error:
-            _say("error", " ".join(error.format_message().splitlines()))
-            return error.exit_code
+            return app(sys.argv[1:] if arguments is None else arguments) or 0
+        except CycloptsError as error:
+            status, message = _explain(error)
         except (ShiftplugError, OSError) as error:
-            _say("error", error)
-            return 1
+            status, message = 1, str(error)
         except (MemoryError, RuntimeError) as error:
             if (failure := memory_failure(error)) is None:
                 raise
-            _say("error", f"ran out of memory; use fewer or smaller images, or another --device ({one_line(failure)})")
-            return 1
+            status = 1
+            message = f"ran out of memory; use fewer or smaller images, or another --device ({one_line(failure)})"
+        except KeyboardInterrupt:
+            return 130
+        note(f"error: {message.strip()}")
+        return status
+
+
+def _explain(error: CycloptsError) -> tuple[int, str]:
+    """The exit status and the message for a command line that could not be parsed."""
+    if isinstance(error.__cause__, ShiftplugError):  # a flag's own refusal
+        return 1, str(error.__cause__)
+    if isinstance(error, UnknownOptionError):
+        command, given = " ".join(error.command_chain or ()), error.token.keyword or ""
+        if (command, given) in _INSTEAD:
+            return 2, f"{command} has no {given}; use {_INSTEAD[command, given]}"
+    return 2, str(error)

@@ -1,18 +1,26 @@
-"""Where a command's output goes: results to standard output, and progress to standard error."""
+"""Where a command's output goes: results to standard output and to files, and progress to standard error."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich import progress
 from rich.console import Console
 
-from shiftplug._core.errors import printable
+from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import write_atomically
-from shiftplug._reports.tables import UNLIMITED, as_text
-from shiftplug.cli._arguments import STDOUT
+from shiftplug._reports.comparison import compare
+from shiftplug._reports.exports import as_csv, as_latex, as_markdown
+from shiftplug._reports.tables import UNLIMITED, as_text, error_tables, score_table
+from shiftplug._reports.versus_source import with_versus_source
+from shiftplug.cli._flags import STDOUT, Json, Plot, flag, group
+
+if TYPE_CHECKING:
+    from shiftplug import Report, Score
+    from shiftplug._data.image_set import ImageSet
 
 _LOG_SECONDS = 30  # between the lines that stand for the bar in a log
 
@@ -37,6 +45,20 @@ def show(out: Console, *tables: Any) -> None:
         else:
             out.print(as_text(table).replace("─", "-") if out.options.ascii_only else as_text(table))
         out.print()
+
+
+def show_summary(title: str, rows: Iterable[tuple[str, str]], say: Callable[[str], None] = note) -> None:
+    listed = list(rows)
+    width = max(len(label) for label, _ in listed)
+    for line in (title, *(f"  {label:<{width}}  {text}" for label, text in listed)):
+        say(printable(line))
+
+
+def show_sets(data: str, sets: Mapping[str, "ImageSet"]) -> None:
+    """Say how the data was understood."""
+    from shiftplug._data.layouts.summary import summarize
+
+    show_summary(f"Data: {data}", summarize(sets))
 
 
 @contextmanager
@@ -72,10 +94,59 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
             bar.stop()
 
 
-def write_results(json_file: Path | None, **sections: Sequence[Mapping[str, Any]]) -> None:
+def write_text(path: Path, text: str) -> None:
+    if path == STDOUT:
+        print(text, end="")
+    else:
+        write_atomically(path, text.encode(errors="backslashreplace"))
+
+
+def write_results(path: Path | None, **sections: Sequence[Mapping[str, Any]]) -> None:
     from shiftplug._reports.results import results_json
 
-    if json_file == STDOUT:
-        print(results_json(**sections), end="")
-    elif json_file is not None:
-        write_atomically(json_file, results_json(**sections).encode())
+    if path is not None:
+        write_text(path, results_json(**sections))
+
+
+@group("Tables")
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    json: Json = None
+    csv: Annotated[Path | None, flag("FILE", "Also write the table as CSV.")] = None
+    markdown: Annotated[Path | None, flag("FILE", "Also write it as Markdown.")] = None
+    latex: Annotated[Path | None, flag("FILE", "Also write it as LaTeX.")] = None
+    plot: Plot = None
+
+    def __post_init__(self) -> None:
+        if self.paths.count(STDOUT) > 1:
+            raise ShiftplugError("only one format can go to standard output")
+
+    @property
+    def paths(self) -> list[Path | None]:
+        return [self.json, self.csv, self.markdown, self.latex, self.plot]
+
+    def keep(self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = ()) -> None:
+        """Save the runs so far, so that a later failure does not lose them."""
+        if self.json != STDOUT:
+            self._write_json(reports, scores)
+
+    def _write_json(self, reports: Sequence["Report"], scores: Sequence["Score"]) -> None:
+        sections = {"evaluate": list(map(asdict, with_versus_source(reports))), "score": list(map(asdict, scores))}
+        write_results(self.json, **{name: items for name, items in sections.items() if items})
+
+    def write(self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = ()) -> None:
+        """The plot is of the reports, if there are any."""
+        out, comparisons = console(STDOUT if STDOUT in self.paths else None), compare(reports)
+        show(out, *error_tables(reports, out.width), *([score_table(scores)] if scores else []))
+        self._write_json(reports, scores)
+        for path, written in ((self.csv, as_csv), (self.markdown, as_markdown), (self.latex, as_latex)):
+            if path is not None:
+                write_text(path, written(comparisons, scores))
+        if self.plot is not None and reports:
+            from shiftplug._reports.plots.error_plots import save_error_plot
+
+            save_error_plot(comparisons, self.plot)
+        elif self.plot is not None:
+            from shiftplug._reports.plots.score_plots import save_accuracy_plot
+
+            save_accuracy_plot(scores, self.plot)

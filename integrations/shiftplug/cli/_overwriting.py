@@ -8,12 +8,14 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import check_writable
 from shiftplug._core.locks import claimed, launched_rank
-from shiftplug.cli._arguments import STDOUT
+from shiftplug.cli._flags import STDOUT, flag, group, switch
 
 _command: ContextVar[ExitStack] = ContextVar("command")
 
@@ -30,52 +32,59 @@ def claim(path: Path) -> None:
     _command.get().enter_context(claimed(path))
 
 
-def check_outputs(
-    outputs: Sequence[Path | None],
-    inputs: Iterable[str | Path | None] = (),
-    *,
-    overwrite: bool,
-    own: Sequence[Path | None] = (),
-    results: Path | None = None,
-    side_files: Sequence[Path] = (),
-) -> None:
-    """Refuse, before the work, an output that cannot be written, or that would replace something of the user's.
+@group("Files")
+@dataclass(frozen=True, kw_only=True)
+class Files:
+    config: Annotated[Path | None, flag("FILE", "Read flags from a TOML or YAML file.")] = None
+    overwrite: Annotated[bool, switch("Replace outputs that exist, but never an input.")] = False
 
-    Args:
-        outputs: The files that the user named.
-        inputs: Whatever names something that is read: paths, specs of models, and the `KEY=VALUE` of options.
-        overwrite: Whether an existing file that is not an input may be replaced.
-        own: The outputs that hold this command's own work, which it continues.
-        results: The output of `--json`. Earlier results there are kept as `NAME.1`, unless `overwrite`.
-        side_files: Files that the user did not name. Whoever writes one sees to it that it replaces nothing.
-    """
-    named = [path for path in outputs if path is not None and path != STDOUT]
-    read = [path for each in inputs if each for path in _paths_in(each) if os.path.exists(path)]  # noqa: PTH110 - it takes any text
-    folders = [path for path in read if path.is_dir()]
-    taken, earlier = set(map(_resolved, side_files)), None
-    for path in named:
-        check_writable(path)
-        target = _resolved(path)
-        if target in taken or (target.exists() and any(map(target.samefile, read))):
-            raise ShiftplugError(f"{path} is already an input or an output of this command; choose another name")
-        taken.add(target)
-        claim(path)
-        if path in own or not target.exists() or not target.stat().st_size:
-            continue
-        if path == results and holds(target, b'{\n  "format": "shiftplug.results"'):
-            earlier = target
-        elif folder := next((each for each in folders if _contains(each, target, links=overwrite)), None):
-            raise ShiftplugError(f"{path} is a file of the input {folder}; choose another name, or delete it")
-        elif not overwrite:
-            raise ShiftplugError(f"{path} exists; choose another name, or add --overwrite")
-    for path in side_files:
-        if not _resolved(path).exists():
+    def check(
+        self,
+        outputs: Sequence[Path | None],
+        inputs: Iterable[str | Path | None] = (),
+        *,
+        own: Sequence[Path | None] = (),
+        results: Path | None = None,
+        side_files: Sequence[Path] = (),
+    ) -> None:
+        """Refuse, before the work, an output that cannot be written, or that would replace something of the user's.
+
+        Args:
+            outputs: The files that the user named.
+            inputs: Whatever names something that is read: paths, specs of models, and the `KEY=VALUE` of options.
+            own: The outputs that hold this command's own work, which it continues.
+            results: The output of `--json`. Earlier results there are kept as `NAME.1`, unless `overwrite`.
+            side_files: Files that the user did not name. Whoever writes one sees to it that it replaces nothing.
+        """
+        named = [path for path in outputs if path is not None and path != STDOUT]
+        read = [path for each in (*inputs, self.config) if each for path in _paths_in(each) if os.path.exists(path)]  # noqa: PTH110 - it takes any text
+        folders = [path for path in read if path.is_dir()]
+        taken, earlier = set(map(_resolved, side_files)), None
+        for path in named:
             check_writable(path)
-    for path in (*named, *side_files):
-        if path.suffix.lower() == ".png" and any(folder in _resolved(path).parent.parents for folder in folders):
-            raise ShiftplugError(f"{path} would lie among the data's images, and be read as one; choose another folder")
-    if earlier is not None and not overwrite and not launched_rank():
-        _keep_copy(earlier)
+            target = _resolved(path)
+            if target in taken or (target.exists() and any(map(target.samefile, read))):
+                raise ShiftplugError(f"{path} is already an input or an output of this command; choose another name")
+            taken.add(target)
+            claim(path)
+            if path in own or not target.exists() or not target.stat().st_size:
+                continue
+            if path == results and holds(target, b'{\n  "format": "shiftplug.results"'):
+                earlier = target
+            elif folder := next((each for each in folders if _contains(each, target, links=self.overwrite)), None):
+                raise ShiftplugError(f"{path} is a file of the input {folder}; choose another name, or delete it")
+            elif not self.overwrite:
+                raise ShiftplugError(f"{path} exists; choose another name, or add --overwrite")
+        for path in side_files:
+            if not _resolved(path).exists():
+                check_writable(path)
+        for path in (*named, *side_files):
+            if path.suffix.lower() == ".png" and any(folder in _resolved(path).parent.parents for folder in folders):
+                raise ShiftplugError(
+                    f"{path} would lie among the data's images, and be read as one; choose another folder"
+                )
+        if earlier is not None and not self.overwrite and not launched_rank():
+            _keep_copy(earlier)
 
 
 def holds(path: Path, mark: bytes) -> bool:

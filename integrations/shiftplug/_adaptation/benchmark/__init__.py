@@ -1,1 +1,207 @@
-"""Every method on five kinds of stream, for one table."""
+"""A preset of `evaluate`'s sweep: every method that suits a model, on five kinds of stream."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shiftplug._adaptation.corruptions.formulas import CorruptedSet
+from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS
+from shiftplug._adaptation.evaluation.protocols import CLIP_FRAMES, check_concentration
+from shiftplug._adaptation.evaluation.stream import Stream, try_method
+from shiftplug._adaptation.evaluation.sweep import Conditions, Extras, MethodConfig, Run, StreamData, Sweep
+from shiftplug._adaptation.method import Method
+from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.paths import short_path, without_folders
+from shiftplug._core.processes import ProcessGroup
+from shiftplug._core.records import json_safe
+from shiftplug._core.runtime import ProgressBar, no_progress
+from shiftplug._data.readers.named import NAMED_SETS
+from shiftplug._models.classifier import describe_model
+from shiftplug._reports.results import Report
+
+Say = Callable[[str], None]
+
+_PROTOCOLS = {"standard": "continual", "mixed": "mixed", "skewed": "dirichlet", "video": "clips", "clean": "continual"}
+_VIDEO_BATCH = 8  # a camera cannot wait for hundreds of frames
+
+
+def check_streams(names: Sequence[str] | None, concentration: float | None) -> Sequence[str]:
+    """Gives their names. None stands for all."""
+    if unknown := [name for name in names or () if name not in _PROTOCOLS]:
+        raise ShiftplugError(f"unknown stream {unknown[0]!r}; streams: {', '.join(_PROTOCOLS)}")
+    check_concentration("dirichlet", concentration)
+    return names or list(_PROTOCOLS)
+
+
+def open_streams(
+    names: Sequence[str] | None, source: Method, data: StreamData, video: str | None, conditions: Conditions, say: Say
+) -> dict[str, list[Stream]]:
+    """A stream of each kind for each seed. A kind that the data cannot give is left out, unless it was named."""
+    data = _with_defaults(data)
+    domains = data.domains(conditions.severities[0], conditions.seeds[0])
+    clean, recorded = data.clean_set(), None if video is None else data.others(video)
+    is_dense = next(iter(domains.values())).annotations is not None
+    lacking = {
+        "mixed": len(domains) == 1 and "there is only one domain",
+        "skewed": is_dense and "it needs one class for each image",
+        "video": is_dense and video is None and "masks and boxes need recorded frames; give them with --video",
+        "clean": clean is None and "no clean images are known; give them with --clean",
+    }
+
+    def open_kind(name: str) -> list[Stream]:
+        own = replace(conditions, protocols=[_PROTOCOLS[name]], shuffle=True)
+        if name != "skewed":
+            own = replace(own, concentrations=[None])
+        if name == "clean" and clean is not None:
+            return own.open(source, lambda *_: {"clean": clean})
+        if name == "video" and recorded is not None:
+            return replace(own, protocols=["video"], shuffle=False).open(source, lambda *_: recorded)
+        return own.open(source, data.domains, clean if name == "standard" else None)
+
+    opened = {}
+    for name in names or _PROTOCOLS:
+        if not (reason := lacking.get(name)):
+            opened[name] = open_kind(name)
+        elif names is None:
+            say(f"Left out the {name} stream: {reason}")
+        else:
+            raise ShiftplugError(f"there can be no {name} stream: {reason}")
+    if "video" in opened:
+        opened["video"] = [replace(each, batch_size=min(each.batch_size, _VIDEO_BATCH)) for each in opened["video"]]
+    return opened
+
+
+def _with_defaults(data: StreamData) -> StreamData:
+    """One set is taken for clean images, and is corrupted, unless others are named and no corruptions are."""
+    corrupt, clean = data.corrupt, data.clean
+    if data.source in BENCHMARK_FOLDERS:
+        original = data.source.removesuffix("-c")
+        clean = clean or (original if original in NAMED_SETS else None)
+    elif corrupt is None and (clean is None or data.corruptions is not None):
+        first, *others = replace(data, corruptions=None).domains(None, 0).values()
+        corrupt = None if others or isinstance(first, CorruptedSet) else "all"
+    return replace(data, corrupt=corrupt, clean=clean or (data.source if corrupt else None))
+
+
+def suitable(
+    configs: Sequence[MethodConfig], model: nn.Module, stream: Stream, device: torch.device, say: Say
+) -> list[MethodConfig]:
+    """Without the methods that refuse the model. One that was given options is meant to run, so it stays."""
+    kept = []
+    for config in configs:
+        try:
+            if not config.options:
+                try_method(config.build(model, stream.seed, device), stream.samples)
+            kept.append(config)
+        except Exception as error:
+            say(f"Left out {config.name}: {describe_error(error)}")
+    return kept
+
+
+class Benchmark:
+    """A sweep that a failure does not stop. Under `torchrun`, whichever process is free takes the next run."""
+
+    def __init__(
+        self,
+        configs: Sequence[MethodConfig],
+        model: nn.Module,
+        streams: Mapping[str, Sequence[Stream]],
+        device: torch.device,
+        extras: Extras,
+        folder: Path,
+        processes: ProcessGroup,
+    ) -> None:
+        by_seed = [stream for kinds in zip(*streams.values(), strict=True) for stream in kinds]
+        self.sweep, self.processes = Sweep(configs, model, by_seed, device, extras, folder), processes
+        self.descriptions = {name: _describe(own[0]) for name, own in streams.items()}
+        self._kinds = {id(stream): name for name, own in streams.items() for stream in own}
+        self.runs = list({self._title(run): run for run in self.sweep.runs}.values())  # two spellings make one row
+        self.outcomes: dict[int, Report | str] = {}  # by the run's number: its report, or why it failed
+
+    def find_finished(self, bar: ProgressBar) -> None:
+        """The runs that any process has kept."""
+        for stream in self.sweep.streams:
+            with bar(f"Regenerating, seed {stream.seed}") as progress:
+                stream.cache(progress)
+        if self.processes.size > 1:
+            self._require_same_plan()
+        self.outcomes = {number: report for number, run in enumerate(self.runs) if (report := self.sweep.find(run))}
+        self._exchange()
+
+    def run(self, bar: ProgressBar, say: Say) -> None:
+        waiting = [number for number in range(len(self.runs)) if number not in self.outcomes]
+        for place in self.processes.claims(len(waiting)):
+            run = self.runs[number := waiting[place]]
+            run.stream.cache(no_progress)
+            try:
+                with bar(title := f"{self._title(run)} ({place + 1} of {len(waiting)})") as progress:
+                    self.outcomes[number] = self.sweep.evaluate(run, progress)
+            except Exception as error:
+                self.outcomes[number] = describe_error(error)
+                say(f"{title} failed: {describe_error(error)}")
+        self._exchange()
+
+    def results(self) -> tuple[dict[str, dict[str, list[Report]]], dict[str, str]]:
+        """By method: the reports on each kind of stream, one a seed; and the first failure, if it had any."""
+        reports: dict[str, dict[str, list[Report]]] = {}
+        failures: dict[str, str] = {}
+        for number, run in enumerate(self.runs):
+            if isinstance(outcome := self.outcomes[number], Report):
+                seeds = reports.setdefault(run.label, {}).setdefault(self._kinds[id(run.stream)], [])
+                seeds.append(replace(outcome, method=run.config.name))
+                continue
+            failure = failures.setdefault(run.label, f"{self._title(run)}: {without_folders(outcome)}")
+            if run.label.rpartition(":")[2] == "source":
+                raise ShiftplugError(f"every gain is measured against source, which failed: {failure}")
+        return reports, failures
+
+    def _title(self, run: Run) -> str:
+        return f"{run.label} on {self._kinds[id(run.stream)]}, seed {run.stream.seed}"
+
+    def _from_each(self, own: Any) -> list[Any]:
+        return list(map(json.loads, self.processes.gathered(json.dumps(json_safe(own)).encode())))
+
+    def _require_same_plan(self) -> None:
+        read = [self.sweep.data(stream)["data"].values() for stream in self.sweep.streams]
+        plan = {
+            "methods, options, streams or seeds": [[self._title(run), run.stream.record()] for run in self.runs],
+            "code, or files that options name": [run.hashes for run in self.runs],
+            "weights": describe_model(self.sweep.model)["sha256"],
+            "images": [[origin["sha256"] for origin in origins] for origins in read],
+        }
+        first, *others = self._from_each(plan)
+        if differing := [name for name in first if any(other[name] != first[name] for other in others)]:
+            raise ShiftplugError(f"the processes have different {differing[0]}; give each the same command and files")
+
+    def _exchange(self) -> None:
+        """Afterwards every process has all the outcomes, and the first has kept them."""
+        own = {number: each if isinstance(each, str) else asdict(each) for number, each in self.outcomes.items()}
+        for outcomes in self._from_each(own):
+            for key, item in outcomes.items():
+                if (number := int(key)) not in self.outcomes:
+                    self.outcomes[number] = outcome = item if isinstance(item, str) else Report(**item)
+                    if self.processes.rank == 0 and isinstance(outcome, Report):
+                        self.sweep.keep(self.runs[number], outcome)
+
+
+def _describe(stream: Stream) -> str:
+    """For the table's caption."""
+    first, count = stream.domains[0], len(stream.domains)
+    origin = first.data.origin
+    words = {
+        "continual": f"{count} domain{'s' * (count > 1)}",
+        "mixed": "those shuffled together",
+        "dirichlet": f"Dirichlet {stream.concentration} over {len(first.data.labels[first.rows].unique())} classes",
+        "clips": f"simulated clips of {CLIP_FRAMES} frames",
+        "video": f"recorded, {count} domain{'s' * (count > 1)}",
+    }[stream.protocol]
+    if stream.protocol == "continual" and "severity" in origin:
+        words += f" at severity {origin['severity']}"
+    elif count == 1 and stream.protocol in ("continual", "video"):
+        words = short_path(origin["source"])
+    return f"{words}, {stream.images:,} images in batches of {stream.batch_size}"

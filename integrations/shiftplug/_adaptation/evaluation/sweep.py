@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import compress, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shiftplug._adaptation.evaluation.class_subset import KeepClasses
+from shiftplug._adaptation.evaluation.domains import load_domains
 from shiftplug._adaptation.evaluation.online import play, read_through, surroundings
 from shiftplug._adaptation.evaluation.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.predictions import check_predictions, has_predictions, saved_provenance
@@ -19,17 +19,18 @@ from shiftplug._adaptation.evaluation.protocols import Segment
 from shiftplug._adaptation.evaluation.record import hashes_of, state_hash
 from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
 from shiftplug._adaptation.method import Method, adapt
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.fingerprints import content_fingerprint, key_digest
 from shiftplug._core.paths import without_paths
+from shiftplug._core.plugins.registry import registry
 from shiftplug._core.runtime import Progress, ProgressBar, no_progress
-from shiftplug._data.annotations import MappingLike
 from shiftplug._data.image_set import ImageSet
 from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug._reports.labels import method_labels
-from shiftplug._reports.plots.image_plots import PromptPreview
-from shiftplug._reports.results import Report
-from shiftplug._reports.run_cache import RunCache
+from shiftplug._reports.plots.image_plots import PromptPreview, save_prediction_plot, save_prompt_plot
+from shiftplug._reports.results import Report, RunCache
+
+Domains = Mapping[str, ImageSet]
 
 
 @dataclass(frozen=True)
@@ -46,65 +47,124 @@ class MethodConfig:
         return Method.load(self.state, model, **self.options).to(device)
 
 
+def continuing_from(state: Path | None, configs: list[MethodConfig], model: nn.Module) -> list[MethodConfig]:
+    """`configs`, with those of the method that was saved in `state` set to continue from it."""
+    if state is None:
+        return configs
+    saved = Method.load(state, model).provenance["method"]
+    continued = {config.name for config in configs if registry().select("method", config.name).name == saved}
+    if not continued:
+        raise ShiftplugError(f"{state} is a state of {saved}, which --method does not name")
+    return [replace(config, state=state) if config.name in continued else config for config in configs]
+
+
+@dataclass(frozen=True)
+class StreamData:
+    """The images of a sweep, by their names or paths. `options` are more keywords of `load_domains`."""
+
+    source: str
+    corrupt: str | None
+    corruptions: str | None
+    clean: str | None
+    options: Mapping[str, Any]
+    _loaded: dict[tuple[int | None, int], Domains] = field(default_factory=dict, init=False)
+
+    def domains(self, severity: int | None, seed: int) -> Domains:
+        """Each is read once. The seed matters only to regenerated ones."""
+        seed = seed if self.corrupt else 0
+        if (severity, seed) not in self._loaded:
+            shifts: dict[str, Any] = {"corrupt": self.corrupt, "corruptions": self.corruptions, "severity": severity}
+            self._loaded[severity, seed] = load_domains(self.source, seed=seed, **shifts, **self.options)
+        return self._loaded[severity, seed]
+
+    def others(self, source: str) -> Domains:
+        """Other images, read with the options that hold for any data of the same kind."""
+        shared = ("root", "file_column", "label_column", "pixel_range", "mask_map", "ignore")
+        return load_domains(source, **{name: self.options[name] for name in shared})
+
+    def clean_set(self) -> ImageSet | None:
+        if self.clean is None:
+            return None
+        sets = load_domains(self.clean, **self.options) if self.clean == self.source else self.others(self.clean)
+        if len(sets) > 1:
+            raise ShiftplugError(f"--clean takes one set, and {self.clean} has several: {short_list(sets)}")
+        return next(iter(sets.values()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """Each combination is a stream."""
+    """Each combination is a stream. None stands for the default. `settings` are more keywords of `open_stream`."""
 
-    protocols: Sequence[str]
-    rounds: int | None
     severities: Sequence[int | None]
+    concentrations: Sequence[float | None]
     batch_sizes: Sequence[int | None]
-    views: Sequence[int]
     seeds: Sequence[int]
-    limit: int | None
-    keep_classes: KeepClasses | None = None
-    score_on: str | None = None
-    class_map: MappingLike | None = None
-    concentrations: Sequence[float | None] = (None,)
+    settings: Mapping[str, Any]
+    protocols: Sequence[str] = ("continual",)
+    views: Sequence[int] = (1,)
+    rounds: int | None = None
     shuffle: bool = False
-    shuffle_domains: bool = False
 
     def __len__(self) -> int:
-        return len(self._orders()) * len(self.severities) * len(self.batch_sizes) * len(self.views) * len(self.seeds)
+        return len(self._combinations()) * len(self.seeds)
 
-    def _orders(self) -> list[dict[str, Any]]:
-        """Each protocol, with the settings that it takes. One that no protocol takes goes to all, and is refused."""
+    def _combinations(self) -> list[tuple[Any, ...]]:
+        """The severity, protocol, concentration, batch size and views of each stream."""
+        orders = [(name, each) for name in self.protocols for each in self.concentrations]
+        orders = [(name, each if self._takes(name, "dirichlet") else None) for name, each in orders]
+        found = product(self.severities, orders, self.batch_sizes, self.views)
+        return list(dict.fromkeys((severity, *order, size, views) for severity, order, size, views in found))
 
-        def takes(protocol: str, only: str) -> bool:
-            return protocol == only or only not in self.protocols
-
-        return [
-            {
-                "protocol": protocol,
-                "rounds": self.rounds if takes(protocol, "recurring") else None,
-                "concentration": concentration,
-                "shuffle": self.shuffle and (protocol != "video" or len(self.protocols) == 1),
-            }
-            for protocol in self.protocols
-            for concentration in (self.concentrations if takes(protocol, "dirichlet") else [None])
-        ]
+    def _takes(self, protocol: str, owner: str) -> bool:
+        """Whether `protocol` gets a setting of `owner`. One that no protocol owns goes to all, and is refused."""
+        return protocol == owner or owner not in self.protocols
 
     def open(
-        self,
-        model: nn.Module,
-        load: Callable[[int | None, int], Mapping[str, ImageSet]],
-        clean: ImageSet | None,
-        device: torch.device,
+        self, source: Method, load: Callable[[int | None, int], Domains], clean: ImageSet | None = None
     ) -> list[Stream]:
-        """`load` gives the domains at a severity and a seed."""
-        source = Method(model).to(device)
-        shared = ("limit", "keep_classes", "score_on", "class_map", "shuffle_domains")
-        settings: dict[str, Any] = {name: getattr(self, name) for name in shared} | {"clean": clean}
+        """`source` is the model alone. `load` gives the domains at a severity and a seed."""
         return [
-            open_stream(source, load(level, seed), batch_size=size, views=views, seed=seed, **order, **settings)
-            for level, order, size, views, seed in product(
-                self.severities, self._orders(), self.batch_sizes, self.views, self.seeds
+            open_stream(
+                source,
+                load(severity, seed),
+                protocol=protocol,
+                rounds=self.rounds if self._takes(protocol, "recurring") else None,
+                concentration=concentration,
+                shuffle=self.shuffle and (protocol != "video" or len(self.protocols) == 1),
+                batch_size=batch_size,
+                views=views,
+                seed=seed,
+                clean=clean,
+                **self.settings,
             )
+            for severity, protocol, concentration, batch_size, views in self._combinations()
+            for seed in self.seeds
         ]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Where a sweep writes what it gives beside its reports."""
+
+    predictions: Path | None = None
+    state: Path | None = None
+    prompt_plot: Path | None = None
+    prediction_plot: Path | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One method on one stream."""
+
+    config: MethodConfig
+    stream: Stream
+    label: str  # the method's name, and what sets it apart from the published method and from the others
+    hashes: dict[str, str]  # of its code, and of the files that its options name
+    has_prompt: bool
 
 
 class Sweep:
-    """Plays every stream to every method. With `any_hardware`, a finished run counts whatever it ran on."""
+    """Evaluates every method on every stream. A run that finished in `folder` counts whatever hardware it ran on."""
 
     def __init__(
         self,
@@ -112,109 +172,94 @@ class Sweep:
         model: nn.Module,
         streams: Sequence[Stream],
         device: torch.device,
-        *,
-        any_hardware: bool = False,
+        extras: Extras,
+        folder: Path | None = None,
     ) -> None:
         if any(stream.protocol == "reset" for stream in streams) and any(config.state for config in configs):
             raise ShiftplugError("the protocol reset would forget the loaded state before the first batch")
-        self.configs, self.model, self.streams, self.device = configs, model, streams, device
-        self.any_hardware = any_hardware
-        self.prompting: set[str] = set()  # the labels of the methods that show a prompted image
-        self.savable = True
-        self._read: dict[int, dict[str, Any]] = {}
-        self._made_by: dict[tuple[int, int], Any] = {}  # by config and seed
-        self.hashes: dict[int, dict[str, str]] = {}  # by config
+        if extras.prediction_plot is not None and not streams[0].scorings:
+            raise ShiftplugError("--prediction-plot draws masks or boxes, and this model is a classifier")
+        self.model, self.streams, self.device, self.extras = model, streams, device, extras
+        self.finished, self._any_hardware = RunCache(folder), folder is not None
         self._model_key = _model_key(model)
-        self.previews: dict[str, dict[str, PromptPreview]] = {}  # by method and domain, from each method's first run
-        self.album: FrameAlbum | None = None  # of the first stream, once `keep_frames` asks for it
-        samples, records, prompts = self.streams[0].samples, [], []
-        for config in configs:
-            method = config.build(model, streams[0].seed, device)
-            self.hashes[id(config)] = hashes_of(method)
-            self._identify(config, streams[0].seed, method)
-            try_method(method, samples)  # at which it settles its options
-            records.append((config.name, without_paths(method.provenance) | {"hashes": self.hashes[id(config)]}))
-            self.savable &= isinstance(method, Method)
-            prompts.append(isinstance(method, Method) and "prompted" in inspect(method, next(iter(samples.values()))))
-        self._labels = dict(zip(map(id, configs), method_labels(records), strict=True))
-        self.prompting.update(compress(self._labels.values(), prompts))
+        self._read: dict[int, dict[str, Any]] = {}  # by stream
+        self._made_by: dict[tuple[int, int], Any] = {}  # by config and seed
+        self._previews: dict[str, dict[str, PromptPreview]] = {}  # by method and domain, from each method's first run
+        self._album = None if extras.prediction_plot is None else FrameAlbum(streams[0], model)
 
-    def keep_frames(self) -> FrameAlbum:
-        """Have `run` keep each method's predictions for a frame of each domain."""
-        self.album = FrameAlbum(self.streams[0], self.model)
-        return self.album
+        records, hashes, prompts = zip(*map(self._try, configs), strict=True)
+        if extras.prompt_plot is not None and not any(prompts):
+            raise ShiftplugError("--prompt-plot needs a method that has a prompt")
+        methods = list(zip(configs, method_labels(records), hashes, prompts, strict=True))
+        self.runs = [Run(config, stream, *facts) for stream in streams for config, *facts in methods]
 
-    def check_predictions(self, folder: Path | None) -> list[Path]:
+    def _try(self, config: MethodConfig) -> tuple[tuple[str, dict[str, Any]], dict[str, str], bool]:
+        """Refuse a method that cannot run. Gives what names it, its hashes, and whether it has a prompt."""
+        stream = self.streams[0]
+        method = config.build(self.model, stream.seed, self.device)
+        is_ours, hashes = isinstance(method, Method), hashes_of(method)
+        if self.extras.state is not None and not is_ours:
+            raise ShiftplugError(f"{config.name} does not derive from shiftplug.Method, so its state cannot be saved")
+        self._identify(config, stream.seed, method)
+        try_method(method, stream.samples)  # at which it settles its options
+        record = without_paths(method.provenance) | {"hashes": hashes}
+        has_prompt = is_ours and "prompted" in inspect(method, next(iter(stream.samples.values())))
+        return (config.name, record), hashes, has_prompt
+
+    def check_predictions(self) -> list[Path]:
         """Gives the files that a run would replace, other than its own from before."""
         others = []
-        for stream, config in product(self.streams if folder else (), self.configs):
-            check_predictions(stream, file := Path(folder or "", self._file_name(config, stream)))
-            if file.expanduser().exists() and not self._is_on_these_images(saved_provenance(file), stream):
-                others.append(file)
+        for run in self.runs:
+            if (file := self._predictions_file(run)) is not None:
+                check_predictions(run.stream, file)
+                if file.expanduser().exists() and not self._is_on_these_images(saved_provenance(file), run.stream):
+                    others.append(file)
         return others
 
-    def run(
-        self,
-        bar: ProgressBar,
-        finished: RunCache,
-        *,
-        previews: bool = False,
-        save_state: Path | None = None,
-        predictions: Path | None = None,
-    ) -> Iterator[tuple[Report, bool]]:
+    def run_all(self, bar: ProgressBar) -> Iterator[tuple[Report, bool]]:
         """Each run's report, and whether it came from the cache."""
-        runs, width = len(self.streams) * len(self.configs), max(len(each.name) for each in self.configs)
+        width, total = max(len(run.config.name) for run in self.runs), len(self.runs)
         previewed: set[str] = set()
-        for number, (stream, config) in enumerate(product(self.streams, self.configs), start=1):
-            if config is self.configs[0]:
+        for number, run in enumerate(self.runs, start=1):
+            name = run.config.name
+            if run.config is self.runs[0].config:
                 with bar("Regenerating") as progress:
-                    stream.cache(progress)
-            label = self.label(config)
-            first = previews and label in self.prompting and config.name not in previewed
-            prompts = self.previews.setdefault(label, {}) if first else None
-            previewed.add(config.name)
-            leaves_more = first or save_state is not None or (self.album is not None and stream is self.streams[0])
-            kept = None if leaves_more else self.find(config, stream, finished, predictions)
-            with bar(config.name.ljust(width) + (f" (run {number} of {runs})" if runs > 1 else "")) as progress:
-                report = kept or self.play(config, stream, progress, finished, prompts, save_state, predictions)
-            yield replace(report, method=config.name), kept is not None  # as the user wrote it, with any owner
+                    run.stream.cache(progress)
+            preview = self.extras.prompt_plot is not None and run.has_prompt and name not in previewed
+            previewed.add(name)
+            must_run = preview or self.extras.state is not None or self._album_for(run) is not None
+            cached = None if must_run else self.find(run)
+            with bar(name.ljust(width) + (f" (run {number} of {total})" if total > 1 else "")) as progress:
+                report = cached or self.evaluate(run, progress, preview=preview)
+            yield replace(report, method=name), cached is not None  # as the user wrote it, with any owner
 
-    def find(
-        self, config: MethodConfig, stream: Stream, finished: RunCache, predictions: Path | None = None
-    ) -> Report | None:
+    def find(self, run: Run) -> Report | None:
         """The run's report, if it has finished on the images as they are now, and left any predictions."""
-        kept: Report | None = None if finished.is_empty() else finished.find(self._key(config, stream))
-        if kept is None or not self._is_on_these_images(kept.provenance, stream):
+        kept: Report | None = None if self.finished.is_empty() else self.finished.find(self._key(run))
+        if kept is None or not self._is_on_these_images(kept.provenance, run.stream):
             return None
-        return kept if predictions is None or has_predictions(kept, predictions) else None
+        return kept if self.extras.predictions is None or has_predictions(kept, self.extras.predictions) else None
 
-    def keep(self, config: MethodConfig, stream: Stream, report: Report, finished: RunCache) -> None:
-        finished.keep(self._key(config, stream), report)
+    def keep(self, run: Run, report: Report) -> None:
+        self.finished.keep(self._key(run), report)
 
-    def play(
-        self,
-        config: MethodConfig,
-        stream: Stream,
-        progress: Progress,
-        finished: RunCache,
-        prompts: dict[str, PromptPreview] | None = None,
-        save_state: Path | None = None,
-        predictions: Path | None = None,
-    ) -> Report:
+    def evaluate(self, run: Run, progress: Progress, *, preview: bool = False) -> Report:
         release_memory()  # the last method's
-        method = config.build(self.model, stream.seed, self.device)
-        self._identify(config, stream.seed, method)
-        watcher = _Photographer(self.label(config), method, prompts, self.album if stream is self.streams[0] else None)
-        file = None if predictions is None else predictions / self._file_name(config, stream)
-        report = play(method, stream, progress, watcher, file, self.hashes[id(config)])
-        self.keep(config, stream, report, finished)
-        if save_state is not None:
-            method.save(save_state)
+        method = run.config.build(self.model, run.stream.seed, self.device)
+        self._identify(run.config, run.stream.seed, method)
+        prompts = self._previews.setdefault(run.label, {}) if preview else None
+        watcher = _Pictures(run.label, method, prompts, self._album_for(run))
+        report = play(method, run.stream, progress, watcher, self._predictions_file(run), run.hashes)
+        self.keep(run, report)
+        if self.extras.state is not None:
+            method.save(self.extras.state)
         return report
 
-    def label(self, config: MethodConfig) -> str:
-        """Its name, and what sets it apart from the published method and from the others."""
-        return self._labels[id(config)]
+    def save_pictures(self, caption: str) -> None:
+        if self.extras.prompt_plot is not None:
+            save_prompt_plot(self._previews, caption, self.extras.prompt_plot)
+        if self._album is not None and self.extras.prediction_plot is not None:
+            save_prediction_plot(self._album.frames, caption, self.extras.prediction_plot)
 
     def data(self, stream: Stream) -> dict[str, Any]:
         """The records of the stream's images as they are now. It takes a reading of them all."""
@@ -222,6 +267,9 @@ class Sweep:
             stream.cache(no_progress)
             self._read[id(stream)] = without_paths(read_through(stream))
         return self._read[id(stream)]
+
+    def _album_for(self, run: Run) -> FrameAlbum | None:
+        return self._album if run.stream is self.streams[0] else None
 
     def _is_on_these_images(self, provenance: Mapping[str, Any], stream: Stream) -> bool:
         return all(provenance.get(name) == record for name, record in self.data(stream).items())
@@ -233,19 +281,22 @@ class Sweep:
             self._made_by[id(config), seed] = without_paths([method.provenance, state_hash(method)])
         return self._made_by[id(config), seed]
 
-    def _key(self, config: MethodConfig, stream: Stream) -> Any:
+    def _key(self, run: Run) -> Any:
         """All that a run depends on, but for its pixels."""
+        stream = run.stream
         domains = [*stream.domains, *(stream.clean.domains if stream.clean else ())]
         data = [[domain.name, without_paths(domain.data.origin), domain.set_sha256] for domain in domains]
         scored = stream.outputs and stream.outputs.present.tolist()
         machine = surroundings(stream, self.device)
-        machine = machine["versions"] if self.any_hardware else machine
-        method = self._identify(config, stream.seed), self.hashes[id(config)]
+        machine = machine["versions"] if self._any_hardware else machine
+        method = self._identify(run.config, stream.seed), run.hashes
         return [method, self._model_key, stream.record(), data, scored, machine, [each.name for each in fields(Report)]]
 
-    def _file_name(self, config: MethodConfig, stream: Stream) -> str:
-        name = re.sub(r"[^\w-]", "_", config.name)
-        return f"{name}_{stream.protocol}_seed{stream.seed}_{key_digest(self._key(config, stream))[:8]}.npz"
+    def _predictions_file(self, run: Run) -> Path | None:
+        if self.extras.predictions is None:
+            return None
+        name, digest = re.sub(r"[^\w-]", "_", run.config.name), key_digest(self._key(run))[:8]
+        return self.extras.predictions / f"{name}_{run.stream.protocol}_seed{run.stream.seed}_{digest}.npz"
 
 
 def _model_key(model: nn.Module) -> str:
@@ -255,7 +306,7 @@ def _model_key(model: nn.Module) -> str:
 
 
 @dataclass(frozen=True)
-class _Photographer:
+class _Pictures:
     """Watches one run, and adds to the pictures that are wanted of it."""
 
     label: str
@@ -269,6 +320,6 @@ class _Photographer:
         if self.album is not None:
             self.album.note_prompt(self.method, images)
 
-    def after(self, segment: Segment, place: int, images: Tensor, answer: Any) -> None:
+    def after(self, segment: Segment, place: int, images: Tensor, prediction: Any) -> None:
         if self.album is not None:
-            self.album.add(self.label, self.method, *segment.image(place), images, answer)
+            self.album.add(self.label, self.method, *segment.image(place), images, prediction)

@@ -1,0 +1,445 @@
+"""The commands of test-time adaptation."""
+
+# ruff: noqa: B008 - a group of flags is immutable, so it may be a default
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+import shiftplug
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._core.extras import can_write_onnx
+from shiftplug._core.plugins.option_pairs import parse_options, sweep_options
+from shiftplug._core.plugins.registry import methods, registry
+from shiftplug._reports.comparison import compare
+from shiftplug._reports.exports import ranking_csv, ranking_latex, ranking_markdown
+from shiftplug._reports.own_files import check_outside_data
+from shiftplug._reports.ranking import rank
+from shiftplug._reports.tables import ranking_tables, table
+from shiftplug._reports.versus_source import with_versus_source
+from shiftplug.cli import _flags as flags
+from shiftplug.cli._flags import (
+    PICTURES,
+    Floats,
+    Ints,
+    Masks,
+    Model,
+    Names,
+    Reading,
+    Run,
+    count,
+    flag,
+    group,
+    names,
+    numbers,
+    output,
+    switch,
+)
+from shiftplug.cli._output import (
+    Tables,
+    console,
+    note,
+    progress_bar,
+    show,
+    show_sets,
+    show_summary,
+    write_results,
+    write_text,
+)
+from shiftplug.cli._overwriting import Files, holds, same_file
+
+if TYPE_CHECKING:
+    from shiftplug._adaptation.benchmark import Benchmark
+    from shiftplug._adaptation.evaluation.sweep import MethodConfig, StreamData
+
+_MAX_RUNS = 10_000
+_LISTED_SHIFTS = 10
+_RANKINGS = {"table.md": ranking_markdown, "table.tex": ranking_latex, "table.csv": ranking_csv}
+_PROTOCOLS = "continual, reset, gradual, mixed, correlated, dirichlet, recurring, video, clips, drift or few-classes."
+
+
+@group("Stream")
+@dataclass(frozen=True, kw_only=True)
+class Stream:
+    data: Annotated[str, flag("NAME_OR_PATH", "cifar10-c, cifar100-c, imagenet-c, a folder of domains, or one set.")]
+    split: Annotated[str | None, flag("NAME", "The split to evaluate [test, or else val].")] = None
+    clean: Annotated[str | None, flag("NAME_OR_PATH", "Labelled clean images, to measure forgetting.")] = None
+    corrupt: Annotated[str | None, flag("NAMES|all", "Regenerate these corruptions from a clean set.")] = None
+    corruptions: Annotated[str | None, flag("NAMES", "The corruptions or domains to use, in order [all].")] = None
+    shuffle_domains: Annotated[bool, switch("Shuffle their order with the seed.")] = False
+    limit: Annotated[int | None, count("Images to use of each domain.")] = None
+    class_map: Annotated[str | None, flag("CLASSES|FILE", "The data's class for each output: 3=cat,5=dog.")] = None
+    keep_classes: Annotated[str | None, flag("N|NAMES", "Use only N random classes, or these.")] = None
+    score_on: Annotated[str | None, flag("all|present", "The outputs that may be predicted [all].")] = None
+    predictions: Annotated[Path | None, output("DIR", "Save every prediction, in an .npz for each run.")] = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords of `open_stream` among them."""
+        shared = ("shuffle_domains", "limit", "class_map", "keep_classes", "score_on")
+        return {name: getattr(self, name) for name in shared}
+
+    def inputs(self, reading: Reading, masks: Masks) -> list[str | Path | None]:
+        return [self.data, self.clean, self.class_map, reading.labels, masks.mask_map]
+
+    def source(self, reading: Reading, masks: Masks, root: Path | None) -> "StreamData":
+        from shiftplug._adaptation.evaluation.sweep import StreamData
+
+        options = asdict(reading) | asdict(masks) | {"split": self.split, "root": root}
+        return StreamData(self.data, self.corrupt, self.corruptions, self.clean, options)
+
+
+@group("State")
+@dataclass(frozen=True, kw_only=True)
+class State:
+    load_state: Annotated[Path | None, flag("FILE", "Continue the method that --save-state saved.")] = None
+    save_state: Annotated[Path | None, output("FILE", "Save the adapted method.")] = None
+
+    @property
+    def own(self) -> list[Path | None]:
+        """A state may be continued in place. It is then the command's own work, and not an input."""
+        return [self.save_state] if same_file(self.save_state, self.load_state) else []
+
+    @property
+    def inputs(self) -> list[Path | None]:
+        return [] if self.own else [self.load_state]
+
+
+def _configs(method: Sequence[str], option: list[str] | None) -> list["MethodConfig"]:
+    """Each method, with each combination of the values of its options."""
+    sweeps = sweep_options([registry().select("method", name) for name in method], option, most=_MAX_RUNS)
+
+    from shiftplug._adaptation.evaluation.sweep import MethodConfig
+
+    return [MethodConfig(name, options) for name, sweep in zip(method, sweeps, strict=True) for options in sweep]
+
+
+def _check_count(runs: int) -> None:
+    if runs > _MAX_RUNS:
+        raise ShiftplugError(f"that is more than {_MAX_RUNS:,} runs; give fewer methods, values or seeds")
+
+
+def evaluate(
+    *,
+    method: Annotated[Names, names("NAMES", "Methods to compare, such as source,norm,vdp.")],
+    option: flags.Options = None,
+    protocol: Annotated[Names, names("NAMES", _PROTOCOLS)] = ("continual",),
+    severity: Annotated[Ints | None, numbers(int, "N,...", "From 1 to 5 [5].", least=1)] = None,
+    concentration: Annotated[
+        Floats | None, numbers(float, "X,...", "Of dirichlet; lower is more skewed [0.1].")
+    ] = None,
+    rounds: Annotated[int | None, count("Of recurring [3].")] = None,
+    shuffle: Annotated[bool, switch("Shuffle each domain's images with the seed.")] = False,
+    batch_size: Annotated[
+        Ints | None, numbers(int, "N,...", "[200; 64 for large images; 1 for masks or boxes]", least=1)
+    ] = None,
+    views: Annotated[Ints, numbers(int, "1|2", "2 averages with the mirrored image.", least=1)] = (1,),
+    seeds: flags.Seeds = 1,
+    prompt_plot: Annotated[Path | None, output("FILE", "Draw images before and after the prompt.", PICTURES)] = None,
+    prediction_plot: Annotated[
+        Path | None, output("FILE", "Draw masks or boxes before and after adaptation.", PICTURES)
+    ] = None,
+    model: Model,
+    stream: Stream,
+    reading: Reading = Reading(),
+    masks: Masks = Masks(),
+    state: State = State(),
+    run: Run = Run(),
+    tables: Tables = Tables(),
+    files: Files = Files(),
+) -> None:
+    """Measure each method's online error, mIoU or mAP on a stream of domains.
+
+    Several values for an option, --protocol, --severity, --concentration, --batch-size or --views give a row each.
+    """
+    inputs = [*model.inputs, *stream.inputs(reading, masks), *state.inputs, *(option or ())]
+    outputs = [*tables.paths, prompt_plot, prediction_plot, state.save_state]
+    files.check(outputs, inputs, own=state.own, results=tables.json)
+    check_outside_data(stream.predictions, [stream.data, stream.clean])
+    configs = _configs(method, option)
+
+    from shiftplug._adaptation.evaluation.sweep import Conditions, Extras, Sweep, continuing_from
+    from shiftplug._core.runtime import choose_device
+
+    conditions = Conditions(
+        protocols=protocol,
+        severities=severity or [None],
+        concentrations=concentration or [None],
+        batch_sizes=batch_size or [None],
+        views=views,
+        seeds=range(run.seed, run.seed + min(seeds, _MAX_RUNS + 1)),
+        rounds=rounds,
+        shuffle=shuffle,
+        settings=stream.settings,
+    )
+    _check_count(runs := len(configs) * len(conditions))
+    if state.save_state is not None and runs > 1:
+        raise ShiftplugError(f"--save-state keeps one method, and this command makes {runs} runs")
+
+    on, classifier = choose_device(run.device), model.load(run.root)
+    configs = continuing_from(state.load_state, configs, classifier)
+    data = stream.source(reading, masks, run.root)
+    streams = conditions.open(shiftplug.Method(classifier).to(on), data.domains, data.clean_set())
+    extras = Extras(stream.predictions, state.save_state, prompt_plot, prediction_plot)
+    sweep = Sweep(configs, classifier, streams, on, extras)
+    files.check(sweep.check_predictions(), inputs)
+
+    domains = {domain.name: domain.data for domain in streams[0].domains}
+    if classifier.assumed:
+        note(classifier.assumed)
+    note(f"Domains, in order: {', '.join(domains)}")
+    show_sets(stream.data, domains)
+    for seed, subset in {each.seed: each.subset for each in streams if each.subset}.items():
+        if subset.drawn:
+            note(f"Classes drawn with seed {seed}: {short_list(subset.names, 15)}")
+    reports = []
+    for report, cached in sweep.run_all(progress_bar):
+        if cached:
+            note(f"{report.method}: kept from a command that stopped")
+        reports.append(report)
+        tables.keep(reports)
+    tables.write(reports)
+    if seeds > 1 and not shuffle and any(row.is_repeated for each in compare(reports) for row in each.rows):
+        note("A row has no deviation where every seed gave the same errors; --shuffle gives each another order")
+    sweep.save_pictures(compare(reports[:1])[0].caption)
+    sweep.finished.close()
+
+
+def benchmark(
+    *,
+    method: Annotated[Names | None, names("NAMES", "Only these, and source [all that suit the model].")] = None,
+    option: flags.Options = None,
+    streams: Annotated[Names | None, names("NAMES", "standard, mixed, skewed, video or clean [all].")] = None,
+    video: Annotated[str | None, flag("PATH", "Labelled frames of real video [simulated].")] = None,
+    severity: Annotated[int | None, count("From 1 to 5 [5].")] = None,
+    concentration: Annotated[float | None, flag("X", "Of the skewed stream [0.1].")] = None,
+    batch_size: Annotated[int | None, count("[200; 64 for large images; for video, at most 8]")] = None,
+    seeds: flags.Seeds = 3,
+    out: Annotated[Path, output("DIR", "For the tables, results and finished runs.")] = Path("shiftplug-benchmark"),
+    model: Model,
+    stream: Stream,
+    reading: Reading = Reading(),
+    masks: Masks = Masks(),
+    run: Run = Run(),
+    files: Files = Files(),
+) -> int:
+    """Rank every method that suits a model, on five kinds of stream.
+
+    The same command resumes from its finished runs. Under torchrun, the processes share the runs.
+    """
+    inputs = [*model.inputs, *stream.inputs(reading, masks), video, *(option or ())]
+    outputs = [out / name for name in ("results.json", *_RANKINGS)]
+    files.check(outputs, inputs, own=[path for path in outputs if _is_of_benchmark(path)])
+    for folder in (out, stream.predictions):
+        check_outside_data(folder, [stream.data, stream.clean, video])
+    chosen = list(method or (entry.name if alone else entry.full_name for entry, alone in methods()))
+    if not any(name.rpartition(":")[2] == "source" for name in chosen):
+        chosen.insert(0, "source")
+    configs = _configs(chosen, option)
+
+    from shiftplug._adaptation.benchmark import Benchmark, check_streams, open_streams, suitable
+    from shiftplug._adaptation.evaluation.sweep import Conditions, Extras
+    from shiftplug._core.processes import sharing_jobs
+    from shiftplug._core.runtime import choose_device
+
+    _check_count(len(configs) * len(check_streams(streams, concentration)) * seeds)
+    conditions = Conditions(
+        severities=[severity],
+        concentrations=[concentration],
+        batch_sizes=[batch_size],
+        seeds=range(run.seed, run.seed + seeds),
+        settings=stream.settings,
+    )
+    with sharing_jobs() as processes:
+        say = (lambda _: None) if processes.rank else note
+        on, classifier = choose_device(processes.device(run.device)), model.load(run.root)
+        data = stream.source(reading, masks, run.root)
+        opened = open_streams(streams, shiftplug.Method(classifier).to(on), data, video, conditions, say)
+        first = next(iter(opened.values()))[0]
+        configs = configs if method else suitable(configs, classifier, first, on, say)
+        job = Benchmark(configs, classifier, opened, on, Extras(stream.predictions), out / "cells", processes)
+        files.check(job.sweep.check_predictions(), inputs)
+        if classifier.assumed:
+            say(classifier.assumed)
+        if not processes.rank:
+            show_sets(stream.data, {domain.name: domain.data for domain in first.domains})
+        job.find_finished(progress_bar)
+        say(
+            f"{len(job.runs):,} runs (methods: {len(configs)}, streams: {len(opened)}, seeds: {seeds}), "
+            f"of which {len(job.outcomes):,} are finished in {out}"
+        )
+        job.run(progress_bar, note)
+    return 0 if processes.rank else _write_ranking(job, out)
+
+
+def _is_of_benchmark(path: Path) -> bool:
+    return holds(path, b"harm rank" if path.name in _RANKINGS else b'"benchmark": [')
+
+
+def _write_ranking(job: "Benchmark", out: Path) -> int:
+    """Rank the methods that finished every run, and return the exit status."""
+    reports, failures = job.results()
+    ranking = rank({label: runs for label, runs in reports.items() if label not in failures}, job.descriptions)
+    screen = console()
+    show(screen, *ranking_tables(ranking, screen.width))
+    runs = with_versus_source(run for own in reports.values() for seeds in own.values() for run in seeds)
+    summary = {"title": ranking.title, "caption": ranking.caption, "rows": ranking.records(), "failures": failures}
+    write_results(out / "results.json", benchmark=[summary], evaluate=list(map(asdict, runs)))
+    for name, written in _RANKINGS.items():
+        write_text(out / name, written(ranking))
+    for label, reason in failures.items():
+        note(f"error: {label} is not ranked, since it failed: {reason}")
+    note(f"Wrote {', '.join(_RANKINGS)} and results.json in {out}")
+    return 1 if failures else 0
+
+
+def predict(
+    *,
+    method: Annotated[str, flag("NAME", "One method, such as vdp-plus; source does not adapt.")],
+    option: flags.Options = None,
+    data: Annotated[list[str], flag("PATH", "A video or a folder of frames. Repeat it for more.")],
+    pixel_range: flags.PixelRange = None,
+    out: Annotated[Path, flag("FILE", "A .csv, a .jsonl, or a detector's COCO .json; - is CSV on standard output.")],
+    masks: Annotated[Path | None, output("DIR", "Where a segmenter's masks go [beside --out].")] = None,
+    threshold: Annotated[float | None, flag("X", "The least score of a detector's box [0.5; 0 in a .json].")] = None,
+    report: Annotated[Path | None, output("FILE", "Also write the drift report, an .html.")] = None,
+    report_pictures: Annotated[bool, switch("Show some frames in the report.")] = False,
+    allow_ordered: Annotated[bool, switch("Run a method that needs shuffled batches on a video.")] = False,
+    batch_size: Annotated[int | None, count("[16; 1 for masks or boxes]")] = None,
+    limit: Annotated[int | None, count("The most frames to predict.")] = None,
+    model: Model,
+    state: State = State(),
+    run: Run = Run(),
+    files: Files = Files(),
+) -> int:
+    """Predict each frame of a video or a folder, and adapt without labels.
+
+    Rows are written as they come. The same command resumes an interrupted run; --overwrite starts it again.
+    """
+    if "," in method:
+        raise ShiftplugError("predict takes one method; evaluate compares several")
+    entry = registry().select("method", method)
+    options = parse_options(entry, option)
+
+    from shiftplug._adaptation.evaluation.sweep import MethodConfig, continuing_from
+    from shiftplug._adaptation.prediction.checkpoint import checkpoint_of, continued_files, hash_of
+    from shiftplug._adaptation.prediction.job import PredictionJob
+    from shiftplug._adaptation.prediction.output import check_ending
+    from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint
+    from shiftplug._core.paths import short_path
+    from shiftplug._core.runtime import choose_device
+    from shiftplug._data.frames.paths import Playlist
+    from shiftplug._data.parts import ReadOptions
+    from shiftplug._models.fingerprint import model_fingerprint
+    from shiftplug._reports.drift.page import check_page_name
+
+    check_ending(out)
+    if report is not None:
+        check_page_name(report)
+    to_file, beside = out != flags.STDOUT, [report, state.save_state]
+    own = [*state.own, *(continued_files(out, beside) if to_file else [])]
+    inputs = [*model.inputs, *data, *state.inputs, *(option or ())]
+    files.check([out, *beside], inputs, own=own, side_files=[checkpoint_of(out)] if to_file else [])
+    playlist = Playlist(data, ReadOptions(pixel_range=pixel_range).black_and_white)
+
+    on, classifier = choose_device(run.device), model.load(run.root)
+    (config,) = continuing_from(state.load_state, [MethodConfig(method, options)], classifier)
+    adapting = config.build(classifier, run.seed, on)
+    identity = {
+        "method": entry.name,
+        "options": content_fingerprint(options),
+        "seed": run.seed,
+        "weights": adapting.provenance["model"]["sha256"],
+        "model": model_fingerprint(classifier),
+        "classes": classifier.classes,
+        "code": code_fingerprint(entry),
+        "loaded state": state.load_state and hash_of(state.load_state),
+        "task": model.task,
+        "masks": masks and str(masks),
+        "threshold": threshold,
+    }
+    job = PredictionJob(
+        adapting,
+        playlist,
+        out,
+        model=classifier,
+        report=report,
+        report_pictures=report_pictures,
+        save_state=state.save_state,
+        name=short_list(map(short_path, data)),
+        batch_size=batch_size,
+        limit=limit,
+        overwrite=files.overwrite,
+        identity=identity,
+        masks=masks,
+        threshold=threshold,
+        allow_ordered=allow_ordered,
+        inputs=[*data, *(pair.partition("=")[2] or pair for pair in option or ())],
+    )
+
+    sides = classifier.preprocessing.size
+    read_at = f"{sides[0]} x {sides[1]}" if sides else "each frame's own size; --size gives the model's"
+    show_summary(f"Data: {short_list(data)}", [*playlist.summary(), ("read at", read_at)])
+    if classifier.assumed:
+        note(classifier.assumed)
+    if job.resumes:
+        note(f"Going on with {out}: the rows and the method are as they were after {job.position.rows:,} frames")
+    with progress_bar(entry.name) as advance:
+        outcome = job.run(lambda done, total: advance(done, total or None))  # type: ignore[arg-type]
+
+    skipped = f"; skipped {outcome.unreadable:,} that could not be read" if outcome.unreadable else ""
+    note(f"Answered {outcome.rows:,} frames{f' in {out}' if to_file else ''}{skipped}")
+    if outcome.masks is not None:
+        note(f"Masks: {outcome.masks}")
+    if outcome.shifts is not None:
+        note(f"Drift report: {report}")
+        for shift in outcome.shifts[-_LISTED_SHIFTS:] or ["no shift"]:
+            note(f"  {shift}")
+    if outcome.signal is None:
+        return 0
+    note("Stopped; the same command goes on from here" if to_file else "Stopped")
+    return 128 + outcome.signal
+
+
+def freeze(
+    state: Annotated[Path, Parameter(help="What --save-state or method.save wrote.")],
+    /,
+    *,
+    out: Annotated[Path, output("FILE", "The .onnx or .pt2 file to write.", (".onnx", ".pt2"))],
+    domain: Annotated[int | None, count("Treat every image as of this domain [each image's own].", least=0)] = None,
+    prompt_only: Annotated[bool, switch("Write just the image filter.")] = False,
+    data: Annotated[str | None, flag("NAME_OR_PATH", "Also check the file on a few of these images.")] = None,
+    root: flags.Root = None,
+    model: Model,
+    files: Files = Files(),
+) -> None:
+    """Write an adapted method as one ONNX or .pt2 file.
+
+    The file learns no more, and runs without shiftplug. Its images have --size, or else the size of the state's.
+    """
+    if out.suffix.lower() == ".onnx" and not can_write_onnx():
+        raise ShiftplugError('writing ONNX needs an extra: pip install "shiftplug[onnx]"')
+    files.check([out], [state, data, *model.inputs])
+
+    from shiftplug._adaptation.freezing.job import write_frozen
+
+    classifier = model.load(root)
+    method = shiftplug.Method.load(state, classifier)
+    size = None if model.size is None else classifier.preprocessing.size
+    written = write_frozen(method, out, size=size, data=data, domain=domain, prompt_only=prompt_only, note=note)
+
+    def batch_of(shape: tuple[int, ...]) -> str:
+        return f"({', '.join(map(str, (written.batch or 'N', *shape)))})"
+
+    row = [
+        out,
+        method.provenance["method"] + ("" if domain is None else f", domain {domain}"),
+        f"images {batch_of(written.shape)}",
+        ", ".join(f"{name} {batch_of(shape)}" for name, shape in written.outputs.items()),
+        f"{written.size / 1e6:.1f}",
+        f"{written.difference:.0e}",
+    ]
+    show(console(), table("Frozen model", ["file", "method", "input", "output", "MB", "checked to"], [row], left=4))

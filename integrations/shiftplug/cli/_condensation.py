@@ -1,0 +1,286 @@
+"""The commands of dataset condensation."""
+
+# ruff: noqa: B008 - a group of flags is immutable, so it may be a default
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+import shiftplug
+from shiftplug._condensation.comparison.providers import DEFAULT_BACKBONE, provider_to_compare
+from shiftplug._condensation.scoring.pretrained.recipe import STEPS, recipe_for, refuse_mixed_settings
+from shiftplug._condensation.sets.paths import checkpoint_path, contact_sheet_path, labels_path
+from shiftplug._core.errors import ShiftplugError, printable
+from shiftplug._core.limits import check_ipc
+from shiftplug._core.plugins.option_pairs import parse_options
+from shiftplug._core.plugins.registry import registry
+from shiftplug._reports.own_files import check_outside_data
+from shiftplug._reports.tables import table
+from shiftplug.cli import _flags as flags
+from shiftplug.cli._flags import Floats, Ints, Names, Reading, Run, count, flag, group, names, numbers, output, switch
+from shiftplug.cli._output import Tables, console, note, progress_bar, show, show_sets, show_summary, write_results
+from shiftplug.cli._overwriting import Files, claim
+
+if TYPE_CHECKING:
+    from shiftplug._condensation.command import ProviderAdvice
+
+KeepSmallClasses = Annotated[bool, switch("A class with fewer than --ipc images keeps them all.")]
+Limit = Annotated[int | None, count("Test images to use.")]
+
+
+@group("Backbone")
+@dataclass(frozen=True, kw_only=True)
+class Backbone:
+    backbone: Annotated[str | None, flag("SPECS", f"Pretrained models [for compare, {DEFAULT_BACKBONE}].")] = None
+    checkpoint: flags.Checkpoint = None
+    mean: Annotated[Floats | None, numbers(float, "R,G,B", "Its mean [its own]."), Parameter("--backbone-mean")] = None
+    std: Annotated[
+        Floats | None, numbers(float, "R,G,B", "Its standard deviation [its own]."), Parameter("--backbone-std")
+    ] = None
+    size: Annotated[Ints | None, numbers(int, "N|H,W", "Its size [its own]."), Parameter("--backbone-size")] = None
+    training: Annotated[str | None, flag("NAME", "probe or fine-tune [probe].")] = None
+    steps: Annotated[int | None, count(f"Of the fine-tune [{STEPS}].")] = None
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        return {"mean": self.mean, "std": self.std, "size": self.size, "checkpoint": self.checkpoint}
+
+
+def condense(
+    *,
+    provider: Annotated[str, flag("NAME", "How to make the set.")] = "dc-fast",
+    data: flags.Data,
+    size: flags.Size = None,
+    ipc: Annotated[int, count("Images for each class.")],
+    keep_small_classes: KeepSmallClasses = False,
+    out: Annotated[Path, output("FILE", "The safetensors file; a .png goes beside it.")],
+    option: flags.Options = None,
+    json: flags.Json = None,
+    plot: flags.Plot = None,
+    reading: Reading = Reading(),
+    run: Run = Run(),
+    files: Files = Files(),
+) -> None:
+    """Turn a training set into a few images a class.
+
+    The same command resumes an interrupted run. --plot draws the loss.
+    """
+    options = parse_options(registry().select("provider", provider), option)
+    check_ipc(ipc)
+    inputs, beside = [data, reading.labels, *(option or ())], [contact_sheet_path(out), checkpoint_path(out)]
+    files.check([out, json, plot], inputs, results=json, side_files=beside)
+
+    from shiftplug._condensation.command import condense_to_file
+
+    train = shiftplug.load_data(data, split="train", root=run.root, size=size, **asdict(reading))
+    saved = condense_to_file(
+        provider,
+        train,
+        out,
+        ipc=ipc,
+        keep_small_classes=keep_small_classes,
+        options=options,
+        seed=run.seed,
+        device=run.device,
+        plot=plot,
+        bar=progress_bar,
+        announce=lambda: show_sets(data, {"train": train}),
+        advise=lambda advice: _show_advice(advice, data, ipc),
+    )
+    if saved is None:
+        return
+
+    name = f"{provider} packed" if saved["packed"] else provider
+    row = [name, out, saved["sheet"], saved["classes"], saved["images"], " x ".join(map(str, saved["shape"]))]
+    header = ["provider", "file", "contact sheet", "classes", "images", "shape", "seconds"]
+    show(console(json), table("Condensed set", header, [[*row, f"{saved['provenance']['seconds']:.1f}"]], left=3))
+    write_results(json, condense=[saved])
+
+
+def _show_advice(advice: "ProviderAdvice", data: str, ipc: int) -> None:
+    rows = [
+        ("Probe or fine-tune a pretrained network", advice.for_pretrained),
+        ("Train a small ConvNet from scratch", advice.for_scratch),
+    ]
+    show_summary("These look like photographs. Choose the provider by what you will do with the set:", rows)
+    note(advice.on_this_run)
+    note(f"To measure which is best on your data: shiftplug compare --data {shlex.quote(data)} --ipc {ipc}")
+
+
+def score(
+    *sets: Annotated[Path, Parameter(help="Saved or exported sets, or other tools' .pt files.")],
+    data: flags.Data,
+    size: flags.Size = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    whole: Annotated[bool, switch("Also train on the whole training split.")] = False,
+    whole_epochs: Annotated[int | None, count("Its epochs [2, or enough for 300 steps].")] = None,
+    arch: Annotated[
+        Names, names("NAMES", "convnet, mlp, lenet, alexnet, vgg11, resnet18, timm:NAME or FILE.py:NAME.")
+    ] = ("convnet",),
+    networks: Annotated[int, count("Networks to train of each kind, on each set.")] = 1,
+    augment: Annotated[str | None, flag("NAME", "none, crop-scale-rotate, dsa[-no-flip] or cutmix[-no-flip].")] = None,
+    epochs: Annotated[int | None, count("Of training [the set's; or 300, or 1000 if augmented].")] = None,
+    recipe: Annotated[str, flag("set|paper", "Train as each set asks, or as the paper does.")] = "set",
+    random: Annotated[bool, switch("Also train on random images, and show the gain.")] = False,
+    amp: Annotated[bool, switch("Train in bfloat16, on hardware that has it.")] = False,
+    limit: Limit = None,
+    backbone: Backbone = Backbone(),
+    reading: Reading = Reading(),
+    run: Run = Run(),
+    tables: Tables = Tables(),
+    files: Files = Files(),
+) -> None:
+    """Train networks on condensed sets, and test them on real images.
+
+    --mean and --std say how another tool's .pt was normalised.
+    """
+    paths, whole = list(dict.fromkeys(sets)), whole or whole_epochs is not None
+    if not (paths or whole):
+        raise ShiftplugError("score takes one FILE or more, or --whole")
+    for name, value in (("mean", mean), ("std", std), ("size", size)):
+        if backbone.backbone is not None and value is not None:
+            raise ShiftplugError(f"--{name} does not go with --backbone; use --backbone-{name}")
+    from_scratch = {"--arch": None if arch == ("convnet",) else arch, "--augment": augment, "--epochs": epochs}
+    from_scratch |= {"--recipe": None if recipe == "set" else recipe}
+    from_scratch |= {"--random": random or None, "--amp": amp or None}
+    for_backbone = {"--training": backbone.training, "--steps": backbone.steps, "--checkpoint": backbone.checkpoint}
+    for_backbone |= {"--backbone-mean": backbone.mean, "--backbone-std": backbone.std, "--backbone-size": backbone.size}
+    refuse_mixed_settings(backbone.backbone is not None, for_backbone, from_scratch | {"--whole-epochs": whole_epochs})
+    training = None if backbone.backbone is None else recipe_for(backbone.training, backbone.steps, networks)
+    inputs = [*paths, *(labels_path(file) for file in paths if file.name), data, reading.labels]
+    files.check(tables.paths, [*inputs, *arch, backbone.backbone, backbone.checkpoint], results=tables.json)
+
+    from shiftplug._condensation.networks.architectures import check_arch
+    from shiftplug._condensation.scoring.job import real_images, run_all, sets_in
+    from shiftplug._condensation.scoring.pretrained.runs import backbones_on, plan_on_backbones
+    from shiftplug._condensation.scoring.runs import plan
+    from shiftplug._reports.results import RunCache
+
+    for name in arch:
+        check_arch(name)
+    small = list(sets_in(paths, mean, std, data))
+    real = real_images(small, data, asdict(reading), {"root": run.root, "size": size}, train=whole or random)
+    trained: list[tuple[object, int | None]] = [(each, epochs) for each in small]
+    if whole:
+        trained.append((real["train"], whole_epochs or (None if paths else epochs)))
+    if training is None:
+        how: dict[str, Any] = {"protocol": recipe, "random_from": real["train"] if random else None, "amp": amp}
+        runs: Sequence[Any] = plan(trained, real["test"], arch, networks, augment, limit, run.seed, run.device, **how)
+    else:
+        backbones = backbones_on(run.device, backbone.backbone, backbone.loading)
+        runs = plan_on_backbones([each for each, _ in trained], real["test"], backbones, training, limit, run.seed)
+    show_sets(data, real)
+
+    scores, finished = [], RunCache()
+    for name, result, cached in run_all(runs, finished, progress_bar):
+        if cached:
+            note(f"{name}: kept from a command that stopped")
+        scores.append(result)
+        tables.keep(scores=scores)
+    tables.write(scores=scores)
+    finished.close()
+
+
+def compare(
+    *,
+    data: flags.Data,
+    ipc: Annotated[Ints, numbers(int, "N,...", "Images for each class.")] = (1, 10),
+    provider: Annotated[str | None, flag("NAME", "Makes the condensed set [the one that takes a backbone].")] = None,
+    option: flags.Options = None,
+    score_backbone: Annotated[str | None, flag("SPEC", "The model to train on each set [the first backbone].")] = None,
+    draws: Annotated[int, count("Random sets of each size.")] = 5,
+    seeds: flags.Seeds = 1,
+    keep_small_classes: KeepSmallClasses = False,
+    limit: Limit = None,
+    out: Annotated[Path | None, output("DIR", "Keep the sets and the results here.")] = None,
+    json: flags.Json = None,
+    plot: flags.Plot = None,
+    backbone: Backbone = Backbone(),
+    reading: Reading = Reading(),
+    run: Run = Run(),
+    files: Files = Files(),
+) -> None:
+    """Say whether condensing is worth it for a pretrained model.
+
+    It scores random sets, the most central images and a condensed set, beside training on all the data.
+    The same command resumes an interrupted run.
+    """
+    entry = provider_to_compare(provider)
+    options, recipe = parse_options(entry, option), recipe_for(backbone.training, backbone.steps, 1)
+    inputs = [data, reading.labels, backbone.backbone, backbone.checkpoint, score_backbone, *(option or ())]
+    files.check([json, plot], inputs, results=json)
+    check_outside_data(out, [data])
+
+    from shiftplug._condensation.comparison.job import ComparisonJob, Settings
+    from shiftplug._condensation.comparison.splits import train_and_test
+    from shiftplug._core.runtime import no_progress
+    from shiftplug._reports.set_comparison.result import comparison_table, sections
+
+    settings = Settings(
+        ipcs=ipc,
+        provider=entry,
+        options=options,
+        recipe=recipe,
+        backbone=DEFAULT_BACKBONE if backbone.backbone is None else backbone.backbone,
+        loading=backbone.loading,
+        score_on=score_backbone,
+        keep_small_classes=keep_small_classes,
+        draws=draws,
+        seeds=seeds,
+        seed=run.seed,
+        limit=limit,
+        device=run.device,
+        out=out,
+    )
+    train, test = train_and_test(data, None, asdict(reading), run.root)
+    job = ComparisonJob(train, test, settings)
+    show_sets(data, {"train": train, "test": test})
+    found = job.run(progress_bar, no_progress)
+
+    screen = console(json)
+    screen.print(printable(found.title), end="\n\n")
+    show(screen, comparison_table(found))
+    screen.print(printable(found.verdict))
+    write_results(json, **sections(found))
+    if plot is not None:
+        found.save_plot(plot)
+    job.close()
+    note(f"The sets are in {out}" if out else "The sets were not kept; --out DIR keeps them, and `condense` makes one")
+
+
+def export(
+    file: Annotated[Path, Parameter(help="A condensed set, in any format that `score` reads.")],
+    /,
+    *,
+    format: Annotated[str, flag("NAME", "imagefolder, originals, npz or dc.")],
+    out: Annotated[Path | None, output("PATH", "The folder or file to write [beside FILE].")] = None,
+    data: Annotated[Path | None, flag("DIR", "For originals: where the data is now, if it has moved.")] = None,
+    index: Annotated[int | None, count("Which set, if FILE has several.", least=0)] = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    files: Files = Files(),
+) -> None:
+    """Write a condensed set for other tools.
+
+    --mean and --std say how another tool's .pt was normalised.
+    """
+    from shiftplug._condensation.sets.files import export_path
+    from shiftplug._condensation.sets.folder_export import clipped_share
+
+    small = shiftplug.CondensedSet.load(file, index=index, mean=mean, std=std)
+    if out is None:
+        out = export_path(small, file, format)
+    if format in ("imagefolder", "originals"):
+        claim(out)
+    else:
+        files.check([out], [file, labels_path(file), data])
+    small.export(out, format, data=data)
+
+    clipped = clipped_share(small.images) if format == "imagefolder" else 0
+    row = [format, out, len(small.labels.unique()), len(small), f"{clipped:.2%}"]
+    show(console(), table("Exported set", ["format", "path", "classes", "images", "pixels clipped"], [row], left=2))
