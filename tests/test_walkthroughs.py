@@ -137,7 +137,7 @@ def test_writing_a_method(follow):
     assert "All 18 lines hold" in checked
     assert figures(searched, "stretch rate=1.0")[0] < figures(searched, "stretch rate=0.1")[0]
     assert figures(ranked, "stretch rate=1.0")[5] > 0  # the gain
-    assert "stretch rate=1.0 & " in Path("paper/table.tex").read_text()
+    assert re.search(r"stretch rate=1\.0 +& ", Path("paper/table.tex").read_text())
 
 
 def test_condensing_photographs(follow, shortened, reference, monkeypatch):

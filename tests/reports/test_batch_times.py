@@ -16,7 +16,7 @@ from support import Recorder, numbered
 @pytest.fixture
 def report(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr("shiftplug._adaptation.evaluation.online.time", clock)
+    monkeypatch.setattr("shiftplug._adaptation.inference.time", clock)
 
     class Slow(Recorder):
         def step(self, images):
