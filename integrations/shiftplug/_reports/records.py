@@ -73,7 +73,7 @@ class ReportFields:
 
 
 def all_alike(reports: Sequence[ReportFields]) -> bool:
-    """Whether runs gave the same error on every domain. They are then one run repeated, which has no deviation."""
+    """Whether runs gave the same error on every domain. They are then one run repeated, with no spread."""
     return all(report.errors == reports[0].errors for report in reports)
 
 
@@ -94,7 +94,7 @@ def batch_times(seconds: Sequence[float]) -> tuple[float | None, float | None, f
 class ScoreFields:
     arch: str
     accuracy: float  # the mean of `accuracies`
-    std: float | None  # their sample deviation; None for one network
+    std: float | None  # their sample standard deviation; None for one network
     accuracies: list[float]
     protocol: dict[str, Any]
     provenance: dict[str, Any]

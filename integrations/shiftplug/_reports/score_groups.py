@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.paths import short_path, without_paths
-from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import SetRecord
 from shiftplug._reports.records import OWN_TRAINING, ScoreFields
 from shiftplug._reports.table import Column, Table, as_csv, select
@@ -16,6 +15,7 @@ from shiftplug._reports.table import Column, Table, as_csv, select
 _RESULTS = ("images", "accuracy", "random", "gain")
 _TRAINING = ("training", "augmentation", "with", "epochs", "sets", "networks")
 SCORE_COLUMNS = ("provider", "data", "arch", *_TRAINING, *_RESULTS)
+_SPEED_OPTIONS_OF_0_1 = ("chunk", "compile", "batched", "cuda_graphs")  # which its results do not declare
 
 ScoreT = TypeVar("ScoreT", bound=ScoreFields)
 
@@ -99,7 +99,7 @@ def _recipe(made: SetRecord) -> dict[str, Any]:
     """What, besides its provider, size and seed, made a set."""
     if "provider" not in made or made.get("folder"):
         return {"file": short_path(made.get("file", made["sha256"][:8])), "hash": made["sha256"][:8]}
-    speed_options = with_declarations(made)["speed_options"]
+    speed_options = made.get("speed_options", _SPEED_OPTIONS_OF_0_1)
     options = {key: value for key, value in made.get("options", {}).items() if key not in speed_options}
     weights = [each.get("sha256") for each in made.get("backbones", [])]
     hashes = {"data": made.get("data", {}).get("sha256", "")[:8], "hash": key_digest([made.get("code"), weights])[:8]}
@@ -131,28 +131,23 @@ def _told_apart(name: str, own: dict[str, Any], rivals: Sequence[dict[str, Any]]
 
 
 def _network(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
-    rivals = [
-        _backbone(other) for other in scores if short_path(other.arch) == short_path(score.arch) and _backbone(other)
-    ]
-    return _told_apart(score.arch, _backbone(score), rivals)
+    rivals = [_backbone(other) for other in scores if short_path(other.arch) == short_path(score.arch)]
+    return _told_apart(score.arch, _backbone(score), list(filter(None, rivals)))
 
 
 def _label(score: ScoreFields, scores: Sequence[ScoreFields]) -> str:
     def kind(each: ScoreFields) -> tuple[Any, ...]:
-        return (
-            _name(each.provenance["set"]),
-            each.provenance["set"]["images"],
-            short_path(each.provenance["data"]["source"]),
-        )
+        made = each.provenance["set"]
+        return _name(made), made["images"], short_path(each.provenance["data"]["source"])
 
     rivals = [_recipe(other.provenance["set"]) for other in scores if kind(other) == kind(score)]
     return _told_apart(kind(score)[0], _recipe(score.provenance["set"]), rivals)
 
 
-def _score_table(scores: Sequence[ScoreFields], columns: Sequence[str], default: Sequence[str]) -> Table:
+def _score_table(scores: Sequence[ScoreFields], columns: Sequence[str], default: Sequence[str] = ("all",)) -> Table:
     rows = score_rows(scores)
     pools = [row.score for row in rows]
-    # A column that would say the same of every run of one kind is left empty.
+    # A column that applies to none of these kinds of training is left empty, and so is not shown.
     kinds = set(map(training_of, scores))
     trainings = ["" if kinds == {"scratch"} else row.training for row in rows]
     augmentations = [each.protocol.get("augment", "none") if "scratch" in kinds else "" for each in pools]
@@ -178,10 +173,10 @@ def _score_table(scores: Sequence[ScoreFields], columns: Sequence[str], default:
 
 def score_table(scores: Sequence[ScoreFields], columns: Sequence[str] = ()) -> Table:
     """If it has to be continued below, the accuracy comes first."""
-    usual = _score_table(scores, columns, ["all"])
+    usual = _score_table(scores, columns)
     return usual if usual.fits else _score_table(scores, columns, [*_RESULTS, "all"])
 
 
 def score_csv(scores: Sequence[ScoreFields], columns: Sequence[str] = ()) -> str:
-    records = _score_table(scores, columns, ["all"]).records()
+    records = _score_table(scores, columns).records()
     return as_csv([name.replace("accuracy sd", "sd") for name in records[0]], (each.values() for each in records))

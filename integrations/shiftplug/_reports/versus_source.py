@@ -70,7 +70,7 @@ def compared(report: AnyReport, source: ReportFields) -> AnyReport:
 def marks(runs: Sequence[ReportFields]) -> dict[str, str]:
     """Each domain's mark, for the mean of a method's runs. It is empty if none was compared with `source`.
 
-    Seeds play the same images again, so they do not shrink the margin. The mean of their margins is a safe bound.
+    Seeds see the same images again, so they do not shrink the margin. The mean of their margins is a safe bound.
     """
     versus = [run.versus_source for run in runs if run.versus_source]
     found = {}

@@ -119,6 +119,3 @@ class Evidence:
             return "too little"
         gain = joint_rise(self.confidence - self.source_confidence, self.method.kappa - self.source.kappa)
         return "helps" if gain >= MARGIN else "harms" if gain <= -MARGIN else "unclear"
-
-
-Answers, DenseAnswers = Predictions, DensePredictions

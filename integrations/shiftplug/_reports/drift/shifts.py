@@ -13,11 +13,11 @@ from torch import Tensor
 
 # Each is a logarithm, so that a difference is a ratio. Only the first changes when a frame is scaled.
 MEASURES = ("brightness", "contrast", "noise", "sharpness", "warmth", "green", "colour")
-USUAL_DEVIATIONS = (0.33, 0.42, 0.45, 0.45, 0.4, 0.17, 0.7)  # between photographs of different things
+USUAL_STDS = (0.33, 0.42, 0.45, 0.45, 0.4, 0.17, 0.7)  # between photographs of different things
 LEAST_CHANGES = tuple(map(math.log, (1.4, 1.5, 1.6, 1.4, 1.3, 1.2, 2.2)))  # that are worth a word
 
 _BLACK = 1 / 255
-_NOISY = 0.15  # noise, as a share of the frame's deviation; fine texture alone seldom reaches it
+_NOISY = 0.15  # noise, as a share of the frame's standard deviation; fine texture alone seldom reaches it
 _NOISE_FLOOR, _COLOUR_FLOOR = 0.03, 0.01
 _NOISE_EXPLAINS = 1.5  # a change of contrast, if it moved the same way and this many times as far
 _GREY = 2 * _COLOUR_FLOOR
@@ -29,13 +29,13 @@ def measure(images: Tensor) -> Tensor:
     images = F.pad(images.float().clamp(min=0), (0, max(3 - images.shape[3], 0), 0, max(3 - images.shape[2], 0)))
     images = images if images.shape[1] == 3 else images.mean(1, keepdim=True).expand(-1, 3, -1, -1)
     grey = images.mean(1)
-    mean, deviation = grey.mean((1, 2)) + _BLACK, grey.std((1, 2)) + _BLACK / 2
+    mean, std = grey.mean((1, 2)) + _BLACK, grey.std((1, 2)) + _BLACK / 2
     # Second differences along both axes cancel edges and slopes, and leave noise (Immerkaer, 1996).
     noise = images.diff(2, dim=2).diff(2, dim=3).abs().mean((1, 2, 3)) * math.sqrt(math.pi / 2) / 6
-    bends = (grey.diff(2, dim=axis).square().mean((1, 2)).sqrt() / deviation + 0.02 for axis in (1, 2))
+    bends = (grey.diff(2, dim=axis).square().mean((1, 2)).sqrt() / std + 0.02 for axis in (1, 2))
     red, green, blue = (images.mean((2, 3)) + _BLACK).unbind(1)
     colour = (images - grey[:, None]).abs().mean((1, 2, 3)) / mean
-    ratios = [mean, deviation / mean, noise / deviation + _NOISE_FLOOR, torch.minimum(*bends)]
+    ratios = [mean, std / mean, noise / std + _NOISE_FLOOR, torch.minimum(*bends)]
     return torch.stack([*ratios, red / blue, green / (red * blue).sqrt(), colour + _COLOUR_FLOOR], dim=1).log()
 
 
@@ -95,7 +95,7 @@ _ROW_MEANS = 0.7  # how much of them is removed: a bright sky makes any two phot
 _FLAT = 1e-3  # a thumbnail with less contrast than this is like any other such one
 _STANDARD_ERRORS = 4.0  # that a change needs
 _EXTRA_ERRORS = 3.0  # on top of those, divided by the number of shots: odd scenes are common
-_CLIP_DEVIATIONS = 3.5  # usual deviations that one scene counts for at most: photographs have heavy tails
+_CLIP_STDS = 3.5  # usual standard deviations that one scene counts for at most: photographs have heavy tails
 _MIN_ODD_SCENE_FRAMES = 250  # that a change must last if it is one odd scene
 _BLANK_CHANGE = math.log(25)  # in brightness, as under a lens cap
 
@@ -152,10 +152,8 @@ class Totals:
         return self.frames**2 / self.squared_lengths
 
     def standard_errors_to(self, other: "Totals") -> Rows:
-        deviation = np.sqrt(
-            np.maximum(np.array(self.squares) / self.frames - self.mean**2, np.square(USUAL_DEVIATIONS))
-        )
-        return np.abs(other.mean - self.mean) / (deviation * math.sqrt(1 / self.shots + 1 / other.shots))
+        std = np.sqrt(np.maximum(np.array(self.squares) / self.frames - self.mean**2, np.square(USUAL_STDS)))
+        return np.abs(other.mean - self.mean) / (std * math.sqrt(1 / self.shots + 1 / other.shots))
 
 
 @dataclass(frozen=True)
@@ -182,7 +180,7 @@ def _within_shot(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift 
 def _across_shots(earlier: Totals, rows: Rows, cuts: NDArray[np.bool_]) -> Shift | None:
     """Otherwise it must be more than a change of subject could explain. One odd scene must last, or be blank."""
     centre = earlier.mean if earlier.frames > len(rows) // 2 else np.median(rows[: len(rows) // 2 + 1], axis=0)
-    reach = _CLIP_DEVIATIONS * np.array(USUAL_DEVIATIONS)
+    reach = _CLIP_STDS * np.array(USUAL_STDS)
     if found := _significant_split(earlier, rows.clip(centre - reach, centre + reach), cuts):
         before = earlier.plus(rows[: found.row], cuts[: found.row]).mean
         return Shift(found.row, before.tolist(), rows[found.row :].mean(0).tolist(), within_shot=False)
@@ -214,7 +212,7 @@ def _best_split(frames: int, sums: Sequence[float], rows: Rows) -> Shift | None:
     ahead = rows[::-1].cumsum(0)[::-1]
     after_count, before_count = np.arange(len(rows), 0, -1), frames + np.arange(len(rows))
     before, after = (np.array(sums) + ahead[0] - ahead) / before_count.clip(1)[:, None], ahead / after_count[:, None]
-    row = int((np.square((after - before) / USUAL_DEVIATIONS).sum(1) * before_count * after_count).argmax())
+    row = int((np.square((after - before) / USUAL_STDS).sum(1) * before_count * after_count).argmax())
     if min(before_count[row], after_count[row]) < MIN_FRAMES or (np.abs(after - before)[row] < LEAST_CHANGES).all():
         return None
     return Shift(row, before[row].tolist(), after[row].tolist(), within_shot=False)

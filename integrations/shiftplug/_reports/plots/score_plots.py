@@ -12,7 +12,6 @@ from torch import Tensor
 from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike
 from shiftplug._core.paths import short_path
-from shiftplug._core.plugins.legacy import with_declarations
 from shiftplug._core.provenance import FULL_DATA, SetRecord
 from shiftplug._reports.plots.pictures import draw_images, drawing, shortened, side_legend, wrap_caption
 from shiftplug._reports.records import ScoreFields
@@ -25,7 +24,7 @@ Point = tuple[float | None, float, float | None]  # the ipc, or None for all the
 
 def save_loss_plot(made: SetRecord, path: PathLike) -> None:
     losses = made["loss"]
-    ends = np.linspace(0, with_declarations(made)["loss_iterations"], len(losses) + 1)[1:]
+    ends = np.linspace(0, made.get("loss_iterations", len(losses)), len(losses) + 1)[1:]
     title = printable(f"{made['provider']} on {short_path(made['data']['source'])}, ipc {made['ipc']}")
     with drawing(path, 7, 4) as figure:
         axes = figure.add_subplot(title=title, xlabel="iteration", ylabel="matching loss, mean over classes")
