@@ -1,8 +1,11 @@
-"""The official benchmarks, on generated files in their layouts. Archives come from local files."""
+"""The official benchmarks, on generated files in their layouts. Archives come from a server on loopback."""
 
 import hashlib
 import tarfile
+import threading
 from dataclasses import replace
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -20,12 +23,15 @@ WNIDS = ["n01440764", "n01443537", "n15075141"]  # ImageNet's classes 0, 1 and 9
 
 @pytest.fixture(autouse=True)
 def _no_downloads(monkeypatch, tmp_path):
-    for name, archives in official.ARCHIVES.items():
-        local = [
-            (replace(archive, url=(tmp_path / "host" / archive.url.rpartition("/")[2]).as_uri(), gigabytes=1e-3), held)
-            for archive, held in archives
-        ]
-        monkeypatch.setitem(official.ARCHIVES, name, local)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "host")) as server:
+        for name, archives in official.ARCHIVES.items():
+            urls = (f"http://127.0.0.1:{server.server_port}/{each.url.rpartition('/')[2]}" for each, _ in archives)
+            local = [(replace(each, url=next(urls), gigabytes=1e-3), held) for each, held in archives]
+            monkeypatch.setitem(official.ARCHIVES, name, local)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield
+        server.shutdown()
 
 
 def write_cifar_c(folder, per_severity=4, names=("fog", "shot_noise")):

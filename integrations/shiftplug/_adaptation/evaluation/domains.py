@@ -22,13 +22,11 @@ from shiftplug._data.annotations import MappingLike
 from shiftplug._data.annotations.masks import MaskOptions
 from shiftplug._data.arrays import ArraySet
 from shiftplug._data.datasets import Data, as_image_set
-from shiftplug._data.disk_array import DiskArray
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.layouts.layout import Layout, read_layout
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face
 from shiftplug._data.readers.named import NAMED_SETS
-from shiftplug._data.readers.npy import TemporaryNpySet
 from shiftplug._data.spellings import split_in
 
 Names = str | Sequence[str]
@@ -139,7 +137,7 @@ def _parts(
     if options.holdout is not None or (isinstance(data, str) and data in NAMED_SETS):
         name = data if options.holdout is None else "held out"
         return {name: partial(layout.open_split, split or "test")}, [name]
-    chosen = layout.played(split)
+    chosen = layout.evaluated(split)
     if split is None and not layout.has_both_splits and (unlabelled := [p.name for p in layout.parts if p.unlabelled]):
         warnings.warn(f"these have no labels, and are left out: {short_list(unlabelled)}", stacklevel=1)
     names = {part.name: part.name for part in layout.labelled} | _without_their_split(chosen, layout)
@@ -159,7 +157,7 @@ def _without_their_split(chosen: Sequence[Part], layout: Layout) -> dict[str, st
 
 
 def _out_of_memory(data: ImageSet) -> ImageSet:
-    return TemporaryNpySet(data) if isinstance(data, ArraySet) and not isinstance(data.stored, DiskArray) else data
+    return data.on_disk() if isinstance(data, ArraySet) else data
 
 
 def _chosen(names: Names | None, known: Collection[str], usual: Collection[str] = ()) -> list[str]:
