@@ -43,7 +43,7 @@ def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Ite
     """A verdict on each line of the entry's contract."""
     factory = entry.load()
     lines: Sequence[Callable[[Any], None]]
-    subject: object
+    subject: Any
     if entry.kind == "method":
         lines = method_contract.LINES
         subject = method_contract.MethodUnderTest(partial(adapt, entry.full_name, **options), device)

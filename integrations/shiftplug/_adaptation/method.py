@@ -1,43 +1,36 @@
 """The base class of adaptation methods, and `adapt`, which builds one by name."""
 
-import math
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from shiftplug._adaptation.freezing.latest_statistics import LatestStatistics
+from shiftplug._adaptation.calls import CheckedCalls
 from shiftplug._adaptation.freezing.module import Frozen, check_hook, plain_copy
-from shiftplug._adaptation.model_copy import draws_random_numbers, find_task, frozen_copy
-from shiftplug._adaptation.state import Calibration, LearnedState, shareable
+from shiftplug._adaptation.model_copy import frozen_copy, output_form
+from shiftplug._adaptation.state import Calibration, shareable
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.provenance import ModelRecord
-from shiftplug._core.random_state import new_generator, seeded
-from shiftplug._core.runtime import gradients_enabled, without_autocast, without_autocast_cache
+from shiftplug._core.random_state import seeded
+from shiftplug._core.runtime import gradients_enabled, without_autocast
 from shiftplug._core.tensor_files import read_tensors, write_tensors
-from shiftplug._models.batches import batch_warning, channels_last, check_scale, naming_wrong_shape
-from shiftplug._models.classifier import Classifier, describe_model, with_task
+from shiftplug._models.classifier import describe_model, with_task
 from shiftplug._models.norm_layers import uses_batch_statistics
 from shiftplug._models.outputs import OutputForm
-from shiftplug._models.passes import counting_passes
-from shiftplug._models.tasks.choice import CLASSIFICATION, TASKS, detached, task_named, task_of_answer
+from shiftplug._models.tasks.choice import CLASSIFICATION, detached, task_named, task_of_answer
 from shiftplug._models.tasks.task import Task
 
 FORMAT = "shiftplug.method-state"
 VERSION = 1
 
-_GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded them
 
-
-class Method(LearnedState):
-    """A model that adapts as it predicts. This class keeps the contract; a subclass overrides its hooks.
+class Method(CheckedCalls):
+    """A model that adapts as it predicts. A subclass overrides the hooks, and the contract is kept for it.
 
     A subclass declares what it learns as any module does: parameters, buffers, submodules, and optimizers or
     schedulers held as attributes. Those are moved, saved and reset. Plain attributes are not saved.
@@ -78,10 +71,6 @@ class Method(LearnedState):
     generator: torch.Generator
     loaded_from: dict[str, Any] | None = None
 
-    _served_tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
-    _seeds_globals: ClassVar[bool] = False
-    _warned_of_batch = False
-
     def __init_subclass__(
         cls, *, seed_globals: bool = True, tasks: Sequence[str] = ("classification",), **keywords: Any
     ) -> None:
@@ -96,9 +85,7 @@ class Method(LearnedState):
         seed, record = whole_number("seed", seed, least=0), describe_model(model)
         with gradients_enabled():
             super().__init__(frozen_copy(model), seed)
-        self.provenance: dict[str, Any] = {"method": type(self).__name__, "options": {}, "seed": seed, "model": record}
-        self._model_is_random: bool | None = None  # known from the first batch on
-        self._calibrations: dict[str, Calibration] = {}  # by the constant's name; not those that were loaded
+        self.provenance = {"method": type(self).__name__, "options": {}, "seed": seed, "model": record}
 
     # What a subclass overrides.
 
@@ -160,8 +147,7 @@ class Method(LearnedState):
     def forward(self, images: Tensor) -> Any:
         """Return the logits (N, classes) of float `images` (N, C, H, W) on the [0, 1] scale, then adapt to them."""
         with self._working_on(images) as batch:
-            latest = cast(LatestStatistics | None, self._modules.get("latest_statistics"))
-            with latest.measuring(len(batch)) if latest and latest.is_due(len(batch), self.batches) else nullcontext():
+            with self._measuring_statistics(len(batch)):
                 logits = self._in_models_form(detached(self.step(batch)))
             self.batches, self.loaded_from = self.batches + 1, None
         return logits
@@ -206,8 +192,8 @@ class Method(LearnedState):
                 raise ShiftplugError(f"it has met no images, and so has no domain {domain!r}; adapt it first")
             else:
                 module = nn.Identity() if prompt_only else self.model
-            module = plain_copy(module, getattr(self, "latest_statistics", None), adapted=self.batches > 0)
-            frozen = Frozen(module, OutputForm() if prompt_only else _output_form(self))
+            module = plain_copy(module, self._latest_statistics(), adapted=self.batches > 0)
+            frozen = Frozen(module, OutputForm() if prompt_only else output_form(self))
             return frozen.to(self._anchor.dtype) if self._trains_in_half_precision() else frozen
 
     def reset(self) -> None:
@@ -254,94 +240,15 @@ class Method(LearnedState):
         self.training = mode
         return self
 
-    # The contract.
-
-    @contextmanager
-    def _working_on(self, images: Tensor) -> Iterator[Tensor]:
-        with self._call_lock, gradients_enabled(), without_autocast_cache():
-            self._require_image_batch(images)
-            first = not self._shape
-            try:
-                with naming_wrong_shape(images.shape, self.model) if first else nullcontext():
-                    if first:
-                        with counting_passes(None):  # trying the model is no cost of an image
-                            self._restart(tuple(images.shape[1:]))
-                    # A copy: a tensor made in inference mode cannot join a graph.
-                    batch = images.detach().to(self._anchor.device, self._working_precision(), copy=True)
-                    self._check_batch_values(batch)
-                    with self._seeded_for(1, self.batches):
-                        yield batch
-            finally:
-                if first and self.batches == 0:  # only a batch that was learned from fixes the shape
-                    self._restart(())
-
-    def _require_image_batch(self, images: Tensor) -> None:
-        if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
-            got = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
-            raise ShiftplugError(f"a batch must be a non-empty float NCHW tensor on the [0, 1] scale, not {got}")
-        if self._shape and images.shape[1] != self._shape[0]:
-            other = f"the batch has {images.shape[1]} channels; earlier ones had {self._shape[0]}"
-            raise ShiftplugError(channels_last(images.shape) or other)
-
-    def _check_batch_values(self, batch: Tensor) -> None:
-        low, high = torch.stack(batch.aminmax()).cpu().tolist()  # one pass, and NaN carries through it
-        if not (math.isfinite(low) and math.isfinite(high)):
-            raise ShiftplugError("the batch holds NaN or infinity; nothing was learned from it")
-        check_scale(batch, low, high, self.model)
-        if not self._warned_of_batch and (warning := batch_warning(batch.shape, low, high)):
-            warnings.warn(warning, stacklevel=1)
-            self._warned_of_batch = True
-
-    def _in_models_form(self, logits: Any) -> Any:
-        if not isinstance(logits, Tensor):
-            return logits
-        logits = _output_form(self).from_logits(logits)
-        return logits.to(self._anchor.dtype) if self._trains_in_half_precision() else logits
-
-    def _prepare_with_seed(self, shape: tuple[int, int, int]) -> None:
-        if self._model_is_random is None and not self._seeds_globals:
-            blank = self.model.blank_images(shape) if isinstance(self.model, Classifier) else torch.zeros(2, *shape)
-            self._model_is_random = draws_random_numbers(self.model, blank.to(self._anchor))
-        with self._seeded_for(2):
-            find_task(self, self.provenance["method"], self._served_tasks, shape)
-        for name, calibration in self._calibrations.items():
-            follows_stream = self.model.task == CLASSIFICATION and not self.model.preprocessing.size
-            if calibration.size is None or (follows_stream and calibration.size != shape[1:]):
-                self.register_buffer(name, calibration.measure(self, shape[1:]))
-        with self._seeded_for(0):
-            self.prepare(shape)
-        if (latest := LatestStatistics.of(self)) is not None:
-            self.latest_statistics = latest  # for `freeze`
-
-    @contextmanager
-    def _seeded_for(self, *keys: int) -> Iterator[None]:
-        """Each value of `keys` has draws of its own, so a batch's do not depend on the batches before it."""
-        if self._seeds_globals or self._model_is_random:
-            with _GLOBAL_GENERATORS, seeded(self.seed, *keys, device=self._anchor.device):
-                yield
-            return
-        outer = vars(self).get("generator")  # `step` may call `predict`
-        vars(self)["generator"] = new_generator(self.seed, *keys)
-        try:
-            yield
-        finally:
-            del vars(self)["generator"]
-            if outer is not None:
-                vars(self)["generator"] = outer
-
-
-def _output_form(method: nn.Module) -> OutputForm:
-    return getattr(getattr(method, "model", None), "output_form", None) or OutputForm()
-
 
 def class_scores(method: nn.Module, output: Tensor) -> Tensor:
     """A method's `output` with a column for each class, so that its argmax is the prediction of a binary model too."""
-    return OutputForm(_output_form(method).ending, binary=True).to_logits(output) if output.shape[1] == 1 else output
+    return OutputForm(output_form(method).ending, binary=True).to_logits(output) if output.shape[1] == 1 else output
 
 
 def class_logits(method: nn.Module, scores: Tensor) -> Tensor:
     """`class_scores` as logits, even if the model gives probabilities."""
-    form = _output_form(method)
+    form = output_form(method)
     return scores if form.binary or form.ending == "logits" else OutputForm("softmax").to_logits(scores)
 
 

@@ -13,6 +13,7 @@ from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.compiled import uncompiled_copy
 from shiftplug._models.deployed.sealed import sealed
+from shiftplug._models.outputs import OutputForm
 
 _DRAWS = {"bernoulli", "exponential", "gumbel_softmax", "multinomial", "normal", "poisson", "uniform"}
 _DRAWS |= {"rand", "randint", "randn", "randperm"}
@@ -31,6 +32,10 @@ def frozen_copy(model: nn.Module) -> Classifier:
     own.eval().requires_grad_(False)
     own.network = sealed(own.network)
     return own
+
+
+def output_form(method: nn.Module) -> OutputForm:
+    return getattr(getattr(method, "model", None), "output_form", None) or OutputForm()
 
 
 def find_task(method: nn.Module, name: str, tasks: Sequence[str], shape: Sequence[int]) -> None:

@@ -22,7 +22,6 @@ from plugin_vdp._plus.prompt.repair import find_pattern
 from plugin_vdp._plus.prompt.transform import split
 from plugin_vdp._plus.state import _SCHEMA
 from shiftplug import Method, ShiftplugError, adapt
-from shiftplug._reports.plots import image_plots as plots
 from shiftplug.toolkit import sample_images, seeded
 from support import FIXTURES, Net, assert_same, batches, scenes, snapshot, write_folder
 
@@ -394,7 +393,7 @@ def fixed_net():
 
 def test_the_command_calibrates_and_draws_what_the_prompt_does(run, monkeypatch):
     figures = []
-    monkeypatch.setattr(plots, "save_figure", lambda figure, path: figures.append(figure))
+    monkeypatch.setattr("shiftplug._reports.plots.pictures.save_figure", lambda figure, *_: figures.append(figure))
     options = "-o calibrate=toy.npz -o window=4 -o without=none,guard --prompt-plot p.png --json -"
     status, out, _ = run(f"evaluate --model support:Net --data toy.npz --batch-size 6 --method vdp-plus {options}")
     recorded = [report["provenance"]["options"] for report in json.loads(out)["evaluate"]]
