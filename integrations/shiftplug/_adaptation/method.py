@@ -127,7 +127,7 @@ class Method(CheckedCalls):
         """In `__init__`, declare the buffer `name` for something that is measured once, such as a calibration.
 
         `reset` leaves it, `save` always writes it, and `.half()` leaves it in float32. `compute` gives its value,
-        unless `load` finds one in the file.
+        unless `load` finds one in the file, and the registered factory is the class itself.
         """
         saved = vars(self).get("_loaded_tensors", {}).get(name)
         with gradients_enabled():
