@@ -21,7 +21,8 @@ from plugin_vdp._plus.learning.stages import Domain, Settled
 from plugin_vdp._plus.prompt.transform import Prompt
 from plugin_vdp._plus.routing.group import Group
 from plugin_vdp._plus.routing.signature import signatures_of
-from shiftplug._adaptation.freezing.export import as_onnx, quietly
+from shiftplug._adaptation.freezing.export import quietly
+from shiftplug._adaptation.freezing.onnx_export import as_onnx
 from shiftplug.toolkit import batch_norms, sample_images
 
 PARTS = ("lost", "pattern", "peaks", "denoise", "exposure", "levels", "numbers")

@@ -28,8 +28,9 @@ from shiftplug._data.layouts.summary import summarize, summarize_layout
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.npz import is_npz_export, open_npz
 from shiftplug._data.spellings import VIDEO_ENDINGS, ending
-from shiftplug._models.checkpoints.summary import describe_checkpoint
-from shiftplug._models.deployed.summary import describe_model_file
+from shiftplug._models.checkpoints.checkpoint import describe_checkpoint
+from shiftplug._models.checkpoints.files import file_format
+from shiftplug._models.deployed.files import describe_model_file
 from shiftplug._reports import results
 
 Rows = list[tuple[str, str]]
@@ -68,9 +69,7 @@ def _describe_file(path: Path) -> tuple[str, Rows] | None:
         return "Model", rows
     if ending(path.name) in VIDEO_ENDINGS:
         return "Video", Playlist([path]).summary()
-    with path.open("rb") as file:
-        head = file.read(9)
-    if not (head.startswith((b"PK", b"\x80")) or head[8:] == b"{") or path.suffix.lower() == ".zip":
+    if not file_format(path) or path.suffix.lower() == ".zip":
         raise ShiftplugError(f"{path} is not a checkpoint, a model, a video, a file of ours, or data, which is {KINDS}")
     try:
         content = load_tensors(path)

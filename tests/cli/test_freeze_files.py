@@ -143,7 +143,7 @@ def test_each_prompt_is_checked_without_data(run, monkeypatch):
 
     monkeypatch.setattr("shiftplug._adaptation.freezing.job._content", lambda *_: b"")
     monkeypatch.setattr("shiftplug._adaptation.freezing.check.runner", runner)
-    assert "answers differ" in run("freeze state --model nets.py:build --out x.pt2")[2]
+    assert "outputs differ" in run("freeze state --model nets.py:build --out x.pt2")[2]
     monkeypatch.setattr(type(method), "frozen_examples", lambda *_: [])
     succeeds(run, "state --model nets.py:build --out x.pt2")
 
@@ -241,7 +241,7 @@ class Choosy(Net):
         return super().forward(images if images.mean() > 0.5 else 1 - images)
 
 
-@pytest.mark.parametrize(("model", "cause"), [("Noisy", "answers differ"), ("Choosy", "cannot be exported as .pt2")])
+@pytest.mark.parametrize(("model", "cause"), [("Noisy", "outputs differ"), ("Choosy", "cannot be exported as .pt2")])
 def test_a_file_that_fails_replaces_nothing(model, cause, run):
     shiftplug.adapt("source", shiftplug.load_model(f"{__name__}:{model}")).save("state")
     Path("old.pt2").write_text("kept")

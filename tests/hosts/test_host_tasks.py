@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from shiftplug.hosts._dense_metrics import BoxMetric
 
 from dense_nets import scenes, segmenter
 from shiftplug import ShiftplugError, adapt, load_model
-from shiftplug.hosts._dense_metrics import BoxMetric
 from shiftplug.hosts._shared import require_classifier
 
 

@@ -20,7 +20,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import shiftplug
 from shiftplug import ShiftplugError, load_model
-from shiftplug._models.checkpoints.summary import describe_checkpoint
+from shiftplug._models.checkpoints.checkpoint import describe_checkpoint
 from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug.toolkit import load_backbone
 from support import TESTS, Net, assert_same

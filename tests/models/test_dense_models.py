@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from dense_nets import scenes, segmenter
 from shiftplug import ShiftplugError, adapt, load_model
-from shiftplug._models.tasks.choice import SEGMENTATION
+from shiftplug._models.tasks import SEGMENTATION
 
 LABELS = {0: "N/A", 1: "cat", 2: "N/A", 3: "dog"}
 SHAPES = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}

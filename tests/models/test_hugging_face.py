@@ -1,6 +1,7 @@
 """`hf:` models, from folders that are made here."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -84,7 +85,8 @@ def test_refusals(tmp_path, monkeypatch):
         load_model(tmp_path)
     with pytest.raises(ShiftplugError, match="is not a folder"):
         load_model(f"hf:{tmp_path / 'absent'}")
-    monkeypatch.setattr("shiftplug._models.hugging_face.load.find_spec", lambda name: None)
+    monkeypatch.delitem(sys.modules, "shiftplug._models.hugging_face")
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ShiftplugError, match=r"shiftplug\[hf\]"):
         load_model(f"hf:{tmp_path}")
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from shiftplug import ShiftplugError, load_model
-from shiftplug._models.backbones.load import load_backbones
+from shiftplug._models.backbone import load_backbones
 from shiftplug.toolkit import load_backbone, tiny_backbone
 from support import Net, assert_same, random_state, snapshot
 
@@ -149,7 +149,7 @@ def test_any_size_and_channels_go_in_differentiably_even_if_loaded_in_inference_
 def test_embed_is_forward_in_batches(monkeypatch):
     backbone, images, lengths = tiny_backbone(), torch.randint(256, (7, 3, 64, 64), dtype=torch.uint8), []
     expected = backbone(images / 255)
-    monkeypatch.setattr("shiftplug._models.backbones.backbone._BATCH_PIXELS", 3 * 64 * 64)
+    monkeypatch.setattr("shiftplug._models.backbone._BATCH_PIXELS", 3 * 64 * 64)
     backbone.register_forward_pre_hook(lambda _, inputs: lengths.append(len(inputs[0])))
     assert_close(backbone.embed(images), expected)
     assert (lengths, backbone.embed(images[:0]).shape) == ([3, 3, 1], (0, 32))

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -151,7 +152,8 @@ def test_bad_files_and_a_missing_extra(file, monkeypatch):
         load_model(write_onnx(file, ("n", 192)))
     with pytest.raises(ShiftplugError, match="leave out the checkpoint"):
         load_model(write_onnx(file), checkpoint=file)
-    monkeypatch.setattr("shiftplug._models.deployed.onnx_file.find_spec", lambda name: None)
+    monkeypatch.delitem(sys.modules, "shiftplug._models.deployed.onnx_file")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ShiftplugError, match=r"shiftplug\[onnx\]"):
         load_model(file)
 

@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 import shiftplug
 from dense_nets import as_torchvision, as_transformers, boxes_of, detector, scenes, segmenter
 from shiftplug import ShiftplugError
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
+from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION
 
 IMAGES, MASKS = scenes(2)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dense_nets import boxes_of, scenes
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
+from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION
 from shiftplug.toolkit import Warp, cotta_augment, cotta_view
 
 QUARTER_RIGHT = Warp(torch.tensor([[1, 0, -0.5], [0, 1, 0]]))

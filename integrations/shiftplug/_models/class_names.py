@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.class_lists import ClassList, read_class_list
 
 _CIFAR = {
@@ -32,6 +33,13 @@ def listed_names(classes: ClassList, *, given: bool, by_id: bool = False) -> Cla
     """Bare wnids get WordNet's words as their names."""
     names, ids = read_class_list(classes, by_id=by_id)
     return ClassNames(_words(names) if names == ids else names, ids, given)
+
+
+def library_names(labels: ClassList, *, by_id: bool = False) -> ClassNames:
+    """None if they are faulty: libraries allow gaps, and the model is of use without names."""
+    with suppress(ShiftplugError):
+        return listed_names(labels, given=False, by_id=by_id)
+    return ClassNames()
 
 
 def imagenet_names(outputs: int) -> ClassNames:

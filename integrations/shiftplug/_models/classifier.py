@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -24,28 +24,31 @@ from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.image_files import read_image
 from shiftplug._models.batches import batch_warning, check_scale, input_channels, naming_wrong_shape
 from shiftplug._models.class_names import ClassNames
-from shiftplug._models.compiled import unwrapped
-from shiftplug._models.deployed.digests import weights_hash
-from shiftplug._models.deployed.endings import output_and_ending
-from shiftplug._models.deployed.kinds import is_exported
-from shiftplug._models.deployed.opaque import (
-    FORWARD_ONLY,
-    opaque_format,
-    require_gradients,
-    require_layers,
-    warn_of_hidden_batch_norm,
-)
-from shiftplug._models.deployed.sealed import SealedNetwork
+from shiftplug._models.copying import unwrapped
+from shiftplug._models.deployed import black_box
+from shiftplug._models.deployed.graphs import has_operation, is_exported, output_and_ending, weights_hash
+from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.features import features_and_logits
 from shiftplug._models.inner_resize import InnerResize
-from shiftplug._models.outputs import OutputForm, says_multi_label
+from shiftplug._models.outputs import Ending, OutputForm, says_multi_label
 from shiftplug._models.passes import counted_pass
-from shiftplug._models.tasks.choice import recognise, task_named, task_of_answer
-from shiftplug._models.tasks.task import Task
+from shiftplug._models.tasks import Task, recognise, task_named, task_of_output
 
 NO_HEAD = "has no classifier head, so it gives features and not logits; choose a fine-tuned model, or add a head"
+USUAL_SIZES = ((32, 32), (28, 28), (224, 224))  # to try a model that states none
 
+_FORWARD_ONLY = "source, or a method that needs only forward passes"
 _LARGE_FRAME = 2**18  # pixels
+
+
+@dataclass(frozen=True)
+class Built:
+    """A network, with what its library or its file knows of it."""
+
+    network: nn.Module
+    preprocessing: Preprocessing
+    names: ClassNames
+    task: Task | None = None  # of a segmenter or a detector
 
 
 class Classifier(nn.Module):
@@ -61,7 +64,7 @@ class Classifier(nn.Module):
     autocast_to: torch.dtype | None = None  # to run float32 weights in half precision
     output_form: OutputForm | None = None  # known only in a method's copy, which then gives one logit for each class
     task: Task | None = None  # if it was stated; a method's copy also learns it from the output
-    refusal: str | None = None  # why the method that holds this copy cannot use its answers
+    refusal: str | None = None  # why the method that holds this copy cannot use its outputs
     checks_next_batch: bool = False
 
     def __init__(
@@ -76,11 +79,13 @@ class Classifier(nn.Module):
             raise ShiftplugError(f"this timm model {NO_HEAD}")
         preprocessing, spec = preprocessing or Preprocessing(), type(network).__name__
         if is_exported(network):
-            network = SealedNetwork(network)
+            network = black_box.BlackBoxNetwork(network)
             fixed = network.takes.preprocessing()
             preprocessing = replace(preprocessing, size=preprocessing.size or fixed.size, channels=fixed.channels)
         self.network = network
-        self.preprocessing = replace(preprocessing, channels=preprocessing.channels or _channels(network))
+        if preprocessing.channels is None and input_channels(network) in (1, 3):  # files are read as grey, or as colour
+            preprocessing = replace(preprocessing, channels=input_channels(network))
+        self.preprocessing = preprocessing
         self.source = source or ModelSource(spec=spec)
         if names is not None:
             self.classes, self.class_ids, self.classes_given = names.names, names.ids, names.given
@@ -91,8 +96,8 @@ class Classifier(nn.Module):
 
     @property
     def opaque(self) -> bool:
-        """Whether only forward passes can be relied on: gradients do not reach the image, or hooks miss its layers."""
-        return opaque_format(self.network) is not None
+        """Whether it is a black box: gradients do not reach the image, or hooks miss its layers."""
+        return black_box.black_box_format(self.network) is not None
 
     @property
     def reduces_labels(self) -> bool:
@@ -102,7 +107,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Any:
         if self.refusal:
             raise ShiftplugError(self.refusal)
-        if self.checks_next_batch and not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        if self.checks_next_batch and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             self._check_batch(images)
         try:
             output = self._run(images)
@@ -122,47 +127,53 @@ class Classifier(nn.Module):
             return
         check_scale(images, low, high, self)
         self.checks_next_batch = low == high == 0
-        if doubt := batch_warning(images.shape, low, high):
-            warnings.warn(doubt, stacklevel=1)
-
-    def find_output_form(self, images: Tensor) -> OutputForm | None:
-        """From a pass on `images`, which moves no running statistics. None if the model cannot take them."""
-        found = self.find_task_and_form(images)
-        return found[1] if found else None
+        if warning := batch_warning(images.shape, low, high):
+            warnings.warn(warning, stacklevel=1)
 
     def find_task_and_form(self, images: Tensor) -> tuple[Task, OutputForm] | None:
-        """The same, with the task."""
+        """From a pass on `images`, which moves no running statistics. None if the model cannot take them."""
         training = (layer for layer in self.network.modules() if layer.training)
         before = [(buffer, buffer.clone()) for layer in training for buffer in layer.buffers(recurse=False)]
         try:
             for with_graph in (True, False):
                 with suppress(Exception), torch.set_grad_enabled(with_graph):  # the real call reports any fault
-                    if self.opaque:
-                        answer, ending = output_and_ending(self._innermost(), lambda: self._run(images.detach()))
-                    else:
-                        with saved_tensors_hooks(lambda _: None, lambda _: images):  # only the graph's shape is needed
-                            answer, ending = self._run(images.detach().requires_grad_(with_graph)), None
-                    form = OutputForm.of(answer, ending) if isinstance(answer, Tensor) else OutputForm()
-                    return task_of_answer(answer), form
+                    output, ending = self._output_and_ending(images.detach())
+                    form = OutputForm.of(output, ending) if isinstance(output, Tensor) else OutputForm()
+                    return task_of_output(output), form
             return None
         finally:
             for buffer, value in before:
                 buffer.detach().copy_(value)
 
-    def _innermost(self) -> nn.Module:
-        return self.network._innermost() if isinstance(self.network, Classifier) else self.network
+    def _output_and_ending(self, images: Tensor) -> tuple[Any, Ending | None]:
+        """The ending is None where the output's autograd graph shows it."""
+        if not self.opaque:
+            with saved_tensors_hooks(lambda _: None, lambda _: images):  # only the graph's shape is needed
+                return self._run(images.requires_grad_(torch.is_grad_enabled())), None
+        network = self.network
+        while isinstance(network, Classifier):
+            network = network.network
+        if isinstance(network, DeployedNetwork) and network.ending is not None:
+            return self._run(images), network.ending
+        return output_and_ending(lambda: self._run(images))
 
-    def require_gradients(self, method: str, instead: str = FORWARD_ONLY) -> None:
+    def require_gradients(self, method: str, instead: str = _FORWARD_ONLY) -> None:
         """In `__init__`, refuse a model that gradients do not pass through. The message advises `instead`."""
-        require_gradients(self.network, method, instead)
+        black_box.require_gradients(self.network, method, instead)
 
-    def require_layers(self, method: str, instead: str = FORWARD_ONLY) -> None:
-        """In `__init__`, refuse an opaque model for a `method` that changes or watches its layers."""
-        require_layers(self.network, method, instead)
+    def require_layers(self, method: str, instead: str = _FORWARD_ONLY) -> None:
+        """In `__init__`, refuse a black-box model for a `method` that changes or watches its layers."""
+        if name := black_box.black_box_format(self.network):
+            raise ShiftplugError(
+                f"{method} needs to reach layers of the model, and cannot: this model is {name}; "
+                f"choose {instead}, or load the float PyTorch model"
+            )
 
     def warn_of_hidden_batch_norm(self) -> None:
         """For a method that wants batch statistics, which it cannot switch on inside a graph."""
-        warn_of_hidden_batch_norm(self.network)
+        parts = black_box.black_box_parts(self.network)
+        if name := next((name for part, name, _ in parts if has_operation(part, "batch_norm")), None):
+            warnings.warn(f"the model is {name}, so BatchNorm layers in it keep their stored statistics", stacklevel=1)
 
     def require_single_label(self, method: str) -> None:
         """In `prepare`, refuse a multi-label model for a `method` that takes the softmax of the logits."""
@@ -186,22 +197,22 @@ class Classifier(nn.Module):
         images = (images - self.mean) / self.std
         counted = None if isinstance(self.network, Classifier) else counted_pass(images)
         if self.autocast_to is None:
-            answer = self._answer(images)
+            output = self._read_any_batch(images)
         else:
             with torch.autocast(images.device.type, self.autocast_to):
-                answer = self._answer(images)
-            answer = answer.float() if isinstance(answer, Tensor) else answer
+                output = self._read_any_batch(images)
+            output = output.float() if isinstance(output, Tensor) else output
         if counted is not None:
-            counted.watch(answer)
-        return answer
+            counted.watch(output)
+        return output
 
     def _read(self, images: Tensor) -> Any:
-        output = self.network(images)
-        answer = (self.task or recognise(output, images)).read(output, images, self.network)
+        raw = self.network(images)
+        output = (self.task or recognise(raw, images)).read(raw, images, self.network)
         resize = vars(self.network).get("inner_resize")
-        return resize.without_padding(answer, images) if isinstance(resize, InnerResize) else answer
+        return resize.without_padding(output, images) if isinstance(resize, InnerResize) else output
 
-    def _answer(self, images: Tensor) -> Any:
+    def _read_any_batch(self, images: Tensor) -> Any:
         try:
             return self._read(images)
         except (IndexError, ValueError) as error:
@@ -258,12 +269,6 @@ def _is_headless_timm_model(network: Any) -> bool:
     says_so = hasattr(network, "pretrained_cfg") and getattr(network, "num_classes", None) == 0
     heads = network.get_classifier() if says_so and hasattr(network, "get_classifier") else None
     return isinstance(heads[0] if isinstance(heads, tuple) else heads, nn.Identity)
-
-
-def _channels(network: nn.Module) -> int | None:
-    """Whether image files are to be read as grey or as colour, if the first convolution tells."""
-    channels = input_channels(network)
-    return channels if channels in (1, 3) else None
 
 
 def describe_model(model: nn.Module, saved: ModelRecord | None = None) -> ModelRecord:

@@ -8,10 +8,9 @@ from torch import nn
 
 from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint, key_digest
 from shiftplug._core.random_state import new_generator
-from shiftplug._models.classifier import Classifier, describe_model
+from shiftplug._models.classifier import USUAL_SIZES, Classifier, describe_model
+from shiftplug._models.copying import sessions_of
 from shiftplug._models.deployed.network import DeployedNetwork
-from shiftplug._models.deployed.sessions import sessions_of
-from shiftplug._models.load import USUAL_SIZES
 
 
 def model_fingerprint(model: nn.Module) -> str:
@@ -29,12 +28,12 @@ def hidden_fingerprint(model: Classifier) -> str:
     spec = model.source["spec"]
     configs = sorted(Path(spec[3:]).expanduser().glob("*config.json")) if spec.startswith("hf:") else []
     holds_sessions = not isinstance(model.network, DeployedNetwork) and any(map(sessions_of, model.modules()))
-    held = _answer_to_noise(model) if holds_sessions else None  # a deployed file is hashed as it is
+    held = _output_for_noise(model) if holds_sessions else None  # a deployed file is hashed as it is
     return key_digest(content_fingerprint([configs, held]))
 
 
 @torch.no_grad()
-def _answer_to_noise(model: Classifier) -> object:
+def _output_for_noise(model: Classifier) -> object:
     """An ONNX Runtime session does not show its weights."""
     fixed = [tuple(each.get_inputs()[0].shape[2:]) for layer in model.modules() for each in sessions_of(layer)]
     for sides in (model.preprocessing.size, *fixed, *USUAL_SIZES):

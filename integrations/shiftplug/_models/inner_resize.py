@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._models.tasks.task import Warp
+from shiftplug._models.tasks import Warp
 
 Sides = tuple[int, int]
 
@@ -29,7 +29,7 @@ class InnerResize:
     place: Callable[[Sides], Placement]  # from a frame's height and width
     interpolation: str = "bilinear"
     fill: tuple[float, ...] = (0.0,)  # of the padding, once normalised
-    masked: bool = False  # the network is also told where the frame lies, and answers in shares of the frame alone
+    masked: bool = False  # the network is also told where the frame lies, and predicts in shares of the frame alone
 
     def __call__(self, network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
         images = inputs[0]
@@ -49,25 +49,21 @@ class InnerResize:
                 return images, F.pad(frame, (left, right, top, bottom))
         return images, *inputs[1:]
 
-    def without_padding(self, answer: Any, images: Tensor) -> Any:
-        """The map or the boxes of the frame alone, from an `answer` that was read as if there were no padding."""
+    def without_padding(self, output: Any, images: Tensor) -> Any:
+        """The map or the boxes of the frame alone, from an `output` that was read as if there were no padding."""
         own = int(images.shape[2]), int(images.shape[3])
         placed = self.place(own)
         if self.masked or placed.sides == placed.canvas:
-            return answer
+            return output
         spans = zip(placed.corner, placed.sides, placed.canvas, strict=True)
         (top, height), (left, width) = ((start / whole, side / whole) for start, side, whole in spans)  # as shares
-        if isinstance(answer, Tensor):
+        if isinstance(output, Tensor):
             view = Warp(torch.tensor([[width, 0, 2 * left + width - 1], [0, height, 2 * top + height - 1]]))
-            return view(answer)
-        shift, scale = answer[0]["boxes"].new_tensor([[left * own[1], top * own[0]] * 2, [width, height] * 2])
-        return [found | {"boxes": (found["boxes"] - shift) / scale} for found in answer]
+            return view(output)
+        shift, scale = output[0]["boxes"].new_tensor([[left * own[1], top * own[0]] * 2, [width, height] * 2])
+        return [found | {"boxes": (found["boxes"] - shift) / scale} for found in output]
 
 
-@dataclass(frozen=True)
-class ShorterSide:
-    side: int
-
-    def __call__(self, sides: Sides) -> Placement:
-        resized = self.side * sides[0] // min(sides), self.side * sides[1] // min(sides)
-        return Placement(resized, resized)
+def shorter_side(side: int, sides: Sides) -> Placement:
+    resized = side * sides[0] // min(sides), side * sides[1] // min(sides)
+    return Placement(resized, resized)

@@ -1,14 +1,13 @@
-"""`load_model`: from a spec to a model."""
+"""`load_model`: from a spec to a model. A library is imported only for a spec that names it, since each is slow."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import PathLike
@@ -18,33 +17,18 @@ from shiftplug._core.runtime import gradients_enabled
 from shiftplug._data.class_lists import ClassList, read_class_list
 from shiftplug._data.preprocessing import Numbers, Preprocessing, Size, as_size, per_channel
 from shiftplug._models.batches import takes_unit_scale
-from shiftplug._models.checkpoints.fitting import Checkpoint
-from shiftplug._models.class_names import ClassNames, data_set_names, listed_names
-from shiftplug._models.classifier import Classifier
+from shiftplug._models.checkpoints.checkpoint import Checkpoint
+from shiftplug._models.class_names import ClassNames, listed_names
+from shiftplug._models.classifier import USUAL_SIZES, Built, Classifier
 from shiftplug._models.deployed.files import check_model_file, load_file, names_a_file
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.features import features_and_logits
-from shiftplug._models.hugging_face.load import build_hugging_face
 from shiftplug._models.normalisation import check_normalisation, described_input
 from shiftplug._models.robustbench import build_robustbench
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION, task_named, task_of_answer
-from shiftplug._models.tasks.task import Task
-from shiftplug._models.timm import build_timm
-from shiftplug._models.torchvision import build_torchvision
-from shiftplug._models.user import build_user
+from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, Task, task_named, task_of_output
+from shiftplug._models.user import user_factory
 
 _LIBRARIES = ("hf:", "robustbench:", "timm:", "torchvision:")
-USUAL_SIZES = ((32, 32), (28, 28), (224, 224))
-
-
-@dataclass(frozen=True)
-class BuiltModel:
-    network: nn.Module
-    preprocessing: Preprocessing
-    source: ModelSource
-    names: ClassNames
-    is_file: bool
-    task: str | None = None  # of a segmenter or a detector that its library knows as one
 
 
 def load_model(
@@ -82,7 +66,7 @@ def load_model(
         them (N, classes, h, w), or to a dict of `boxes`, `scores` and `labels` for each image.
         Its `preprocessing` has the values in force, and `preprocess(frame)` reads one image by them.
         `classes` has the name of each output and `class_ids` its wnid; each is None where it is not known.
-        `opaque` is true if it offers only forward passes, as an ONNX file does.
+        `opaque` is true for a black-box model, such as an ONNX file.
 
     Example:
         >>> model = shiftplug.load_model("nets.py:build", checkpoint="best.pt", mean=0.5, std=0.25)
@@ -93,34 +77,57 @@ def load_model(
         classes = list(classes)
     if classes is not None:
         read_class_list(classes, by_id=True)  # so that a fault is found before any download
-    stated, stated_task = stated_preprocessing(mean, std, size), None if task is None else task_named(task)
+    spec, stated = os.fspath(spec), stated_preprocessing(mean, std, size)
+    known = None if task is None else task_named(task)
     with gradients_enabled(), seeded(0):  # so that a model without a checkpoint is at least the same each time
-        built = build_model(os.fspath(spec), checkpoint, stated, root=root, weights=weights, task=task)
-        known = _task(os.fspath(spec), built, stated_task, has_classes=classes is not None)
-        given = None if classes is None else listed_names(classes, given=True, by_id=known == DETECTION)
-        model = Classifier(built.network, built.preprocessing, built.source, given or built.names).eval()
-        model.task = known
-        if model.task in (SEGMENTATION, DETECTION):
-            model.preprocessing = model.preprocessing.uncropped()
-        if isinstance(built.network, DeployedNetwork) and not given:
-            _check_names_in_file(model, built.network)
-        if given and (outputs := _count_outputs(model)):
+        built, source = build_model(
+            spec, checkpoint, stated, root=root, weights=weights, task=known, needs_names=classes is None
+        )
+        if built.task and known not in (None, built.task):
+            raise ShiftplugError(
+                f"{spec} is a model for {built.task.name}; leave out the task, or choose another model"
+            )
+        known, outputs = known or built.task, None
+        in_file = built.names.names if isinstance(built.network, DeployedNetwork) and classes is None else None
+        may_be_cropped = built.preprocessing.size and not (known or spec.startswith(_LIBRARIES))
+        if known != DETECTION and (classes is not None or in_file or may_be_cropped):
+            known, outputs = _try_model(built, known)
+        if in_file and outputs and max(outputs, 2) != len(in_file):
+            fault = f"it has {len(in_file)} names for {outputs} outputs"
+            raise ShiftplugError(f"the model's metadata on classes is faulty ({fault}); give --classes")
+
+        names = built.names if classes is None else listed_names(classes, given=True, by_id=known == DETECTION)
+        own = built.preprocessing.uncropped() if known in (SEGMENTATION, DETECTION) else built.preprocessing
+        model = Classifier(built.network, own, source, names).eval()
+        model.task, model.checks_next_batch = known, True
+        if outputs:
             model.check_classes(outputs)
-        if _assumes_normalisation(built, stated):
-            check_normalisation(model.network, model.preprocessing, os.fspath(spec), "--mean and --std")
+        if mean is None and std is None and _assumes_normalisation(spec, built, checkpoint):
+            check_normalisation(model.network, model.preprocessing, spec, "--mean and --std")
             model.assumed = f"No --mean or --std was given, so the model gets {described_input(model.preprocessing)}"
-        model.checks_next_batch = True
         return model
 
 
-def _assumes_normalisation(built: BuiltModel, stated: Mapping[str, Any]) -> bool:
-    """Whether neither the user nor the source of the weights has said what the network was trained on."""
-    spec, own = built.source["spec"], built.preprocessing
-    if "mean" in stated or "std" in stated or spec.startswith("robustbench:"):
-        return False
+@torch.no_grad()
+def _try_model(built: Built, task: Task | None) -> tuple[Task | None, int | None]:
+    """Its task, unless that is classification and was not stated; and its number of outputs, if blank images tell."""
+    model = Classifier(built.network, built.preprocessing).eval()
+    model.task, size = task, model.preprocessing.size
+    for sides in [size] if size else USUAL_SIZES:
+        with suppress(Exception):  # a model may fail in any way on a size that it was not made for
+            images = model.blank_images((model.preprocessing.channels or 3, *sides))
+            features, output = features_and_logits(model, images)
+            if (found := task_of_output(output)) != CLASSIFICATION:
+                return found, output.shape[1] if found == SEGMENTATION else None
+            return task, output.shape[1] if size or features is not None else None  # else it may depend on the size
+    return task, None
+
+
+def _assumes_normalisation(spec: str, built: Built, checkpoint: PathLike | None) -> bool:
+    """Whether the source of the weights has not said what the network was trained on."""
     if spec.startswith(_LIBRARIES):
-        return built.source.get("checkpoint") is not None
-    return (own.mean, own.std) == ((0,), (1,)) and not takes_unit_scale(built.network)
+        return checkpoint is not None and not spec.startswith("robustbench:")
+    return (built.preprocessing.mean, built.preprocessing.std) == ((0,), (1,)) and not takes_unit_scale(built.network)
 
 
 def stated_preprocessing(mean: Numbers | None, std: Numbers | None, size: Size | None) -> dict[str, Any]:
@@ -136,9 +143,10 @@ def build_model(
     *,
     root: PathLike | None = None,
     weights: str | None = None,
+    task: Task | None = None,
     needs_head: bool = True,
-    task: str | None = None,
-) -> BuiltModel:
+    needs_names: bool = False,
+) -> tuple[Built, ModelSource]:
     """The network that `spec` names, with its weights. Its preprocessing has `stated` over its own."""
     place, _, name = spec.partition(":") if spec.startswith(_LIBRARIES) else spec.rpartition(":")
     is_file = not spec.startswith(_LIBRARIES) and not place.endswith(".py") and names_a_file(spec)
@@ -149,85 +157,42 @@ def build_model(
         raise ShiftplugError(f"a model given as a file, {spec}, holds its own weights; leave out the checkpoint")
     if weights is not None and checkpoint is None:
         raise ShiftplugError("weights chooses among the sets of weights in a checkpoint; give the checkpoint too")
-    file = None if checkpoint is None else Checkpoint(checkpoint, weights)
+    file = None if checkpoint is None else Checkpoint(checkpoint).choose(weights)
+    tensors, size, normalises = file.weights if file else None, stated.get("size"), stated.keys() & {"mean", "std"}
 
-    network: nn.Module
-    known = None
     if is_file:
-        network, own, names = load_file(spec, dense=task == SEGMENTATION.name)
+        given = [*stated] if needs_names else [*stated, "classes"]
+        network, own, names = load_file(spec, given, dense=task == SEGMENTATION)
+        if size:
+            network.takes.check_sides(size)
+        if normalises and network.takes.dtype == torch.uint8:
+            raise ShiftplugError("the model takes bytes, and normalises them itself; leave out mean and std")
+        built = Built(network, own, names)
     elif place == "robustbench":
-        if "mean" in stated or "std" in stated:
+        if normalises:
             raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")
-        network, own = build_robustbench(name, file, root)
-        names = data_set_names(name.partition("/")[0])
-    else:
-        network, own, names, known = _build(place, name, file, needs_head, task, stated.get("size"))
-    preprocessing = replace(own, **stated)
-    if isinstance(network, DeployedNetwork):
-        _check_against_file(network, preprocessing, stated)
-    source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
-    if file is not None and file.chosen is not None:
-        source["weights"] = file.chosen
-    return BuiltModel(network, preprocessing, source, names, is_file, known)
+        built = build_robustbench(name, file, root)
+    elif place == "timm":
+        from shiftplug._models.timm import build_timm
 
-
-def _task(spec: str, built: BuiltModel, stated: Task | None, *, has_classes: bool) -> Task | None:
-    """The user's own model is tried if its task matters now: for whether frames are cropped, or classes are ids."""
-    if built.task is not None and stated not in (None, task_named(built.task)):
-        raise ShiftplugError(f"{spec} is a model for {built.task}; leave out the task, or choose another model")
-    if built.task is not None or stated is not None:
-        return stated or task_named(built.task)
-    size = built.preprocessing.size
-    if spec.startswith(_LIBRARIES) or not (size or has_classes):
-        return None
-    model = Classifier(built.network, built.preprocessing).eval()
-    for sides in [size] if size else USUAL_SIZES:
-        with suppress(Exception), torch.no_grad():  # the first real batch reports any fault
-            found = task_of_answer(model(model.blank_images((model.preprocessing.channels or 3, *sides))))
-            return None if found == CLASSIFICATION else found
-    return None
-
-
-def _check_names_in_file(model: Classifier, network: DeployedNetwork) -> None:
-    fault = network.faults.get("classes")
-    if model.classes and (outputs := _count_outputs(model)) and max(outputs, 2) != len(model.classes):
-        fault = f"it has {len(model.classes)} names for {outputs} outputs"
-    if fault:
-        raise ShiftplugError(f"the model's metadata on classes is faulty ({fault}); name its outputs with --classes")
-
-
-@torch.no_grad()
-def _count_outputs(named: Classifier) -> int | None:
-    """None if only real images can tell, as when the number depends on their size; and for a detector."""
-    if named.task == DETECTION:
-        return None
-    model = Classifier(named.network, named.preprocessing)
-    model.task = named.task
-    size, channels = model.preprocessing.size, model.preprocessing.channels
-    for sides in [size] if size else USUAL_SIZES:
-        with suppress(Exception):  # a model may fail in any way on a size that it was not made for
-            features, logits = features_and_logits(model, model.mean.new_zeros(2, channels or 3, *sides))
-            return logits.shape[1] if size or features is not None or logits.ndim == 4 else None
-    return None
-
-
-def _build(
-    place: str, name: str, file: Checkpoint | None, needs_head: bool, task: str | None, size: tuple[int, int] | None
-) -> tuple[nn.Module, Preprocessing, ClassNames, str | None]:
-    weights, known = None if file is None else file.weights, None
-    if place == "timm":
-        network, own, names = build_timm(name, weights, needs_head)
+        built = build_timm(name, tensors, needs_head=needs_head)
     elif place == "torchvision":
-        network, own, names, known = build_torchvision(name, weights, needs_head=needs_head, size=size)
+        from shiftplug._models.torchvision import build_torchvision
+
+        built = build_torchvision(name, tensors, needs_head=needs_head, size=size)
     elif place == "hf":
-        network, own, names, known = build_hugging_face(
-            name, weights, needs_head=needs_head, task=task, has_size=size is not None
-        )
+        from shiftplug._models.hugging_face import build_hugging_face
+
+        built = build_hugging_face(name, tensors, needs_head=needs_head, size=size, task=task)
     else:
-        network, own, names = build_user(place, name), Preprocessing(), ClassNames()
-    if file is not None:
-        file.load_into(network)
-    return network, own, names, known
+        built = Built(user_factory(place, name)(), Preprocessing(), ClassNames())
+    if file and place != "robustbench":  # which loads them itself
+        file.load_into(built.network)
+
+    source = ModelSource(spec=spec, checkpoint=None if checkpoint is None else str(checkpoint))
+    if file and file.others:
+        source["weights"] = file.taken.name
+    return replace(built, preprocessing=replace(built.preprocessing, **stated)), source
 
 
 def _refuse_part_of_spec(spec: str, name: str) -> NoReturn:
@@ -237,13 +202,3 @@ def _refuse_part_of_spec(spec: str, name: str) -> NoReturn:
     libraries = f"robustbench:DATASET/{name}, timm:{name}, torchvision:{name}, hf:{name}"
     examples = f"{spec}:FACTORY" if spec.endswith(".py") else f"{libraries}, FILE.onnx, FILE.py:FACTORY"
     raise ShiftplugError(f"model {spec!r} is not a whole spec; write {examples} or package.module:FACTORY")
-
-
-def _check_against_file(network: DeployedNetwork, preprocessing: Preprocessing, stated: Mapping[str, Any]) -> None:
-    for key, flags in (("std", "--mean and --std"), ("size", "--size")):
-        if key in network.faults and key not in stated:
-            raise ShiftplugError(f"the model's metadata on its input is faulty ({network.faults[key]}); give {flags}")
-    if preprocessing.size is not None:
-        network.takes.check_sides(preprocessing.size)
-    if ("mean" in stated or "std" in stated) and network.takes.dtype == torch.uint8:
-        raise ShiftplugError("the model takes bytes, and normalises them itself; leave out mean and std")

@@ -76,7 +76,7 @@ def epsilon_of(layer: nn.Module) -> float:
 
 
 def thaw_batch_norms(model: nn.Module) -> list[nn.BatchNorm2d]:
-    """Put a BatchNorm layer, with the same answers and the same `state_dict`, in the place of each frozen one.
+    """Put a BatchNorm layer, with the same outputs and the same `state_dict`, in the place of each frozen one.
 
     Args:
         model: It is changed in place, so give a method's own copy, `self.model`.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.compiled import unwrapped
+from shiftplug._models.copying import unwrapped
 
 _MEAN_MARGIN = 0.04  # for the error in the estimated mean, on the [0, 1] scale
 _STD_MARGIN = 1.3

@@ -1,6 +1,7 @@
 """What a network returns, and how that becomes one logit for each class."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,23 +19,42 @@ _KEEPS_VALUES = re.compile(
 _LEAST_PROBABILITY = 1e-30  # its logarithm's gradient is still finite
 
 
+def part_of(output: Any, *names: str) -> Any:
+    """The first of these items or attributes that `output` has, or None."""
+    found = (output.get(name) if isinstance(output, Mapping) else getattr(output, name, None) for name in names)
+    return next((each for each in found if each is not None), None)
+
+
+def main_output(output: Any, *names: str) -> Any:
+    """The first of the parts `names`, or else `output` itself. Of a tuple or list, the first: the rest is auxiliary."""
+    output = output if (named := part_of(output, *names)) is None else named
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def described(output: Any) -> str:
+    if isinstance(output, Tensor):
+        return f"shape {tuple(output.shape)}"
+    keys = f" of {', '.join(map(str, output))}" if isinstance(output, Mapping) and output else ""
+    return f"a {type(output).__name__}{keys}"
+
+
+def is_scores(output: Any, *dimensions: int) -> bool:
+    return isinstance(output, torch.Tensor) and output.ndim in dimensions and output.is_floating_point()
+
+
 def as_logits(output: Any, images: int | None = None) -> Tensor:
     """The rows in what a network returned. Given the number of `images`, what `.squeeze()` removed is put back."""
-    if isinstance(output, dict):
-        output = output.get("logits", output)
-    output = getattr(output, "logits", output)
-    logits = output[0] if isinstance(output, tuple | list) else output
+    logits = main_output(output, "logits")
     if isinstance(logits, Tensor) and logits.ndim < 2 and images in (1, logits.numel()):
         return logits.reshape(images, -1)
     if not (isinstance(logits, Tensor) and logits.ndim == 2):
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ShiftplugError(f"the model must return one row of logits for each image, not {got}")
+        raise ShiftplugError(f"the model must return one row of logits for each image, not {described(logits)}")
     return logits
 
 
 @dataclass(frozen=True)
 class OutputForm:
-    """A method works on one logit for each class, and answers in the model's own form."""
+    """A method works on one logit for each class, and returns its output in the model's own form."""
 
     ending: Ending = "logits"
     binary: bool = False  # it has one output, and its logit z stands for the two classes [0, z]

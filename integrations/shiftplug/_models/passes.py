@@ -24,15 +24,15 @@ class Pass:
     def __init__(self, count: PassCount, images: Tensor) -> None:
         self.count, self.waiting = count, len(images)
         count.forward += len(images)
-        # A loss on inner features never reaches the answer, so the other end of the pass is watched too.
+        # A loss on inner features never reaches the output, so the other end of the pass is watched too.
         self.has_input_graph = images.grad_fn is not None
         if images.grad_fn is not None:
             images.grad_fn.register_prehook(self._reached)
 
-    def watch(self, answer: Any) -> None:
-        if isinstance(answer, Tensor) and answer.grad_fn is not None and not self.has_input_graph:
-            answer.grad_fn.register_prehook(self._reached)
-            _first_step(answer.grad_fn).register_prehook(self._reached)
+    def watch(self, output: Any) -> None:
+        if isinstance(output, Tensor) and output.grad_fn is not None and not self.has_input_graph:
+            output.grad_fn.register_prehook(self._reached)
+            _first_step(output.grad_fn).register_prehook(self._reached)
 
     def _reached(self, _: Any) -> None:
         self.count.backward += self.waiting

@@ -11,13 +11,15 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shiftplug._core.errors import ShiftplugError, one_line, short_list
+from shiftplug._core.errors import ShiftplugError, refusing, short_list
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.checkpoints.fitting import Checkpoint
-from shiftplug._models.checkpoints.weight_sets import is_for_training, shared_prefix
+from shiftplug._models.checkpoints.checkpoint import Checkpoint
+from shiftplug._models.checkpoints.weight_sets import shared_prefix
+from shiftplug._models.class_names import data_set_names
+from shiftplug._models.classifier import Built
 
 _THREAT = "corruptions"
 _PREPROCESSINGS = {
@@ -31,30 +33,25 @@ def import_robustbench() -> ModuleType:
     if "robustbench" not in sys.modules and find_spec("robustbench") is None:
         raise ShiftplugError('this needs the package robustbench; pip install "shiftplug[robustbench]"')
     stand_ins: dict[str, ModuleType] = {}
-    try:
-        if "robustbench" not in sys.modules:
-            if find_spec("autoattack") is None:
-                stand_ins = {name: importlib.import_module(f"py{name}") for name in ("autoattack", "autoattack.state")}
-            if find_spec("pkg_resources") is None:
-                stand_ins["pkg_resources"] = resources = ModuleType("pkg_resources")
-                vars(resources)["resource_filename"] = _resource_filename
+    with refusing("robustbench is installed, but cannot be imported"), warnings.catch_warnings(action="ignore"):
+        if "robustbench" not in sys.modules and find_spec("autoattack") is None:
+            stand_ins = {name: importlib.import_module(f"py{name}") for name in ("autoattack", "autoattack.state")}
+        if "robustbench" not in sys.modules and find_spec("pkg_resources") is None:
+            stand_ins["pkg_resources"] = resources = ModuleType("pkg_resources")
+            vars(resources)["resource_filename"] = _resource_filename
         sys.modules.update(stand_ins)
-        with warnings.catch_warnings(action="ignore"):
+        try:
             return importlib.import_module("robustbench")
-    except ImportError as error:
-        raise ShiftplugError(f"robustbench is installed, but cannot be imported: {one_line(error)}") from error
-    finally:
-        for name in stand_ins:
-            del sys.modules[name]
+        finally:
+            for name in stand_ins:
+                del sys.modules[name]
 
 
 def _resource_filename(module: str, resource: str) -> str:
     return str(Path(str(sys.modules[module].__file__)).parent / resource)
 
 
-def build_robustbench(
-    name: str, checkpoint: Checkpoint | None, root: PathLike | None
-) -> tuple[nn.Module, Preprocessing]:
+def build_robustbench(name: str, checkpoint: Checkpoint | None, root: PathLike | None) -> Built:
     """With the weights of `checkpoint`, or those under `root`, which RobustBench downloads if they are not there."""
     package = import_robustbench()
     threat = package.model_zoo.enums.ThreatModel(_THREAT)
@@ -68,16 +65,12 @@ def build_robustbench(
         )
     entry, models = zoo[dataset][model], cache_folder(root) / "models"
     usual = models / dataset / _THREAT / f"{model}.pt"
-    file = checkpoint or (Checkpoint(usual) if usual.exists() else None)
+    file = checkpoint or (Checkpoint(usual).choose() if usual.exists() else None)
 
     if file is None:
-        try:
+        by_hand = f"fetch its weights by hand and save them as {usual}, or give the file as the checkpoint"
+        with refusing(f"cannot download robustbench:{name}; {by_hand}"):
             network = _load(package, dataset, model, models)
-        except Exception as error:
-            raise ShiftplugError(
-                f"cannot download robustbench:{name}; fetch its weights by hand and save them as {usual}, "
-                f"or give the file as the checkpoint ({one_line(error)})"
-            ) from error
     elif model == "Standard_R50":  # RobustBench reads no file for it: its factory downloads torchvision's weights
         own = package.model_zoo.imagenet
         network = own.normalize_model(own.pt_models.resnet50(), own.mu, own.sigma)
@@ -88,7 +81,7 @@ def build_robustbench(
         network = _from_file(package, dataset, model, file)
     else:
         raise ShiftplugError(f"robustbench:{name} is not kept in one file, so it cannot be read from {file.path}")
-    return network, _PREPROCESSINGS[entry.get("preprocessing")]
+    return Built(network, _PREPROCESSINGS[entry.get("preprocessing")], data_set_names(dataset))
 
 
 def _load(package: ModuleType, dataset: str, model: str, models: Path) -> nn.Module:
@@ -99,24 +92,21 @@ def _load(package: ModuleType, dataset: str, model: str, models: Path) -> nn.Mod
 def _from_file(package: ModuleType, dataset: str, model: str, file: Checkpoint) -> nn.Module:
     """RobustBench is handed a copy of the tensors alone, since we cannot choose how it unpickles."""
     under_last = model.startswith("Kireev2021")  # its files have "best" and "last", and RobustBench reads "last"
-    if under_last:
-        file.prefer("last")
-    tensors = {k: each for k, each in file.weights.items() if isinstance(each, Tensor) and not is_for_training(k, each)}
-    prefix = shared_prefix(tensors)
-    weights = {key.removeprefix(prefix): value for key, value in tensors.items()}
+    if under_last and file.wanted is None and any(each.name == "last" for each in file.sets):
+        file.choose("last")
+    prefix = shared_prefix(file.taken.tensors)
+    weights = {key.removeprefix(prefix): value for key, value in file.taken.tensors.items()}
     with tempfile.TemporaryDirectory(prefix="shiftplug-") as models:
         (folder := Path(models, dataset, _THREAT)).mkdir(parents=True)
         torch.save({"last": weights} if under_last else weights, folder / f"{model}.pt")
-        try:
+        with refusing(f"checkpoint {file.path} does not fit the model"):
             network = _load(package, dataset, model, Path(models))
-        except Exception as error:
-            raise ShiftplugError(f"checkpoint {file.path} does not fit the model: {one_line(error)}") from error
     # It stops checking a file that lacks the normalisation, as the official ones do.
     held = set(map(_bare, weights))
     learned = [key for key in network.state_dict() if key.endswith(("weight", "bias", "running_mean", "running_var"))]
     if missing := [key for key in learned if _bare(key) not in held]:
         raise ShiftplugError(f"checkpoint {file.path} does not fit the model: it lacks {short_list(missing, 3)}")
-    file.tell_choice()
+    file.report_choice()
     return network
 
 

@@ -1,109 +1,81 @@
-"""`torchvision:NAME[.WEIGHTS]`: a torchvision model, with the preprocessing of its weights."""
+"""`torchvision:NAME[.WEIGHTS]`: a torchvision model, with the preprocessing of its weights.
+
+For a checkpoint, a model is built as torchvision would build it if it loaded the weights itself.
+"""
 
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
 
-from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.errors import ShiftplugError, refusing
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.download import download
-from shiftplug._models.checkpoints.fitting import built_for
+from shiftplug._models.checkpoints.checkpoint import built_for, rows_in
 from shiftplug._models.class_names import ClassNames, imagenet_names
-from shiftplug._models.inner_resize import InnerResize, ShorterSide
+from shiftplug._models.classifier import Built
+from shiftplug._models.inner_resize import InnerResize, Sides, shorter_side
+from shiftplug._models.norm_layers import batch_norms, replace_layers
+from shiftplug._models.tasks import DETECTION, SEGMENTATION
+
+# Their weights are from a time when frozen BatchNorm had no epsilon, and torchvision sets that as it loads them.
+_NO_EPSILON = [f"{kind}_resnet50_fpn" for kind in ("fasterrcnn", "keypointrcnn", "maskrcnn", "retinanet")]
 
 
-def build_torchvision(
-    full_name: str, weights: dict[str, Tensor] | None, *, needs_head: bool, size: tuple[int, int] | None
-) -> tuple[nn.Module, Preprocessing, ClassNames, str | None]:
-    """With its own weights, or else shaped to take `weights`. The last is its task, unless it is a classifier."""
-    from torchvision import models  # slow to import
-
-    name, _, tag = full_name.partition(".")
-    if (task := torchvision_task(name)) is None or (task != "classification" and not needs_head):
+def build_torchvision(spec: str, weights: dict[str, Tensor] | None, *, needs_head: bool, size: Sides | None) -> Built:
+    """With its own weights, or else shaped to take `weights`."""
+    name, _, tag = spec.partition(".")
+    modules = [models, models.segmentation, models.detection] if needs_head else [models]
+    if (module := next((each for each in modules if name in models.list_models(module=each)), None)) is None:
         kinds = "classifier, segmenter or detector" if needs_head else "classifier"
         raise ShiftplugError(f"torchvision has no {kinds} {name!r}; torchvision.models.list_models() gives the names")
     known = models.get_model_weights(name).__members__
     if (chosen := known.get(tag.upper() or "DEFAULT")) is None:
         raise ShiftplugError(f"torchvision's {name} has no weights {tag!r}; it has {', '.join(known)}")
-    if task == "classification":
-        return *_classifier(name, full_name, chosen, weights, needs_head), None
+    categories, transform = list(chosen.meta["categories"]), chosen.transforms()
 
-    categories = list(chosen.meta["categories"])
+    network: Any
     if weights is None:
-        network, classes = _pretrained(name, full_name, chosen), len(categories)
+        network, classes = _pretrained(name, spec, chosen), len(categories)
+    elif module is models:
+        network, classes = _classifier_for(weights, name, transform.crop_size[0], needs_head=needs_head)
     else:
-        network, classes = shaped_for(weights, name, len(categories))
-    is_usual = classes == len(categories)
-    if task == "segmentation":  # one that was trained on other classes need not have been trained at this size
-        preprocessing = segmenter_preprocessing(network, chosen.transforms(), resizes=is_usual and size is None)
-    else:
-        preprocessing = detector_preprocessing(network, size)
-    return network, preprocessing, ClassNames(categories if is_usual else None), task
+        network, classes = _dense_model_for(weights, name, len(categories), detects=module is models.detection)
+    names = ClassNames(categories if classes == len(categories) else None)
 
-
-def _pretrained(name: str, full_name: str, chosen: Any) -> nn.Module:
-    from torchvision import models
-
-    try:
-        _fetch(chosen.url)
-        return models.get_model(name, weights=chosen)
-    except Exception as error:
-        raise ShiftplugError(
-            f"cannot download torchvision:{full_name}; fetch {chosen.url} by hand and give the file as the "
-            f"checkpoint ({describe_error(error)})"
-        ) from error
-
-
-def _classifier(
-    name: str, full_name: str, chosen: Any, weights: dict[str, Tensor] | None, needs_head: bool
-) -> tuple[nn.Module, Preprocessing, ClassNames]:
-    transform = chosen.transforms()
-    if weights is None:
-        network = _pretrained(name, full_name, chosen)
-    else:
-        network = _shaped_for(weights, name, transform.crop_size[0])
-
+    if module is models.detection:
+        return Built(network, _detector_preprocessing(network.transform, size), names, DETECTION)
+    normalisation = Preprocessing(mean=tuple(transform.mean), std=tuple(transform.std))
+    if module is models.segmentation:
+        if names.names and size is None:  # one that was trained on other classes need not have been at this size
+            network.register_forward_pre_hook(InnerResize(partial(shorter_side, transform.resize_size[0])))
+        return Built(network, normalisation, names, SEGMENTATION)
     side, resized = transform.crop_size[0], transform.resize_size[0]
-    preprocessing = Preprocessing(
-        size=(side, side),
-        crop=side / resized if int(side / (side / resized)) == resized else side / (resized + 0.5),  # timm rounds down
-        interpolation=transform.interpolation.value,
-        mean=tuple(transform.mean),
-        std=tuple(transform.std),
-    )
-    if weights is not None and not needs_head and _head_in(weights, network) is None:
-        parent, _, layer = _head(network).removesuffix(".weight").rpartition(".")
-        setattr(network.get_submodule(parent), layer, nn.Identity())
-        return network, preprocessing, ClassNames()
-    categories = list(chosen.meta["categories"])
-    if len(network.get_parameter(_head(network))) != len(categories):
-        return network, preprocessing, ClassNames()
-    return network, preprocessing, ClassNames(categories, imagenet_names(len(categories)).ids)
+    crop = side / resized if int(side / (side / resized)) == resized else side / (resized + 0.5)  # timm rounds down
+    own = replace(normalisation, size=(side, side), crop=crop, interpolation=transform.interpolation.value)
+    return Built(network, own, replace(names, ids=imagenet_names(classes).ids) if names.names else names)
 
 
-def _fetch(url: str) -> None:
-    """Put the file where torchvision looks for it. Its own download would neither retry nor resume."""
-    if not (path := Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])).is_file():
-        checksum = torch.hub.HASH_REGEX.search(path.name)
-        download(url, path, sha256=checksum[1] if checksum else None)
+def _pretrained(name: str, spec: str, chosen: Any) -> nn.Module:
+    """The file is put where torchvision looks for it. Its own download would neither retry nor resume."""
+    path = Path(torch.hub.get_dir(), "checkpoints", chosen.url.rpartition("/")[2])
+    with refusing(
+        f"cannot download torchvision:{spec}; fetch {chosen.url} by hand and give the file as the checkpoint"
+    ):
+        if not path.is_file():
+            checksum = torch.hub.HASH_REGEX.search(path.name)
+            download(chosen.url, path, sha256=checksum[1] if checksum else None)
+        return models.get_model(name, weights=chosen)
 
 
-def _head(network: nn.Module) -> str:
-    return [key for key in network.state_dict() if key.endswith(".weight")][-1]
-
-
-def _head_in(weights: dict[str, Tensor], network: nn.Module) -> Tensor | None:
-    head = _head(network)
-    return next((value for key, value in weights.items() if f".{key}".endswith(f".{head}")), None)
-
-
-def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
-    """As torchvision would build it if it loaded the weights itself, but with the classes of their own head."""
-    from torchvision import models
-
+def _classifier_for(weights: dict[str, Tensor], name: str, side: int, *, needs_head: bool) -> tuple[nn.Module, int]:
+    """And its number of classes."""
     shape: dict[str, Any] = {"image_size": side} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         auxiliary = any("aux" in key.lower() for key in weights)
@@ -112,64 +84,31 @@ def _shaped_for(weights: dict[str, Tensor], name: str, side: int) -> nn.Module:
         weights[re.sub(r"(denselayer\d+\.(?:norm|conv))\.", r"\1", key)] = weights.pop(key)
 
     network = models.get_model(name, **shape)
-    given = _head_in(weights, network)
-    if given is not None and len(given) != len(network.get_parameter(_head(network))):
-        network = models.get_model(name, **shape, num_classes=len(given))
-    return network
+    head = [key for key in network.state_dict() if key.endswith(".weight")][-1]
+    usual, classes = len(network.get_parameter(head)), rows_in(weights, head)
+    if classes is None and not needs_head:
+        network.set_submodule(head.removesuffix(".weight"), nn.Identity())
+    elif classes not in (None, usual):
+        network = models.get_model(name, **shape, num_classes=classes)
+    return network, classes or 0
 
 
-# `torchvision:NAME[.WEIGHTS]` for torchvision's segmenters and detectors.
-
-
-# Their weights are from a time when frozen BatchNorm had no epsilon, and torchvision sets that as it loads them.
-_NO_EPSILON = (
-    "fasterrcnn_resnet50_fpn",
-    "keypointrcnn_resnet50_fpn",
-    "maskrcnn_resnet50_fpn",
-    "retinanet_resnet50_fpn",
-)
-
-
-def torchvision_task(name: str) -> str | None:
-    from torchvision import models  # slow to import
-
-    places = {"classification": models, "segmentation": models.segmentation, "detection": models.detection}
-    return next((task for task, module in places.items() if name in models.list_models(module=module)), None)
-
-
-def shaped_for(weights: dict[str, Tensor], name: str, usual: int) -> tuple[nn.Module, int]:
-    """As torchvision would build it if it loaded the weights itself, and their number of classes."""
-    from torchvision import models
-
+def _dense_model_for(weights: dict[str, Tensor], name: str, usual: int, *, detects: bool) -> tuple[nn.Module, int]:
     shape: dict[str, Any] = {"weights_backbone": None}
-    if torchvision_task(name) == "segmentation" and any("aux_classifier." in key for key in weights):
+    if not detects and any("aux_classifier." in key for key in weights):
         shape["aux_loss"] = True
     network, classes = built_for(weights, lambda count: models.get_model(name, **shape, num_classes=count), usual)
-    if torchvision_task(name) == "detection" and not any(key.endswith("num_batches_tracked") for key in weights):
-        _freeze_batch_norm(network.get_submodule("backbone"), without_epsilon=name in _NO_EPSILON)
+    if detects and not any(key.endswith("num_batches_tracked") for key in weights):
+        layers = batch_norms(network.get_submodule("backbone"))
+        frozen = {
+            each: FrozenBatchNorm2d(each.num_features, 0.0 if name in _NO_EPSILON else each.eps) for each in layers
+        }
+        replace_layers(network, frozen)
     return network, classes
 
 
-def _freeze_batch_norm(backbone: nn.Module, *, without_epsilon: bool) -> None:
-    """torchvision freezes them only if it loads some weights itself."""
-    from torchvision.ops import FrozenBatchNorm2d
-
-    for name, layer in list(backbone.named_modules()):
-        if isinstance(layer, nn.BatchNorm2d):
-            parent, _, child = name.rpartition(".")
-            frozen = FrozenBatchNorm2d(layer.num_features, 0.0 if without_epsilon else layer.eps)
-            setattr(backbone.get_submodule(parent), child, frozen)
-
-
-def segmenter_preprocessing(network: nn.Module, transform: Any, *, resizes: bool) -> Preprocessing:
-    if resizes:
-        network.register_forward_pre_hook(InnerResize(ShorterSide(transform.resize_size[0])))
-    return Preprocessing(mean=tuple(transform.mean), std=tuple(transform.std))
-
-
-def detector_preprocessing(network: Any, size: tuple[int, int] | None) -> Preprocessing:
+def _detector_preprocessing(inner: Any, size: Sides | None) -> Preprocessing:
     """Its normalisation moves out, where `mean` and `std` can replace it. At a stated `size` it resizes no more."""
-    inner = network.transform
     preprocessing = Preprocessing(mean=tuple(inner.image_mean), std=tuple(inner.image_std))
     inner.image_mean, inner.image_std = [0.0] * 3, [1.0] * 3
     if size is not None:

@@ -17,11 +17,6 @@ from torch import nn
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
 
 
-def build_user(place: str, name: str) -> nn.Module:
-    """Import `place`, and call its `name` with no arguments."""
-    return user_factory(place, name)()
-
-
 def user_factory(place: str, name: str, **offered: int) -> Callable[[], nn.Module]:
     """Import `place` once. The result calls its `name`, with those of the `offered` keywords that it declares."""
     file = Path(place).expanduser().resolve() if place.endswith(".py") else None
@@ -53,9 +48,7 @@ def _import(place: str, file: Path | None) -> ModuleType:
         if file is None:
             return importlib.import_module(place)
         # Under its own name, a file called `models.py` could hide, or be hidden by, another module.
-        spec = importlib.util.spec_from_file_location(f"_shiftplug_model_{zlib.crc32(bytes(file)):x}", file)
-        assert spec is not None
-        assert spec.loader is not None
+        spec: Any = importlib.util.spec_from_file_location(f"_shiftplug_model_{zlib.crc32(bytes(file)):x}", file)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

@@ -7,7 +7,7 @@ from torch import nn
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.classifier import Classifier
-from shiftplug._models.tasks.choice import CLASSIFICATION
+from shiftplug._models.tasks import CLASSIFICATION
 
 
 @contextmanager

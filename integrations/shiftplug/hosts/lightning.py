@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import shiftplug
 from shiftplug._adaptation.evaluation.matching import model_classes
+from shiftplug._adaptation.evaluation.metrics import coco_metric
 from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
@@ -24,17 +26,19 @@ from shiftplug._core.files import PathLike, cache_folder, check_writable
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
+from shiftplug._data.annotations import IGNORED
 from shiftplug._data.arrays import as_names
 from shiftplug._data.class_matching import DataClasses, has_words, match_classes
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.load import has_test_split
 from shiftplug._data.preprocessing import Size
-from shiftplug.hosts._dense_metrics import BoxMetric, MaskMetric
+from shiftplug._models.tasks import SEGMENTATION
 from shiftplug.hosts._shared import extra
 
 with extra("lightning"):
     from lightning.pytorch import LightningDataModule, LightningModule
+    from torchmetrics.classification import MulticlassJaccardIndex
 
 __all__ = ["AdaptingModule", "CondensedDataModule"]
 
@@ -205,12 +209,12 @@ class AdaptingModule(LightningModule):
         if not is_method(method):
             raise ShiftplugError("AdaptingModule takes a method, such as adapt('vdp', model)")
         self.method, self._resets = method, reset
-        self._metrics: dict[int, MaskMetric | BoxMetric] = {}  # by DataLoader
+        self._metrics: dict[int, Any] = {}  # by DataLoader
 
     def forward(self, images: Tensor | Sequence[Tensor]) -> Any:
-        """Return the method's answer to `images` (N, C, H, W), then adapt to them.
+        """Return the method's prediction for `images` (N, C, H, W), then adapt to them.
 
-        A list of images (C, H, W), as a detector's DataLoader gives, is answered one image at a time, with a list.
+        A list of images (C, H, W), as a detector's DataLoader gives, is taken one image at a time, and gives a list.
         """
         if isinstance(images, list | tuple):
             return [self.method(image[None])[0] for image in images]
@@ -231,9 +235,8 @@ class AdaptingModule(LightningModule):
             if isinstance(batch[1], Mapping):
                 raise ShiftplugError("give a target for each image: use collate_fn=lambda items: tuple(zip(*items))")
             for own, target in zip(logits, batch[1], strict=True):
-                self._score(
-                    class_scores(self.method, own[None]) if isinstance(own, Tensor) else [own], target, dataloader_idx
-                )
+                score = self._score_mask if isinstance(own, Tensor) else self._score_boxes
+                score(own, target, dataloader_idx)
             return logits
         if not isinstance(logits, Tensor):
             raise ShiftplugError("Trainer.test needs a classifier's images as one tensor, and not as a list")
@@ -256,10 +259,24 @@ class AdaptingModule(LightningModule):
         outputs = match_classes(DataClasses(dict(enumerate(names)), lambda _: True), model)
         return torch.tensor([outputs.get(output, -1) for output in range(scores.shape[1])], device=scores.device)
 
-    def _score(self, answer: Any, target: Any, loader: int) -> None:
+    def _score_mask(self, output: Tensor, mask: Any, loader: int) -> None:
+        """A pixel whose value is no class, such as 255, is ignored."""
+        if not (isinstance(mask, Tensor) and mask.ndim >= 2 and mask.shape[:-2].numel() == 1):
+            raise ShiftplugError("Trainer.test needs batches of (images, masks) for a segmenter, each mask (H, W)")
+        scores, truth = class_scores(self.method, output[None]), mask.reshape(1, *mask.shape[-2:]).long()
         if loader not in self._metrics:
-            self._metrics[loader] = MaskMetric(answer) if isinstance(answer, Tensor) else BoxMetric(answer)
-        self._metrics[loader].update(answer, [target])
+            self._metrics[loader] = MulticlassJaccardIndex(scores.shape[1], ignore_index=IGNORED).to(scores.device)
+        truth = truth.where((truth >= 0) & (truth < scores.shape[1]), IGNORED)
+        self._metrics[loader].update(SEGMENTATION.predictions(scores, truth.shape[1:]), truth)
+
+    def _score_boxes(self, found: dict[str, Tensor], target: Any, loader: int) -> None:
+        if not (isinstance(target, dict) and {"boxes", "labels"} <= target.keys()):
+            raise ShiftplugError("Trainer.test needs a list of dicts of boxes and labels as a detector's targets")
+        if loader not in self._metrics:
+            if not find_spec("faster_coco_eval"):
+                raise ShiftplugError('scoring detection needs faster_coco_eval; pip install "shiftplug[metrics]"')
+            self._metrics[loader] = coco_metric().to(found["boxes"].device)
+        self._metrics[loader].update([found], [target])
 
     def on_test_epoch_start(self) -> None:
         """Forget the masks or boxes of a test that was stopped."""
@@ -268,5 +285,6 @@ class AdaptingModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         """Log the mIoU or the mAP of each DataLoader, under the name that Lightning would give it."""
         for loader, metric in self._metrics.items():
-            name = metric.name + f"/dataloader_idx_{loader}" * (len(self._metrics) > 1)
-            self.log(name, metric.percent(), add_dataloader_idx=False)
+            value, suffix = metric.compute(), f"/dataloader_idx_{loader}" if len(self._metrics) > 1 else ""
+            name, value = ("test_miou", value) if isinstance(value, Tensor) else ("test_map", value["map"])
+            self.log(name + suffix, 100 * float(value), add_dataloader_idx=False)

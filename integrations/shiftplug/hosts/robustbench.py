@@ -40,13 +40,13 @@ def benchmark(
 
     Args:
         model: A method; or a plain model, which does not adapt.
-        n_examples: The first images of each corruption to play. Left out, all.
+        n_examples: The first images of each corruption to evaluate. Left out, all.
         dataset: "cifar10", "cifar100" or "imagenet".
         data_dir: Has RobustBench's layout. What it lacks is downloaded.
         device: Where to move the method.
         batch_size: Left out, 200 for CIFAR and 64 for ImageNet.
         severity: From 1 to 5.
-        corruptions: Their names, in playing order. Left out, all 15.
+        corruptions: Their names, in order. Left out, all 15.
 
     Returns:
         A `Report`. It gives errors in percent, where RobustBench gives accuracies.

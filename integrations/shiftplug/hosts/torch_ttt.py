@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import shiftplug
 from shiftplug._core.plugins.registry import methods
-from shiftplug._models.tasks.choice import recognise
+from shiftplug._models.tasks import recognise
 from shiftplug.hosts._shared import extra
 
 with extra("torch-ttt"):
@@ -64,16 +64,12 @@ class _Engine(BaseEngine):
         self.method.reset()
 
 
-def _with_no_loss(answer: Any) -> tuple[Any, Tensor]:
-    return answer, (answer if isinstance(answer, Tensor) else answer[0]["scores"]).new_zeros(())
+def _with_no_loss(output: Any) -> tuple[Any, Tensor]:
+    return output, (output if isinstance(output, Tensor) else output[0]["scores"]).new_zeros(())
 
 
-def _register() -> None:
-    for entry, alone in methods():
-        engine = type(entry.name, (_Engine,), {"name": entry.full_name, "__module__": __name__})
-        for name in [entry.full_name, entry.name] if alone else [entry.full_name]:
-            with suppress(ValueError):  # the name is taken
-                EngineRegistry.register(name)(engine)
-
-
-_register()
+for entry, alone in methods():
+    engine = type(entry.name, (_Engine,), {"name": entry.full_name, "__module__": __name__})
+    for name in [entry.full_name, entry.name] if alone else [entry.full_name]:
+        with suppress(ValueError):  # the name is taken
+            EngineRegistry.register(name)(engine)

@@ -93,11 +93,9 @@ class _Hosted(nn.Module):
                 "add TEST.WINDOW_LENGTH 1 to the host's arguments"
             )
         defaults, by_upper_case = _defaults(entry), {key.upper(): key for key in list_options(entry.options)}
-        options = {by_upper_case[key]: value for key, value in cfg[node].items() if value != defaults[key]} | dict(
-            given
-        )
+        options = {by_upper_case[key]: value for key, value in cfg[node].items() if value != defaults[key]}
         with contextlib.chdir(folder):  # an option may be a path
-            self.method = shiftplug.adapt(entry.full_name, model, seed=cfg.RNG_SEED or 0, **options)
+            self.method = shiftplug.adapt(entry.full_name, model, seed=cfg.RNG_SEED or 0, **{**options, **given})
         self.cfg, self.updates = cfg, 0
         _log.info("%s has the options %s", entry.full_name, self.method.provenance["options"])
 

@@ -1,4 +1,4 @@
-"""Runs a file's content, and compares its answers with those of the module that it was made from."""
+"""Runs a file's content, and compares its outputs with those of the module that it was made from."""
 
 import io
 from collections.abc import Callable
@@ -8,17 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.contract_stream import scenes
-from shiftplug._adaptation.freezing.export import INPUT
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import new_generator
-from shiftplug._models.deployed.network import BOX_OUTPUTS
-from shiftplug._models.deployed.opaque import opaque_format
+from shiftplug._models.deployed.black_box import black_box_format
 
 IMAGES = 6
 FRAMES = 3  # for masks and boxes, whose images are large
 _TOLERANCE = 1e-3
 _USUAL_LOGIT = 10  # larger ones round in proportion
-_DEPLOYED_TOLERANCE = 0.05  # of the largest answer: in int8 or float16, the last bit of a pixel can move it by a step
+_DEPLOYED_TOLERANCE = 0.05  # of the largest output: in int8 or float16, the last bit of a pixel can move it by a step
 _PIXEL_TOLERANCE, _DEPLOYED_PIXEL_TOLERANCE = 0.001, 0.02  # the share that may change class, as those on an edge do
 _BOX_TOLERANCE = 0.01  # of a score, and of the frame's longer side
 
@@ -33,17 +31,10 @@ def generated_images(shape: tuple[int, ...], count: int = IMAGES) -> Tensor:
 def runner(content: bytes, suffix: str) -> Callable[[Tensor], Any]:
     if suffix == ".pt2":
         return torch.export.load(io.BytesIO(content)).module()
-    import onnxruntime
+    from shiftplug._models.deployed.onnx_file import new_session, run_session  # it needs an extra
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-
-    def run(images: Tensor) -> Any:
-        outputs = list(map(torch.from_numpy, session.run(None, {INPUT: images.numpy()})))
-        return outputs[0] if len(outputs) == 1 else dict(zip(BOX_OUTPUTS, outputs, strict=True))
-
-    return run
+    session = new_session(content)
+    return lambda images: run_session(session, [each.name for each in session.get_outputs()], {"images": images})
 
 
 @torch.no_grad()
@@ -52,7 +43,7 @@ def largest_difference(run: Callable[[Tensor], Tensor], module: nn.Module, image
     expected, found = (torch.cat([*map(each, images.split(IMAGES)), each(images[:1])]) for each in (module, run))
     difference = float(_differences(found, expected).max())
     return _at_most(
-        _allowed(module, expected), difference, f"answers differ from the frozen module's by {difference:.2g}"
+        _allowed(module, expected), difference, f"outputs differ from the frozen module's by {difference:.2g}"
     )
 
 
@@ -65,7 +56,7 @@ def mask_difference(run: Callable[[Tensor], Tensor], module: nn.Module, images: 
         mean = float(_differences(found, expected).mean())
         _at_most(_allowed(module, expected), mean, f"scores differ from the frozen module's by {mean:.2g} on average")
         shares.append(float((_mask(found, ending) != _mask(expected, ending)).float().mean((1, 2)).max()))
-    tolerance = _DEPLOYED_PIXEL_TOLERANCE if opaque_format(module) else _PIXEL_TOLERANCE
+    tolerance = _DEPLOYED_PIXEL_TOLERANCE if black_box_format(module) else _PIXEL_TOLERANCE
     allowed = max(tolerance, 1.5 / expected[0, 0].numel())  # one pixel may tie
     return _at_most(allowed, max(shares), f"masks differ from the frozen module's in {max(shares):.2%} of the pixels")
 
@@ -76,7 +67,7 @@ def _mask(scores: Tensor, ending: str) -> Tensor:
 
 @torch.no_grad()
 def box_difference(run: Callable[[Tensor], Any], module: nn.Module, images: Tensor) -> float:
-    """From each box of the surer half to the nearest one of its class, since boxes with like scores change places."""
+    """From each box of the more confident half to the nearest one of its class, since like scores change places."""
     distances = []
     for image in images.split(1):
         found, expected = run(image), module(image)
@@ -99,7 +90,7 @@ def _differences(found: Tensor, expected: Tensor) -> Tensor:
 
 def _allowed(module: nn.Module, expected: Tensor) -> float:
     largest = float(expected.abs().nan_to_num(0, 0, 0).amax(1).median())
-    allowed = _DEPLOYED_TOLERANCE * largest if opaque_format(module) else _TOLERANCE * largest / _USUAL_LOGIT
+    allowed = _DEPLOYED_TOLERANCE * largest if black_box_format(module) else _TOLERANCE * largest / _USUAL_LOGIT
     return max(allowed, _TOLERANCE)
 
 

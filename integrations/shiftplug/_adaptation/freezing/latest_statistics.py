@@ -22,9 +22,9 @@ _SMALL_EVERY = 7  # a prime, so that cameras which take turns are all measured
 
 
 class LatestStatistics(nn.Module):
-    """`moments` has the channels of all layers side by side, and three rows: mean, deviation, and images counted.
+    """`moments` has the channels of all layers side by side, and three rows: mean, std, and images counted.
 
-    It is empty until the first batch. It holds deviations, since variances can overflow in half precision.
+    It is empty until the first batch. It holds standard deviations, since variances can overflow in half precision.
     """
 
     moments: Tensor
@@ -62,10 +62,10 @@ class LatestStatistics(nn.Module):
 
     def _pooled(self, mean: Tensor, variance: Tensor, ran: Tensor, images: int) -> Tensor:
         earlier = self.moments.to(mean.dtype) if len(self.moments) else mean.new_zeros(3, len(mean))
-        old_mean, old_deviation, count = earlier.unbind()
+        old_mean, old_std, count = earlier.unbind()
         count = count.add(ran, alpha=images).clamp_(max=max(WINDOW, images))
         weight, change = ran * images / count.clamp(min=1), mean - old_mean
-        variance = old_deviation.square().addcmul_(weight * change, change).lerp_(variance, weight)
+        variance = old_std.square().addcmul_(weight * change, change).lerp_(variance, weight)
         pooled = torch.stack([old_mean.addcmul(weight, change), variance.sqrt_(), count])
         return pooled.where(pooled.isfinite(), earlier)
 
@@ -75,8 +75,8 @@ class LatestStatistics(nn.Module):
             return {}
         parts = self.moments.to(_exact(self.moments.dtype)).split([each.num_features for each in self.layers], dim=1)
         return {
-            layer: torch.stack([mean, deviation.square()])
-            for layer, (mean, deviation, count) in zip(self.layers, parts, strict=True)
+            layer: torch.stack([mean, std.square()])
+            for layer, (mean, std, count) in zip(self.layers, parts, strict=True)
             if count.any()
         }
 
@@ -97,7 +97,7 @@ class _Workspace:
 
     def __init__(self, layers: list[_BatchNorm], like: Tensor) -> None:
         self.measurements = [Measurement(_zeros(layer, like), _zeros(layer, like)) for layer in layers]
-        # Writing through `.data` does not spoil a graph that a method keeps from one batch to the next.
+        # Writing through `.data` does not invalidate a graph that a method keeps from one batch to the next.
         self.aliases = [m.mean.data for m in self.measurements] + [m.variance.data for m in self.measurements]
         self._values: list[int] = []
         self._biases = self._ran = like
@@ -113,9 +113,8 @@ class _Workspace:
 
 
 def _zeros(layer: _BatchNorm, like: Tensor) -> Tensor:
-    return next(each for each in (layer.running_mean, layer.weight, like) if each is not None).new_zeros(
-        layer.num_features
-    )
+    own = next(each for each in (layer.running_mean, layer.weight, like) if each is not None)
+    return own.new_zeros(layer.num_features)
 
 
 def _exact(dtype: torch.dtype) -> torch.dtype:

@@ -1,17 +1,16 @@
 """What `Method.freeze` makes of the module that a method's `build_frozen` gives."""
 
-import copy
 import inspect
 from collections.abc import Collection
-from itertools import chain
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor, nn
 
 from shiftplug._adaptation.freezing.latest_statistics import LatestStatistics
 from shiftplug._adaptation.state import LearnedState
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.classifier import Classifier
+from shiftplug._models.copying import copy_model
 from shiftplug._models.norm_layers import batch_norms, use_fixed_statistics, uses_batch_statistics
 from shiftplug._models.outputs import OutputForm
 
@@ -23,7 +22,7 @@ class CannotFreeze(ShiftplugError):
 
 
 class Frozen(nn.Module):
-    """Answers in the model's own `form`, and stays in eval mode."""
+    """Returns its output in the model's own `form`, and stays in eval mode."""
 
     def __init__(self, module: nn.Module, form: OutputForm) -> None:
         super().__init__()
@@ -38,7 +37,7 @@ class Frozen(nn.Module):
 
 
 def check_hook(kind: type, base: type, name: str, keywords: Collection[str]) -> None:
-    """Refuse a class that answers in a way that its `build_frozen` cannot know of, or lacks one of the `keywords`."""
+    """Refuse a class that predicts in a way that its `build_frozen` cannot know of, or lacks one of the `keywords`."""
     for ancestor in kind.__mro__:
         if "build_frozen" in vars(ancestor) or ancestor is base:
             break
@@ -57,7 +56,7 @@ def plain_copy(module: nn.Module, latest: LatestStatistics | None, *, adapted: b
     """With no gradients, and with BatchNorm fixed at the `latest` statistics."""
     if not isinstance(module, nn.Module) or any(isinstance(each, LearnedState) for each in module.modules()):
         raise ShiftplugError("build_frozen() must return an nn.Module of the method's parts, and not the method itself")
-    own, measured = copied(module), {} if latest is None else latest.by_layer()
+    own, measured = copy_model(module, "freezing"), {} if latest is None else latest.by_layer()
     for layer, twin in zip(batch_norms(module), batch_norms(own), strict=True):
         if uses_batch_statistics(layer):
             if adapted and (latest is None or not len(latest.moments)):
@@ -68,7 +67,7 @@ def plain_copy(module: nn.Module, latest: LatestStatistics | None, *, adapted: b
             use_fixed_statistics(twin, measured.get(layer))
         if twin.running_mean is None:
             raise ShiftplugError(
-                "the model has a BatchNorm layer with no stored statistics, so an answer would depend on its batch; "
+                "the model has a BatchNorm layer with no stored statistics, so a prediction would depend on its batch; "
                 "freeze a method that measures them, such as norm, after a few batches"
             )
     for each in own.modules():
@@ -81,10 +80,4 @@ def plain_copy(module: nn.Module, latest: LatestStatistics | None, *, adapted: b
 
 
 def copied(module: nn.Module) -> nn.Module:
-    # `weight_norm` and pruning leave a computed weight on the layer, which PyTorch refuses to copy.
-    held = chain(module.buffers(), (value for layer in module.modules() for value in vars(layer).values()))
-    computed: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    try:
-        return copy.deepcopy(module, computed)
-    except Exception as error:
-        raise ShiftplugError(f"freezing needs a copy of the model, and that failed: {one_line(error)}") from error
+    return copy_model(module, "freezing")

@@ -1,12 +1,15 @@
-"""Reads a safetensors or `torch.save` file, whatever its name, without running any code from it."""
+"""Reads a safetensors or `torch.save` file, whatever its name, without running any code from it.
 
-import argparse
+`torch.load(weights_only=True)` reads most files. Even with `safe_globals`, it cannot read pickle protocol 4 or 5, or a
+subclass of dict, as most configs are. Such a file is read with the `find_class` below, which imports nothing.
+"""
+
 import io
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, Self
@@ -15,15 +18,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError, refusing
 from shiftplug._core.files import PathLike
 
-# Reads what `torch.save` wrote, and never imports or calls anything that the file names.
+ZIP, PICKLE = b"PK\x03\x04", b"\x80"  # how the two formats of `torch.save` begin
 
-
-ZIP, PICKLE = b"PK\x03\x04", b"\x80"  # how the two formats begin
-
-DAMAGED = "is cut short, or is not a PyTorch or safetensors file; fetch or save it again"
+_DAMAGED = "is cut short, or is not a PyTorch or safetensors file; fetch or save it again"
 _WHOLE_MODEL = (
     "if you trust it, write a function that returns torch.load(FILE, weights_only=False), and give that as the model, "
     "FILE.py:FACTORY, with no checkpoint"
@@ -44,10 +44,10 @@ _MAKES_DATA = re.compile(
 )
 
 
-class Unread(dict[Any, Any]):
-    """Stands in for any object but a tensor or a plain container. It keeps only items, as a dict's subclass has."""
+class StandIn(dict[Any, Any]):
+    """Takes the place of any object but a tensor or a plain container. It keeps only items, as a dict does."""
 
-    kind = ""  # the full name of what it stands in for
+    kind = ""  # the full name of what it replaces
 
     def __new__(cls, *arguments: object, **keywords: object) -> Self:
         return super().__new__(cls)
@@ -55,15 +55,15 @@ class Unread(dict[Any, Any]):
     def __init__(self, *arguments: object) -> None:
         """Unpickling comes here only where the file asks for a call."""
         if not _MAKES_DATA.fullmatch(self.kind):
-            raise _unsafe_error(f"a call of {self.kind}")
+            raise _unsafe(f"a call of {self.kind}")
 
     def __call__(self, *arguments: object) -> None:
-        raise _unsafe_error("a call of a method")
+        raise _unsafe("a call of a method")
 
     def __setstate__(self, state: object) -> None:
         parameters = state.get("_parameters") if isinstance(state, dict) else None
         if isinstance(parameters, dict) and any(isinstance(each, Tensor) for each in parameters.values()):
-            raise _unsafe_error("a whole model", _WHOLE_MODEL)
+            raise _unsafe("a whole model", _WHOLE_MODEL)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)  # an Enum may be a key
@@ -73,35 +73,30 @@ class Unread(dict[Any, Any]):
     def add(self, item: object) -> None: ...
 
 
-def _unsafe_error(what: str, advice: str = "save only model.state_dict()") -> ShiftplugError:
-    shown = "".join(filter(str.isprintable, what[:80]))
-    return ShiftplugError(f"holds pickled objects, which could run code ({shown}); {advice}")
+def _unsafe(what: str, advice: str = "save only model.state_dict()") -> ShiftplugError:
+    return ShiftplugError(f"holds pickled objects, which could run code ({what[:80]}); {advice}")
 
 
-def _safe_constructors() -> dict[str, Callable[..., Any]]:
-    """New functions for each file, since a pickle can set attributes on whatever it is handed."""
-    utils: Any = torch._utils
-    return {
-        "collections.OrderedDict": lambda *items: OrderedDict(*items),
-        "torch._utils._rebuild_tensor": lambda *layout: utils._rebuild_tensor(*layout),
-        "torch._utils._rebuild_tensor_v2": lambda *given: utils._rebuild_tensor_v2(*given[:4], False, {}, *given[6:]),
-        "torch._utils._rebuild_tensor_v3": lambda *given: utils._rebuild_tensor_v3(*given[:4], False, {}, *given[6:]),
-        "torch._utils._rebuild_parameter": lambda data, *_: data,
-        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, *__: make(*arguments),
-    }
+def _tensor(storage: Any, offset: int, size: tuple[int, ...], stride: tuple[int, ...], *rest: object) -> Tensor:
+    dtype = next((each for each in rest if isinstance(each, torch.dtype)), storage.dtype)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage.untyped(), offset, size, stride)
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        """Each function is new, since a pickle can set attributes on whatever it is handed."""
         kind = f"{module}.{name}"
         if _CODE.fullmatch(kind):
-            raise _unsafe_error(kind)
+            raise _unsafe(kind)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
-        if kind == "torch.storage.UntypedStorage":
-            return SimpleNamespace(dtype=torch.uint8)
-        return _safe_constructors().get(kind) or type("Unread", (Unread,), {"kind": kind})
+        return {
+            "collections.OrderedDict": lambda *items: OrderedDict(*items),
+            "torch.storage.UntypedStorage": SimpleNamespace(dtype=torch.uint8),
+            **{f"torch._utils._rebuild_tensor{end}": lambda *given: _tensor(*given) for end in ("", "_v2", "_v3")},
+            **{f"torch._utils._rebuild_parameter{end}": lambda data, *_: data for end in ("", "_with_state")},
+            "torch._tensor._rebuild_from_type_v2": lambda make, _, arguments, *__: make(*arguments),
+        }.get(kind) or type("StandIn", (StandIn,), {"kind": kind})
 
     def load(self) -> Any:
         if hasattr(self, "persistent_load"):
@@ -112,64 +107,66 @@ class _Unpickler(pickle.Unpickler):
 
 
 _PICKLE_MODULE = SimpleNamespace(
-    __name__=__name__, Unpickler=_Unpickler, load=lambda file, **keywords: _Unpickler(file, **keywords).load()
+    __name__=__name__, Unpickler=_TensorsOnly, load=lambda file, **keywords: _TensorsOnly(file, **keywords).load()
 )
 
 
 def load_torch_file(file: IO[bytes]) -> Any:
-    """All that the open `file` holds, on the CPU, with an `Unread` for each foreign object.
+    """All that the open `file` holds, on the CPU, with a `StandIn` for each foreign object.
 
     A refusal's message has no subject, so that the caller can put the file's name before it.
     """
     try:
         with warnings.catch_warnings(action="ignore"):
+            if file.read(len(ZIP)) != ZIP:
+                file.seek(0)
+                file = io.BytesIO(file.read())  # a real file would first be tried as a tar archive, and unpacked
+            elif "constants.pkl" in zip_records(file):
+                raise _unsafe("a TorchScript model", "if you trust it, give it as the model, with no checkpoint")
             return _load(file)
     except ShiftplugError:
         raise
     except Exception as error:  # PyTorch's own message advises loading the file unsafely
-        raise ShiftplugError(DAMAGED) from error
+        raise ShiftplugError(_DAMAGED) from error
 
 
 def _load(file: IO[bytes]) -> Any:
-    head = file.read(len(ZIP))
+    """The first call must stay first: it raises another error for TorchScript, which the second would run."""
     file.seek(0)
-    if head == ZIP:
-        # Without `weights_only`, PyTorch would hand such a file to `torch.jit.load`.
-        if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
-            raise _unsafe_error("a TorchScript model", "if you trust it, give it as the model, with no checkpoint")
-        file.seek(0)
-    elif head.startswith(PICKLE):
-        file = io.BytesIO(file.read())  # a real file would first be tried as a tar archive, and unpacked
-    else:
-        raise ShiftplugError(DAMAGED)
+    if not file.read(len(ZIP)).startswith((ZIP, PICKLE)):
+        raise ShiftplugError(_DAMAGED)
     try:
-        # PyTorch's own safe reader knows more kinds of tensor, such as sparse and quantised ones.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(file, map_location="cpu", weights_only=True)
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=False, pickle_module=_PICKLE_MODULE, mmap=False)
+        return torch.load(file, map_location="cpu", weights_only=False, mmap=False, pickle_module=_PICKLE_MODULE)
 
 
-def file_format(path: PathLike) -> str:
+def zip_records(file: Path | IO[bytes]) -> set[str]:
+    """The names in a PyTorch archive, without the one folder that holds them."""
+    with zipfile.ZipFile(file) as archive:
+        return {name.split("/", 1)[-1] for name in archive.namelist()}
+
+
+def file_format(path: PathLike) -> str | None:
     """By its first bytes. Reading it tells whether it really is one."""
-    path = Path(path).expanduser()
-    if not path.is_file():
-        raise ShiftplugError(f"checkpoint {path} is not a file")
-    with path.open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         head = file.read(9)
     if head[8:] == b"{":  # eight bytes of length, then the JSON header
         return "safetensors"
-    return "torch.save (zip)" if head.startswith(ZIP) else "torch.save (legacy)"
+    return "torch.save (zip)" if head.startswith(ZIP) else "torch.save (legacy)" if head.startswith(PICKLE) else None
 
 
 def read_file(path: PathLike) -> Any:
     """All that the file holds."""
-    path, is_safetensors = Path(path).expanduser(), file_format(path) == "safetensors"
+    if not (path := Path(path).expanduser()).is_file():
+        raise ShiftplugError(f"checkpoint {path} is not a file")
+    if file_format(path) == "safetensors":
+        with refusing(f"checkpoint {path} {_DAMAGED}"):
+            return safetensors.torch.load(path.read_bytes())
     with path.open("rb") as file:
         try:
-            return safetensors.torch.load(file.read()) if is_safetensors else load_torch_file(file)
+            return load_torch_file(file)
         except ShiftplugError as error:
             raise ShiftplugError(f"checkpoint {path} {error}") from error
-        except Exception as error:
-            raise ShiftplugError(f"checkpoint {path} {DAMAGED} ({one_line(error)})") from error

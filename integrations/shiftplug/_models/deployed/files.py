@@ -1,23 +1,35 @@
-"""Tells the format of a model's file by its content, since `.pt` may name any of three."""
+"""A model's file and its metadata. The content tells the format, since `.pt` may name any of three."""
 
+import ast
+import io
+import json
+import logging
+import warnings
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, describe_error
-from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.checkpoints.files import PICKLE, ZIP, read_file
-from shiftplug._models.class_names import ClassNames
+import torch
+from PIL import Image
+from torch import nn
+
+from shiftplug._core.errors import ShiftplugError, describe_error, refusing, short_list
+from shiftplug._core.files import file_digest
+from shiftplug._data.preprocessing import Preprocessing, as_size, per_channel
+from shiftplug._models.checkpoints.files import file_format, read_file, zip_records
+from shiftplug._models.class_names import ClassNames, listed_names
+from shiftplug._models.deployed.black_box import BlackBoxNetwork
 from shiftplug._models.deployed.network import DeployedNetwork
-from shiftplug._models.deployed.onnx_file import load_onnx
-from shiftplug._models.deployed.torch_files import load_exported, load_torchscript
 
-Loaded = tuple[DeployedNetwork, Preprocessing, ClassNames]
-
+_ONNX, _EXPORTED, _SCRIPT = "ONNX", "an exported program", "TorchScript"
 _TORCH_ENDINGS = (".pt2", ".pt", ".pth", ".ptl", ".ts", ".jit", ".torchscript")
 _ENDINGS = (*_TORCH_ENDINGS, ".onnx", ".safetensors", ".ckpt")
-_ONNX = b"\x08"  # the tag of its first field, the version
+_LONGEST_METADATA = 2**24
+_CLASS_KEYS = ("classes", "class_names", "labels", "names", "id2label")
+_RESIZING = ("size", "crop", "crop_mode", "interpolation")
 
 
 def names_a_file(spec: str) -> bool:
@@ -29,32 +41,36 @@ def names_a_file(spec: str) -> bool:
     return not spec.endswith(".py") if exists else spec.lower().endswith(_ENDINGS)
 
 
-def load_file(spec: str, *, dense: bool = False) -> Loaded:
-    """With `dense`, a map is taken from an ONNX file that also gives rows."""
-    path, loader = Path(spec).expanduser(), check_model_file(spec)
+def load_file(spec: str, given: Collection[str], *, dense: bool) -> tuple[DeployedNetwork, Preprocessing, ClassNames]:
+    """Faulty metadata is refused, unless the user has `given` that keyword. For `dense`, see `OnnxNetwork`."""
+    path, kind = Path(spec).expanduser(), check_model_file(spec)
     with _naming(spec):
-        return load_onnx(path, dense=dense) if loader is load_onnx else loader(path)
+        if kind == _ONNX:
+            return _load_onnx(path, given, dense=dense)
+        network = BlackBoxNetwork(_load_torch(path, kind), file_digest(path)).cpu()
+        own = network.takes.preprocessing()
+        if own.channels is None and network.channels in (1, 3):
+            own = replace(own, channels=network.channels)
+        return network, *_read_metadata(_extra_files(path), own, given)
 
 
-def check_model_file(spec: str) -> Callable[[Path], Loaded]:
-    """Its loader. A format that can run code must have a name that says so."""
-    path = Path(spec).expanduser()
-    if not path.is_file():
+def check_model_file(spec: str) -> str:
+    """Its format. One that can run code must have a name that says so."""
+    if not (path := Path(spec).expanduser()).is_file():
         raise ShiftplugError(f"model file {spec} does not exist")
     with _naming(spec):
-        if (loader := loader_of(path)) is None:
+        if (kind := _format_of(path)) is None:
             read_file(path)  # a pickled model is refused here, since it is no checkpoint either
             raise ShiftplugError(
                 "it is a checkpoint, such as a state dict, and not an exported model; give it as the checkpoint, "
                 "and name the architecture as the model, such as timm:NAME or FILE.py:FACTORY"
             )
-        if loader is not load_onnx and path.suffix.lower() not in ("", *_TORCH_ENDINGS):
-            kind, ending = ("TorchScript", ".pt") if loader is load_torchscript else ("an exported program", ".pt2")
+        if kind != _ONNX and path.suffix.lower() not in ("", *_TORCH_ENDINGS):
             raise ShiftplugError(
                 f"its name ends in {path.suffix}, but it is {kind}, which can run code as it loads; "
-                f"if you trust it, rename it to end in {ending}"
+                f"if you trust it, rename it to end in {'.pt' if kind == _SCRIPT else '.pt2'}"
             )
-        return loader
+        return kind
 
 
 @contextmanager
@@ -65,30 +81,148 @@ def _naming(spec: str) -> Iterator[None]:
         raise ShiftplugError(f"cannot load the model {spec}: {describe_error(error)}") from error
 
 
-def loader_of(path: Path) -> Callable[[Path], Loaded] | None:
+def _format_of(path: Path) -> str | None:
     """None for what `torch.save` or safetensors wrote."""
     with path.open("rb") as file:
         head = file.read(64)
-    records = _records(path) if head.startswith(ZIP) else set()
+    with refusing("it is cut short; fetch or export it again"):
+        records = zip_records(path) if head.startswith(b"PK") else set()
     if "constants.pkl" in records:
-        return load_torchscript
+        return _SCRIPT
     if any(name.startswith("data/aotinductor/") for name in records):
         raise ShiftplugError("it is an AOTInductor package of compiled code; give the file from torch.export.save")
     if records & {"archive_format", "serialized_exported_program.json"}:
-        return load_exported
+        return _EXPORTED
     if head.startswith(b"version https://git-lfs"):
         raise ShiftplugError("it is a Git LFS pointer; fetch the real file with git lfs pull")
-    if "data.pkl" in records or (path.suffix.lower() != ".onnx" and (head.startswith(PICKLE) or head[8:9] == b"{")):
+    if "data.pkl" in records or (not records and path.suffix.lower() != ".onnx" and file_format(path)):
         return None
-    if path.suffix.lower() == ".onnx" or head.startswith(_ONNX):
-        return load_onnx
+    if path.suffix.lower() == ".onnx" or head.startswith(b"\x08"):  # the tag of its first field, the version
+        return _ONNX
     raise ShiftplugError("it is not ONNX, an exported program (.pt2) or TorchScript; convert it to one of those")
 
 
-def _records(path: Path) -> set[str]:
-    """The names in the archive, without the one folder that holds them."""
+def _load_torch(path: Path, kind: str) -> nn.Module:
+    warnings.warn(f"{path.name} is {kind}, which can run code as it loads; load only files you trust", stacklevel=1)
+    fault = (
+        f"PyTorch {torch.__version__} cannot read it; export it again with this release, or import the package that "
+        "has its custom operators first"
+    )
+    with refusing(fault), _raising_logged_cause(), warnings.catch_warnings(action="ignore"):  # of deprecation
+        file = io.BytesIO(path.read_bytes())
+        module = torch.jit.load(file, "cpu").eval() if kind == _SCRIPT else torch.export.load(file).module()
+    if not hasattr(module, "forward"):
+        raise ShiftplugError("it has no forward method; script or trace a module that has one")
+    return module
+
+
+@contextmanager
+def _raising_logged_cause() -> Iterator[None]:
+    """`torch.export.load` logs the real cause with its traceback, and raises a vague one."""
+    log, records = logging.getLogger("torch.export"), list[logging.LogRecord]()
+    log.addFilter(keep := lambda record: bool(records.append(record)))
     try:
-        with zipfile.ZipFile(path) as archive:
-            return {name.split("/", 1)[-1] for name in archive.namelist()}
-    except zipfile.BadZipFile as error:
-        raise ShiftplugError("it is cut short; fetch or export it again") from error
+        yield
+    except Exception as error:
+        raise next((each.exc_info[1] for each in records if each.exc_info and each.exc_info[1]), error) from None
+    finally:
+        log.removeFilter(keep)
+
+
+def _extra_files(path: Path) -> dict[str, str]:
+    """Each under its name without the ending."""
+    with zipfile.ZipFile(path) as archive:
+        names = (PurePosixPath(each.filename) for each in archive.infolist() if each.file_size < _LONGEST_METADATA)
+        extra = (name for name in names if name.parent.name in ("extra", "extra_files"))
+        return {name.stem: archive.read(str(name)).decode(errors="replace") for name in extra}
+
+
+def _load_onnx(path: Path, given: Collection[str], *, dense: bool) -> tuple[DeployedNetwork, Preprocessing, ClassNames]:
+    """An export of a Hugging Face model leaves its preprocessing and its classes in the model's folder."""
+    from shiftplug._models.deployed.onnx_file import OnnxNetwork
+
+    network = OnnxNetwork(path, dense=dense)
+    own, names = _read_metadata(network.metadata, network.takes.preprocessing(), given)
+    folders = [path.parent, path.parent.parent] if path.parent.name == "onnx" else [path.parent]
+    folder = next((each for each in folders if (each / "preprocessor_config.json").is_file()), None)
+    if folder and network.input == "pixel_values" and own.std == (1,) and network.takes.dtype != torch.uint8:
+        from shiftplug._models import hugging_face
+
+        with hugging_face.image_processor(str(folder), network, network.takes.channels) as processor:
+            found, network.takes.bgr = processor.cropping(), processor.bgr
+        own = replace(found, size=own.size or found.size)
+        with suppress(OSError, ValueError, AttributeError):
+            names = hugging_face.class_names(json.loads((folder / "config.json").read_bytes()).get("id2label"))
+    return network, own, names
+
+
+def _read_metadata(
+    texts: Mapping[str, str], own: Preprocessing, given: Collection[str]
+) -> tuple[Preprocessing, ClassNames]:
+    """`own` is what the graph itself demands."""
+
+    def checked(keyword: str, flags: str) -> Any:
+        fault = f"its metadata on {keyword} is faulty; give {flags}"
+        return suppress(Exception) if keyword in given else refusing(fault)
+
+    values, names = {key.lower(): _parsed(text) for key, text in texts.items()}, ClassNames()
+    if isinstance(config := values.get("config"), dict):
+        values = config | values
+    if isinstance(ours := values.get("shiftplug"), dict):  # such a graph normalises its own input
+        values |= {key: ours[key] for key in ("classes", "class_ids", "preprocessing") if key in ours}
+    with checked("size", "--size"):
+        own = _resizing(values, own)
+    with checked("std", "--mean and --std"):
+        if "mean" in values and "std" in values:
+            own = replace(own, mean=per_channel("mean", values["mean"]), std=per_channel("std", values["std"]))
+    with checked("classes", "--classes"):
+        names = _names(values)
+    return own, names
+
+
+def _parsed(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text.strip().split("\n" if "\n" in text.strip() else ",")
+
+
+def _names(values: Mapping[str, Any]) -> ClassNames:
+    listed = next((values[key] for key in _CLASS_KEYS if isinstance(values.get(key), list | tuple | dict)), None)
+    if not listed:
+        return ClassNames()
+    names, ids = listed_names(listed, given=False), values.get("class_ids")
+    return replace(names, ids=list(map(str, ids))) if isinstance(ids, list) and len(ids) == len(listed) else names
+
+
+def _resizing(values: Mapping[str, Any], own: Preprocessing) -> Preprocessing:
+    stated = values.get("preprocessing")
+    resizing = {key: stated[key] for key in _RESIZING if key in stated} if isinstance(stated, dict) else {}
+    size = own.size or as_size(resizing.get("size") or values.get("imgsz"))
+    found = replace(replace(own, **resizing), size=size)
+    if resizing and size:
+        found.resize(Image.new("RGB", (size[1] + 1, size[0])))  # fails now, if it ever would
+    return found
+
+
+def describe_model_file(path: Path) -> list[tuple[str, str]] | None:
+    """Rows of a label and a text, without running any of the file. None for a file of another kind."""
+    kind = None
+    with suppress(ShiftplugError):
+        kind = _format_of(path)
+    if kind is None:
+        return None
+    if kind == _ONNX:
+        from shiftplug._models.deployed.onnx_file import metadata_of, read_onnx, shape_of
+
+        model = read_onnx(path)
+        rows, metadata = [("format", kind)], metadata_of(model)
+        for label, values in (("input", model.graph.input), ("output", model.graph.output)):
+            shapes = {each.name: ", ".join(str(side or "any") for side in shape_of(each)) for each in values}
+            rows.append((label, short_list(f"{name} ({shape})" for name, shape in shapes.items())))
+    else:
+        rows = [("format", f"{kind}, which can run code and was not loaded")]
+        metadata = json.loads(_extra_files(path).get("shiftplug", "{}"))
+    if metadata.get("format") == "shiftplug.frozen":
+        rows.append(("frozen from", str(metadata.get("method"))))
+    return rows

@@ -1,1 +1,0 @@
-"""Image classifiers, segmenters and detectors of the transformers library."""
