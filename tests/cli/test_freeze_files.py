@@ -185,7 +185,7 @@ def export(model, example, file, *, free=True, opset=13):
 
 
 @pytest.mark.parametrize("kind", ["int8", "bytes, one at a time", pytest.param("new", marks=pytest.mark.slow)])
-def test_the_prompt_is_joined_to_an_onnx_model(kind, run):
+def test_the_prompt_is_joined_to_an_onnx_model(kind, run, monkeypatch):
     day, night, _, images = conditions((3, 12, 12))
     flags, scale = "--mean .1 --std .9", {"mean": 0.1, "std": 0.9}
     if kind == "int8":
@@ -199,13 +199,12 @@ def test_the_prompt_is_joined_to_an_onnx_model(kind, run):
         flags, scale = "", {}
         export(Bytes(), torch.zeros(1, 12, 12, 3, dtype=torch.uint8), "model.onnx", free=False, opset=11)
     model = shiftplug.load_model("model.onnx", **scale)
-    method = Brightened(model)
+    method = shiftplug.adapt("source", model)
+    monkeypatch.setattr(type(method), "build_frozen", lambda self: nn.Sequential(nn.Hardtanh(0.3, 1), self.model))
     method(night)
     method.save("state")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shiftplug._adaptation.method.adapt", lambda _, model, seed: Brightened(model))
-        out, _ = succeeds(run, f"state --model model.onnx {flags} --out joined.onnx")
-        assert "write an .onnx, or use --prompt-only" in run(f"freeze state --model model.onnx {flags} --out x.pt2")[2]
+    out, _ = succeeds(run, f"state --model model.onnx {flags} --out joined.onnx")
+    assert "write an .onnx, or use --prompt-only" in run(f"freeze state --model model.onnx {flags} --out x.pt2")[2]
     assert ("probabilities" in out) == kind.startswith("bytes")
     onnx.checker.check_model("joined.onnx")
     assert_served({"joined.onnx": model(images.clamp(min=0.3))}, images, atol=1e-3)
@@ -224,11 +223,6 @@ def test_an_exported_program_is_frozen_and_torchscript_is_refused(file, run):
     with torch.no_grad():
         torch.testing.assert_close(shiftplug.load_model(file)(images), classifier(3)(images), rtol=0, atol=1e-3)
     assert "give it as ONNX, or use --prompt-only" in run(f"freeze model.pt.state --model model.pt --out x{file}")[2]
-
-
-class Brightened(shiftplug.Method):
-    def build_frozen(self):
-        return nn.Sequential(nn.Hardtanh(0.3, 1), self.model)
 
 
 class Noisy(Net):

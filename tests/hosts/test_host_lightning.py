@@ -174,6 +174,16 @@ def test_a_detector_takes_frames_of_any_size_and_logs_its_map(trainer):
     assert result == {"test_map": pytest.approx(50)}
 
 
+def test_boxes_are_scored_at_cocos_own_recalls(trainer, model):
+    """Six of ten objects reach 61 of its 101 recalls. In float32, 0.6 would fall short of the last."""
+    pytest.importorskip("faster_coco_eval")
+    boxes, labels = torch.tensor([[20.0 * i, 0, 20 * i + 10, 10] for i in range(10)]), torch.ones(10).long()
+    module = ours.AdaptingModule(shiftplug.adapt("source", model))
+    module.forward = lambda _: [{"boxes": boxes[:6], "scores": torch.linspace(0.9, 0.5, 6), "labels": labels[:6]}]
+    loader = DataLoader([([torch.zeros(3, 8, 8)], [{"boxes": boxes, "labels": labels}])], batch_size=None)
+    assert trainer.test(module, loader, verbose=False) == [{"test_map": pytest.approx(100 * 61 / 101)}]
+
+
 def test_a_datasets_classes_are_matched_with_the_models_by_name(trainer, tmp_path):
     class_folders(tmp_path / "d", ["cow", "ant"])
     model = shiftplug.load_model("colours:twelve_colours", classes=["cow", "ant", *"abcdefghij"])
