@@ -11,8 +11,7 @@ from torch.testing import assert_close
 import shiftplug
 from shiftplug import ShiftplugError
 from shiftplug._condensation.contract import LINES, ProviderUnderTest
-from shiftplug._condensation.coresets import farthest_first, herd
-from shiftplug._condensation.features import class_features
+from shiftplug._condensation.coresets import class_features, farthest_first, herd
 from shiftplug.toolkit import central_rows, load_backbone, tiny_backbone
 from support import Net, assert_same, toy_data, write_folder
 

@@ -9,10 +9,10 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
-from shiftplug._condensation.comparison import makers, providers
-from shiftplug._condensation.comparison.known_features import KnownFeatures
-from shiftplug._condensation.scoring.pretrained import runs
-from shiftplug._condensation.scoring.pretrained.features import BackboneImages
+from shiftplug._condensation import class_images, settings
+from shiftplug._condensation import compare as comparing
+from shiftplug._condensation.scoring.backbone import BackboneRun
+from shiftplug._condensation.scoring.features import BackboneImages, KnownFeatures
 from shiftplug._core.plugins.registry import Registry, registry
 from shiftplug._data.datasets import as_image_set
 from shiftplug._reports.set_comparison.verdict import choose, paired_difference, sentence
@@ -34,7 +34,7 @@ def backbone():
 
 @pytest.fixture
 def compare(backbone, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.command.draw_sheet", lambda *_: None)  # it is slow
+    monkeypatch.setattr("shiftplug._condensation.command.save_contact_sheet", lambda *_: None)  # it is slow
 
     def compare(data=TRAIN, test=TEST, **how):
         return shiftplug.compare(
@@ -46,9 +46,15 @@ def compare(backbone, monkeypatch):
 
 @pytest.fixture
 def made(monkeypatch):
-    """The provider and seed of each set that is made."""
-    calls, real = [], makers.providing
-    monkeypatch.setattr(makers, "providing", lambda *given: calls.append((given[0][10:], given[4])) or real(*given))
+    """The provider and seed of each set that is made, except the random ones."""
+    calls, real = [], comparing.providing
+
+    def providing(name, *given, **more):
+        if name != "shiftplug:random":
+            calls.append((name.removeprefix("shiftplug:"), given[3]))
+        return real(name, *given, **more)
+
+    monkeypatch.setattr(comparing, "providing", providing)
     return calls
 
 
@@ -80,6 +86,13 @@ def test_each_real_image_is_embedded_once_and_then_never(compare, monkeypatch):
         counts.clear()
         compare(ipc=[1, 2])
         assert sum(counts) == expected
+
+
+def test_the_training_images_are_decoded_once_for_all_the_sets(compare, monkeypatch):
+    calls, real = [], class_images.decode_rows
+    monkeypatch.setattr(class_images, "decode_rows", lambda *given: calls.append(1) or real(*given))
+    compare(ipc=[1, 2])
+    assert len(calls) == 1
 
 
 def test_known_features_are_those_of_the_backbone(backbone):
@@ -144,8 +157,8 @@ def test_an_interrupted_run_goes_on_from_its_sets_and_fine_tunes(out, compare, m
         if done == 4:  # all the data, two draws, and central
             raise KeyboardInterrupt
 
-    tuned, real, how = [], runs.fine_tune, {"training": "fine-tune", "steps": 2, "out": out}
-    monkeypatch.setattr(runs, "fine_tune", lambda *given: tuned.append(1) or real(*given))
+    tuned, real, how = [], BackboneRun.fine_tune, {"training": "fine-tune", "steps": 2, "out": out}
+    monkeypatch.setattr(BackboneRun, "fine_tune", lambda *given: tuned.append(1) or real(*given))
     with pytest.raises(KeyboardInterrupt):
         compare(progress=stop, **how)
     resumed = compare(**how)
@@ -175,7 +188,7 @@ def test_a_cache_that_cannot_be_written_only_costs_warnings(compare, cache, monk
     expected = compare().choices
     (cache / "file").touch()
     monkeypatch.setenv("SHIFTPLUG_CACHE", str(cache / "file"))
-    with pytest.warns(UserWarning, match="not cached|made again after a stop"):
+    with pytest.warns(UserWarning, match="not cached"):
         assert compare().choices == expected
 
 
@@ -187,8 +200,8 @@ def test_the_default_provider_is_the_one_that_condenses_for_a_backbone(monkeypat
     )
 
     def default(*entries):
-        monkeypatch.setattr(providers, "registry", lambda: Registry((central, *entries), ()))
-        return providers.provider_to_compare(None)
+        monkeypatch.setattr(settings, "registry", lambda: Registry((central, *entries), ()))
+        return settings.provider_to_compare(None)
 
     assert (default(theirs), default(theirs, ours)) == (theirs, ours)
     for entries, cause in (((), "no provider condenses"), ((theirs, other), r"several providers \(theirs, other\)")):
@@ -205,7 +218,7 @@ def test_the_default_provider_is_the_one_that_condenses_for_a_backbone(monkeypat
         ({"draws": 0}, "draws must be"),
         ({"provider": "central"}, "central is in every comparison"),
         ({"options": {"speed": 1}}, "unknown option 'speed'"),
-        ({"options": {"backbone_size": 8}}, "give --size in place of the option backbone_size"),
+        ({"options": {"backbone_size": 8}}, "give --backbone-size in place of the option backbone_size"),
         ({"score_on": "support:Net,support:Net"}, "scored on one backbone"),
         ({"test": TRAIN}, "60 of the 60 test images .* are also in the training data"),
         ({"test": (TEST[0], TEST[1] + 1)}, "no image of these test classes: 6"),

@@ -50,7 +50,7 @@ def test_the_real_allocator_is_recognised_and_other_errors_pass():
         ("condense --ipc 1 --out s", "plugin_dc._fast.recipe.FastRecipe.match", "lower real_batch"),
         ("condense --ipc 1 --out s --provider herding", "shiftplug._condensation.coresets.cached_convnet", "size"),
         ("condense --ipc 1 --out s", "shiftplug.load_data", "smaller images"),
-        ("score set", "shiftplug._condensation.scoring.runs.train_step", "smaller arch"),
+        ("score set", "shiftplug._condensation.scoring.scratch.train_step", "smaller arch"),
     ],
 )
 def test_a_command_that_runs_out_of_memory_names_an_option(command, where, option, run, monkeypatch):

@@ -204,8 +204,8 @@ with shiftplug.sharded() as rank:
     Backbone.embed = lambda self, images: embedded.append(len(images)) or embed(self, images)
     pretrained = {"ipc": 2, "iterations": 4, "backbone": tiny_backbone(), "device": "cpu"}
     shiftplug.provide("dc-pretrained", toy_data(), **pretrained).save(f"pretrained{rank}")
-    step, stepped = Backprop._by_autograd, []
-    Backprop._by_autograd = lambda self, net, x, *more: stepped.append(len(x)) or step(self, net, x, *more)
+    step, stepped = Backprop._summed, []
+    Backprop._summed = lambda self, net, x, *more: stepped.append(len(x)) or step(self, net, x, *more)
     for name, more in SHARED.items():
         shiftplug.provide(name, toy_data(), **more).save(f"{name}{rank}")
 print(sorted(labels))

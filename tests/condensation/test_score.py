@@ -27,7 +27,9 @@ def small():
 
 def test_score_is_the_papers_protocol_written_out(small, monkeypatch):
     built = []
-    monkeypatch.setattr("shiftplug._condensation.scoring.runs.check_trained", lambda network, _: built.append(network))
+    monkeypatch.setattr(
+        "shiftplug._condensation.scoring.scratch.check_trained", lambda network, _: built.append(network)
+    )
     images, labels = torch.rand(60, 3, 8, 8), torch.arange(3).repeat(20)
     result = score(small, (images, labels), epochs=4, seed=3, device="cpu")
 

@@ -11,10 +11,11 @@ from sklearn.linear_model import LogisticRegression
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, score
-from shiftplug._condensation.scoring.cautions import warn_if_near_chance
-from shiftplug._condensation.scoring.pretrained import features, runs
-from shiftplug._condensation.scoring.pretrained import training as fine_tune
-from shiftplug._condensation.scoring.pretrained.training import fit_probe
+from shiftplug._condensation.scoring import backbone as fine_tune
+from shiftplug._condensation.scoring.backbone import BackboneRun, fit_probe
+from shiftplug._condensation.scoring.features import BackboneImages
+from shiftplug._condensation.scoring.run import warn_if_near_chance
+from shiftplug._core.cache import TensorCache
 from shiftplug._reports.results import read_results
 from shiftplug.toolkit import load_backbone, seeded
 from support import FIXTURES, assert_same, drifting, random_state, scenes, toy_data, write_folder
@@ -43,9 +44,19 @@ def small():
 @pytest.fixture
 def embedded(monkeypatch):
     """The number of real images in each batch whose features were computed."""
-    counts, real = [], features.embedded
-    monkeypatch.setattr(features, "embedded", lambda *given: counts.append(len(given[2])) or real(*given))
+    counts, real = [], BackboneImages.embed
+
+    def embed(images, backbone, places, advance):
+        if images.source.origin["source"] != "CondensedSet":
+            counts.append(len(places))
+        return real(images, backbone, places, advance)
+
+    monkeypatch.setattr(BackboneImages, "embed", embed)
     return counts
+
+
+def cached_features(path):
+    return TensorCache("features").read(path)["features"]
 
 
 def plain_probe(backbone, train, test):
@@ -82,8 +93,8 @@ def test_a_probe_has_a_spread_only_over_different_sets(backbone, small):
 
 
 def test_the_fine_tune_is_its_recipe_written_out(backbone, small, monkeypatch):
-    tuned = []
-    monkeypatch.setattr(runs, "fine_tune", lambda *given: tuned.append(fine_tune.fine_tune(*given)) or tuned[0])
+    tuned, real = [], BackboneRun.fine_tune
+    monkeypatch.setattr(BackboneRun, "fine_tune", lambda *given: tuned.append(real(*given)) or tuned[0])
     result = score(small, TEST, backbone=backbone, training="fine-tune", steps=3, seed=4, device="cpu")
 
     network, head = trained(), fit_probe(backbone(small.images), small.labels)
@@ -124,7 +135,7 @@ def test_a_crop_stays_inside_its_image(flip):
 
 
 def test_real_features_are_cached_by_weights_preprocessing_and_pixels(backbone, small, embedded, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.scoring.pretrained.features._ENTRY_ROWS", 50)
+    monkeypatch.setattr("shiftplug._condensation.scoring.features._ENTRY_ROWS", 50)
     first = score(TRAIN, TEST, backbone=backbone)
     assert (score(TRAIN, TEST, backbone=load_backbone(trained(), size=16)), embedded) == (first, [50, 10, 50, 40])
 
@@ -149,7 +160,7 @@ def test_a_damaged_entry_is_computed_again(damage, backbone, small, embedded, ca
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(backbone, cache):
     (cache / "features").write_text("mine")
-    with pytest.warns(UserWarning, match="features are not cached") as caught:
+    with pytest.warns(UserWarning, match="not cached") as caught:
         result = score(TRAIN, TEST, backbone=backbone)
     assert (len(caught), result.accuracy) == (1, pytest.approx(plain_probe(backbone, TRAIN, TEST)))
 
@@ -165,7 +176,7 @@ def test_photographs_of_mixed_sizes_keep_their_detail_however_small_the_set(tmp_
     assert "has images of only 8 x 8" in str(caught[0].message)
     model = shiftplug.load_model("support:Net", size=16)
     read = torch.stack([model.preprocess(file) for file in sorted(tmp_path.glob("*/*.png"))])
-    torch.testing.assert_close(features.read_entry(*(cache / "features").iterdir()), backbone(read))
+    torch.testing.assert_close(cached_features(*(cache / "features").iterdir()), backbone(read))
 
 
 @pytest.mark.parametrize("names", [NAMES, ["zebra", "a/b", "a:b", "cat", "1_x", "Cat"], None])
@@ -202,9 +213,9 @@ def test_a_score_near_chance_says_so(backbone, small):
         with pytest.warns(UserWarning, match=r"near chance: guessing among 6 classes gives 16\.7%"):
             score(shuffled, TEST, **how)
     for classes, limit in ((2, 60), (10, 15), (100, 1.5)):
-        warn_if_near_chance({}, "net", limit, classes)
+        warn_if_near_chance("set", "net", limit, classes)
         with pytest.warns(UserWarning, match="near chance"):
-            warn_if_near_chance({}, "net", limit - 0.1, classes)
+            warn_if_near_chance("set", "net", limit - 0.1, classes)
 
 
 @pytest.mark.parametrize(
@@ -265,4 +276,4 @@ def test_version_2_results_and_version_1_features_open_whole():
     _, (probed, tuned) = read_results(FIXTURES / "results-v2.json")
     assert (probed.protocol, tuned.protocol["steps"]) == ({"training": "probe", "C": 100}, 2)
     assert "fine-tune 2 steps" in str(tuned)
-    assert_same(features.read_entry(FIXTURES / "cached-features-v1.safetensors"), torch.arange(6.0).view(2, 3))
+    assert_same(cached_features(FIXTURES / "cached-features-v1.safetensors"), torch.arange(6.0).view(2, 3))

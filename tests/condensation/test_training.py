@@ -15,7 +15,7 @@ from torch import nn
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, Training, score
 from shiftplug._condensation.provide import providing
-from shiftplug._condensation.scoring.runs import RandomImages
+from shiftplug._condensation.scoring.scratch import RandomImages
 from shiftplug._data.datasets import as_classified
 from shiftplug.toolkit import Whitening, build_network, pack, seeded, unpack, warp_cutmix
 from support import assert_same, scenes, toy_data, toy_test
@@ -76,7 +76,7 @@ def test_cutmix_mirrors_only_if_it_may(flip):
 @pytest.mark.parametrize("soft", [False, True])
 def test_score_and_a_users_loop_are_the_sets_recipe_written_out(soft, monkeypatch):
     small, built = own_set(soft=soft), []
-    monkeypatch.setattr("shiftplug._condensation.scoring.runs.check_trained", lambda net, _: built.append(net))
+    monkeypatch.setattr("shiftplug._condensation.scoring.scratch.check_trained", lambda net, _: built.append(net))
     result, training = score(small, NOISE, seed=3, device="cpu"), Training(small)
     with seeded(3, 1, 0):
         users = build_network("convnet", (3, 8, 8), 3)

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.errors import ShiftplugError, refusing
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.locks import claimed
 from shiftplug._core.processes import ProcessGroup, current_processes
@@ -54,14 +54,15 @@ def _fill(part: RunState, tensors: Mapping[str, Tensor]) -> None:
 
 
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
-    """What differs between two records of a run. An option that only `ours` has is one that a later release added."""
+    """What differs between two records of a run. An option that only one has was added or removed by a release."""
     found = [
         _TOO_LONG_TO_SHOW.get(key) or f"{key} was {value!r} and is {ours.get(key)!r}"
         for key, value in theirs.items()
         if key != "options" and value != ours.get(key)
     ]
     if "options" in theirs and theirs.get("provider") == ours.get("provider"):
-        found.append(differences(theirs["options"], ours["options"]))
+        common = {name: value for name, value in theirs["options"].items() if name in ours["options"]}
+        found.append(differences(common, ours["options"]))
     return ", ".join(filter(None, found))
 
 
@@ -95,17 +96,11 @@ class RunCheckpoint:
     def restore(self, parts: Mapping[str, RunState]) -> int:
         if not (saved := self._open()):
             return 0
-        try:
+        with refusing(f"{self.path} does not fit this run; delete it to start anew"):
             for name, part in parts.items():
-                own = {
-                    key.removeprefix(f"{name}/"): value for key, value in saved.items() if key.startswith(f"{name}/")
-                }
-                _fill(part, own)
+                prefix = f"{name}/"
+                _fill(part, {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)})
             return int(saved["step"])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise ShiftplugError(
-                f"{self.path} does not fit this run; delete it to start anew ({describe_error(error)})"
-            ) from error
 
     def keep(self, step: int, parts: Mapping[str, RunState]) -> None:
         self._open()
@@ -143,7 +138,6 @@ class RunCheckpoint:
         return self._saved
 
     def _read(self, path: Path) -> dict[str, Tensor]:
-        check_writable(path)
         if not path.expanduser().exists():
             return {}
         with read_tensors(path, FORMAT, VERSION, ["run"]) as (tensors, fields):

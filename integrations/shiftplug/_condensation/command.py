@@ -16,6 +16,7 @@ from shiftplug._condensation.provide import providing
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.contents import fields_of
 from shiftplug._condensation.sets.paths import checkpoint_path, contact_sheet_path
+from shiftplug._condensation.settings import DEFAULT_BACKBONE
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import TooLargeToTrain
 from shiftplug._core.plugins.backbone_options import takes_backbone
@@ -28,22 +29,21 @@ from shiftplug._data.image_set import ImageSet
 from shiftplug._reports.own_files import free_path, shows
 from shiftplug._reports.plots.score_plots import save_contact_sheet, save_loss_plot
 
-# Which providers suit which kind of training. Only photographs raise the question.
-
-
 _PHOTOGRAPH_SIDE = 64  # pixels, as satellite tiles have; CIFAR and the digits have 32 or fewer
-_SAMPLE = 3
-_EXAMPLE_BACKBONE = "timm:resnet18.a1_in1k"
+_LARGE_SIDE = 128
+_MANY_FILES = 1000  # take long enough to decode that the data's summary comes first
 
 
 def are_photographs(data: ImageSet) -> bool:
     """By the size that a few images are stored at, whatever size they are to be read at."""
-    rows = torch.linspace(0, len(data) - 1, _SAMPLE, dtype=torch.float64).long().unique()
+    rows = torch.linspace(0, len(data) - 1, 3, dtype=torch.float64).long().unique()
     return any(min(image.shape[:2]) >= _PHOTOGRAPH_SIDE for image in data.stored_images(rows))
 
 
 @dataclass(frozen=True)
 class ProviderAdvice:
+    """Which providers suit which kind of training. Only photographs raise the question."""
+
     provider: str
     has_backbone: bool  # in this run
     for_pretrained: str
@@ -58,7 +58,7 @@ class ProviderAdvice:
         others = [each for each in entries if each not in always]
         ways = [_names(always)] if always else []
         if optional := list(filter(takes_backbone, others)):
-            ways.append(f"{_names(optional)} with -o backbone={_EXAMPLE_BACKBONE}")
+            ways.append(f"{_names(optional)} with -o backbone={DEFAULT_BACKBONE}")
         has_backbone = takes_backbone(entry) and entry.check(options)["backbone"] not in (None, [], ())
         return cls(entry.name, has_backbone, "; or ".join(ways), _names(others))
 
@@ -79,22 +79,6 @@ def _has_default_backbone(entry: Entry) -> bool:
 def _names(entries: list[Entry]) -> str:
     *most, last = list(dict.fromkeys(each.name for each in entries)) or ["none"]
     return f"{', '.join(most)} or {last}" if most else last
-
-
-# The picture that goes beside a saved set. It replaces only an earlier picture of the same file.
-
-
-def sheet_path(out: Path) -> Path:
-    return free_path(contact_sheet_path(out), lambda path: shows(path, out.name))
-
-
-def draw_sheet(small: CondensedSet, path: Path, file_name: str) -> None:
-    provider, slots = small.provenance.get("provider", "set"), len(small.slots) if small.packed else None
-    save_contact_sheet(small.images, small.labels, small.classes, provider, slots, path, file_name)
-
-
-_LARGE_SIDE = 128  # pixels
-_MANY_FILES = 1000
 
 
 def condense_to_file(
@@ -121,10 +105,8 @@ def condense_to_file(
     if not advice.has_backbone:
         _check_size(train, advice)
     checkpoint = checkpoint_path(out)
+    announce = cache(announce)
     with sharded() as rank, claimed_checkpoint(checkpoint), ExitStack() as until_saved:
-        announce = cache((lambda: None) if rank else announce)
-        if train.fits_any_shape and len(train) > _MANY_FILES:
-            announce()
         with bar("Condensing") as advance:
 
             def progress(done: int, total: int) -> None:
@@ -132,15 +114,14 @@ def condense_to_file(
                 advance(done, total)
 
             def before_reading() -> None:
-                if not rank and are_photographs(train):
+                photographs = not rank and are_photographs(train)
+                if photographs or (not rank and train.fits_any_shape and len(train) > _MANY_FILES):
                     announce()
+                if photographs:
                     advise(advice)
 
-            report = None if rank else progress
-            call = providing(
-                provider, train, options, ipc, seed, device, report, checkpoint, keep_small_classes, before_reading
-            )
-            small = until_saved.enter_context(call)
+            how = ipc, seed, device, None if rank else progress, checkpoint, keep_small_classes
+            small = until_saved.enter_context(providing(provider, train, options, *how, before_reading))
         if rank:
             return None
         announce()
@@ -164,10 +145,11 @@ def _check_size(train: ImageSet, advice: ProviderAdvice) -> None:
 
 
 def save_with_contact_sheet(small: CondensedSet, out: Path) -> dict[str, Any]:
-    """Write both files, and return their entry for a results file."""
-    sheet = sheet_path(out)
+    """Write both files, and return their entry for a results file. A sheet replaces only one of the same file."""
+    sheet = free_path(contact_sheet_path(out), lambda path: shows(path, out.name))
     small.save(out)
-    draw_sheet(small, sheet, out.name)
+    provider, slots = small.provenance.get("provider", "set"), len(small.slots) if small.packed else None
+    save_contact_sheet(small.images, small.labels, small.classes, provider, slots, sheet, out.name)
     return {
         "file": str(out),
         "sheet": str(sheet),

@@ -5,20 +5,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
-from shiftplug._condensation.features import central_rows, check_row_count, class_features, first_least, unit_length
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.training import cached_convnet, steps_on_all, usual_epochs
 from shiftplug._condensation.provide import CLASS_ROWS, Run
 from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
+from shiftplug._core.random_state import derived_seed
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows
 from shiftplug._models.backbones.backbone import Backbone
 
 Features = Tensor | DiskArray  # a row for each image of a class
+_K_MEANS_STARTS = 4
 
 
 def random(data: ClassImages, *, ipc: int, run: Run) -> CondensedSet:
@@ -54,6 +57,38 @@ def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int | None) -> 
     return _by_convnet(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
 
 
+def central_rows(features: Tensor | Sequence[Tensor], count: int, *, seed: int = 0) -> Tensor:
+    """The rows nearest to the k-means centres of the features, once each row is scaled to unit length.
+
+    Args:
+        features: A row for each image, (N, width); or one such tensor for each of several backbones.
+        count: How many centres, and so rows. With 1, the centre is the mean.
+        seed: Of the k-means starts.
+
+    Returns:
+        `count` different rows, on the CPU. That of the largest cluster comes first.
+
+    Example:
+        >>> central_rows(torch.tensor([[1.0, 0.0], [5.0, 5.0], [0.0, 1.0]]), 1)
+        tensor([1])
+    """
+    points = unit_length(features, count)
+    if count == 1:
+        return _first_least((points - points.mean(0)).norm(dim=1))
+
+    from scipy.optimize import linear_sum_assignment  # these are slow to import
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    precise = points.double().numpy()
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # equal images give equal centres
+        clusters = KMeans(count, n_init=_K_MEANS_STARTS, random_state=derived_seed(seed)).fit(precise)
+    ties = 1e-12 * torch.arange(len(points)).double().numpy()  # a cluster of two gives its first, on any device
+    rows = torch.from_numpy(linear_sum_assignment(clusters.transform(precise).T ** 2 + ties)[1])
+    sizes = torch.from_numpy(clusters.labels_).long().bincount(minlength=count)
+    return rows[sizes.argsort(descending=True, stable=True)]
+
+
 def herded_rows(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
     """The rows that herding takes, once each is scaled to unit length. Together they have nearly the mean of all.
 
@@ -68,9 +103,7 @@ def herded_rows(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
         >>> herded_rows(torch.tensor([[1.0, 0.0], [5.0, 4.0], [0.0, 1.0]]), 2)
         tensor([1, 2])
     """
-    points = unit_length(features)
-    check_row_count(count, points)
-    return herd(points, count)
+    return herd(unit_length(features, count), count)
 
 
 def herd(features: Features, ipc: int) -> Tensor:
@@ -78,13 +111,13 @@ def herd(features: Features, ipc: int) -> Tensor:
     mean, chosen = _mean(features), torch.zeros(0, dtype=torch.long)
     for k in range(1, ipc + 1):
         distances = _distances(features, k * mean - features[chosen].sum(0))
-        chosen = torch.cat([chosen, first_least(distances.index_fill(0, chosen, torch.inf))])
+        chosen = torch.cat([chosen, _first_least(distances.index_fill(0, chosen, torch.inf))])
     return chosen
 
 
 def farthest_first(features: Features, ipc: int) -> Tensor:
     """The nearest to the mean, then always the farthest from those chosen."""
-    chosen, nearest = first_least(_distances(features, _mean(features))), torch.tensor(torch.inf)
+    chosen, nearest = _first_least(_distances(features, _mean(features))), torch.tensor(torch.inf)
     for _ in range(1, ipc):
         nearest = nearest.minimum(_distances(features, features[chosen[-1:]]))
         chosen = torch.cat([chosen, nearest.index_fill(0, chosen, -1).argmax()[None]])
@@ -97,6 +130,29 @@ def most_forgotten(forgotten: Tensor, ipc: int) -> Tensor:
         warnings.warn("too few images were forgotten, so the rest are chosen at random", stacklevel=1)
     shuffled = torch.randperm(len(forgotten))
     return shuffled[forgotten[shuffled].argsort(descending=True, stable=True)[:ipc]]
+
+
+def class_features(backbones: Sequence[Backbone], data: ClassImages, label: int) -> list[Tensor]:
+    """Each backbone's features of one class, on the CPU. An image is read once, and only a batch is in memory."""
+    found: list[list[Tensor]] = [[] for _ in backbones]
+    for rows in torch.arange(data.counts[label]).split(min(each.batch_size(data.shape[1:]) for each in backbones)):
+        images = data.images(label, rows)
+        for each, pieces in zip(backbones, found, strict=True):
+            pieces.append(each.embed(images).cpu())
+    return [torch.cat(pieces) for pieces in found]
+
+
+def unit_length(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
+    """Rows of length 1, to take `count` of. Several backbones' features are concatenated, with equal weight."""
+    parts = [features] if isinstance(features, Tensor) else features
+    if whole_number("count", count) > len(parts[0]):
+        raise ShiftplugError(f"cannot take {count} different rows of {len(parts[0])}")
+    return torch.cat([F.normalize(part.detach().cpu().float()) for part in parts], dim=1) / len(parts) ** 0.5
+
+
+def _first_least(distances: Tensor) -> Tensor:
+    """The row of the least, as a tensor (1,). Two images are equally far from their mean; rounding must not choose."""
+    return (distances <= distances.min() * (1 + 1e-4)).nonzero()[0]
 
 
 def _mean(features: Features) -> Tensor:
@@ -129,7 +185,7 @@ def _by_features(
     done = run.restore(rows=rows)
     run.progress(done, len(data))
     for label in range(done, len(data)):
-        rows[label] = pick(unit_length(class_features(backbones, data, label)), ipc)
+        rows[label] = pick(unit_length(class_features(backbones, data, label), ipc), ipc)
         run.keep(label + 1, rows=rows)
         run.progress(label + 1, len(data))
     return _set_of(data, list(rows))

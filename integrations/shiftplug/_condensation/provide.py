@@ -1,9 +1,8 @@
 """`provide`, which runs a data provider, and what it tells the provider about the run."""
 
 import math
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,13 +17,13 @@ from shiftplug._condensation.class_images import ClassImages, training_shape
 from shiftplug._condensation.run_backbones import RunBackbones
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.contents import require_plain
-from shiftplug._condensation.sets.folder_export import SELECTION_VERSION, file_sha256
+from shiftplug._condensation.sets.originals import describe_selection
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, check_writable
 from shiftplug._core.limits import check_ipc, check_memory
 from shiftplug._core.plugins.registry import registry
 from shiftplug._core.processes import ProcessGroup, current_processes
-from shiftplug._core.provenance import MADE_FROM, Selection
+from shiftplug._core.provenance import MADE_FROM
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import environment, json_safe
 from shiftplug._core.runtime import (
@@ -39,87 +38,8 @@ from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.layouts.holdout import Holdout, image_hashes
 
-# The record of which real images a provider selected.
-
-
-CLASS_ROWS = "class_rows"  # under this key of its provenance, a provider gives each image's row in its class
-
-
-def selected_rows(made: CondensedSet, counts: Sequence[int], ipc: int, provider: str) -> list[list[int]] | None:
-    """For each class, its selected rows in the set's order; a small class keeps all. None for a synthetic set."""
-    if (declared := made.provenance.get(CLASS_ROWS)) is None:
-        return None
-    rows = declared.tolist() if isinstance(declared, Tensor) else declared
-    pairs = list(zip(made.labels.tolist(), rows, strict=False)) if isinstance(rows, list | tuple) else []
-    fits = all(isinstance(row, int) and 0 <= row < max(counts[label], ipc) for label, row in pairs)
-    if not (fits and pairs and len(rows) == len(made)):
-        raise ShiftplugError(f"{provider} must give, as {CLASS_ROWS}, each image's row among those of its class")
-    found: list[list[int]] = [[] for _ in counts]
-    for label, row in pairs:
-        found[label].append(row)
-    return [list(range(count)) if count < ipc else own for count, own in zip(counts, found, strict=True)]
-
-
-def describe_selection(data: ImageSet, labels: Tensor, selected: Sequence[Sequence[int]]) -> Selection:
-    """`labels` are the set's, which number the classes that `data` has from 0."""
-    of_class = data.labels.argsort(stable=True).split(data.labels.unique(return_counts=True)[1].tolist())
-    remaining = [iter(own) for own in selected]
-    rows = [int(of_class[label][next(remaining[label])]) for label in labels.tolist()]
-    record = Selection(version=SELECTION_VERSION, rows=rows)
-    if (found := data.files_of(torch.tensor(rows))) is not None:
-        folder = found[0].expanduser().resolve()
-        paths = [_without_dots(folder / file) for file in found[1]]
-        top = os.path.commonpath([folder, *paths])  # a table of labels may name files outside its folder
-        record["folder"] = os.path.normpath(found[0] / os.path.relpath(top, folder))
-        record["files"] = [path.relative_to(top).as_posix() for path in paths]
-        record["sha256"] = list(map(file_sha256, paths))
-    return record
-
-
-def _without_dots(path: Path) -> Path:
-    """Any other path keeps its links, so that it still holds in a copy of the folder."""
-    return path.parent.resolve() / path.name if ".." in path.parts else path
-
-
-# Classes that have fewer images than `ipc`. The provider works on repeats of them, and the set gets the real ones.
-
-
-def check_class_sizes(data: ImageSet, ipc: int, keep_small_classes: bool) -> None:
-    if isinstance(data, Holdout) and not data.is_test:
-        data.require_every_class()
-    present, counts = data.labels.unique(return_counts=True)
-    if (fewest := int(counts.min())) < ipc and not keep_small_classes:
-        name, held = data.classes[present[counts.argmin()]], " that are not held out" * ("holdout" in data.origin)
-        raise ShiftplugError(
-            f"class {name!r} has only {fewest} images{held}; lower ipc from {ipc} to {fewest}, or keep "
-            f"small classes whole with --keep-small-classes (keep_small_classes=True in Python)"
-        )
-
-
-def with_small_classes_whole(
-    made: CondensedSet, data: ClassImages, ipc: int, fit: Callable[[Tensor, Sequence[int]], Tensor]
-) -> CondensedSet:
-    """`made`, with the real images of each small class in place of its own. `fit` brings them to its size."""
-    small = [label for label, count in enumerate(data.counts) if count < ipc]
-    if not small:
-        return made
-    if made.packed:
-        warnings.warn("a slot cannot hold a whole image, so this set is kept unpacked", stacklevel=1)
-    parts = [
-        fit(data.images(label), made.images.shape[2:]) if label in small else made.images[made.labels == label]
-        for label in range(len(data))
-    ]
-    labels = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
-    record = made.provenance | {"whole_classes": [data.classes[label] for label in small]}
-    if (soft_labels := made.soft_labels) is not None:
-        hard = torch.eye(len(data))
-        soft_labels = torch.cat(
-            [
-                hard[label].expand(len(part), -1) if label in small else soft_labels[made.labels == label]
-                for label, part in enumerate(parts)
-            ]
-        )
-    return CondensedSet(torch.cat(parts), labels, provenance=record, whitening=made.whitening, soft_labels=soft_labels)
+CLASS_ROWS = "class_rows"  # under this key of its provenance, a provider gives each real image's row in its class
+_SMALLER = "lower ipc, or give a smaller size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,64 +150,64 @@ def providing(
     before_reading: Callable[[], None] = lambda: None,
     *,
     plain: bool = False,
+    decoded: ClassImages | None = None,
 ) -> Iterator[CondensedSet]:
-    """`provide`, with the checkpoint kept until the block has saved the set. `before_reading` follows the checks."""
-    declared = None
-    if isinstance(provider, str):
-        entry = registry().select("provider", provider)
-        options, factory, declared = entry.check(options), entry.load(), entry.options
-        name, owner = entry.name, {"owner": f"{entry.owner} {entry.version}"}
-    else:
-        factory, name, owner = provider, getattr(provider, "__name__", type(provider).__name__), {}
+    """`provide`, with the checkpoint kept until the block has saved the set.
+
+    `before_reading` is called after the checks. A caller that makes several sets gives `data` already `decoded`.
+    """
+    entry = registry().select("provider", provider) if isinstance(provider, str) else None
+    options = entry.check(options) if entry else options
+    factory: Any = entry.load() if entry else provider
+    name = entry.name if entry else getattr(provider, "__name__", type(provider).__name__)
     ipc, seed, processes = check_ipc(ipc), whole_number("seed", seed, least=0), current_processes()
     on, path = choose_device(processes.device(device)), None if checkpoint is None else Path(checkpoint)
-
     advice: list[str] = []
-    explained = partial(explain_out_of_memory, lambda: "; or ".join([*advice, "lower ipc, or give a smaller size"]))
+    explained = partial(explain_out_of_memory, lambda: "; or ".join([*advice, _SMALLER]))
 
-    with explained(), without_autocast(on):
-        backbones = RunBackbones.of(declared, options, on)
-
-    # A user's Dataset may draw random numbers.
-    with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 0):
+    with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 0):  # a Dataset may draw random numbers
+        backbones = RunBackbones.of(entry.options if entry else None, options, on)
         source = as_classified(data)
-        present, counts = source.labels.unique(return_counts=True)
         check_class_sizes(source, ipc, keep_small_classes)
-        source = backbones.reading(source)
+        source, present = backbones.reading(source), source.labels.unique()
         shape = (len(present) * ipc, *backbones.largest_shape(training_shape(source)))
-        check_memory(shape, f"a set of {shape[0]:,} images", "lower ipc, or give a smaller size")
+        check_memory(shape, f"a set of {shape[0]:,} images", _SMALLER)
         if path is not None and processes.rank == 0:  # the set, and a checkpoint with two moments of each pixel
             check_writable(path, room=4 * 4 * math.prod(shape))
         before_reading()
-        by_class, hashes = ClassImages(source), image_hashes(source)
-    record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": dict(options), "seed": seed}
-    record["options"] |= backbones.recorded_options
-    identity: dict[str, Any] = {"data": by_class.identity, "classes": by_class.classes, "plain": plain}
-    identity |= backbones.identity(entry if isinstance(provider, str) else provider, options)
+        real, hashes = decoded or ClassImages(source), image_hashes(source)
+
+    record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": {**options, **backbones.recorded_options}}
+    record["seed"] = seed
+    identity = {"data": real.identity, "classes": real.classes, "plain": plain}
+    identity |= backbones.identity(entry or factory, options)
     state = RunCheckpoint(path, record | identity, processes)
     state.check_same_run()
-    progress = progress or no_progress
-    run = Run(
-        seed=seed, device=on, progress=progress, checkpoint=path, plain=plain, _state=state, _memory_advice=advice
-    )
-    filled = by_class if counts.min() >= ipc else by_class._filled_to(ipc)
+    report = progress or no_progress
+    run = Run(seed=seed, device=on, progress=report, checkpoint=path, plain=plain, _state=state, _memory_advice=advice)
+    filled = real if min(real.counts) >= ipc else real._filled_to(ipc)
 
     with state.saved_on_failure():
         with explained(), gradients_enabled(), without_autocast(on), seeded(seed, 1, device=on):
             made = factory(filled, ipc=ipc, run=run, **backbones.factory_options(options))
-        if not isinstance(made, CondensedSet) or made.labels.max() >= len(present):
-            raise ShiftplugError(f"{name} did not return a CondensedSet of the data's classes")
+        _check_result(made, filled, name)
         if plain:
             require_plain(made, "this host")
-        rows = selected_rows(made, by_class.counts, ipc, name)
-        made = with_small_classes_whole(made, by_class, ipc, backbones.fit)
-        record |= owner | backbones.provenance | {"code": identity["code"]}
-        if rows is not None:
-            record["selected"] = describe_selection(source, made.labels, rows)
-        own = {key: value for key, value in made.provenance.items() if key != CLASS_ROWS}
+        if filled is not real:
+            made = _with_small_classes_whole(made, real, ipc, backbones)
+        own = dict(made.provenance)
+        if (class_rows := own.pop(CLASS_ROWS, None)) is not None:
+            starts = torch.tensor([0, *real.counts]).cumsum(0)
+            places = starts[made.labels] + torch.as_tensor(class_rows, device="cpu")
+            record["selected"] = describe_selection(source, source.labels.argsort(stable=True)[places])
+        if entry:
+            record["owner"] = f"{entry.owner} {entry.version}"
+        if backbones.loaded:
+            record["backbones"] = [each.record for each in backbones.loaded]
         record |= {
-            "options": record["options"] | made.provenance.get("options", {}) | backbones.recorded_options,
-            "data": source.origin | {"images": len(source), "sha256": by_class.sha256},
+            "options": {**options, **own.get("options", {}), **backbones.recorded_options},
+            "code": identity["code"],
+            "data": source.origin | {"images": len(source), "sha256": real.sha256},
             MADE_FROM: " ".join(sorted(set(hashes))),
             "seconds": round(state.seconds, 3),
             "processes": processes.size,
@@ -300,10 +220,51 @@ def providing(
             made.slots,
             present[made.slot_labels],
             source.classes,
-            mean=by_class.mean,
-            std=by_class.std,
+            mean=real.mean,
+            std=real.std,
             provenance=json_safe(own | record | environment(on)),
             packed=made.packed,
             whitening=made.whitening,
             soft_labels=soft_labels,
         )
+
+
+def check_class_sizes(data: ImageSet, ipc: int, keep_small_classes: bool) -> None:
+    if isinstance(data, Holdout) and not data.is_test:
+        data.require_every_class()
+    present, counts = data.labels.unique(return_counts=True)
+    if (fewest := int(counts.min())) < ipc and not keep_small_classes:
+        name, held = data.classes[present[counts.argmin()]], " that are not held out" * ("holdout" in data.origin)
+        raise ShiftplugError(
+            f"class {name!r} has only {fewest} images{held}; lower ipc from {ipc} to {fewest}, or keep "
+            f"small classes whole with --keep-small-classes (keep_small_classes=True in Python)"
+        )
+
+
+def _check_result(made: object, data: ClassImages, provider: str) -> None:
+    if not isinstance(made, CondensedSet) or made.labels.max() >= len(data):
+        raise ShiftplugError(f"{provider} did not return a CondensedSet of the data's classes")
+    if (rows := made.provenance.get(CLASS_ROWS)) is not None:
+        rows, counts = rows.tolist() if isinstance(rows, Tensor) else rows, [data.counts[each] for each in made.labels]
+        is_listed = isinstance(rows, list | tuple) and len(rows) == len(made)
+        if not (is_listed and all(isinstance(row, int) and 0 <= row < n for row, n in zip(rows, counts, strict=True))):
+            raise ShiftplugError(f"{provider} must give, as {CLASS_ROWS}, each image's row among those of its class")
+
+
+def _with_small_classes_whole(made: CondensedSet, real: ClassImages, ipc: int, backbones: RunBackbones) -> CondensedSet:
+    """The provider worked on repeats of each class that has fewer than `ipc` images. The set gets the real ones."""
+    if made.packed:
+        warnings.warn("a slot cannot hold a whole image, so this set is kept unpacked", stacklevel=1)
+    small = [label for label, count in enumerate(real.counts) if count < ipc]
+
+    def joined(own: Tensor, of_small_class: Callable[[int], Tensor]) -> Tensor:
+        return torch.cat([of_small_class(at) if at in small else own[made.labels == at] for at in range(len(real))])
+
+    images = joined(made.images, lambda label: backbones.fit(real.images(label), made.images.shape[2:]))
+    labels = joined(made.labels, lambda label: torch.full([real.counts[label]], label))
+    record = made.provenance | {"whole_classes": [real.classes[label] for label in small]}
+    if (rows := record.get(CLASS_ROWS)) is not None:
+        record[CLASS_ROWS] = joined(torch.as_tensor(rows, device="cpu"), lambda at: torch.arange(real.counts[at]))
+    if (soft_labels := made.soft_labels) is not None:
+        soft_labels = joined(soft_labels, lambda label: torch.eye(len(real))[label].expand(real.counts[label], -1))
+    return CondensedSet(images, labels, provenance=record, whitening=made.whitening, soft_labels=soft_labels)

@@ -21,6 +21,14 @@ from shiftplug._models.backbones.load import load_backbones
 _OPTIONS = [field.name for field in fields(BackboneOptions)]
 
 
+def code_identity(
+    provider: Entry | Callable[..., Any], options: Mapping[str, Any], backbones: Sequence[Backbone] = ()
+) -> str:
+    """A hash of all the code that makes a set, and of the files that its options name."""
+    files = {name: found for name, each in options.items() if (found := content_fingerprint(each)) != json_safe(each)}
+    return key_digest([code_fingerprint(provider, *backbones, *filter(callable, options.values())), files])
+
+
 @dataclass(frozen=True)
 class RunBackbones:
     loaded: list[Backbone]
@@ -46,19 +54,11 @@ class RunBackbones:
         """Names, since a module's own text runs to pages."""
         return {"backbone": ",".join(each.name for each in self.loaded) or None} if self.managed else {}
 
-    @property
-    def provenance(self) -> dict[str, Any]:
-        return {"backbones": [each.record for each in self.loaded]} if self.loaded else {}
-
     def identity(self, provider: Entry | Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
         """What a set depends on, beside its data, its size, its seed and the text of its options."""
         own = {name: value for name, value in options.items() if not (self.managed and name in _OPTIONS)}
-        code = code_fingerprint(provider, *self.loaded, *filter(callable, own.values()))
-        files = {
-            name: found for name, value in own.items() if (found := content_fingerprint(value)) != json_safe(value)
-        }
         described = [(each.record["sha256"], each.record["preprocessing"]) for each in self.loaded]
-        return {"code": key_digest([code, files])} | ({"backbones": described} if described else {})
+        return {"code": code_identity(provider, own, self.loaded)} | ({"backbones": described} if described else {})
 
     def reading(self, data: ImageSet) -> ImageSet:
         """`data` at its own size, if it has one and that is no larger than the backbone's; or else resized to that."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Ge, Gt, Interval, Predicate
@@ -17,18 +17,13 @@ from shiftplug._condensation.networks.training import BATCH_SIZE, SGD, batch_siz
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.contents import has_own_training
 from shiftplug._core.errors import ShiftplugError, whole_number
-from shiftplug._core.plugins.legacy import with_declarations
-from shiftplug._core.provenance import SetRecord
-
-# The settings that a network is trained with on a set: the papers', or those that the set has of its own.
-
 
 PROTOCOLS = ("set", "paper")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults are the condensation paper's."""
+    """The settings that a network is trained with on a set. The defaults are the condensation paper's."""
 
     augment: str
     epochs: Annotated[int, Gt(0)]
@@ -67,7 +62,7 @@ def recipe_of(
     """`augment` and `epochs` are the user's, and come first."""
     check_protocol(protocol)
     check_augment(augment)
-    hints: dict[str, Any] = dict(with_declarations(cast(SetRecord, small.provenance))["training"])
+    hints: dict[str, Any] = dict(small.provenance.get("training", {}))
     flip = hints.pop("flip", may_flip(small.classes))
     if protocol == "set":
         hints |= {"whitening": small.whitening is not None, "soft_labels": small.soft_labels is not None}

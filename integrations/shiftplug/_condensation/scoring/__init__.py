@@ -1,1 +1,1 @@
-"""Training fresh networks on a set, and testing them on real images."""
+"""Training networks on a set, from scratch or from a pretrained backbone, and testing them on real images."""

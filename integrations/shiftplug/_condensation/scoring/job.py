@@ -5,65 +5,85 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shiftplug._condensation.scoring.cautions import warn_if_near_chance
-from shiftplug._condensation.scoring.pretrained.runs import BackboneRun
-from shiftplug._condensation.scoring.runs import ScoringRun, SetTrainer
-from shiftplug._condensation.scoring.test_set import Trained, are_too_many, as_split_for
+from shiftplug._condensation.networks.architectures import check_arch
+from shiftplug._condensation.scoring.score import plan
+from shiftplug._condensation.scoring.test_set import are_too_many, as_split_for, seen_in
+from shiftplug._condensation.scoring.training_data import TrainingData
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.files import ChannelValues, read_sets
+from shiftplug._condensation.settings import ScoreSettings
+from shiftplug._core.provenance import FULL_DATA
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.layouts.holdout import Holdout, hashed
 from shiftplug._data.load import has_test_split, load_data
 from shiftplug._data.parts import ReadOptions
 from shiftplug._data.readers.named import NAMED_SETS
-from shiftplug._reports.results import Score
-from shiftplug._reports.run_cache import RunCache
+from shiftplug._reports.results import RunCache, Score
 
 
-def sets_in(files: Sequence[Path], mean: ChannelValues, std: ChannelValues, data: str) -> Iterator[CondensedSet | Path]:
-    """Every set in `files`. One whose normalisation is neither recorded nor given gets that of the named `data`.
+class ScoreJob:
+    """Bad input is refused as this is made. `reading` has keywords of `load_data`."""
 
-    A folder of class folders is given as it is, since how its images are read depends on the network.
-    """
-    for file in files:
-        if any(file.expanduser().glob("*/")):
-            yield file
-            continue
-        for small in read_sets(CondensedSet, file, mean, std, NAMED_SETS.get(data, (None, None, None))[1:]):
-            small.provenance["file"] = str(file)
-            yield small
+    def __init__(
+        self,
+        files: Sequence[Path],
+        data: str,
+        reading: Mapping[str, Any],
+        settings: ScoreSettings,
+        *,
+        set_mean: ChannelValues,
+        set_std: ChannelValues,
+        whole: bool,
+        whole_epochs: int | None,
+        random: bool,
+    ) -> None:
+        for arch in settings.arch:  # before any download
+            check_arch(arch)
+        sets = [TrainingData.of(each) for file in files for each in _sets_in(file, set_mean, set_std, data)]
+        self.real = _splits(["test", "train"] if whole or random else ["test"], sets, data, **reading)
+        if whole:
+            sets.append(TrainingData.of(self.real["train"]))
+        epochs = whole_epochs or (None if files else settings.epochs)
+        self.runs = plan(sets, self.real["test"], settings, self.real["train"] if random else None, epochs)
+        self.finished = RunCache()
+
+    def run(self, bar: ProgressBar) -> Iterator[tuple[str, Score, bool]]:
+        """Each run's name, its score, and whether that came from the cache."""
+        if len({run.protocol.get("augment") for run in self.runs if run.record.get("provider") != FULL_DATA}) > 1:
+            warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
+        for run in self.runs:
+            name, key = f"{run.record.get('file', 'the whole set')} on {run.network}", [run.provenance, run.key]
+            score: Any = self.finished.find(key)
+            if not (is_cached := score is not None):
+                with bar(f"Scoring {name}") as progress:
+                    self.finished.keep(key, score := run.score(progress))
+            run.warn_if_near_chance(score)
+            yield name, score, is_cached
+
+    def close(self) -> None:
+        """Call it once the results are written."""
+        self.finished.close()
 
 
-def real_images(
-    sets: Sequence[CondensedSet | Path], data: str, reading: Mapping[str, Any], loading: Mapping[str, Any], train: bool
+def _sets_in(file: Path, mean: ChannelValues, std: ChannelValues, data: str) -> Sequence[CondensedSet | Path]:
+    """A set whose normalisation is neither recorded nor given gets that of the named `data`."""
+    if any(file.expanduser().glob("*/")):  # how a folder's images are read depends on the network
+        return [file]
+    sets = read_sets(CondensedSet, file, mean, std, NAMED_SETS.get(data, (None, None, None))[1:])
+    for small in sets:
+        small.provenance["file"] = str(file)
+    return sets
+
+
+def _splits(
+    names: Sequence[str], sets: Sequence[TrainingData], data: str, root: Any = None, size: Any = None, **reading: Any
 ) -> dict[str, ImageSet]:
-    """The test split, and the training split if `train`. Data that has none is split as it was to make the sets."""
-    splits, trained = ("test", "train")[: 1 + train], list(map(Trained.of, sets))
-    shares: set[Any] = {each.origin.get("holdout") for each in trained}
-    if (
-        reading["holdout"] is None
-        and shares
-        and None not in shares
-        and not has_test_split(data, ReadOptions(**reading))
-    ):
-        whole = hashed(load_data(data, split="train", **reading, **loading))
-        if any(are_too_many(each.seen(whole, whole)) for each in trained):  # or else they are other images altogether
-            return {split: as_split_for(sets, Holdout(whole, min(shares), test=split == "test")) for split in splits}
-    return {split: as_split_for(sets, load_data(data, split=split, **reading, **loading)) for split in splits}
-
-
-def run_all(
-    runs: Sequence[ScoringRun | BackboneRun], finished: RunCache, bar: ProgressBar
-) -> Iterator[tuple[str, Score, bool]]:
-    """Each run's name, its score, and whether that came from the cache."""
-    on_sets = (run for run in runs if isinstance(run, ScoringRun) and isinstance(run.trainer, SetTrainer))
-    if len({run.config.recipe.augment for run in on_sets}) > 1:
-        warnings.warn("the sets are scored with different augmentations; --augment gives them one", stacklevel=1)
-    for run in runs:
-        name = f"{run.record.get('file', 'the whole set')} on {run.network}"
-        if (score := (cached := finished.find(run.key))) is None:
-            with bar(f"Scoring {name}") as progress:
-                finished.keep(run.key, score := run.score(progress))
-        warn_if_near_chance(run.record, run.network, score.accuracy, run.class_count)
-        yield name, score, cached is not None
+    """Data that has no test split is split as it was to make the sets."""
+    shares: set[Any] = {each.origin.get("holdout") for each in sets}
+    options = ReadOptions(**reading)
+    if options.holdout is None and shares and None not in shares and not has_test_split(data, options):
+        whole = hashed(load_data(data, split="train", root=root, size=size, **reading))
+        if any(are_too_many(seen_in(each, whole, whole)) for each in sets):  # or else they are other images altogether
+            return {name: as_split_for(sets, Holdout(whole, min(shares), test=name == "test")) for name in names}
+    return {name: as_split_for(sets, load_data(data, split=name, root=root, size=size, **reading)) for name in names}

@@ -18,13 +18,15 @@ from shiftplug._condensation.sets.contents import (
     training_tensors,
 )
 from shiftplug._condensation.sets.dc_file import write_dc_file
-from shiftplug._condensation.sets.files import FORMAT, read_sets
-from shiftplug._condensation.sets.folder_export import copy_originals, write_folder_export
-from shiftplug._condensation.sets.npz_export import write_npz_export
+from shiftplug._condensation.sets.files import FORMAT, read_sets, write_npz_export
+from shiftplug._condensation.sets.folder_export import write_folder_export
+from shiftplug._condensation.sets.originals import copy_originals
 from shiftplug._condensation.sets.packing import unpack
 from shiftplug._condensation.sets.whitening import Whitening
+from shiftplug._core.cache import Cache
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
+from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.limits import check_memory
 from shiftplug._core.tensor_files import write_tensors
 from shiftplug._data.arrays import as_labels, class_names
@@ -170,6 +172,19 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
             raise ShiftplugError(f"{path} has no set {index}; the last is {len(sets) - 1}")
         sets[index]._file = Path(path).expanduser().resolve()
         return sets[index]
+
+
+class SetCache(Cache[CondensedSet]):
+    """A key is a pair: the start of the file's name, and all that the set depends on."""
+
+    def path(self, key: Any) -> Path:
+        return self.folder / f"{key[0]}-{key_digest(key)[:12]}{self.suffix}"
+
+    def read(self, path: Path) -> CondensedSet:
+        return CondensedSet.load(path)
+
+    def write(self, path: Path, item: CondensedSet) -> None:
+        write_set(item, path, private=self.private)
 
 
 def write_set(small: CondensedSet, path: PathLike, *, private: bool = False) -> None:

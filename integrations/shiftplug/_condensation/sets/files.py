@@ -1,22 +1,27 @@
-"""Tells the files that hold condensed sets apart, reads each kind, and names an export."""
+"""The files that hold condensed sets: tells their kinds apart, and reads and writes ours."""
 
-from collections.abc import Callable, Sequence
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from shiftplug._condensation.moments import denormalize
-from shiftplug._condensation.sets.contents import FIELDS, SetContents, training_arguments
+from shiftplug._condensation.sets.contents import FIELDS, SetContents, fields_of, has_own_training, training_arguments
 from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, read_tensor_pair, usual_name
 from shiftplug._condensation.sets.paths import base_name
-from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error
-from shiftplug._core.files import PathLike, file_digest
+from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error, printable
+from shiftplug._core.files import PathLike, file_digest, write_atomically
+from shiftplug._core.provenance import MADE_FROM
 from shiftplug._core.tensor_files import read_tensors
-from shiftplug._data.readers.npz import is_npz, is_npz_export, open_npz, read_npz_export
+from shiftplug._data.readers.npz import EXPORT_FORMAT, EXPORT_VERSION, is_npz, is_npz_export, open_npz, read_npz_export
 
-T = TypeVar("T")
+T = TypeVar("T", bound=SetContents)
 ChannelValues = Sequence[float] | None
+MeanAndStd = tuple[ChannelValues, ChannelValues]
 
 FORMAT = "shiftplug.condensed-set"
 # 2 has packed sets, and 3 a training of their own. A set is written in the oldest version that can hold it.
@@ -29,29 +34,38 @@ _KINDS = (
 
 
 def read_sets(
-    build: Callable[..., T],
-    path: PathLike,
-    mean: ChannelValues,
-    std: ChannelValues,
-    usual: tuple[ChannelValues, ChannelValues] = (None, None),
+    build: Callable[..., T], path: PathLike, mean: ChannelValues, std: ChannelValues, usual: MeanAndStd = (None, None)
 ) -> list[T]:
     """Every set in the file. `mean` and `std` are for a file that does not record them, and `usual` a last resort."""
     if (mean is None) != (std is None):
         raise ShiftplugError("give both mean and std, or neither")
     try:
-        return _read_any(build, path, (mean, std), usual)
+        sets = _read_any(build, path, (mean, std), usual)
     except ShiftplugError as error:
         if isinstance(error.__cause__, WrongKindOfFile):
             raise ShiftplugError(f"{error}; {_KINDS}") from error
         raise
+    for small in sets:
+        if predates_image_hashes(small.provenance):
+            small.provenance = _declarations(small.provenance.get("options", {})) | small.provenance
+    return sets
 
 
-def _read_any(
-    build: Callable[..., T],
-    path: PathLike,
-    given: tuple[ChannelValues, ChannelValues],
-    usual: tuple[ChannelValues, ChannelValues],
-) -> list[T]:
+def predates_image_hashes(record: Mapping[str, Any]) -> bool:
+    """Whether a set is from version 0.1 or 0.2, which kept one hash of all its data."""
+    return isinstance(data := record.get("data"), dict) and "sha256" in data and MADE_FROM not in record
+
+
+def _declarations(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A provider of version 0.1 could not declare these, and that version knew its options by name."""
+    training: dict[str, Any] = {"augment": "dsa"} if options.get("augment") == "dsa" else {}
+    if "flip" in options:
+        training["flip"] = bool(options["flip"])
+    speed_options = ["chunk", "compile", "batched", "cuda_graphs"] if "chunk" in options else []
+    return {key: value for key, value in {"training": training, "speed_options": speed_options}.items() if value}
+
+
+def _read_any(build: Callable[..., T], path: PathLike, given: MeanAndStd, usual: MeanAndStd) -> list[T]:
     file = Path(path).expanduser()
     try:
         if file.is_dir():
@@ -76,9 +90,7 @@ def _read_any(
         return [build(tensors["slots" if packed else "images"], tensors["labels"], **fields, packed=packed, **more)]
 
 
-def _from_pytorch_file(
-    file: Path, given: tuple[ChannelValues, ChannelValues], usual: tuple[ChannelValues, ChannelValues]
-) -> list[dict[str, Any]]:
+def _from_pytorch_file(file: Path, given: MeanAndStd, usual: MeanAndStd) -> list[dict[str, Any]]:
     if isinstance(content := load_tensors(file), torch.Tensor):
         sets, fields = read_tensor_pair(content, file)
         usual = None, None  # the codes that write these do not all use the DC authors' values
@@ -97,6 +109,16 @@ def _from_pytorch_file(
         fields | {"images": denormalize(images.float(), mean, std), "labels": labels, "mean": mean, "std": std}
         for images, labels in sets
     ]
+
+
+def write_npz_export(small: SetContents, path: Path) -> None:
+    arrays: dict[str, Any] = fields_of(small)
+    arrays["provenance"] = json.dumps(arrays["provenance"])
+    # NumPy would drop a NUL from the end of a name.
+    arrays["classes"] = [printable(name) if name.endswith("\0") else name for name in small.classes]
+    arrays |= {"format": EXPORT_FORMAT, "version": EXPORT_VERSION if has_own_training(small) else 1}
+    np.savez(buffer := io.BytesIO(), images=small.images.numpy(), labels=small.labels.numpy(), **arrays)
+    write_atomically(path, buffer.getvalue())
 
 
 def export_path(small: SetContents, file: Path, format: str) -> Path:

@@ -18,8 +18,8 @@ _MEAN_GAIN = 0.25  # of the largest gain. Instance norm sees the mean colour onl
 def cosines(side: int) -> Tensor:
     """The orthonormal discrete cosine transform, as a matrix (frequencies, pixels)."""
     steps = torch.arange(side, dtype=torch.float64, device="cpu")
-    waves = (steps[:, None] * (steps + 0.5) * torch.pi / side).cos()
-    return (waves / waves.norm(dim=1, keepdim=True)).float()
+    basis = (steps[:, None] * (steps + 0.5) * torch.pi / side).cos()
+    return (basis / basis.norm(dim=1, keepdim=True)).float()
 
 
 def _to_frequencies(images: Tensor, colours: Tensor) -> Tensor:

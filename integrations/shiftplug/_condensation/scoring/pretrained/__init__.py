@@ -1,1 +1,0 @@
-"""Probing or fine-tuning a pretrained backbone on a set, and testing it on real images."""

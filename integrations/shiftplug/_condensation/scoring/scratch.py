@@ -1,0 +1,233 @@
+"""Scoring from scratch: fresh networks are trained on a set, or on all the real data."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shiftplug._condensation.class_images import ClassImages, training_shape
+from shiftplug._condensation.moments import normalize
+from shiftplug._condensation.networks.architectures import Arch, check_arch, network_factory
+from shiftplug._condensation.networks.augment import check_augment, may_flip
+from shiftplug._condensation.networks.backprop import Backprop
+from shiftplug._condensation.networks.training import (
+    cached_convnet,
+    check_trained,
+    steps_on_all,
+    train_on_all,
+    train_step,
+    usual_epochs,
+)
+from shiftplug._condensation.scoring.run import Advance, ScoringRun, set_name
+from shiftplug._condensation.scoring.test_set import TestSet, read_like_set, unseen
+from shiftplug._condensation.scoring.training_data import TrainingData, full_data_record, set_record
+from shiftplug._condensation.sets.condensed import CondensedSet
+from shiftplug._condensation.sets.packing import pack
+from shiftplug._condensation.settings import ScoreSettings
+from shiftplug._condensation.training import Recipe, Training, check_protocol, recipe_of, with_flip
+from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.fingerprints import content_fingerprint
+from shiftplug._core.limits import check_training_shape
+from shiftplug._core.provenance import SetRecord
+from shiftplug._core.random_state import seeded
+from shiftplug._core.records import fingerprint, json_safe
+from shiftplug._core.runtime import choose_device, no_progress
+from shiftplug._data.class_matching import as_outputs
+from shiftplug._data.disk_array import in_pieces, piece_rows
+from shiftplug._data.image_set import ImageSet, as_float
+
+
+class RandomImages:
+    """Real images, treated as a set's are. What the set scores above them is the gain of its images alone."""
+
+    def __init__(self, real: ImageSet, shape: tuple[int, ...], resized: bool) -> None:
+        self.real, self.data = real, ClassImages(read_like_set(real, shape, resized, "those to draw at random"))
+        self.record = real.origin | {"images": len(real), "sha256": self.data.sha256}
+
+    def classes_of(self, small: CondensedSet) -> list[int]:
+        """For each class that `small` has, its number in the real data."""
+        present = small.labels.unique().tolist()
+        outputs = as_outputs(self.real.labels.unique(), self.real.classes, small.classes, present).tolist()
+        if missing := [small.classes[label] for place, label in enumerate(present) if place not in outputs]:
+            raise ShiftplugError(f"the images to draw at random have none of the set's class {missing[0]!r}")
+        return [outputs.index(place) for place in range(len(present))]
+
+    def draw(self, small: CondensedSet, soft: bool, seed: int, index: int, device: torch.device) -> CondensedSet:
+        """As many images of each class as `small` has, with its packing, whitening and settings.
+
+        `soft` labels are the predictions of a ConvNet that is trained on all the data, as in DD-Ranking.
+        """
+        classes, present = self.classes_of(small), small.labels.unique()
+        images = torch.empty_like(small.images)
+        with seeded(seed, 2, index):
+            for label, own in zip(present, classes, strict=True):
+                count = int((small.labels == label).sum())
+                drawn = self.data.sample(own, count)
+                images[small.labels == label] = drawn[torch.arange(count) % len(drawn)]
+        soft_labels = None
+        if soft:
+            teacher, _ = cached_convnet(self.data.to(device), usual_epochs(self.data), seed, device, no_progress)
+            logits = Backprop().logits(teacher, normalize(images, self.data.mean, self.data.std).to(device)).cpu()
+            soft_labels = torch.zeros(len(small), len(small.classes))
+            soft_labels[:, present] = logits[:, classes].softmax(1)
+        slots = pack(images, sharp=small.whitening is not None) if small.packed else images
+        kept = {name: getattr(small, name) for name in ("classes", "mean", "std", "provenance", "packed", "whitening")}
+        return CondensedSet(slots, small.slot_labels, **kept, soft_labels=soft_labels)
+
+
+class ScratchRun(ScoringRun):
+    """Its steps are a set's epochs, or the batches of all the data; and then pieces of the test images."""
+
+    kind = "arch"
+
+    def __init__(
+        self,
+        data: CondensedSet | ClassImages,
+        record: SetRecord,
+        recipe: Recipe,
+        test: TestSet,
+        expected: Tensor,
+        random: RandomImages | None,
+        arch: Arch,
+        settings: ScoreSettings,
+    ) -> None:
+        self.data, self.record, self.recipe, self.test, self.expected = data, record, recipe, test, expected
+        self.random, self.arch, self.network, self.amp = random, arch, json_safe(arch), settings.amp
+        self.networks, self.seed, self.device = settings.networks, int(settings.seed), choose_device(settings.device)
+        self.protocol = recipe.record | ({"amp": True} if self.amp else {})
+        if isinstance(data, CondensedSet):
+            self.class_count, steps = record["classes"], recipe.epochs
+        else:
+            self.class_count, steps = len(data), steps_on_all(data, recipe.epochs)
+        channels, height, width = shape = test.stored.shape[1:]
+        self.fresh = network_factory(arch, (channels, height, width), self.class_count)
+        self.steps = self.networks * (2 if random else 1) * (steps + len(test.rows.split(piece_rows(shape))))
+
+    def describe(self) -> dict[str, Any]:
+        sha256 = fingerprint(chain(in_pieces(self.test.stored, self.test.rows), [self.expected]))
+        record: dict[str, Any] = {
+            "data": self.test.real.origin | {"images": len(self.expected), "sha256": sha256},
+            "preprocessing": {"mean": self.data.mean, "std": self.data.std},
+        }
+        if (code := content_fingerprint(self.arch)) != self.network:  # the user's own
+            record["network_code"] = code
+        return record | ({"random_from": self.random.record} if self.random else {})
+
+    @property
+    def key(self) -> object:
+        with seeded(0):
+            network = self.fresh()
+        return [self.provenance, self.arch, content_fingerprint(network), self.protocol, self.networks]
+
+    def predictions(self, advance: Advance) -> Iterator[Tensor]:
+        for index in range(self.networks):
+            if isinstance(self.data, CondensedSet):
+                yield self._on_set(self.data, index, advance)
+            else:
+                yield self._on_all(self.data.to(self.device), index, advance)
+        if self.random and isinstance(self.data, CondensedSet):
+            for index in range(self.networks):  # each gets its own draw, since draws differ more than networks do
+                drawn = self.random.draw(self.data, self.recipe.soft_labels, self.seed, index, self.device)
+                yield self._on_set(drawn, index, advance)
+
+    def _on_set(self, small: CondensedSet, index: int, advance: Advance) -> Tensor:
+        training, seen = Training._with_recipe(_without_absent_classes(small), self.recipe), 0
+        with seeded(self.seed, 1, index, device=self.device):
+            network = self.fresh().to(self.device).train()
+            optimizer, schedule = training.optimizer(network)
+            for inputs, targets in training.batches(network):
+                train_step(network, optimizer, inputs, targets, Backprop(amp=self.amp))
+                schedule.step()
+                if (seen := seen + len(inputs)) % len(small) == 0:
+                    advance(1)
+        check_trained(network, f"{self.network} on the set")
+        return self._predict(network, training.preprocess, advance)
+
+    def _on_all(self, data: ClassImages, index: int, advance: Advance) -> Tensor:
+        epochs, augment, seeds = self.recipe.epochs, self.recipe.augment, (self.seed, 1, index)
+        network: nn.Module
+        reported = 0
+
+        def progress(done: int, _: int = 0) -> None:
+            nonlocal reported
+            advance(done - reported)
+            reported = done
+
+        if (self.arch, augment, self.amp, index) == ("convnet", "none", False, 0):  # as the coresets use
+            network, _ = cached_convnet(data, epochs, self.seed, self.device, progress)
+            if not reported:  # it was in the cache
+                progress(steps_on_all(data, epochs))
+        else:
+            with seeded(*seeds):
+                network = self.fresh().to(self.device)
+            train_on_all(network, data, epochs, seeds, progress, augment, amp=self.amp)
+        return self._predict(network, partial(normalize, mean=data.mean, std=data.std), advance)
+
+    def _predict(self, network: nn.Module, preprocess: Callable[[Tensor], Tensor], advance: Advance) -> Tensor:
+        predicted = []
+        for piece in in_pieces(self.test.stored, self.test.rows):
+            predicted.append(Backprop().logits(network.eval(), preprocess(as_float(piece.to(self.device)))).argmax(1))
+            advance(1)
+        return torch.cat(predicted).cpu()
+
+
+def _without_absent_classes(small: CondensedSet) -> CondensedSet:
+    """The network has an output only for each class that the set has images of."""
+    small = copy.copy(small)
+    present, small.labels = small.labels.unique(return_inverse=True)
+    small.classes = [small.classes[label] for label in present]
+    if small.soft_labels is not None:
+        small.soft_labels = F.normalize(small.soft_labels[:, present], p=1)
+    return small
+
+
+def plan_from_scratch(
+    sets: Sequence[TrainingData],
+    test: ImageSet,
+    settings: ScoreSettings,
+    random_from: ImageSet | None,
+    whole_epochs: int | None,
+) -> Iterator[ScratchRun]:
+    """A run of each set on each architecture."""
+    for arch in settings.arch:
+        check_arch(arch)
+    check_augment(settings.augment)
+    check_protocol(settings.protocol)
+    for each in sets:
+        if each.record is None:  # before every image is read
+            training_shape(each.images)
+    test = unseen(test, [*sets, *([] if random_from is None else [random_from])], settings.limit, settings.seed)
+    decoded_test = cache(partial(TestSet, test, seed=settings.seed))
+    decoded_random = None if random_from is None else cache(partial(RandomImages, random_from))
+
+    for found in (each.load(test.classes) for each in sets):
+        data: CondensedSet | ClassImages
+        if isinstance(found, CondensedSet):
+            data, record, shape = found, set_record(found), tuple(found.images.shape[1:])
+            recipe = recipe_of(found, settings.protocol, settings.augment, settings.epochs, test.origin["source"])
+        else:
+            data = ClassImages(found)
+            record, shape = full_data_record(found, data.sha256), data.shape
+            epochs = usual_epochs(data) if whole_epochs is None else whole_number("epochs", whole_epochs)
+            recipe = Recipe(augment=with_flip(settings.augment or "none", may_flip(found.classes)), epochs=epochs)
+        check_training_shape(shape, "the set")
+        resized = "size" in record.get("data", {}) or "backbones" in record
+        images, random = decoded_test(shape, resized), None
+        expected = images.outputs(found.classes, found.labels.unique().tolist())
+        if specs := [each["spec"] for each in record.get("backbones", [])]:
+            warnings.warn(
+                f"{set_name(record)} was made for a pretrained model, but is scored on a network trained from scratch, "
+                f"which is slow and scores far lower; give --backbone {specs[0]} (backbone= in Python)",
+                stacklevel=1,
+            )
+        if decoded_random and isinstance(found, CondensedSet):
+            random = decoded_random(shape, resized)
+            random.classes_of(found)
+        for arch in settings.arch:
+            yield ScratchRun(data, record, recipe, images, expected, random, arch, settings)
