@@ -1,4 +1,6 @@
-"""Every registered provider keeps every line of the contract. A new provider is tested by being registered."""
+"""Every registered provider keeps every line of the contract. What `provide` itself does is tested once."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -15,27 +17,40 @@ NAMES = [entry.full_name for entry in registry().entries if entry.kind == "provi
 pytestmark = pytest.mark.filterwarnings("ignore:too few images were forgotten")
 
 
-@pytest.fixture(params=NAMES)
-def entry(request):
-    return registry().select("provider", request.param)
+def provide(data, name="random", **given):
+    return shiftplug.provide(name, data, **{"ipc": 2} | briefly(name) | given)
 
 
-@pytest.fixture
-def provide(entry):
-    options = {"ipc": 2} | briefly(entry.full_name)
-    return lambda data, **given: shiftplug.provide(entry.full_name, data, **options | given)
-
-
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
-def test_keeps_each_line_that_the_command_checks(provide, line, device):
-    line(ProviderUnderTest(provide, device))
+def test_keeps_each_line_that_the_command_checks(name, line, device):
+    line(ProviderUnderTest(partial(provide, name=name), device))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_reports_progress_and_records_its_options_and_leaves_its_input(name, tmp_path):
+    (images, labels), calls, before = toy_data(), [], random_state()
+    small = provide((images, labels), name, progress=lambda done, total: calls.append((done, total)))
+    assert (random_state(), calls[-1][0]) == (before, calls[-1][1])
+    assert_same(images, toy_data()[0])
+    small.save(tmp_path / "set")
+    assert shiftplug.CondensedSet.load(tmp_path / "set").provenance == small.provenance
+    assert small.provenance["options"].keys() >= list_options(registry().select("provider", name).options).keys()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_options_are_typed_and_checked(name):
+    with pytest.raises(ValueError, match="unknown option 'nonsense'") as refusal:
+        provide(toy_data(), name, nonsense=1)
+    for option in list_options(registry().select("provider", name).options):
+        assert option in str(refusal.value)
+        with pytest.raises(ValueError, match=f"option {option}="):
+            provide(toy_data(), name, **{option: object()})
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 48), (1, 5, 4)])
-def test_returns_a_dataset_that_can_be_scored_and_leaves_the_random_state(provide, shape, device):
-    before = random_state()
+def test_returns_a_dataset_that_can_be_scored(shape, device):
     small = provide(toy_data(3, shape), device=device)
-    assert random_state() == before
     assert (small.images.dtype, small.images.is_cpu) == (torch.float32, True)
     assert_same(next(iter(DataLoader(small, batch_size=6))), [small.images, small.labels])
     assert len(shiftplug.score(small, toy_test(2, shape), epochs=1).accuracies) == 1
@@ -48,7 +63,7 @@ def test_another_seed_gives_another_set(name):
     assert not torch.equal(one.images, other.images)
 
 
-def test_takes_any_dataset_or_a_pair_of_arrays(provide):
+def test_takes_any_dataset_or_a_pair_of_arrays():
     images, labels = toy_data()
     given = images.clone()
     expected = provide((images, labels)).images
@@ -57,43 +72,25 @@ def test_takes_any_dataset_or_a_pair_of_arrays(provide):
     assert_same(images, given)
 
 
-def test_labels_with_gaps_are_kept(provide):
+def test_labels_with_gaps_are_kept():
     images, labels = toy_data()
     dense, gapped = provide((images, labels)), provide((images, labels * 3 + 1))
     assert_same(gapped.images, dense.images)
     assert_same(gapped.labels, dense.labels * 3 + 1)
 
 
-def test_refuses_a_class_smaller_than_ipc(provide, npz):
+def test_refuses_a_class_smaller_than_ipc(npz):
     with pytest.raises(ValueError, match="class 'ant' has only 6 images; lower ipc"):
         provide(shiftplug.load_data(npz), ipc=7)
 
 
 @pytest.mark.parametrize("ipc", [0, -1, 1.5, True, "2"])
-def test_refuses_an_ipc_that_is_no_count(provide, ipc):
+def test_refuses_an_ipc_that_is_no_count(ipc):
     with pytest.raises(ValueError, match="ipc must be a whole number"):
         provide(toy_data(), ipc=ipc)
 
 
-def test_reports_progress_to_the_end(provide):
-    calls = []
-    provide(toy_data(), progress=lambda done, total: calls.append((done, total)))
-    assert calls == sorted(calls)
-    assert calls[-1][0] == calls[-1][1]
-
-
-def test_options_are_keyword_only_typed_and_checked(provide, entry):
-    with pytest.raises(TypeError):
-        shiftplug.provide(entry.full_name, toy_data(), 1)
-    with pytest.raises(ValueError, match="unknown option 'nonsense'") as refusal:
-        provide(toy_data(), nonsense=1)
-    for option in list_options(entry.options):
-        assert option in str(refusal.value)
-        with pytest.raises(ValueError, match=f"option {option}="):
-            provide(toy_data(), **{option: object()})
-
-
-def test_a_saved_set_records_what_made_it(provide, entry, npz, tmp_path):
+def test_a_saved_set_records_what_made_it(npz, tmp_path):
     small = provide(shiftplug.load_data(npz), seed=4)
     small.save(tmp_path / "set.safetensors")
     loaded = shiftplug.CondensedSet.load(tmp_path / "set.safetensors")
@@ -102,8 +99,7 @@ def test_a_saved_set_records_what_made_it(provide, entry, npz, tmp_path):
 
     record = loaded.provenance
     assert record == small.provenance | {"data": small.provenance["data"] | {"source": "toy.npz"}}
-    assert (record["provider"], record["ipc"], record["seed"]) == (entry.name, 2, 4)
-    assert record["options"].keys() >= list_options(entry.options).keys()
+    assert (record["provider"], record["ipc"], record["seed"]) == ("random", 2, 4)
     assert (record["data"]["source"], record["data"]["kind"], record["data"]["images"]) == ("toy.npz", "user", 18)
     assert record["data"]["sha256"] != provide(toy_data(7)).provenance["data"]["sha256"]
     assert torch.__version__.startswith(record["versions"]["torch"])

@@ -230,7 +230,7 @@ def test_the_command_shows_the_gain_and_report_keeps_it(run, other_npz, monkeypa
     assert (own[4], plain[4]) == ('"whitening+soft labels+own rate"', "")
     assert float(own[-4]) - float(own[-2]) == pytest.approx(float(own[-1]), abs=1e-3)
     assert run("report scores.json --csv -")[1] == out
-    assert run("score own --data toy --epochs 1 --protocol paper --json paper.json")[0] == 0
+    assert run("score own --data toy --epochs 1 --recipe paper --json paper.json")[0] == 0
     assert [json.loads(Path(name).read_text())["version"] for name in ("scores.json", "paper.json")] == [4, 1]
 
 
