@@ -15,7 +15,7 @@ from shiftplug._condensation.scoring.backbone import BackboneRun
 from shiftplug._condensation.scoring.features import BackboneImages, KnownFeatures
 from shiftplug._core.plugins.registry import Registry, registry
 from shiftplug._data.datasets import as_image_set
-from shiftplug._reports.set_comparison.verdict import choose, paired_difference, sentence
+from shiftplug._reports.set_comparison import choose, paired_difference, sentence
 from shiftplug.toolkit import Backbone, load_backbone, tiny_backbone
 from support import assert_same, drifting, random_state, scenes, write_folder
 

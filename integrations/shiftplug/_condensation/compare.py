@@ -44,9 +44,7 @@ from shiftplug._data.parts import ReadOptions
 from shiftplug._reports.own_files import check_outside_data, free_path
 from shiftplug._reports.results import Score, read_results, results_json
 from shiftplug._reports.score_groups import each_once, pooled
-from shiftplug._reports.set_comparison.records import SetRow
-from shiftplug._reports.set_comparison.result import SetComparison, sections
-from shiftplug._reports.set_comparison.verdict import choose
+from shiftplug._reports.set_comparison import SetComparison, SetRow, choose, sections
 
 _HOLDOUT = 0.2
 
