@@ -31,26 +31,36 @@ def random(data: ClassImages, *, ipc: int, run: Run) -> CondensedSet:
     return chosen
 
 
-def central(
-    data: ClassImages, *, ipc: int, run: Run, epochs: int | None, backbone: Sequence[Backbone] = ()
+def by_features(
+    pick: Callable[[Features, int, int], Tensor],
+    data: ClassImages,
+    *,
+    ipc: int,
+    run: Run,
+    epochs: int | None,
+    backbone: Sequence[Backbone] = (),
 ) -> CondensedSet:
-    def pick(features: Features, count: int) -> Tensor:
-        check_memory(features.shape, "the features of one class", "give a backbone, or a smaller size")
-        return central_rows(features[torch.arange(len(features))], count, seed=run.seed)
+    """`pick` gives rows of a class, from its features, `ipc` and the seed."""
+    if not backbone:
+        return _by_convnet(data, run, epochs, lambda features, _: pick(features(), ipc, run.seed))
+    rows = torch.zeros(len(data), ipc, dtype=torch.long)
+    done = run.restore(rows=rows)
+    run.progress(done, len(data))
+    for label in range(done, len(data)):
+        rows[label] = pick(unit_length(class_features(backbone, data, label), ipc), ipc, run.seed)
+        run.keep(label + 1, rows=rows)
+        run.progress(label + 1, len(data))
+    return _set_of(data, list(rows))
 
-    return _by_features(data, ipc, run, epochs, backbone, pick)
+
+def _most_central(features: Features, ipc: int, seed: int) -> Tensor:
+    check_memory(features.shape, "the features of one class", "give a backbone, or a smaller size")
+    return central_rows(features[torch.arange(len(features))], ipc, seed=seed)
 
 
-def herding(
-    data: ClassImages, *, ipc: int, run: Run, epochs: int | None, backbone: Sequence[Backbone] = ()
-) -> CondensedSet:
-    return _by_features(data, ipc, run, epochs, backbone, herd)
-
-
-def k_center(
-    data: ClassImages, *, ipc: int, run: Run, epochs: int | None, backbone: Sequence[Backbone] = ()
-) -> CondensedSet:
-    return _by_features(data, ipc, run, epochs, backbone, farthest_first)
+central = partial(by_features, _most_central)
+herding = partial(by_features, lambda features, ipc, _: herd(features, ipc))
+k_center = partial(by_features, lambda features, ipc, _: farthest_first(features, ipc))
 
 
 def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int | None) -> CondensedSet:
@@ -168,27 +178,6 @@ def _features(network: nn.Sequential, data: ClassImages, label: int) -> Features
     pieces = torch.arange(data.counts[label]).split(piece_rows(data.shape))
     batches = (normalize(data.images(label, rows), data.mean, data.std) for rows in pieces)
     return store_rows((Backprop().features(network, batch).cpu() for batch in batches), data.counts[label])
-
-
-def _by_features(
-    data: ClassImages,
-    ipc: int,
-    run: Run,
-    epochs: int | None,
-    backbones: Sequence[Backbone],
-    pick: Callable[[Features, int], Tensor],
-) -> CondensedSet:
-    """`pick` gives `ipc` rows of a class, from its features."""
-    if not backbones:
-        return _by_convnet(data, run, epochs, lambda features, _: pick(features(), ipc))
-    rows = torch.zeros(len(data), ipc, dtype=torch.long)
-    done = run.restore(rows=rows)
-    run.progress(done, len(data))
-    for label in range(done, len(data)):
-        rows[label] = pick(unit_length(class_features(backbones, data, label), ipc), ipc)
-        run.keep(label + 1, rows=rows)
-        run.progress(label + 1, len(data))
-    return _set_of(data, list(rows))
 
 
 def _by_convnet(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shiftplug._condensation.moments import channel_moments
+from shiftplug._condensation.moments import channel_moments, normalize
 from shiftplug._condensation.sets.contents import (
     SetContents,
     fields_of,
@@ -125,11 +125,11 @@ class CondensedSet(SetContents, Dataset[tuple[Tensor, int]]):
 
         They are not whitened: see `Training`.
         """
-        shift = torch.as_tensor(self.mean if mean is None else mean).float().view(-1, 1, 1)
-        scale = torch.as_tensor(self.std if std is None else std).float().view(-1, 1, 1)
-        if not ({len(shift), len(scale)} <= {1, len(self.mean)} and scale.min() > 0):
+        shift = torch.as_tensor(self.mean if mean is None else mean).flatten().tolist()
+        scale = torch.as_tensor(self.std if std is None else std).flatten().tolist()
+        if not ({len(shift), len(scale)} <= {1, len(self.mean)} and min(scale) > 0):
             raise ShiftplugError(f"give a mean and a positive std for each of the set's {len(self.mean)} channels")
-        return (self.images - shift) / scale, self.labels.clone()
+        return normalize(self.images, shift, scale), self.labels.clone()
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file to `path`. An existing one is replaced only once the new one is whole."""
