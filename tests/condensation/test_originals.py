@@ -9,7 +9,7 @@ import torch
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
-from support import FIXTURES, assert_same, toy_data, write_folder
+from support import FIXTURES, assert_same, briefly, toy_data, write_folder
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -29,7 +29,7 @@ def small(here):
 @pytest.mark.parametrize("name", ["random", "central", "herding", "k-center", "forgetting"])
 def test_the_recorded_rows_are_the_sets_images_with_gaps_and_small_classes(name):
     images, labels = (each[:8] for each in toy_data())
-    chosen = shiftplug.provide(name, (images, 2 * labels + 1), ipc=3, keep_small_classes=True)
+    chosen = shiftplug.provide(name, (images, 2 * labels + 1), ipc=3, keep_small_classes=True, **briefly(name))
     rows = chosen.provenance["selected"]["rows"]
     assert (sorted(rows), "class_rows" in chosen.provenance) == (list(range(8)), False)
     assert_same([chosen.images, chosen.labels], [images[rows] / 255, 2 * labels[rows] + 1])

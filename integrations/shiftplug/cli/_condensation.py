@@ -3,7 +3,6 @@
 # ruff: noqa: B008 - a group of flags is immutable, so it may be a default
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,15 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 import shiftplug
-from shiftplug._condensation.comparison.providers import DEFAULT_BACKBONE, provider_to_compare
-from shiftplug._condensation.scoring.pretrained.recipe import STEPS, recipe_for, refuse_mixed_settings
 from shiftplug._condensation.sets.paths import checkpoint_path, contact_sheet_path, labels_path
+from shiftplug._condensation.settings import (
+    DEFAULT_BACKBONE,
+    STEPS,
+    CompareSettings,
+    ScoreSettings,
+    provider_to_compare,
+)
 from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.limits import check_ipc
 from shiftplug._core.plugins.option_pairs import parse_options
 from shiftplug._core.plugins.registry import registry
-from shiftplug._reports.own_files import check_outside_data
-from shiftplug._reports.tables import table
+from shiftplug._reports.table import table
 from shiftplug.cli import _flags as flags
 from shiftplug.cli._flags import Floats, Ints, Names, Reading, Run, count, flag, group, names, numbers, output, switch
 from shiftplug.cli._output import Tables, console, note, progress_bar, show, show_sets, show_summary, write_results
@@ -44,10 +47,6 @@ class Backbone:
     size: Annotated[Ints | None, numbers(int, "N|H,W", "Its size [its own]."), Parameter("--backbone-size")] = None
     training: Annotated[str | None, flag("NAME", "probe or fine-tune [probe].")] = None
     steps: Annotated[int | None, count(f"Of the fine-tune [{STEPS}].")] = None
-
-    @property
-    def loading(self) -> dict[str, Any]:
-        return {"mean": self.mean, "std": self.std, "size": self.size, "checkpoint": self.checkpoint}
 
 
 def condense(
@@ -145,45 +144,48 @@ def score(
     for name, value in (("mean", mean), ("std", std), ("size", size)):
         if backbone.backbone is not None and value is not None:
             raise ShiftplugError(f"--{name} does not go with --backbone; use --backbone-{name}")
-    from_scratch = {"--arch": None if arch == ("convnet",) else arch, "--augment": augment, "--epochs": epochs}
-    from_scratch |= {"--recipe": None if recipe == "set" else recipe}
-    from_scratch |= {"--random": random or None, "--amp": amp or None}
-    for_backbone = {"--training": backbone.training, "--steps": backbone.steps, "--checkpoint": backbone.checkpoint}
-    for_backbone |= {"--backbone-mean": backbone.mean, "--backbone-std": backbone.std, "--backbone-size": backbone.size}
-    refuse_mixed_settings(backbone.backbone is not None, for_backbone, from_scratch | {"--whole-epochs": whole_epochs})
-    training = None if backbone.backbone is None else recipe_for(backbone.training, backbone.steps, networks)
+    how: dict[str, Any] = {
+        "arch": arch,
+        "networks": networks,
+        "augment": augment,
+        "epochs": epochs,
+        "protocol": recipe,
+        "amp": amp,
+    }
+    settings = ScoreSettings(**asdict(backbone), **how, limit=limit, seed=run.seed, device=run.device)
+    settings.check(_flag_of, random=random or None, whole_epochs=whole_epochs)
     inputs = [*paths, *(labels_path(file) for file in paths if file.name), data, reading.labels]
     files.check(tables.paths, [*inputs, *arch, backbone.backbone, backbone.checkpoint], results=tables.json)
 
-    from shiftplug._condensation.networks.architectures import check_arch
-    from shiftplug._condensation.scoring.job import real_images, run_all, sets_in
-    from shiftplug._condensation.scoring.pretrained.runs import backbones_on, plan_on_backbones
-    from shiftplug._condensation.scoring.runs import plan
-    from shiftplug._reports.results import RunCache
+    from shiftplug._condensation.scoring.job import ScoreJob
 
-    for name in arch:
-        check_arch(name)
-    small = list(sets_in(paths, mean, std, data))
-    real = real_images(small, data, asdict(reading), {"root": run.root, "size": size}, train=whole or random)
-    trained: list[tuple[object, int | None]] = [(each, epochs) for each in small]
-    if whole:
-        trained.append((real["train"], whole_epochs or (None if paths else epochs)))
-    if training is None:
-        how: dict[str, Any] = {"protocol": recipe, "random_from": real["train"] if random else None, "amp": amp}
-        runs: Sequence[Any] = plan(trained, real["test"], arch, networks, augment, limit, run.seed, run.device, **how)
-    else:
-        backbones = backbones_on(run.device, backbone.backbone, backbone.loading)
-        runs = plan_on_backbones([each for each, _ in trained], real["test"], backbones, training, limit, run.seed)
-    show_sets(data, real)
+    loading = asdict(reading) | {"root": run.root, "size": size}
+    job = ScoreJob(
+        paths,
+        data,
+        loading,
+        settings,
+        set_mean=mean,
+        set_std=std,
+        whole=whole,
+        whole_epochs=whole_epochs,
+        random=random,
+    )
+    show_sets(data, job.real)
 
-    scores, finished = [], RunCache()
-    for name, result, cached in run_all(runs, finished, progress_bar):
+    scores = []
+    for name, result, cached in job.run(progress_bar):
         if cached:
             note(f"{name}: kept from a command that stopped")
         scores.append(result)
         tables.keep(scores=scores)
     tables.write(scores=scores)
-    finished.close()
+    job.close()
+
+
+def _flag_of(setting: str) -> str:
+    renamed = {"protocol": "recipe", "mean": "backbone-mean", "std": "backbone-std", "size": "backbone-size"}
+    return f"--{renamed.get(setting, setting)}".replace("_", "-")
 
 
 def compare(
@@ -210,37 +212,29 @@ def compare(
     It scores random sets, the most central images and a condensed set, beside training on all the data.
     The same command resumes an interrupted run.
     """
-    entry = provider_to_compare(provider)
-    options, recipe = parse_options(entry, option), recipe_for(backbone.training, backbone.steps, 1)
-    inputs = [data, reading.labels, backbone.backbone, backbone.checkpoint, score_backbone, *(option or ())]
-    files.check([json, plot], inputs, results=json)
-    check_outside_data(out, [data])
-
-    from shiftplug._condensation.comparison.job import ComparisonJob, Settings
-    from shiftplug._condensation.comparison.splits import train_and_test
-    from shiftplug._core.runtime import no_progress
-    from shiftplug._reports.set_comparison.result import comparison_table, sections
-
-    settings = Settings(
-        ipcs=ipc,
-        provider=entry,
-        options=options,
-        recipe=recipe,
-        backbone=DEFAULT_BACKBONE if backbone.backbone is None else backbone.backbone,
-        loading=backbone.loading,
+    settings = CompareSettings(
+        **asdict(backbone) | {"backbone": DEFAULT_BACKBONE if backbone.backbone is None else backbone.backbone},
+        ipc=ipc,
+        provider=provider,
+        options=parse_options(provider_to_compare(provider), option),
         score_on=score_backbone,
-        keep_small_classes=keep_small_classes,
         draws=draws,
         seeds=seeds,
-        seed=run.seed,
+        keep_small_classes=keep_small_classes,
         limit=limit,
-        device=run.device,
         out=out,
+        seed=run.seed,
+        device=run.device,
     )
-    train, test = train_and_test(data, None, asdict(reading), run.root)
-    job = ComparisonJob(train, test, settings)
-    show_sets(data, {"train": train, "test": test})
-    found = job.run(progress_bar, no_progress)
+    inputs = [data, reading.labels, backbone.backbone, backbone.checkpoint, score_backbone, *(option or ())]
+    files.check([json, plot], inputs, results=json)
+
+    from shiftplug._condensation.compare import Comparison
+    from shiftplug._reports.set_comparison import comparison_table, sections
+
+    job = Comparison(data, None, asdict(reading) | {"root": run.root}, settings)
+    show_sets(data, {"train": job.train, "test": job.test})
+    found = job.run(progress_bar)
 
     screen = console(json)
     screen.print(printable(found.title), end="\n\n")
