@@ -38,9 +38,9 @@ def _weights(run):
 
 
 @pytest.fixture
-def played(monkeypatch):
-    calls, real = [], sweep.play
-    monkeypatch.setattr(sweep, "play", lambda method, *rest: calls.append(method) or real(method, *rest))
+def evaluated(monkeypatch):
+    calls, real = [], sweep.run_stream
+    monkeypatch.setattr(sweep, "run_stream", lambda method, *rest: calls.append(method) or real(method, *rest))
     return calls
 
 
@@ -49,10 +49,10 @@ def results(out=OUT):
     return {row["method"]: row for row in saved["benchmark"][0]["rows"]}, saved["evaluate"]
 
 
-def test_each_cell_is_a_run_of_evaluate_and_the_table_is_their_means(run):
+def test_each_run_is_one_of_evaluate_and_the_table_is_their_means(run):
     status, out, _ = run(f"{SHORT} --method tent")
-    rows, cells = results()
-    assert (status, len(cells), sorted(rows)) == (0, 20, ["source", "tent"])
+    rows, runs = results()
+    assert (status, len(runs), sorted(rows)) == (0, 20, ["source", "tent"])
     model, clean = shiftplug.load_model("support:Net", checkpoint="net.pt"), shiftplug.load_data("toy.npz")
     protocols = {
         "standard": "continual",
@@ -82,19 +82,27 @@ def test_each_cell_is_a_run_of_evaluate_and_the_table_is_their_means(run):
     assert run(f"report {OUT}/results.json")[0] == 0
 
 
-def test_finished_cells_are_kept_until_their_images_change(run, played):
+def test_finished_runs_are_kept_until_their_images_change(run, evaluated):
     command = f"{SHORT} --streams standard,clean --method norm"
     first = run(command)[1]
-    assert (run(command)[1], len(played)) == (first, 8)
+    assert (run(command)[1], len(evaluated)) == (first, 8)
     assert "of which 8 are finished" in run(f"{command},neo")[2]
-    assert len(played) == 12
+    assert len(evaluated) == 12
     run(f"{command} --predictions saved")
     run(f"{command} --predictions saved")
-    assert (len(played), len(list(Path("saved").glob("*.npz")))) == (20, 8)
+    assert (len(evaluated), len(list(Path("saved").glob("*.npz")))) == (20, 8)
     images, labels = toy_data()
     np.savez("toy.npz", images=images.flip(3).numpy(), labels=labels.numpy(), classes=["ant", "bee", "cat"])
     run(command)
-    assert len(played) == 28
+    assert len(evaluated) == 28
+
+
+def test_tables_with_other_columns_are_replaced_until_they_are_edited(run):
+    command = f"{SHORT} --streams clean --method source --columns gain,ECE"
+    assert [run(command)[0] for _ in range(2)] == [0, 0]
+    assert ("ECE" in (text := (OUT / "table.md").read_text()), "harm rank" in text) == (True, False)
+    (OUT / "table.md").write_text("My own table")
+    assert "table.md exists" in run(command)[2]
 
 
 def test_what_does_not_suit_is_left_out_with_its_reason(run):
@@ -131,7 +139,7 @@ def test_recorded_video_keeps_its_order_in_small_batches(run):
     for name in ("day", "night"):
         Path(f"drift/{name}.npz").write_bytes(Path("toy.npz").read_bytes())
     status, _, errors = run(f"benchmark {MODEL} --data drift --video toy.npz --method source --seeds 1")
-    protocols = [cell["provenance"]["protocol"] for cell in results()[1]]
+    protocols = [each["provenance"]["protocol"] for each in results()[1]]
     assert (status, "Left out the clean stream" in errors) == (0, True)
     assert [(each["name"], each["batch_size"], "shuffle" in each) for each in protocols[2:]] == [
         ("dirichlet", 200, True),
@@ -162,21 +170,21 @@ def test_a_segmenter_is_ranked_by_its_own_metric(run):
         ("--clean missing", "missing"),
     ],
 )
-def test_bad_input_is_refused_before_any_cell(flags, cause, run, played):
+def test_bad_input_is_refused_before_any_run(flags, cause, run, evaluated):
     status, _, errors = run(f"{SHORT} {flags}")
-    assert (status, cause in errors.splitlines()[-1], played, OUT.exists()) == (1, True, [], False)
+    assert (status, cause in errors.splitlines()[-1], evaluated, OUT.exists()) == (1, True, [], False)
 
 
 @pytest.mark.parametrize(
     ("name", "text"), [("table.tex", "My own table"), ("results.json", '{"format": "shiftplug.results"}')]
 )
-def test_another_file_in_the_folder_is_not_replaced(name, text, run, played):
+def test_another_file_in_the_folder_is_not_replaced(name, text, run, evaluated):
     Path(name).write_text(text)
     status, _, errors = run(f"{SHORT} --out .")
     assert (
         status,
         f"{name} exists; choose another name, or add --overwrite" in errors,
-        played,
+        evaluated,
         Path(name).read_text(),
     ) == (
         1,
@@ -186,8 +194,8 @@ def test_another_file_in_the_folder_is_not_replaced(name, text, run, played):
     )
 
 
-def test_processes_with_folders_of_their_own_share_the_cells(run, played):
-    """As on two machines. The second has finished some cells before."""
+def test_processes_with_folders_of_their_own_share_the_runs(run, evaluated):
+    """As on two machines. The second has finished some runs before."""
     command = f"{SHORT} --streams standard,skewed --method norm,neo"
     run(f"{command} --out alone")
     run(f"{command} --out rank1 --seeds 1")
@@ -203,5 +211,5 @@ def test_processes_with_folders_of_their_own_share_the_cells(run, played):
     assert results(Path("rank0"))[0].keys() == results(Path("alone"))[0].keys()
     for method, row in results(Path("alone"))[0].items():
         assert results(Path("rank0"))[0][method] == pytest.approx(row, abs=1e-3)
-    played.clear()
-    assert (run(f"{command} --out rank0")[0], played) == (0, [])
+    evaluated.clear()
+    assert (run(f"{command} --out rank0")[0], evaluated) == (0, [])

@@ -12,7 +12,6 @@ from PIL import Image
 import shiftplug
 from shiftplug import _demo
 from shiftplug._adaptation.freezing.job import write_frozen
-from shiftplug._reports.tables import as_text, error_tables
 from shiftplug.cli._tools import DEMO_PROVIDERS
 from support import FIXTURES, toy_data, toy_test, write_folder
 
@@ -76,6 +75,14 @@ def test_condense_then_score(run):
         (f"{EVALUATE} ,", "--method takes one name or more"),
         (f"{EVALUATE} vdp --batch-size 0", "--batch-size"),
         (f"{EVALUATE} vdp --limit many", "--limit"),
+        (f"{EVALUATE} vdp --limit 1.5", "--limit takes a whole number from 1"),
+        (f"{EVALUATE} vdp --columns speed", "unknown column 'speed'"),
+        (f"{EVALUATE} vdp --save-state -", "--save-state takes the name of a file"),
+        ("score set --data toy.npz --protocol paper", "use --recipe"),
+        ("score set --data toy.npz --backbone tiny --size 8", "use --backbone-size"),
+        ("score set --data toy.npz --backbone-mean 0.5", "--backbone-mean is for a pretrained model"),
+        ("compare --data toy.npz --score-on=tiny", "use --score-backbone"),
+        ("compare --data toy.npz --mean 0.5", "use --backbone-mean"),
         (f"{EVALUATE} vdp --mean '0.5;0.5'", "--mean takes numbers separated by commas"),
         (f"{EVALUATE} vdp --std nan", "std takes one finite number"),
         (f"{EVALUATE} vdp --device gpu", "device 'gpu' is not available"),
@@ -131,12 +138,11 @@ def test_an_interrupt_ends_quietly(run, monkeypatch):
     assert run(CONDENSE)[0] == 130
 
 
-def test_a_wide_table_is_continued_rather_than_cut():
-    errors = {f"a_long_domain_name_{index}": index + 0.5 for index in range(15)}
-    report = shiftplug.Report(method="vdp", mean_error=7.5, errors=errors, images={}, seconds=1, provenance={})
-    text = as_text(*error_tables([report], width=80))
-    assert max(map(len, text.splitlines())) <= 80
-    assert set(text.split()) >= {*errors, *map(str, errors.values())}
+def test_columns_choose_what_each_table_shows(run):
+    assert run(f"{EVALUATE} norm --columns mean,ece --latex t.tex --json r.json")[0] == 0
+    assert ("ECE" in Path("t.tex").read_text(), "NLL" in Path("t.tex").read_text()) == (True, False)
+    status, out, _ = run("report r.json --columns NLL")
+    assert (status, "NLL" in out, "ECE" in out) == (0, True, False)
 
 
 def keys(record, prefix=""):

@@ -4,6 +4,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,13 +13,14 @@ from cyclopts import Parameter
 import shiftplug
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.extras import can_write_onnx
+from shiftplug._core.files import file_digest
 from shiftplug._core.plugins.option_pairs import parse_options, sweep_options
 from shiftplug._core.plugins.registry import methods, registry
 from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import ranking_csv, ranking_latex, ranking_markdown
-from shiftplug._reports.own_files import check_outside_data
-from shiftplug._reports.ranking import rank
-from shiftplug._reports.tables import ranking_tables, table
+from shiftplug._reports.error_tables import ERROR_COLUMNS
+from shiftplug._reports.own_files import check_outside_data, holds
+from shiftplug._reports.ranking import RANKING_COLUMNS, rank
+from shiftplug._reports.table import parse_columns, table
 from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli import _flags as flags
 from shiftplug.cli._flags import (
@@ -49,7 +51,7 @@ from shiftplug.cli._output import (
     write_results,
     write_text,
 )
-from shiftplug.cli._overwriting import Files, holds, same_file
+from shiftplug.cli._overwriting import Files, same_file
 
 if TYPE_CHECKING:
     from shiftplug._adaptation.benchmark import Benchmark
@@ -57,7 +59,7 @@ if TYPE_CHECKING:
 
 _MAX_RUNS = 10_000
 _LISTED_SHIFTS = 10
-_RANKINGS = {"table.md": ranking_markdown, "table.tex": ranking_latex, "table.csv": ranking_csv}
+_RANKINGS = {"table.md": "markdown", "table.tex": "latex", "table.csv": "csv"}
 _PROTOCOLS = "continual, reset, gradual, mixed, correlated, dirichlet, recurring, video, clips, drift or few-classes."
 
 
@@ -78,7 +80,7 @@ class Stream:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The keywords of `open_stream` among them."""
+        """The fields of `StreamSettings` among them."""
         shared = ("shuffle_domains", "limit", "class_map", "keep_classes", "score_on")
         return {name: getattr(self, name) for name in shared}
 
@@ -155,34 +157,38 @@ def evaluate(
 
     Several values for an option, --protocol, --severity, --concentration, --batch-size or --views give a row each.
     """
+    columns = parse_columns(tables.columns, ERROR_COLUMNS)
     inputs = [*model.inputs, *stream.inputs(reading, masks), *state.inputs, *(option or ())]
     outputs = [*tables.paths, prompt_plot, prediction_plot, state.save_state]
     files.check(outputs, inputs, own=state.own, results=tables.json)
     check_outside_data(stream.predictions, [stream.data, stream.clean])
     configs = _configs(method, option)
 
-    from shiftplug._adaptation.evaluation.sweep import Conditions, Extras, Sweep, continuing_from
+    from shiftplug._adaptation.evaluation.stream import open_stream
+    from shiftplug._adaptation.evaluation.sweep import Extras, Sweep, combinations, continuing_from
     from shiftplug._core.runtime import choose_device
 
-    conditions = Conditions(
-        protocols=protocol,
+    every = combinations(
         severities=severity or [None],
+        protocols=protocol,
         concentrations=concentration or [None],
         batch_sizes=batch_size or [None],
         views=views,
-        seeds=range(run.seed, run.seed + min(seeds, _MAX_RUNS + 1)),
+        seeds=range(run.seed, run.seed + seeds),
         rounds=rounds,
         shuffle=shuffle,
-        settings=stream.settings,
+        **stream.settings,
     )
+    conditions = list(islice(every, _MAX_RUNS + 1))
     _check_count(runs := len(configs) * len(conditions))
     if state.save_state is not None and runs > 1:
         raise ShiftplugError(f"--save-state keeps one method, and this command makes {runs} runs")
 
     on, classifier = choose_device(run.device), model.load(run.root)
     configs = continuing_from(state.load_state, configs, classifier)
-    data = stream.source(reading, masks, run.root)
-    streams = conditions.open(shiftplug.Method(classifier).to(on), data.domains, data.clean_set())
+    data, source = stream.source(reading, masks, run.root), shiftplug.Method(classifier).to(on)
+    clean = data.clean_set()
+    streams = [open_stream(source, data.domains(level, each.seed), each, clean) for level, each in conditions]
     extras = Extras(stream.predictions, state.save_state, prompt_plot, prediction_plot)
     sweep = Sweep(configs, classifier, streams, on, extras)
     files.check(sweep.check_predictions(), inputs)
@@ -192,7 +198,7 @@ def evaluate(
         note(classifier.assumed)
     note(f"Domains, in order: {', '.join(domains)}")
     show_sets(stream.data, domains)
-    for seed, subset in {each.seed: each.subset for each in streams if each.subset}.items():
+    for seed, subset in {each.settings.seed: each.subset for each in streams if each.subset}.items():
         if subset.drawn:
             note(f"Classes drawn with seed {seed}: {short_list(subset.names, 15)}")
     reports = []
@@ -201,9 +207,11 @@ def evaluate(
             note(f"{report.method}: kept from a command that stopped")
         reports.append(report)
         tables.keep(reports)
-    tables.write(reports)
+    tables.write(reports, columns=columns)
     if seeds > 1 and not shuffle and any(row.is_repeated for each in compare(reports) for row in each.rows):
-        note("A row has no deviation where every seed gave the same errors; --shuffle gives each another order")
+        note(
+            "A row has no standard deviation where every seed gave the same errors; --shuffle gives each another order"
+        )
     sweep.save_pictures(compare(reports[:1])[0].caption)
     sweep.finished.close()
 
@@ -219,6 +227,7 @@ def benchmark(
     batch_size: Annotated[int | None, count("[200; 64 for large images; for video, at most 8]")] = None,
     seeds: flags.Seeds = 3,
     out: Annotated[Path, output("DIR", "For the tables, results and finished runs.")] = Path("shiftplug-benchmark"),
+    columns: flags.Columns = None,
     model: Model,
     stream: Stream,
     reading: Reading = Reading(),
@@ -230,9 +239,10 @@ def benchmark(
 
     The same command resumes from its finished runs. Under torchrun, the processes share the runs.
     """
+    shown = parse_columns(columns, RANKING_COLUMNS)
     inputs = [*model.inputs, *stream.inputs(reading, masks), video, *(option or ())]
     outputs = [out / name for name in ("results.json", *_RANKINGS)]
-    files.check(outputs, inputs, own=[path for path in outputs if _is_of_benchmark(path)])
+    files.check(outputs, inputs, own=[path for path in outputs if _is_of_benchmark(path.expanduser())])
     for folder in (out, stream.predictions):
         check_outside_data(folder, [stream.data, stream.clean, video])
     chosen = list(method or (entry.name if alone else entry.full_name for entry, alone in methods()))
@@ -241,23 +251,21 @@ def benchmark(
     configs = _configs(chosen, option)
 
     from shiftplug._adaptation.benchmark import Benchmark, check_streams, open_streams, suitable
-    from shiftplug._adaptation.evaluation.sweep import Conditions, Extras
+    from shiftplug._adaptation.evaluation.stream import StreamSettings
+    from shiftplug._adaptation.evaluation.sweep import Extras
     from shiftplug._core.processes import sharing_jobs
     from shiftplug._core.runtime import choose_device
 
-    _check_count(len(configs) * len(check_streams(streams, concentration)) * seeds)
-    conditions = Conditions(
-        severities=[severity],
-        concentrations=[concentration],
-        batch_sizes=[batch_size],
-        seeds=range(run.seed, run.seed + seeds),
-        settings=stream.settings,
-    )
+    _check_count(len(configs) * len(check_streams(streams)) * seeds)
+    order: dict[str, Any] = {"protocol": "dirichlet", "concentration": concentration, "shuffle": True}
+    skewed = [
+        StreamSettings(**order, **stream.settings, batch_size=batch_size, seed=run.seed + i) for i in range(seeds)
+    ]
     with sharing_jobs() as processes:
         say = (lambda _: None) if processes.rank else note
         on, classifier = choose_device(processes.device(run.device)), model.load(run.root)
         data = stream.source(reading, masks, run.root)
-        opened = open_streams(streams, shiftplug.Method(classifier).to(on), data, video, conditions, say)
+        opened = open_streams(streams, shiftplug.Method(classifier).to(on), data, video, severity, skewed, say)
         first = next(iter(opened.values()))[0]
         configs = configs if method else suitable(configs, classifier, first, on, say)
         job = Benchmark(configs, classifier, opened, on, Extras(stream.predictions), out / "cells", processes)
@@ -272,24 +280,28 @@ def benchmark(
             f"of which {len(job.outcomes):,} are finished in {out}"
         )
         job.run(progress_bar, note)
-    return 0 if processes.rank else _write_ranking(job, out)
+    return 0 if processes.rank else _write_ranking(job, out, shown)
 
 
 def _is_of_benchmark(path: Path) -> bool:
-    return holds(path, b"harm rank" if path.name in _RANKINGS else b'"benchmark": [')
+    """A table whose --columns leave out the usual mark is known by its hash in the results."""
+    if path.name not in _RANKINGS:
+        return holds(path, b'"benchmark": [')
+    results = path.with_name("results.json")
+    return holds(path, b"harm rank") or (path.is_file() and holds(results, file_digest(path).hex().encode()))
 
 
-def _write_ranking(job: "Benchmark", out: Path) -> int:
+def _write_ranking(job: "Benchmark", out: Path, columns: Sequence[str]) -> int:
     """Rank the methods that finished every run, and return the exit status."""
     reports, failures = job.results()
     ranking = rank({label: runs for label, runs in reports.items() if label not in failures}, job.descriptions)
-    screen = console()
-    show(screen, *ranking_tables(ranking, screen.width))
+    show(console(), *ranking.tables(columns))
+    for name, kind in _RANKINGS.items():
+        write_text(out / name, ranking.export(kind, columns))
+    summary: dict[str, Any] = {"tables": {name: file_digest(out.expanduser() / name).hex() for name in _RANKINGS}}
+    summary |= {"title": ranking.title, "caption": ranking.caption, "rows": ranking.records(), "failures": failures}
     runs = with_versus_source(run for own in reports.values() for seeds in own.values() for run in seeds)
-    summary = {"title": ranking.title, "caption": ranking.caption, "rows": ranking.records(), "failures": failures}
     write_results(out / "results.json", benchmark=[summary], evaluate=list(map(asdict, runs)))
-    for name, written in _RANKINGS.items():
-        write_text(out / name, written(ranking))
     for label, reason in failures.items():
         note(f"error: {label} is not ranked, since it failed: {reason}")
     note(f"Wrote {', '.join(_RANKINGS)} and results.json in {out}")
@@ -391,7 +403,7 @@ def predict(
         outcome = job.run(lambda done, total: advance(done, total or None))  # type: ignore[arg-type]
 
     skipped = f"; skipped {outcome.unreadable:,} that could not be read" if outcome.unreadable else ""
-    note(f"Answered {outcome.rows:,} frames{f' in {out}' if to_file else ''}{skipped}")
+    note(f"Predicted {outcome.rows:,} frames{f' in {out}' if to_file else ''}{skipped}")
     if outcome.masks is not None:
         note(f"Masks: {outcome.masks}")
     if outcome.shifts is not None:

@@ -70,7 +70,8 @@ def _explain(error: CycloptsError) -> tuple[int, str]:
     if isinstance(error.__cause__, ShiftplugError):  # a flag's own refusal
         return 1, str(error.__cause__)
     if isinstance(error, UnknownOptionError):
-        command, given = " ".join(error.command_chain or ()), error.token.keyword or ""
+        command = " ".join(error.command_chain or ())
+        given = (error.token.keyword or error.token.value).partition("=")[0]
         if (command, given) in _INSTEAD:
             return 2, f"{command} has no {given}; use {_INSTEAD[command, given]}"
     return 2, str(error)

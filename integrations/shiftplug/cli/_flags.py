@@ -33,7 +33,7 @@ def count(help: str, least: int = 1) -> Parameter:
 
     def convert(_: type, tokens: Sequence[Token]) -> int:
         if not (text := tokens[-1].value).isdecimal() or int(text) < least:
-            raise ShiftplugError(f"{tokens[-1].keyword} takes a whole number from {least}, not {text!r}")
+            raise ShiftplugError(f"{_name(tokens[-1])} takes a whole number from {least}, not {text!r}")
         return int(text)
 
     return flag("N", help, converter=convert)
@@ -44,7 +44,7 @@ def names(metavar: str, help: str) -> Parameter:
 
     def convert(_: type, tokens: Sequence[Token]) -> tuple[str, ...]:
         if not (found := [name.strip() for name in tokens[-1].value.split(",") if name.strip()]):
-            raise ShiftplugError(f"{tokens[-1].keyword} takes one name or more, separated by commas")
+            raise ShiftplugError(f"{_name(tokens[-1])} takes one name or more, separated by commas")
         return tuple(dict.fromkeys(found))
 
     return flag(metavar, help, converter=convert, show_default=_with_commas)
@@ -54,7 +54,7 @@ def numbers(kind: type, metavar: str, help: str, *, least: int | None = None, em
     """Numbers with commas between them. The word `empty` stands for no numbers."""
 
     def convert(_: type, tokens: Sequence[Token]) -> tuple[Any, ...]:
-        name, text = tokens[-1].keyword, tokens[-1].value
+        name, text = _name(tokens[-1]), tokens[-1].value
         try:
             found = () if text == empty else tuple(map(kind, text.split(",")))
         except ValueError:
@@ -65,6 +65,12 @@ def numbers(kind: type, metavar: str, help: str, *, least: int | None = None, em
         return found
 
     return flag(metavar, help, converter=convert, show_default=_with_commas)
+
+
+def _name(token: Token) -> str:
+    """The flag, or the key of a config file."""
+    name = token.keyword or ""
+    return name if token.source == "cli" else f"{name.strip('[]')} in {token.source}"
 
 
 def _with_commas(default: Sequence[object] | None) -> str | None:
@@ -82,7 +88,7 @@ def output(metavar: str, help: str, endings: Sequence[str] = ()) -> Parameter:
     """A file or a folder to write, which cannot be standard output."""
 
     def convert(_: type, tokens: Sequence[Token]) -> Path:
-        name, path = tokens[-1].keyword, Path(tokens[-1].value)
+        name, path = _name(tokens[-1]), Path(tokens[-1].value)
         if endings and path.suffix.lower() not in endings:
             choices = f"{', '.join(endings[:-1])} or {endings[-1]}"
             raise ShiftplugError(f"the name of {name} must end in {choices}, not {str(path)!r}")
@@ -115,6 +121,7 @@ Std = Annotated[Floats | None, numbers(float, "R,G,B", "The standard deviation t
 PixelRange = Annotated[Floats | None, numbers(float, "BLACK,WHITE", "For images that are not bytes, such as 0,4095.")]
 Checkpoint = Annotated[Path | None, flag("FILE", "The model's weights.")]
 Json = Annotated[Path | None, flag("FILE", "Also write JSON; - is standard output.")]
+Columns = Annotated[str | None, flag("NAMES", "The table's columns: names, default or all.")]
 Plot = Annotated[Path | None, output("FILE", "Also draw a plot: .png, .pdf or .svg.", PICTURES)]
 
 

@@ -13,10 +13,11 @@ from rich.console import Console
 from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import write_atomically
 from shiftplug._reports.comparison import compare
-from shiftplug._reports.exports import as_csv, as_latex, as_markdown
-from shiftplug._reports.tables import UNLIMITED, as_text, error_tables, score_table
+from shiftplug._reports.error_tables import error_tables
+from shiftplug._reports.score_groups import score_table
+from shiftplug._reports.table import Table, as_text
 from shiftplug._reports.versus_source import with_versus_source
-from shiftplug.cli._flags import STDOUT, Json, Plot, flag, group
+from shiftplug.cli._flags import STDOUT, Columns, Json, Plot, flag, group
 
 if TYPE_CHECKING:
     from shiftplug import Report, Score
@@ -25,12 +26,10 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 30  # between the lines that stand for the bar in a log
 
 
-def console(json_file: Path | None = None) -> Console:
-    """For tables. They give way to JSON on standard output, and are never folded when sent to a file."""
-    made = Console(stderr=json_file == STDOUT, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = UNLIMITED
-    return made
+def console(json: Path | None = None) -> Console:
+    """For results. They give way to JSON on standard output. Outside a terminal, lines of text are not wrapped."""
+    stream = sys.stderr if json == STDOUT else sys.stdout
+    return Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=not stream.isatty())
 
 
 def note(text: str) -> None:
@@ -38,7 +37,7 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def show(out: Console, *tables: Any) -> None:
+def show(out: Console, *tables: Table) -> None:
     for table in tables:
         if out.is_terminal:
             out.print(table)
@@ -111,6 +110,7 @@ def write_results(path: Path | None, **sections: Sequence[Mapping[str, Any]]) ->
 @group("Tables")
 @dataclass(frozen=True, kw_only=True)
 class Tables:
+    columns: Columns = None
     json: Json = None
     csv: Annotated[Path | None, flag("FILE", "Also write the table as CSV.")] = None
     markdown: Annotated[Path | None, flag("FILE", "Also write it as Markdown.")] = None
@@ -134,18 +134,22 @@ class Tables:
         sections = {"evaluate": list(map(asdict, with_versus_source(reports))), "score": list(map(asdict, scores))}
         write_results(self.json, **{name: items for name, items in sections.items() if items})
 
-    def write(self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = ()) -> None:
-        """The plot is of the reports, if there are any."""
-        out, comparisons = console(STDOUT if STDOUT in self.paths else None), compare(reports)
-        show(out, *error_tables(reports, out.width), *([score_table(scores)] if scores else []))
+    def write(
+        self, reports: Sequence["Report"] = (), scores: Sequence["Score"] = (), *, columns: Sequence[str] = ()
+    ) -> None:
+        """`columns` are those of --columns, checked. The plot is of the reports, if there are any."""
+        from shiftplug._reports.results import export_results
+
+        out = console(STDOUT if STDOUT in self.paths else None)
+        show(out, *error_tables(reports, columns), *([score_table(scores, columns)] if scores else []))
         self._write_json(reports, scores)
-        for path, written in ((self.csv, as_csv), (self.markdown, as_markdown), (self.latex, as_latex)):
+        for kind, path in (("csv", self.csv), ("markdown", self.markdown), ("latex", self.latex)):
             if path is not None:
-                write_text(path, written(comparisons, scores))
+                write_text(path, export_results(kind, reports, scores, columns))
         if self.plot is not None and reports:
             from shiftplug._reports.plots.error_plots import save_error_plot
 
-            save_error_plot(comparisons, self.plot)
+            save_error_plot(compare(reports), self.plot)
         elif self.plot is not None:
             from shiftplug._reports.plots.score_plots import save_accuracy_plot
 

@@ -15,6 +15,7 @@ from typing import Annotated
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import check_writable
 from shiftplug._core.locks import claimed, launched_rank
+from shiftplug._reports.own_files import holds
 from shiftplug.cli._flags import STDOUT, flag, group, switch
 
 _command: ContextVar[ExitStack] = ContextVar("command")
@@ -85,14 +86,6 @@ class Files:
                 )
         if earlier is not None and not self.overwrite and not launched_rank():
             _keep_copy(earlier)
-
-
-def holds(path: Path, mark: bytes) -> bool:
-    """Whether it is a file with `mark` near its start."""
-    if not (file := path.expanduser()).is_file():
-        return False
-    with file.open("rb") as opened:
-        return mark in opened.read(2**16)
 
 
 def same_file(one: Path | None, other: Path | None) -> bool:

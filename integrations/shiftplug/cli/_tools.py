@@ -14,7 +14,9 @@ from shiftplug._core.plugins.listing import plugins_json
 from shiftplug._core.plugins.option_pairs import parse_options, sweep_options
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
-from shiftplug._reports.tables import error_tables, score_table, table
+from shiftplug._reports.error_tables import ERROR_COLUMNS, error_tables
+from shiftplug._reports.score_groups import SCORE_COLUMNS, score_table
+from shiftplug._reports.table import parse_columns, table
 from shiftplug._reports.versus_source import with_versus_source
 from shiftplug.cli._flags import Device, Json, Masks, Options, Reading, Root, Seed, as_typed, flag, output, switch
 from shiftplug.cli._output import Tables, console, progress_bar, show, show_summary, write_results
@@ -47,11 +49,11 @@ def demo(
         model = train_classifier(train, seed, progress)
     reports, drift = compare_methods(model, test, out, seed, on, progress_bar)
     reports = with_versus_source(reports)
-    show(screen, *error_tables(reports, screen.width))
+    show(screen, *error_tables(reports))
 
     screen.print("2. Film the digits as the light fails, adapt without labels, and freeze the result.\n", style="bold")
     shifts, deployed = deploy(model, test, out, seed, on, progress_bar)
-    for line in (*(shifts or ["no shift"]), f"Predictions, report and model: {', '.join(map(str, deployed))}"):
+    for line in (*(shifts or ["no shift"]), "Predictions, report and model:", *(f"  {path}" for path in deployed)):
         screen.print(printable(line))
 
     screen.print(f"\n3. Reduce {len(train):,} digits to one a class, then train on those ten.\n", style="bold")
@@ -103,6 +105,7 @@ def report(
     files: Files = Files(),
 ) -> None:
     """Join saved runs of `evaluate` or `score` in one table, in any format."""
+    columns = parse_columns(tables.columns, [*ERROR_COLUMNS, *SCORE_COLUMNS])
     files.check(tables.paths, results, results=tables.json)
 
     from shiftplug._reports.results import read_results
@@ -111,7 +114,7 @@ def report(
     reports, scores = [each for found, _ in saved for each in found], [each for _, found in saved for each in found]
     if tables.plot is not None and reports and not any(each.batch_errors for each in reports):
         raise ShiftplugError("these results hold no errors for single batches, so there is nothing to plot")
-    tables.write(reports, scores)
+    tables.write(reports, scores, columns=columns)
 
 
 def check(

@@ -1,7 +1,7 @@
 """Many runs on one model. All of them are checked before the first one starts, and one method is held at a time."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from pathlib import Path
@@ -11,13 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.evaluation.domains import load_domains
-from shiftplug._adaptation.evaluation.online import play, read_through, surroundings
+from shiftplug._adaptation.evaluation.online import run_stream
 from shiftplug._adaptation.evaluation.peak_memory import release_memory
-from shiftplug._adaptation.evaluation.predictions import check_predictions, has_predictions, saved_provenance
 from shiftplug._adaptation.evaluation.previews import FrameAlbum, preview_prompt
 from shiftplug._adaptation.evaluation.protocols import Segment
-from shiftplug._adaptation.evaluation.record import hashes_of, state_hash
-from shiftplug._adaptation.evaluation.stream import Stream, inspect, open_stream, try_method
+from shiftplug._adaptation.evaluation.record import (
+    check_predictions,
+    has_predictions,
+    hashes_of,
+    read_through,
+    saved_provenance,
+    state_hash,
+    surroundings,
+)
+from shiftplug._adaptation.evaluation.stream import Stream, StreamSettings
+from shiftplug._adaptation.inference import inspect, try_method
 from shiftplug._adaptation.method import Method, adapt
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.fingerprints import content_fingerprint, key_digest
@@ -91,55 +99,38 @@ class StreamData:
         return next(iter(sets.values()))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conditions:
-    """Each combination is a stream. None stands for the default. `settings` are more keywords of `open_stream`."""
+def combinations(
+    *,
+    severities: Sequence[int | None],
+    protocols: Sequence[str],
+    concentrations: Sequence[float | None],
+    batch_sizes: Sequence[int | None],
+    views: Sequence[int],
+    seeds: Sequence[int],
+    rounds: int | None,
+    shuffle: bool,
+    **shared: Any,
+) -> Iterator[tuple[int | None, StreamSettings]]:
+    """The severity and the settings of each stream. None stands for a default."""
 
-    severities: Sequence[int | None]
-    concentrations: Sequence[float | None]
-    batch_sizes: Sequence[int | None]
-    seeds: Sequence[int]
-    settings: Mapping[str, Any]
-    protocols: Sequence[str] = ("continual",)
-    views: Sequence[int] = (1,)
-    rounds: int | None = None
-    shuffle: bool = False
-
-    def __len__(self) -> int:
-        return len(self._combinations()) * len(self.seeds)
-
-    def _combinations(self) -> list[tuple[Any, ...]]:
-        """The severity, protocol, concentration, batch size and views of each stream."""
-        orders = [(name, each) for name in self.protocols for each in self.concentrations]
-        orders = [(name, each if self._takes(name, "dirichlet") else None) for name, each in orders]
-        found = product(self.severities, orders, self.batch_sizes, self.views)
-        return list(dict.fromkeys((severity, *order, size, views) for severity, order, size, views in found))
-
-    def _takes(self, protocol: str, owner: str) -> bool:
+    def takes(protocol: str, owner: str) -> bool:
         """Whether `protocol` gets a setting of `owner`. One that no protocol owns goes to all, and is refused."""
-        return protocol == owner or owner not in self.protocols
+        return protocol == owner or owner not in protocols
 
-    def open(
-        self, source: Method, load: Callable[[int | None, int], Domains], clean: ImageSet | None = None
-    ) -> list[Stream]:
-        """`source` is the model alone. `load` gives the domains at a severity and a seed."""
-        return [
-            open_stream(
-                source,
-                load(severity, seed),
-                protocol=protocol,
-                rounds=self.rounds if self._takes(protocol, "recurring") else None,
-                concentration=concentration,
-                shuffle=self.shuffle and (protocol != "video" or len(self.protocols) == 1),
-                batch_size=batch_size,
-                views=views,
-                seed=seed,
-                clean=clean,
-                **self.settings,
-            )
-            for severity, protocol, concentration, batch_size, views in self._combinations()
-            for seed in self.seeds
-        ]
+    orders = [(name, each if takes(name, "dirichlet") else None) for name in protocols for each in concentrations]
+    axes: list[Any] = [dict.fromkeys(values) for values in (severities, orders, batch_sizes, views)]
+    for severity, (protocol, concentration), batch_size, view_count in product(*axes):
+        settings = StreamSettings(
+            protocol=protocol,
+            rounds=rounds if takes(protocol, "recurring") else None,
+            concentration=concentration,
+            shuffle=shuffle and (protocol != "video" or len(protocols) == 1),
+            batch_size=batch_size,
+            views=view_count,
+            **shared,
+        )
+        for seed in seeds:
+            yield severity, replace(settings, seed=seed)
 
 
 @dataclass(frozen=True)
@@ -175,9 +166,9 @@ class Sweep:
         extras: Extras,
         folder: Path | None = None,
     ) -> None:
-        if any(stream.protocol == "reset" for stream in streams) and any(config.state for config in configs):
+        if any(stream.settings.protocol == "reset" for stream in streams) and any(config.state for config in configs):
             raise ShiftplugError("the protocol reset would forget the loaded state before the first batch")
-        if extras.prediction_plot is not None and not streams[0].scorings:
+        if extras.prediction_plot is not None and not streams[0].domains[0].scoring:
             raise ShiftplugError("--prediction-plot draws masks or boxes, and this model is a classifier")
         self.model, self.streams, self.device, self.extras = model, streams, device, extras
         self.finished, self._any_hardware = RunCache(folder), folder is not None
@@ -196,11 +187,11 @@ class Sweep:
     def _try(self, config: MethodConfig) -> tuple[tuple[str, dict[str, Any]], dict[str, str], bool]:
         """Refuse a method that cannot run. Gives what names it, its hashes, and whether it has a prompt."""
         stream = self.streams[0]
-        method = config.build(self.model, stream.seed, self.device)
+        method = config.build(self.model, stream.settings.seed, self.device)
         is_ours, hashes = isinstance(method, Method), hashes_of(method)
         if self.extras.state is not None and not is_ours:
             raise ShiftplugError(f"{config.name} does not derive from shiftplug.Method, so its state cannot be saved")
-        self._identify(config, stream.seed, method)
+        self._identify(config, stream.settings.seed, method)
         try_method(method, stream.samples)  # at which it settles its options
         record = without_paths(method.provenance) | {"hashes": hashes}
         has_prompt = is_ours and "prompted" in inspect(method, next(iter(stream.samples.values())))
@@ -245,11 +236,11 @@ class Sweep:
 
     def evaluate(self, run: Run, progress: Progress, *, preview: bool = False) -> Report:
         release_memory()  # the last method's
-        method = run.config.build(self.model, run.stream.seed, self.device)
-        self._identify(run.config, run.stream.seed, method)
+        method = run.config.build(self.model, run.stream.settings.seed, self.device)
+        self._identify(run.config, run.stream.settings.seed, method)
         prompts = self._previews.setdefault(run.label, {}) if preview else None
         watcher = _Pictures(run.label, method, prompts, self._album_for(run))
-        report = play(method, run.stream, progress, watcher, self._predictions_file(run), run.hashes)
+        report = run_stream(method, run.stream, progress, watcher, self._predictions_file(run), run.hashes)
         self.keep(run, report)
         if self.extras.state is not None:
             method.save(self.extras.state)
@@ -289,14 +280,17 @@ class Sweep:
         scored = stream.outputs and stream.outputs.present.tolist()
         machine = surroundings(stream, self.device)
         machine = machine["versions"] if self._any_hardware else machine
-        method = self._identify(run.config, stream.seed), run.hashes
+        method = self._identify(run.config, stream.settings.seed), run.hashes
         return [method, self._model_key, stream.record(), data, scored, machine, [each.name for each in fields(Report)]]
 
     def _predictions_file(self, run: Run) -> Path | None:
         if self.extras.predictions is None:
             return None
         name, digest = re.sub(r"[^\w-]", "_", run.config.name), key_digest(self._key(run))[:8]
-        return self.extras.predictions / f"{name}_{run.stream.protocol}_seed{run.stream.seed}_{digest}.npz"
+        return (
+            self.extras.predictions
+            / f"{name}_{run.stream.settings.protocol}_seed{run.stream.settings.seed}_{digest}.npz"
+        )
 
 
 def _model_key(model: nn.Module) -> str:

@@ -11,9 +11,10 @@ from torch import nn
 
 from shiftplug._adaptation.corruptions.formulas import CorruptedSet
 from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS
-from shiftplug._adaptation.evaluation.protocols import CLIP_FRAMES, check_concentration
-from shiftplug._adaptation.evaluation.stream import Stream, try_method
-from shiftplug._adaptation.evaluation.sweep import Conditions, Extras, MethodConfig, Run, StreamData, Sweep
+from shiftplug._adaptation.evaluation.protocols import CLIP_FRAMES
+from shiftplug._adaptation.evaluation.stream import Stream, StreamSettings, open_stream
+from shiftplug._adaptation.evaluation.sweep import Domains, Extras, MethodConfig, Run, StreamData, Sweep
+from shiftplug._adaptation.inference import try_method
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.paths import short_path, without_folders
@@ -30,49 +31,57 @@ _PROTOCOLS = {"standard": "continual", "mixed": "mixed", "skewed": "dirichlet", 
 _VIDEO_BATCH = 8  # a camera cannot wait for hundreds of frames
 
 
-def check_streams(names: Sequence[str] | None, concentration: float | None) -> Sequence[str]:
+def check_streams(names: Sequence[str] | None) -> Sequence[str]:
     """Gives their names. None stands for all."""
     if unknown := [name for name in names or () if name not in _PROTOCOLS]:
         raise ShiftplugError(f"unknown stream {unknown[0]!r}; streams: {', '.join(_PROTOCOLS)}")
-    check_concentration("dirichlet", concentration)
     return names or list(_PROTOCOLS)
 
 
 def open_streams(
-    names: Sequence[str] | None, source: Method, data: StreamData, video: str | None, conditions: Conditions, say: Say
+    names: Sequence[str] | None,
+    source: Method,
+    data: StreamData,
+    video: str | None,
+    severity: int | None,
+    skewed: Sequence[StreamSettings],
+    say: Say,
 ) -> dict[str, list[Stream]]:
-    """A stream of each kind for each seed. A kind that the data cannot give is left out, unless it was named."""
+    """A stream of each kind for each seed. A kind that the data cannot give is left out, unless it was named.
+
+    `skewed` has the skewed stream's settings for each seed. The other kinds differ from it only in their order.
+    """
     data = _with_defaults(data)
-    domains = data.domains(conditions.severities[0], conditions.seeds[0])
+    shifted = data.domains(severity, skewed[0].seed)
     clean, recorded = data.clean_set(), None if video is None else data.others(video)
-    is_dense = next(iter(domains.values())).annotations is not None
+    is_dense = next(iter(shifted.values())).annotations is not None
     lacking = {
-        "mixed": len(domains) == 1 and "there is only one domain",
+        "mixed": len(shifted) == 1 and "there is only one domain",
         "skewed": is_dense and "it needs one class for each image",
         "video": is_dense and video is None and "masks and boxes need recorded frames; give them with --video",
         "clean": clean is None and "no clean images are known; give them with --clean",
     }
 
-    def open_kind(name: str) -> list[Stream]:
-        own = replace(conditions, protocols=[_PROTOCOLS[name]], shuffle=True)
+    def open_one(name: str, settings: StreamSettings) -> Stream:
         if name != "skewed":
-            own = replace(own, concentrations=[None])
+            settings = replace(settings, protocol=_PROTOCOLS[name], concentration=None)
         if name == "clean" and clean is not None:
-            return own.open(source, lambda *_: {"clean": clean})
-        if name == "video" and recorded is not None:
-            return replace(own, protocols=["video"], shuffle=False).open(source, lambda *_: recorded)
-        return own.open(source, data.domains, clean if name == "standard" else None)
+            domains: Domains = {"clean": clean}
+        elif name == "video" and recorded is not None:
+            domains, settings = recorded, replace(settings, protocol="video", shuffle=False)
+        else:
+            domains = data.domains(severity, settings.seed)
+        stream = open_stream(source, domains, settings, clean if name == "standard" else None)
+        return replace(stream, batch_size=min(stream.batch_size, _VIDEO_BATCH)) if name == "video" else stream
 
     opened = {}
     for name in names or _PROTOCOLS:
         if not (reason := lacking.get(name)):
-            opened[name] = open_kind(name)
+            opened[name] = [open_one(name, settings) for settings in skewed]
         elif names is None:
             say(f"Left out the {name} stream: {reason}")
         else:
             raise ShiftplugError(f"there can be no {name} stream: {reason}")
-    if "video" in opened:
-        opened["video"] = [replace(each, batch_size=min(each.batch_size, _VIDEO_BATCH)) for each in opened["video"]]
     return opened
 
 
@@ -96,7 +105,7 @@ def suitable(
     for config in configs:
         try:
             if not config.options:
-                try_method(config.build(model, stream.seed, device), stream.samples)
+                try_method(config.build(model, stream.settings.seed, device), stream.samples)
             kept.append(config)
         except Exception as error:
             say(f"Left out {config.name}: {describe_error(error)}")
@@ -126,7 +135,7 @@ class Benchmark:
     def find_finished(self, bar: ProgressBar) -> None:
         """The runs that any process has kept."""
         for stream in self.sweep.streams:
-            with bar(f"Regenerating, seed {stream.seed}") as progress:
+            with bar(f"Regenerating, seed {stream.settings.seed}") as progress:
                 stream.cache(progress)
         if self.processes.size > 1:
             self._require_same_plan()
@@ -161,7 +170,7 @@ class Benchmark:
         return reports, failures
 
     def _title(self, run: Run) -> str:
-        return f"{run.label} on {self._kinds[id(run.stream)]}, seed {run.stream.seed}"
+        return f"{run.label} on {self._kinds[id(run.stream)]}, seed {run.stream.settings.seed}"
 
     def _from_each(self, own: Any) -> list[Any]:
         return list(map(json.loads, self.processes.gathered(json.dumps(json_safe(own)).encode())))
@@ -192,16 +201,17 @@ class Benchmark:
 def _describe(stream: Stream) -> str:
     """For the table's caption."""
     first, count = stream.domains[0], len(stream.domains)
-    origin = first.data.origin
+    origin, protocol = first.data.origin, stream.settings.protocol
+    classes = len(first.data.labels[first.rows].unique())
     words = {
         "continual": f"{count} domain{'s' * (count > 1)}",
         "mixed": "those shuffled together",
-        "dirichlet": f"Dirichlet {stream.concentration} over {len(first.data.labels[first.rows].unique())} classes",
+        "dirichlet": f"Dirichlet {stream.settings.concentration} over {classes} classes",
         "clips": f"simulated clips of {CLIP_FRAMES} frames",
         "video": f"recorded, {count} domain{'s' * (count > 1)}",
-    }[stream.protocol]
-    if stream.protocol == "continual" and "severity" in origin:
+    }[protocol]
+    if protocol == "continual" and "severity" in origin:
         words += f" at severity {origin['severity']}"
-    elif count == 1 and stream.protocol in ("continual", "video"):
+    elif count == 1 and protocol in ("continual", "video"):
         words = short_path(origin["source"])
     return f"{words}, {stream.images:,} images in batches of {stream.batch_size}"
