@@ -18,7 +18,7 @@ from shiftplug._core.errors import printable
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._reports.own_files import SUBJECT_KEY
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # users' names are drawn as they are
     "figure.constrained_layout.use": True,
     "figure.titlesize": 9,
