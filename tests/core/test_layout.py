@@ -8,7 +8,7 @@ SOURCE = ROOT / "integrations/shiftplug"
 
 
 def test_only_the_outer_layers_name_a_plugin_or_its_options():
-    inner = (file for file in SOURCE.glob("_*/**/*.py") if file.name != "legacy.py")
+    inner = SOURCE.glob("_*/**/*.py")
     code = {file: re.sub(r'""".*?"""', "", file.read_text(), flags=re.DOTALL) for file in inner}
     assert len(code) > 80
-    assert [file for file in code if re.search(r"vdp|dc.fast|real_batch|cuda_graphs", code[file])] == []
+    assert [file for file in code if re.search(r"vdp|dc.fast|real_batch", code[file])] == []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shiftplug._core.runtime import without_autocast
 from shiftplug._data.transforms import resample, uniform, warp_matrices
-from shiftplug._models.tasks.task import Warp
+from shiftplug._models.tasks import Warp
 
 
 def noise_like(like: Tensor, generator: torch.Generator | None, *, normal: bool) -> Tensor:

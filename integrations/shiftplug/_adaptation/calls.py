@@ -19,7 +19,7 @@ from shiftplug._core.runtime import gradients_enabled, without_autocast_cache
 from shiftplug._models.batches import batch_warning, channels_last, check_scale, naming_wrong_shape
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.passes import counting_passes
-from shiftplug._models.tasks.choice import CLASSIFICATION, TASKS
+from shiftplug._models.tasks import CLASSIFICATION, TASKS
 
 _GLOBAL_GENERATORS = threading.RLock()  # held by the one method that has seeded them
 

@@ -30,7 +30,7 @@ from shiftplug._core.plugins.contract import (
 )
 from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._data.image_set import as_float
-from shiftplug._models.tasks.task import DETECTION_KEYS
+from shiftplug._models.tasks import DETECTION_KEYS
 
 _NOT_DECLARED = "is all that it learns in parameters, buffers and optimizers?"
 

@@ -22,8 +22,7 @@ from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._models.classifier import describe_model, with_task
 from shiftplug._models.norm_layers import uses_batch_statistics
 from shiftplug._models.outputs import OutputForm
-from shiftplug._models.tasks.choice import CLASSIFICATION, detached, task_named, task_of_answer
-from shiftplug._models.tasks.task import Task
+from shiftplug._models.tasks import CLASSIFICATION, Task, detached, task_named, task_of_output
 
 FORMAT = "shiftplug.method-state"
 VERSION = 1
@@ -253,14 +252,14 @@ def class_logits(method: nn.Module, scores: Tensor) -> Tensor:
 
 
 def task_of(method: nn.Module, answer: Any) -> Task:
-    """Find the task of a method's answer, even if the method has no model that knows it.
+    """Find the task of a method's output, even if the method has no model that knows it.
 
     Args:
         method: A method, such as `self` inside one.
         answer: What it, or its model, has returned.
 
     Returns:
-        The `Task` that can read that answer.
+        The `Task` that can read that output.
 
     Example:
         >>> method = shiftplug.adapt("source", model)
@@ -268,7 +267,7 @@ def task_of(method: nn.Module, answer: Any) -> Task:
         'classification'
     """
     known = getattr(getattr(method, "model", None), "task", None)
-    return known if isinstance(known, Task) else task_of_answer(answer)
+    return known if isinstance(known, Task) else task_of_output(answer)
 
 
 def served_tasks(factory: object) -> tuple[str, ...]:

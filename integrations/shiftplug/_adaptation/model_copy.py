@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.classifier import Classifier
-from shiftplug._models.compiled import uncompiled_copy
-from shiftplug._models.deployed.sealed import sealed
+from shiftplug._models.copying import copy_model
+from shiftplug._models.deployed.black_box import wrap_black_boxes
 from shiftplug._models.outputs import OutputForm
 
 _DRAWS = {"bernoulli", "exponential", "gumbel_softmax", "multinomial", "normal", "poisson", "uniform"}
@@ -20,17 +20,11 @@ _DRAWS |= {"rand", "randint", "randn", "randperm"}
 
 
 def frozen_copy(model: nn.Module) -> Classifier:
-    try:
-        # `weight_norm` and pruning leave a computed weight on the layer, which PyTorch refuses to copy.
-        held = (value for layer in model.modules() for value in vars(layer).values())
-        computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-        own = uncompiled_copy(model, computed)
-    except Exception as error:
-        raise ShiftplugError(f"a method needs a copy of the model, and that failed: {one_line(error)}") from error
+    own = copy_model(model, "a method")
     own = own if isinstance(own, Classifier) else Classifier(own)
     own.checks_next_batch, own.output_form, own.refusal = False, None, None
     own.eval().requires_grad_(False)
-    own.network = sealed(own.network)
+    own.network = wrap_black_boxes(own.network)
     return own
 
 

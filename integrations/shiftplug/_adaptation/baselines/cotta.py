@@ -15,7 +15,7 @@ from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cros
 from shiftplug._adaptation.baselines.options import CoTTAOptions
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._models.norm_layers import use_stored_statistics
-from shiftplug._models.tasks.choice import SEGMENTATION
+from shiftplug._models.tasks import SEGMENTATION
 
 View = tuple[float, bool]  # of a segmenter's image: a scale, and whether it is mirrored
 _VIEWS: list[View] = list(product((1.0, 0.75, 1.25, 0.5, 1.5, 1.75, 2.0), (False, True)))  # the mildest first

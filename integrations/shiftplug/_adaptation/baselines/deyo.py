@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, lower_norm_parameters
 from shiftplug._adaptation.baselines.options import DeYOOptions
-from shiftplug._models.tasks.task import entropy
+from shiftplug._models.tasks import entropy
 
 _WEIGHT_MARGIN = 0.4  # the paper's Ent0, as a fraction of the maximum entropy
 

@@ -11,8 +11,7 @@ from torch.nn.utils import parameters_to_vector
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod
 from shiftplug._adaptation.baselines.options import EATAOptions, ETAOptions, RDumbOptions
 from shiftplug._models.outputs import OutputForm
-from shiftplug._models.tasks.choice import CLASSIFICATION
-from shiftplug._models.tasks.task import entropy
+from shiftplug._models.tasks import CLASSIFICATION, entropy
 
 OptionsT = TypeVar("OptionsT", bound=ETAOptions)
 

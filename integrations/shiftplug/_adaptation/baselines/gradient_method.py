@@ -13,9 +13,9 @@ from shiftplug._adaptation.method import Method
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.plugins.options import option_values
-from shiftplug._models.deployed.sealed import trainable_graph
+from shiftplug._models.deployed.black_box import trainable_graph
 from shiftplug._models.norm_layers import frozen_batch_norms, norm_parameters, use_batch_statistics
-from shiftplug._models.tasks.choice import SEGMENTATION
+from shiftplug._models.tasks import SEGMENTATION
 
 OptionsT = TypeVar("OptionsT", bound=GradientOptions)
 

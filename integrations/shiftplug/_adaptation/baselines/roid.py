@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from shiftplug._adaptation.augment import jitter_and_move
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, symmetric_cross_entropy
 from shiftplug._adaptation.baselines.options import ROIDOptions
-from shiftplug._models.tasks.task import entropy
+from shiftplug._models.tasks import entropy
 
 _TENDENCY_MOMENTUM = 0.9
 

@@ -15,7 +15,7 @@ from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cros
 from shiftplug._adaptation.baselines.options import RoTTAOptions
 from shiftplug._core.limits import check_memory
 from shiftplug._models.norm_layers import batch_norms, use_stored_statistics
-from shiftplug._models.tasks.task import entropy
+from shiftplug._models.tasks import entropy
 
 
 @contextmanager

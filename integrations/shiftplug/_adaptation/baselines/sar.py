@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, lower_norm_parameters
 from shiftplug._adaptation.baselines.options import SAROptions
-from shiftplug._models.tasks.task import entropy
+from shiftplug._models.tasks import entropy
 
 _AVERAGE_MOMENTUM = 0.9
 

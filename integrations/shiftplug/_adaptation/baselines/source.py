@@ -5,7 +5,7 @@ from torch import nn
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.norm_layers import batch_norms, frozen_batch_norms, thaw_batch_norms, use_batch_statistics
-from shiftplug._models.tasks.choice import CLASSIFICATION
+from shiftplug._models.tasks import CLASSIFICATION
 
 _NO_LAYERS = "norm needs BatchNorm layers, and this model has none; choose another method"
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._adaptation.baselines.options import VPTTAOptions
-from shiftplug._adaptation.freezing.module import copied
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.runtime import without_autocast
+from shiftplug._models.copying import copy_model
 from shiftplug._models.norm_layers import epsilon_of, replace_layers, with_stored_statistics
 
 _TEMPERATURE = 0.2  # of the softmax over the neighbours' similarities, as in the authors' code
@@ -146,7 +146,7 @@ class FixedWarmUp(nn.Module):
 
 def with_fixed_warm_up(model: nn.Module, weight: float) -> nn.Module:
     """A copy of `model` that mixes in this `weight` of each image's statistics, and has no hooks."""
-    own = copied(model)
+    own = copy_model(model, "freezing")
     replace_layers(own, {layer: FixedWarmUp(layer, weight) for layer in with_stored_statistics(own)})
     return own
 
