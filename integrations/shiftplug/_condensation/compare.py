@@ -70,15 +70,17 @@ def compare(
             `device`, as `score` takes them.
 
     Keyword Args:
-        ipc: Images per class: one number, or several. Left out, 1 and 10.
-        provider: The registered name of the one to compare. Left out, that which condenses for a backbone.
-        options: The provider's own, as a dict.
-        backbone: The pretrained model that sets are made for, or a list of them. Left out, timm's ResNet-18.
-        score_on: The pretrained model that is trained on each set. Left out, the first `backbone`.
-        draws: How many random sets to score at each size. Left out, 5.
-        seeds: How many sets each other provider makes at each size. Left out, 1.
-        keep_small_classes: A class with fewer than `ipc` images keeps all its real ones. Left out, it is refused.
-        out: A folder to keep the sets and `results.json` in. A later call uses the sets that it finds there.
+        ipc (int | list[int]): Images per class: one number, or several. Left out, 1 and 10.
+        provider (str): The registered name of the one to compare. Left out, that which condenses for a backbone.
+        options (dict): The provider's own.
+        backbone (BackboneSpec): The pretrained model that sets are made for, or a list of them. Left out, timm's
+            ResNet-18.
+        score_on (BackboneSpec): The pretrained model that is trained on each set. Left out, the first `backbone`.
+        draws (int): How many random sets to score at each size. Left out, 5.
+        seeds (int): How many sets each other provider makes at each size. Left out, 1.
+        keep_small_classes (bool): A class with fewer than `ipc` images keeps all its real ones. Left out, it is
+            refused.
+        out (PathLike): A folder to keep the sets and `results.json` in. A later call uses the sets that it finds there.
 
     Returns:
         A `SetComparison`, which prints as a table and a sentence that says which set to use.
@@ -133,19 +135,18 @@ class Comparison:
         """`bar` shows each piece of work, and `progress` counts the sets that have been scored."""
         settings = self.settings
         random, central = (registry().select("provider", f"{OWNER}:{name}") for name in ("random", "central"))
-        providers = [(random, {}, settings.draws), (central, {}, settings.seeds)]
-        providers.append((self.provider, self.options, settings.seeds))
-        advance = counting(progress, 1 + len(settings.ipcs) * sum(count for *_, count in providers))
+        providers = [(random, settings.draws), (central, settings.seeds), (self.provider, settings.seeds)]
+        advance = counting(progress, 1 + len(settings.ipcs) * sum(count for _, count in providers))
 
         scores = [self.whole.score_of(self._correct(self.whole, "all the data", bar))]
         advance(1)
         whole, rows, choices = self._row(scores, FULL_DATA, None), [], []
         for ipc in settings.ipcs:
             shares = {}  # for each provider and test image, the share of the different sets that predict it correctly
-            for entry, options, count in providers:
+            for entry, count in providers:
                 correct = {}
                 for seed in range(settings.seed, settings.seed + count):
-                    run = BackboneRun(self.tester, self._set(entry, options, ipc, seed, bar))
+                    run = BackboneRun(self.tester, self._set(entry, ipc, seed, bar))
                     correct[run.record["sha256"]] = self._correct(run, f"{entry.name}, ipc {ipc}, seed {seed}", bar)
                     scores.append(run.score_of(correct[run.record["sha256"]]))
                     advance(1)
@@ -178,29 +179,32 @@ class Comparison:
                 raise
             self._has_room = False  # so there are no checkpoints, and the cache warns of each set that it cannot keep
 
-    def _set(self, entry: Entry, options: Mapping[str, Any], ipc: int, seed: int, bar: ProgressBar) -> CondensedSet:
+    def _set(self, entry: Entry, ipc: int, seed: int, bar: ProgressBar) -> CondensedSet:
         """From an earlier run, or else from `provide`."""
-        images, is_random = self.images, entry.name == "random"
+        images, options = self.images, self.options if entry is self.provider else {}
+        features = self.features if takes_backbone(entry) else []
         data = [images.hashes, fingerprint([images.labels]), images.classes, images.source.origin]
-        backbones = [each.identity for each in self.features if takes_backbone(entry)]
-        made_by = [entry.full_name, entry.version, options, code_identity(entry, options), backbones]
-        key = f"{entry.name}-ipc{ipc}-seed{seed}", [data, made_by]
-        file = self.sets.path(key)
+        made_by = [entry.full_name, entry.version, options, code_identity(entry, options)]
+        key = f"{entry.name}-ipc{ipc}-seed{seed}", [data, made_by, [each.identity for each in features]]
         if (small := self.sets.find(key)) is None:
-            if backbones:
-                options = {**options, "backbone": [each.known(images, bar) for each in self.features]}
-            checkpoint = checkpoint_path(file) if self._has_room and not is_random else None
-            with bar(f"Making {entry.name}, ipc {ipc}, seed {seed}") as progress, claimed_checkpoint(checkpoint):
-                how = ipc, seed, self.tester.backbone.device, None if is_random else progress, checkpoint
-                with providing(entry.full_name, images.source, options, *how, True, decoded=self._decoded) as small:
-                    if self.out and is_random:
-                        small.save(file)
-                    elif self.out:
-                        save_with_contact_sheet(small, file)
-                    elif not is_random:  # that is quicker to draw again than to read
+            if features:
+                options = options | {"backbone": [each.known(images, bar) for each in features]}
+            make = partial(providing, entry.full_name, images.source, options, ipc, seed, self.tester.backbone.device)
+            make = partial(make, keep_small_classes=True, decoded=self._decoded)
+            if entry.name == "random":  # without `out`, it is quicker to draw again than to read
+                with make() as small:
+                    if self.out:
+                        small.save(self.sets.path(key))
+            else:
+                checkpoint = checkpoint_path(self.sets.path(key)) if self._has_room else None
+                showing = bar(f"Making {entry.name}, ipc {ipc}, seed {seed}")
+                with claimed_checkpoint(checkpoint), showing as progress, make(progress, checkpoint) as small:
+                    if self.out:
+                        save_with_contact_sheet(small, self.sets.path(key))
+                    else:
                         self.sets.keep(key, small)
         if self.out:
-            small.provenance["file"] = str(file)
+            small.provenance["file"] = str(self.sets.path(key))
         return small
 
     @cached_property

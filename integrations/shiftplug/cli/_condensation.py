@@ -213,7 +213,7 @@ def compare(
     The same command resumes an interrupted run.
     """
     settings = CompareSettings(
-        **asdict(backbone) | {"backbone": DEFAULT_BACKBONE if backbone.backbone is None else backbone.backbone},
+        **{name: value for name, value in asdict(backbone).items() if value is not None},
         ipc=ipc,
         provider=provider,
         options=parse_options(provider_to_compare(provider), option),

@@ -54,24 +54,24 @@ def score(
         **settings: Those below.
 
     Keyword Args:
-        networks: How many to train on each set. Left out, 1.
-        augment: For fresh networks: "none", "crop-scale-rotate", "dsa", "cutmix", or either of the last two with
+        networks (int): How many to train on each set. Left out, 1.
+        augment (str): For fresh networks: "none", "crop-scale-rotate", "dsa", "cutmix", or either of the last two with
             "-no-flip". Left out, what the set asks for; or else "crop-scale-rotate" for a set of mnist, or "none".
-        epochs: For fresh networks. Left out, what the set asks for; or else 300, or 1,000 with an augmentation; for a
-            whole data set, 2 or enough for 300 steps.
-        protocol: "set", the default, trains fresh networks as the set asks. "paper" leaves out any whitening, soft
-            labels and settings of its own.
-        amp: Train fresh networks in bfloat16. It is quicker only on hardware that has it.
-        training: How the backbone is trained: "probe", the default, fits a linear head to its frozen features, and
-            "fine-tune" then trains the whole network briefly.
-        steps: Of the fine-tune. Left out, 40.
-        checkpoint: A file of the backbone's weights.
-        mean: What the backbone subtracts from its input, in place of its library's value.
-        std: What it then divides by.
-        size: One side, or height and width, of the backbone's input.
-        limit: The most test images to use.
-        seed: The same seed gives the same networks. Left out, 0.
-        device: Where to work. Left out, a CUDA GPU if there is one.
+        epochs (int): For fresh networks. Left out, what the set asks for; or else 300, or 1,000 with an augmentation;
+            for a whole data set, 2 or enough for 300 steps.
+        protocol (str): "set", the default, trains fresh networks as the set asks. "paper" leaves out any whitening,
+            soft labels and settings of its own.
+        amp (bool): Train fresh networks in bfloat16. It is quicker only on hardware that has it.
+        training (str): How the backbone is trained: "probe", the default, fits a linear head to its frozen features,
+            and "fine-tune" then trains the whole network briefly.
+        steps (int): Of the fine-tune. Left out, 40.
+        checkpoint (PathLike): A file of the backbone's weights.
+        mean (Numbers): What the backbone subtracts from its input, in place of its library's value.
+        std (Numbers): What it then divides by.
+        size (Size): One side, or height and width, of the backbone's input.
+        limit (int): The most test images to use.
+        seed (int): The same seed gives the same networks. Left out, 0.
+        device (str): Where to work. Left out, a CUDA GPU if there is one.
 
     Returns:
         A `Score`, with each network's accuracy in percent. For a list of backbones, a list of them.

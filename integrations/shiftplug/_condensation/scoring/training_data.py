@@ -55,7 +55,8 @@ class TrainingData:
         folder = resize(self.images)
         advice = "to train on a whole data set, give --whole, or a Dataset in Python"
         check_memory((len(folder), *folder.read(torch.tensor([0])).shape[1:]), f"the images of {self.name}", advice)
-        fields = exported_fields(self.name) | {"provenance": {**self.record, "file": self.name, "folder": True}}
+        fields = exported_fields(self.name)
+        fields["provenance"] = {**self.record, "file": self.name, "folder": True}
         return CondensedSet(folder.batch(torch.arange(len(folder))), *_as_exported(folder, test_classes), **fields)
 
 
