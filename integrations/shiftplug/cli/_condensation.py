@@ -22,7 +22,8 @@ from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.limits import check_ipc
 from shiftplug._core.plugins.option_pairs import parse_options
 from shiftplug._core.plugins.registry import registry
-from shiftplug._reports.table import table
+from shiftplug._reports.score_groups import SCORE_COLUMNS
+from shiftplug._reports.table import parse_columns, table
 from shiftplug.cli import _flags as flags
 from shiftplug.cli._flags import Floats, Ints, Names, Reading, Run, count, flag, group, names, numbers, output, switch
 from shiftplug.cli._output import Tables, console, note, progress_bar, show, show_sets, show_summary, write_results
@@ -154,6 +155,7 @@ def score(
     }
     settings = ScoreSettings(**asdict(backbone), **how, limit=limit, seed=run.seed, device=run.device)
     settings.check(_flag_of, random=random or None, whole_epochs=whole_epochs)
+    columns = parse_columns(tables.columns, SCORE_COLUMNS)
     inputs = [*paths, *(labels_path(file) for file in paths if file.name), data, reading.labels]
     files.check(tables.paths, [*inputs, *arch, backbone.backbone, backbone.checkpoint], results=tables.json)
 
@@ -179,7 +181,7 @@ def score(
             note(f"{name}: kept from a command that stopped")
         scores.append(result)
         tables.keep(scores=scores)
-    tables.write(scores=scores)
+    tables.write(scores=scores, columns=columns)
     job.close()
 
 
