@@ -6,6 +6,7 @@ The snippets of hosts.md and plugins.md are run by those subjects' own tests, an
 import functools
 import json
 import re
+import runpy
 import shlex
 import struct
 from pathlib import Path
@@ -181,6 +182,19 @@ def test_the_commands_behind_the_results_have_real_flags(words):
     assert {word for word in words if word.startswith("-")} <= flags
 
 
+def test_the_generated_parts_are_current():
+    filled = runpy.run_path(str(ROOT / "docs/_site/generate.py"))["filled"]
+    stale = [page for page, path in PAGES.items() if filled(text := path.read_text("utf-8")) != text]
+    assert not stale, "run python docs/_site/generate.py"
+
+
+@pytest.mark.usefixtures("_files")
+def test_the_config_file_runs(run):
+    Path("run.toml").write_text(*blocks("commands.md", "toml"))
+    status, out, errors = run("evaluate --config run.toml --limit 4")
+    assert (status, "lr=0.01" in out) == (0, True), errors
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
@@ -202,5 +216,6 @@ def test_each_script_that_the_results_name_is_there():
 def test_each_method_and_provider_has_a_page_with_its_options(entry):
     if (page := f"{entry.name}.md") not in PAGES:
         assert (entry.kind, f"| `{entry.name}` |" in PAGES["real-images.md"].read_text()) == ("provider", True)
-    elif f"<!-- options: {entry.name} -->" not in (text := PAGES["dc.md" if page == "dsa.md" else page].read_text()):
+    else:
+        text = PAGES["dc.md" if page == "dsa.md" else page].read_text()
         assert [name for name in list_options(entry.options) if not re.search(f"`{name}[`=]", text)] == []

@@ -1,61 +1,107 @@
-"""MkDocs' hook. It fills in the parts of the manual that come from the code, where a page has a comment such as
+"""Writes the parts of the manual that come from the code into its pages: `python docs/_site/generate.py`.
 
-<!-- commands -->    <!-- api: shiftplug.toolkit -->    <!-- options: tent -->
+Each part goes under a line such as those below, and ends at `<!-- end -->`.
+
+    <!-- commands -->    <!-- api: shiftplug.toolkit -->    <!-- options: tent -->
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import griffe
-import typer
+from cyclopts import App, Argument
 
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import app
+from shiftplug.cli._flags import as_typed
 
 ROOT = Path(__file__).parents[2]
+_PART = re.compile(r"^(<!-- (commands|api|options):? ?(\S*) -->)\n(?:(?:(?!<!--).*\n)*<!-- end -->\n)?", re.MULTILINE)
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = [list(header), ["---" for _ in header], *([cell.replace("|", " or ") for cell in row] for row in rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def _plain(text: str) -> str:
-    """Help is plain text. Brackets hold a default there, and would begin a link here."""
-    text = re.sub(r" ?\[([^\]]*)\]\.?$", r". Left out: \1.", " ".join(text.split()).rstrip(".")).removeprefix(". ")
-    return text.replace("<", "&lt;").replace("[", r"\[").rstrip(".") + "."
-
-
-def _commands(group: Any, before: str = "") -> Iterator[str]:
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from _commands(command, f"{before}{name} ")
+def _commands(parent: App) -> Iterator[tuple[str, list[Argument]]]:
+    for name in parent:
+        if name.startswith("-"):
             continue
-        rows = []
-        for each in command.params:
-            spellings = ", ".join(each.opts) if each.param_type_name == "option" else ""
-            value = "" if getattr(each, "is_flag", False) else each.metavar or each.name.upper()
-            has_default = each.default is not None and not getattr(each, "is_flag", False)
-            note = " **Required.**" if each.required else f" Left out: `{each.default}`." if has_default else ""
-            rows.append([f"`{f'{spellings} {value}'.strip()}`", _plain(each.help or "") + note])
-        yield f"### {before}{name}\n\n{command.help}\n\n{_table(('Argument', 'Meaning'), rows)}"
+        if parent[name].default_command is None:
+            yield from ((f"{name} {inner}", arguments) for inner, arguments in _commands(parent[name]))
+        else:
+            arguments = parent[name].assemble_argument_collection(default_parameter=app.default_parameter)
+            yield name, [each for each in arguments if not each.children]
 
 
-def _api(module: str) -> str:
+def _line(argument: Argument) -> str:
+    """The flag and its help, with its default in brackets."""
+    spelled = ", ".join(argument.names) + ("" if argument.is_flag() else f" {argument.parameter.metavar or ''}")
+    text, field = str(argument.parameter.help).removesuffix("."), argument.field_info
+    if field.required:
+        text += " (required)" * argument.name.startswith("-")
+    elif field.default is not None and not argument.is_flag() and not argument.is_var_positional():
+        text += f" [{as_typed(field.default)}]"
+    return f"- `{spelled.strip()}`: {text}\n"
+
+
+def _group(argument: Argument) -> str | None:
+    return argument.parameter.group[0].name if argument.keys else None
+
+
+def commands(_: str) -> str:
+    """A group of flags, or a flag that commands share, is described once."""
+    every = dict(_commands(app))
+    groups: dict[str, dict[str, None]] = {}
+    for each in (each for arguments in every.values() for each in arguments if each.keys):
+        groups.setdefault(_group(each), {})[_line(each)] = None
+    uses = Counter(_line(each) for arguments in every.values() for each in arguments if not each.keys)
+    grouped = {line for lines in groups.values() for line in lines}
+    groups["Other shared flags"] = {line: None for line, count in uses.items() if count > 1 and line not in grouped}
+    shared = grouped | set(groups["Other shared flags"])
+
+    sections = []
+    for name, arguments in every.items():
+        own = "".join(_line(each) for each in arguments if _line(each) not in shared)
+        others = [_group(each) or f"`{each.name}`" for each in arguments if _line(each) in shared]
+        groups_first = sorted(dict.fromkeys(others), key=lambda other: other.startswith("`"))
+        also = f"\nAlso: {', '.join(groups_first)}.\n" if others else ""
+        sections.append(f"### {name}\n\n{own}{also}")
+    sections += [f"### {title}\n\n{''.join(lines)}" for title, lines in groups.items()]
+    return "\n".join(sections)
+
+
+@cache
+def _package(name: str) -> griffe.Module:
     """Read without importing, since a host need not be installed."""
-    names = griffe.load(module, search_paths=[ROOT, ROOT / "integrations"], submodules="." in module).exports or []
-    return "\n".join(f"::: {module}.{name}" for name in sorted(map(str, names), key=str.swapcase))  # functions first
+    return griffe.load(name, search_paths=[ROOT, ROOT / "integrations"])
 
 
-def _options(name: str) -> str:
-    options = list_options(registry().select("method", name).options).values()
-    rows = ([f"`{each.name}`", each.type.replace(" | ", "|"), str(each.default), _plain(each.help)] for each in options)
-    return _table(("Option", "Takes", "Default", "Meaning"), rows)
+def api(name: str) -> str:
+    """Each public name, with the first clause of its docstring."""
+    package, _, inner = name.partition(".")
+    module, lines = _package(package)[inner] if inner else _package(package), []
+    for member in sorted(map(str, module.exports or []), key=str.swapcase):  # functions first
+        summary = re.split(r"[.:;](?:\s|$)| \(", module[member].docstring.value)[0]
+        lines.append(f"- `{member if len(module.exports) > 2 else f'{name}.{member}'}`: {' '.join(summary.split())}\n")
+    return "".join(lines)
 
 
-def on_page_markdown(markdown: str, **_: Any) -> str:
-    parts = {"commands": lambda _: "\n".join(_commands(typer.main.get_command(app))), "api": _api, "options": _options}
-    return re.sub(r"^<!-- (\w+):? ?(\S*) -->$", lambda found: parts[found[1]](found[2]), markdown, flags=re.MULTILINE)
+def options(name: str) -> str:
+    entry = next(each for each in registry().entries if each.name == name)
+    rows = [["Option", "Takes", "Default", "Meaning"], ["---"] * 4]
+    rows += [[f"`{o.name}`", o.type, as_typed(o.default), o.help] for o in list_options(entry.options).values()]
+    cells = ([re.sub(r" ?\| ?", " or ", cell).replace("<", "&lt;") for cell in row] for row in rows)
+    return "".join(f"| {' | '.join(row)} |\n" for row in cells)
+
+
+def filled(page: str) -> str:
+    parts = {"commands": commands, "api": api, "options": options}
+    return _PART.sub(lambda found: f"{found[1]}\n\n{parts[found[2]](found[3])}\n<!-- end -->\n", page)
+
+
+if __name__ == "__main__":
+    for path in (ROOT / "docs").rglob("*.md"):
+        if (text := filled(before := path.read_text("utf-8"))) != before:
+            path.write_text(text, "utf-8")
+            print(f"Wrote {path.relative_to(ROOT)}")
