@@ -4,7 +4,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
@@ -17,46 +17,34 @@ def launched_rank() -> int | None:
     return int(os.environ["RANK"]) if launched else None
 
 
-@contextmanager
-def claimed(path: PathLike) -> Iterator[None]:
+def claimed(path: PathLike) -> AbstractContextManager[None]:
     """Refuse if another run is writing `path`. The processes of one `torchrun` are one run, whose first holds it."""
-    with ExitStack() as stack:
-        if not launched_rank() and not _take(stack, path, wait=False):
-            raise ShiftplugError(f"another run is writing {path}; wait for it to end, or choose another name")
-        yield
+    return nullcontext() if launched_rank() else in_turn(path, wait=False)
 
 
 @contextmanager
-def in_turn(path: PathLike) -> Iterator[None]:
-    """Wait until no other process is making `path`."""
-    with ExitStack() as stack:
-        if not _take(stack, path, wait=False):
-            print(f"Waiting for another process to fetch {Path(path).name!a}", file=sys.stderr)
-            _take(stack, path, wait=True)
-        yield
-
-
-def _take(stack: ExitStack, path: PathLike, *, wait: bool) -> bool:
-    """Lock a hidden file beside `path`. `stack` then removes it, and any folder that was made only for it."""
+def in_turn(path: PathLike, *, wait: bool = True) -> Iterator[None]:
+    """Lock a hidden file beside `path`. Afterwards it is removed, with any folder that was made only for it."""
     from filelock import FileLock, Timeout  # slow to import
 
     target = Path(path).expanduser().resolve()
     file = target.parent / f".shiftplug-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.lock"
-    for folder in reversed(file.parents):
-        if not folder.exists():
-            stack.callback(_remove, folder)
-    lock = FileLock(file)
-    try:
-        lock.acquire(blocking=wait)
-    except Timeout:
-        return False
-    except FileExistsError:  # where a folder was to be made
-        raise ShiftplugError(f"cannot write {path}: Not a directory") from None
-    except OSError as error:
-        raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
-    stack.callback(lock.release)
-    stack.callback(_remove, file)  # while it is held: filelock starts again if the file that it waited on has gone
-    return True
+    with ExitStack() as stack:
+        for folder in reversed(file.parents):
+            if not folder.exists():
+                stack.callback(_remove, folder)
+        try:
+            stack.enter_context(FileLock(file, blocking=False))
+        except Timeout:
+            if not wait:
+                raise ShiftplugError(f"another run is writing {path}; wait for it, or choose another name") from None
+            print(f"Waiting for another process to fetch {target.name!a}", file=sys.stderr)
+            stack.enter_context(FileLock(file))
+        except OSError as error:
+            reason = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
+            raise ShiftplugError(f"cannot write {path}: {reason}") from None
+        stack.callback(_remove, file)  # while it is held: filelock starts again if the file that it waited on has gone
+        yield
 
 
 def _remove(path: Path) -> None:

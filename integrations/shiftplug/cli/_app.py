@@ -3,7 +3,7 @@
 import io
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
@@ -35,8 +35,9 @@ app = App(
     exit_on_error=False,
     suppress_keyboard_interrupt=False,
 )
-_ADAPTING, _CONDENSING = (evaluate, benchmark, predict, freeze), (condense, score, compare, export)
-for place, command in enumerate((demo, plugins, inspect, *_ADAPTING, *_CONDENSING, report, check)):
+_COMMANDS: list[Callable[..., int | None]] = [demo, plugins, inspect, evaluate, benchmark, predict, freeze]
+_COMMANDS += [condense, score, compare, export, report, check]
+for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
 app.command(App(name="host", help="Run another tool's script with our methods in it.")).command(tta)
 

@@ -29,7 +29,7 @@ def read_config(app: App, commands: Sequence[str], arguments: ArgumentCollection
 
 
 def _read(path: Path) -> Mapping[Any, Any]:
-    readers = {".toml": config.Toml, ".yaml": config.Yaml, ".yml": config.Yaml}
+    readers: dict[str, Any] = {".toml": config.Toml, ".yaml": config.Yaml, ".yml": config.Yaml}
     if (reader := readers.get(path.suffix.lower())) is None:
         raise ShiftplugError(f"the name of --config must end in .toml, .yaml or .yml, not {str(path)!r}")
     try:

@@ -181,7 +181,7 @@ class Sweep:
         records, hashes, prompts = zip(*map(self._try, configs), strict=True)
         if extras.prompt_plot is not None and not any(prompts):
             raise ShiftplugError("--prompt-plot needs a method that has a prompt")
-        methods = list(zip(configs, method_labels(records), hashes, prompts, strict=True))
+        methods: list[Any] = list(zip(configs, method_labels(records), hashes, prompts, strict=True))
         self.runs = [Run(config, stream, *facts) for stream in streams for config, *facts in methods]
 
     def _try(self, config: MethodConfig) -> tuple[tuple[str, dict[str, Any]], dict[str, str], bool]:
