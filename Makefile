@@ -11,6 +11,7 @@ test: install
 	$(BIN)/pytest -n 2 --dist worksteal
 
 docs: install  # the manual, as a site in site/; any warning fails
+	$(BIN)/python docs/_site/generate.py
 	$(BIN)/mkdocs build --strict
 
 gpu: install  # the CUDA tests and benchmarks, in under nine minutes; writes gpu-results.md

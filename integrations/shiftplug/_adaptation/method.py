@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,9 @@ from shiftplug._models.tasks import CLASSIFICATION, Task, detached, task_named, 
 
 FORMAT = "shiftplug.method-state"
 VERSION = 1
+
+# What `load` has read, for `register_constant`. A plugin's factory stands between the two, and passes nothing on.
+_loaded_tensors: ContextVar[Mapping[str, Tensor]] = ContextVar("loaded_tensors")
 
 
 class Method(CheckedCalls):
@@ -126,9 +130,9 @@ class Method(CheckedCalls):
         """In `__init__`, declare the buffer `name` for something that is measured once, such as a calibration.
 
         `reset` leaves it, `save` always writes it, and `.half()` leaves it in float32. `compute` gives its value,
-        unless `load` finds one in the file, and the registered factory is the class itself.
+        unless `load` finds one in the file.
         """
-        saved = vars(self).get("_loaded_tensors", {}).get(name)
+        saved = _loaded_tensors.get({}).get(name)
         with gradients_enabled():
             self.register_buffer(name, (compute() if saved is None else saved).to(self._anchor.device, copy=True))
         self._constant_names.add(name)
@@ -332,11 +336,8 @@ def _build_registered(
 
 
 def _build(factory: Any, model: nn.Module, seed: int, options: dict[str, Any], loaded: Mapping[str, Tensor]) -> Method:
-    """`register_constant` takes its value from `loaded`, since the images that gave it may be gone."""
-    if not (loaded and isinstance(factory, type) and issubclass(factory, Method)):
+    token = _loaded_tensors.set(loaded)
+    try:
         return factory(model, seed=seed, **options)
-    method = factory.__new__(factory)
-    vars(method)["_loaded_tensors"] = loaded
-    factory.__init__(method, model, seed=seed, **options)
-    del vars(method)["_loaded_tensors"]
-    return method
+    finally:
+        _loaded_tensors.reset(token)
