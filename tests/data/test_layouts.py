@@ -126,7 +126,7 @@ def test_a_mix_of_classes_and_sets_asks_too():
     flat("d/night")
     with pytest.raises(ShiftplugError, match=r"mixes class folders, such as 'night', with whole sets.*--layout"):
         load_domains("d")
-    with pytest.warns(UserWarning, match="no labels, and are not played: night"):
+    with pytest.warns(UserWarning, match="have no labels.*: night"):
         assert played("d", layout="domains") == {"day": right()}
 
 

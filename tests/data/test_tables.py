@@ -250,7 +250,7 @@ def test_a_domain_with_a_faulty_table_or_none_does_not_make_the_domains_classes(
     with pytest.raises(ShiftplugError, match="since 'day' has a table of labels; give --layout domains or"):
         load_domains("d")
     assert load_data("d", layout="classes").classes == ["day", "night"]
-    with pytest.warns(UserWarning, match="not played: night"):
+    with pytest.warns(UserWarning, match="have no labels.*: night"):
         assert seen(load_domains("d", layout="domains")["day"]) == right()
 
 

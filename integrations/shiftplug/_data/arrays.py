@@ -33,10 +33,6 @@ class ArraySet(ImageSet):
             self.stored = self.stored[torch.arange(len(self))]
         return self.stored
 
-    @images.setter
-    def images(self, images: Tensor) -> None:
-        self.stored = images
-
     def read(self, rows: Tensor) -> Tensor:
         return self.resized(self.stored[rows])
 

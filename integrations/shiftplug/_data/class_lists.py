@@ -77,53 +77,50 @@ def _read(path: Path, by_id: bool) -> list[str]:
         return _entries(json.loads(text), by_id)
     if labelmap := read_labelmap(text):
         return [name for name, _ in labelmap if name != VOID]
-    table = read_table(text, _is_key, _HEADERS)
+    table = read_table(text, lambda cell: plain_label(cell).isdecimal() or is_wnid(cell), _HEADERS)
     if path.suffix.lower() not in (".csv", ".tsv") and len(best_places(table.header, [_HEADERS])) < 2:
         # Each line is a name, which may have commas, as in `tench, Tinca tinca`.
         table = read_table(text, lambda _: False, _PLAIN_HEADERS, [lambda line: [line]])
-    if not (rows := list(table.rows())):
-        return []
-    if len(rows) == 1 and not table.header:
-        return rows[0][1]
-    indices, entries = _columns(table, [cells for _, cells in rows])
+    rows = dict(table.rows())  # by line
+    if not rows or (len(rows) == 1 and not table.header):  # all the names may be on one line
+        return next(iter(rows.values()), [])
+    indices, entries = _columns(table, list(rows.values()))
     if indices is not None:
-        if wrong := [(line, cell) for (line, _), cell in zip(rows, indices, strict=True) if not cell.isdecimal()]:
-            raise ShiftplugError(f"line {wrong[0][0]}: {wrong[0][1]!r} is not a class's number, as the others are")
+        for line, cell in zip(rows, indices, strict=True):
+            if not cell.isdecimal():
+                raise ShiftplugError(f"line {line}: {cell!r} is not a class's number, as the others are")
         return _in_order(zip(indices, entries, strict=True), by_id)
     if numbered := _numbered_lines(entries, by_id):
         return numbered
-    lines = [line.strip() for line in text.split("\n")[: rows[-1][0]]]
-    if not table.header and "" in lines[rows[0][0] :] and not all(map(_WNID.fullmatch, entries)):
-        blank = lines.index("", rows[0][0]) + 1
-        raise ShiftplugError(
-            f"line {blank}: the name of class {blank - rows[0][0]} is blank; give one, or delete the line and any title"
-        )
+    first, lines = min(rows), text.split("\n")[: max(rows)]
+    blank = next((line for line, content in enumerate(lines, start=1) if line > first and not content.strip()), None)
+    if blank and not table.header and not all(map(_WNID.fullmatch, entries)):
+        way_out = "give one, or delete the line and any title"
+        raise ShiftplugError(f"line {blank}: the name of class {blank - first} is blank; {way_out}")
     return list(map(_entry, entries))
 
 
-def _is_key(cell: str) -> bool:
-    return plain_label(cell).isdecimal() or is_wnid(cell)
-
-
 def _columns(table: Table, rows: list[list[str]]) -> tuple[list[str] | None, list[str]]:
-    """The indices, if it has them, and each class's wnid and name."""
-    columns = dict(enumerate(zip(*rows, strict=True)))
-    ids = [at for at, cells in columns.items() if all(map(is_wnid, cells))]
-    numbers = {at: list(map(plain_label, cells)) for at, cells in columns.items() if at not in ids}
-    numbers = {at: cells for at, cells in numbers.items() if 2 * sum(map(str.isdecimal, cells)) >= len(cells)}
-    words = [at for at, cells in columns.items() if at not in (*ids, *numbers) and any(cells)]
-    names = best_places(table.header, _NAME_COLUMNS[:1], set(columns) - set(ids))
-    names = names or best_places(table.header, _NAME_COLUMNS, words)
-    free = [at for at in numbers if at not in names and len(columns) > 1]
-    counted = [at for at in free if set(map(str, range(1, len(rows)))) < set(numbers[at])]  # others may be colours
-    index = best_places(table.header, _INDEX_COLUMNS, free) or (counted if table.header and free[1:] else free)
-    names = names or [at for at in words if not all(cell.startswith("#") for cell in columns[at])]
-    names = names or [at for at in numbers if at not in index[:1] and not ids]
-    if len(names) > 1 and table.header:
+    """The indices, if it has them, and each class's wnid and name. The header decides, or else the cells do."""
+    header, columns = table.header, dict(enumerate(zip(*rows, strict=True)))
+    wnids = [at for at, cells in columns.items() if all(map(is_wnid, cells))]
+    others = {at: list(map(plain_label, cells)) for at, cells in columns.items() if at not in wnids}
+    numbers = [at for at, cells in others.items() if 2 * sum(map(str.isdecimal, cells)) >= len(cells)]
+    words = [at for at in others if at not in numbers and any(columns[at])]
+    names = best_places(header, _NAME_COLUMNS[:1], others) or best_places(header, _NAME_COLUMNS, words)
+
+    index = [at for at in numbers if at not in names and len(columns) > 1]
+    if header and len(index) > 1:  # one counts the classes, and the rest may be colours
+        counting = [at for at in index if set(map(str, range(1, len(rows)))) < set(others[at])]
+        index = best_places(header, _INDEX_COLUMNS, index) or counting
+
+    names = names or [at for at in words if not all(cell.startswith("#") for cell in columns[at])]  # not colours
+    names = names or [at for at in numbers if at not in index[:1] and not wnids]
+    if len(names) > 1 and header:
         listed = table.listed(names)
         raise ShiftplugError(f"the names could be in any of the columns {listed}; call only that column 'name'")
-    entries = [" ".join(row[at] for at in (*ids[:1], *names[:1])) for row in rows]
-    return numbers[index[0]] if index else None, entries
+    entries = [" ".join(row[at] for at in (*wnids[:1], *names[:1])) for row in rows]
+    return others[index[0]] if index else None, entries
 
 
 def _numbered_lines(lines: list[str], by_id: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""`match_classes`: which of the data's classes each output of a model stands for. Anything in doubt is refused."""
+"""`match_classes`: which of the data's classes each output of a model stands for. Ambiguity is refused."""
 
 import re
 from collections import Counter
@@ -39,21 +39,30 @@ class DataClasses:
     trial: Callable[[], Trial] | None = None
     leave_out: Callable[[list[int]], str] = lambda _: ""  # the flag that leaves those classes unscored
 
+    @property
+    def is_named(self) -> bool:
+        return has_words(self.names.values())
+
+    def without_output(self, outputs: Outputs) -> list[int]:
+        matched = set(outputs.values())
+        return [label for label in self.names if label not in matched and self.occurs(label)]
+
 
 def match_classes(data: DataClasses, model: ModelClasses, class_map: MappingLike | None = None) -> Outputs:
     """As `class_map` says; or else by name, if both sides have names; or else by number."""
     model = _with_wnids(data, model)
-    by_name = has_words(data.names.values()) and has_words([*model.names, *model.ids])
+    by_name = data.is_named and has_words([*model.names, *model.ids])
     if class_map is not None:
         outputs = _as_asked(class_map, data, model)
     else:
         outputs = _by_name(data, model) if by_name else _by_number(data, model)
         _check_offset(outputs, data, model, by_name)
-    missing = _without_output(outputs, data)
+    missing = data.without_output(outputs)
     if not missing or (class_map is not None and data.task == "detection"):  # those objects count as missed
         return outputs
-    has = f"the outputs are {short_list(model.names)}" if by_name else f"the model has only {model.count} classes"
-    ways = [_way_to_name(outputs, missing, data)] * (len(outputs) != model.count)
+
+    why = f"the outputs are {short_list(model.names)}" if by_name else f"the model has only {model.count} classes"
+    ways = [] if len(outputs) == model.count else [_way_to_name(outputs, missing, data)]
     if by_name and len(data.names) == model.count and not data.from_names:
         ways.append(f"give {_flag(dict(enumerate(data.names)))} if both are in one order")
     if flag := data.leave_out(missing):
@@ -62,7 +71,7 @@ def match_classes(data: DataClasses, model: ModelClasses, class_map: MappingLike
         ways.append(f"count their objects as missed with {_flag(outputs)}")
     raise ShiftplugError(
         f"no output stands for the data's {short_list(repr(data.names[label]) for label in missing)} "
-        f"({has if class_map is None else 'the class map gives none'}); {', or '.join(ways) or 'correct the labels'}"
+        f"({why if class_map is None else 'the class map gives none'}); {', or '.join(ways) or 'correct the labels'}"
     )
 
 
@@ -93,7 +102,7 @@ def _as_asked(class_map: MappingLike, data: DataClasses, model: ModelClasses) ->
     outputs = {output: label for output, label in read.items() if label != IGNORED and not (label == 255 and is_void)}
     if not outputs:
         raise ShiftplugError("the class map leaves out every output; give a class for at least one")
-    if has_words(data.names.values()) and (unknown := set(outputs.values()) - data.names.keys()):
+    if data.is_named and (unknown := set(outputs.values()) - data.names.keys()):
         listed = short_list((f"{label} {name}" for label, name in data.names.items()), 12)
         raise ShiftplugError(f"the class map has the class {min(unknown)}, and the data's are {listed}")
     return outputs
@@ -137,96 +146,96 @@ def _by_name(data: DataClasses, model: ModelClasses) -> Outputs:
 
 
 def _by_number(data: DataClasses, model: ModelClasses) -> Outputs:
-    labels, names, count = sorted(data.names), data.names, model.count
+    labels, count = sorted(data.names), model.count
     if count is None or data.task == "detection":
         return {label: label for label in labels}
-    is_named = has_words(names.values())
-    if is_named and (len(labels) < count or (len(labels) > count and data.task == "classification")):
+    if data.is_named and (len(labels) < count or (len(labels) > count and data.task == "classification")):
         way = _way_to_name({}, labels, data) + ", and name those in --keep-classes too" * (len(labels) > count)
         raise ShiftplugError(
-            f"the data has {len(labels)} classes ({short_list(names.values())}), and no names say which of the {count} "
-            f"outputs they are; {model.advice or way}"
+            f"the data has {len(labels)} classes ({short_list(data.names.values())}), and no names say which of the "
+            f"{count} outputs they are; {model.advice or way}"
         )
     if data.task == "segmentation":
-        return {output: output + (model.from_one and not is_named) for output in range(count)}
+        return {output: output + (model.from_one and not data.is_named) for output in range(count)}
+    readings = _classifier_readings(data, model, count)
+    first, *others = readings.values()
+    if any(other != first for other in others):
+        raise _ambiguous({when: _flag(outputs) for when, outputs in readings.items()}, model)
+    return first
 
-    own = {label: label for label in labels if label < count}
-    readings = {"the data's labels are the outputs": own}
-    named = {} if is_named else _by_name(data, model)  # the model's names may be numbers
+
+def _classifier_readings(data: DataClasses, model: ModelClasses, count: int) -> dict[str, Outputs]:
+    """Each likely matching, by the condition under which it is right."""
+    labels, names = sorted(data.names), data.names
+    same = {label: label for label in labels if label < count}
+    readings = {"the data's labels are the outputs": same}
+    named = {} if data.is_named else _by_name(data, model)  # the model's names may be numbers
     if named and (data.from_names or len(named) == len(labels)):
-        if data.from_names or len(own) < len(labels) or any(names[label] != str(label) for label in labels):
-            return named
-        readings["they are the outputs' names"] = named
-    elif data.from_names and len(labels) == count and not (has_words(model.names) and len(own) == count):
+        are_plain = not data.from_names and all(label < count and names[label] == str(label) for label in labels)
+        return (readings if are_plain else {}) | {"they are the outputs' names": named}
+    if data.from_names and len(labels) == count and not (has_words(model.names) and len(same) == count):
         # A model's outputs are in the order in which its library listed the training folders.
         orders = {
-            "torchvision's ImageFolder": sorted(labels, key=names.__getitem__),
-            "timm": natsorted(labels, key=lambda label: names[label].lower()),
+            "torchvision's ImageFolder": dict(enumerate(sorted(labels, key=names.__getitem__))),
+            "timm": dict(enumerate(natsorted(labels, key=lambda label: names[label].lower()))),
         }
-        readings = {
-            f"the model has the order of {library} ({short_list(names[each] for each in order)})": dict(
-                enumerate(order)
-            )
+        return {
+            f"the model has the order of {library} ({short_list(names[label] for label in order.values())})": order
             for library, order in orders.items()
         }
-    elif has_words(model.names) and all(is_label(name) and int(name) < count for name in names.values()):
+    if has_words(model.names) and all(is_label(name) and int(name) < count for name in names.values()):
         readings["its class names are"] = {int(name): label for label, name in names.items()}
-    first_reading, *others = readings.values()
-    if any(other != first_reading for other in others):
-        raise _in_doubt({when: _flag(outputs) for when, outputs in readings.items()}, model)
-    return first_reading
+    return readings
 
 
 def _check_offset(outputs: Outputs, data: DataClasses, model: ModelClasses, by_name: bool) -> None:
     """Labels may count from 0 or from 1, and a sample may lack the class that would show which.
 
-    The model's predictions for a few images can confirm `outputs`, or put them in doubt. They never choose others.
+    The model's predictions for a few images can confirm `outputs`, or favour one `other` matching, which is refused.
     """
-    labels, is_named = sorted(data.names), has_words(data.names.values())
-    if data.trial is None or not outputs or (by_name and data.task == "classification"):
+    labels = sorted(data.names)
+    if data.trial is None or not outputs:
         return
-    if data.task == "classification" and (0 in labels or any(key != label for key, label in outputs.items())):
+    if data.task == "classification" and (by_name or 0 in labels or list(outputs) != list(outputs.values())):
         return
     trial = data.trial()
-    totals, least = Counter(label for label, _ in trial.elements()), min(3 / (model.count or 1), 2 / 3)  # above chance
-    usual = {label: output for (label, output), n in reversed(trial.most_common()) if n >= least * totals[label]}
+    totals = Counter(label for label, _ in trial.elements())
+    above_chance = min(3 / (model.count or 1), 2 / 3)
+    usual = {label: output for (label, output), n in reversed(trial.most_common()) if n >= above_chance * totals[label]}
+    predicted = {output for _, output in trial}
 
-    def agreement(reading: Outputs) -> int:
-        return sum(reading.get(output) == label for label, output in usual.items())
+    def agreement(matching: Outputs) -> int:
+        """The classes whose usual prediction it makes right."""
+        return sum(matching.get(output) == label for label, output in usual.items())
 
-    # `lead` is the most classes by which the other reading may agree better. Below 0, `outputs` must be confirmed.
-    when, flag, lead = "the labels count from 1", "", int(agreement(outputs) == 0)  # one class may agree by chance
+    # `other` must agree on `margin` more classes. One may agree by chance; but a `suspect` matching loses a tie.
+    when, flag, margin, suspect = "the labels count from 1", "", 1 if agreement(outputs) else 2, False
     if data.task == "classification":
-        other = {output: output + 1 for output in range(model.count or 0)}
-        lead = -1 if 1 < labels[-1] == len(labels) else lead
+        other, suspect = {output: output + 1 for output in range(model.count or 0)}, 1 < labels[-1] == len(labels)
     elif data.task == "detection" and by_name:  # its list of names may lack a background, or add one
         shifted = ({output + by: label for output, label in outputs.items() if output + by >= 0} for by in (1, -1))
         other, when = max(shifted, key=agreement), "the model's labels are one off from its list of names"
-        lead = 0 if any(each == model.count for _, each in trial) else lead
+        margin = 1 if model.count in predicted else margin
     elif data.task == "detection":
-        ids = labels if is_named else range(labels[0], labels[-1] + 1)
+        ids = labels if data.is_named else range(labels[0], labels[-1] + 1)
         lists = (ids, ids if data.occurs(ids[0]) else ids[1:])  # an empty first category may be no class
-        readings = (dict(enumerate(each, start)) for each in lists for start in (0, 1))
-        other = max((each for each in readings if each != outputs), key=agreement)
-        when, lead = f"the model counts its classes from {min(other)}", -any(each not in outputs for _, each in trial)
-    elif model.from_one and not is_named:
-        other, when, lead = {output: output for output in outputs}, "the labels count from 0", 0
+        numberings = (dict(enumerate(each, start)) for each in lists for start in (0, 1))
+        other = max((each for each in numberings if each != outputs), key=agreement)
+        when, margin, suspect = f"the model counts its classes from {min(other)}", 1, not predicted.issubset(outputs)
+    elif model.from_one and not data.is_named:
+        other, when, margin = {output: output for output in outputs}, "the labels count from 0", 1
     else:
         other, last = {output: label + 1 for output, label in outputs.items()}, max(outputs.values())
-        flag, lacks_0 = f"--mask-map 0=ignore,1-{last + 1}=0-{last}", not (is_named or 0 in totals)
-        lacks_0 |= model.from_one and 0 in outputs.values()  # its processor says that 0 is no class
-        lead = -1 if lacks_0 or (not by_name and len(labels) != model.count and agreement(other)) else lead
-    if agreement(other) - agreement(outputs) > lead and not any(_without_output(other, data)):  # it may leave out 0
-        left_out = data.leave_out(missing) if (missing := _without_output(outputs, data)) else ""
-        raise _in_doubt({when: flag or _flag(other), "not": f"{_flag(outputs)} {left_out}".strip()}, model)
+        flag = f"--mask-map 0=ignore,1-{last + 1}=0-{last}"
+        lacks_0 = not (data.is_named or 0 in totals) or (model.from_one and 0 in outputs.values())
+        suspect = lacks_0 or (not by_name and len(labels) != model.count and agreement(other) > 0)
+    leaves_out = any(label != 0 for label in data.without_output(other))
+    if agreement(other) - agreement(outputs) >= (0 if suspect else margin) and not leaves_out:
+        left_out = data.leave_out(missing) if (missing := data.without_output(outputs)) else ""
+        raise _ambiguous({when: flag or _flag(other), "not": f"{_flag(outputs)} {left_out}".strip()}, model)
 
 
-def _without_output(outputs: Outputs, data: DataClasses) -> list[int]:
-    matched = set(outputs.values())
-    return [label for label in data.names if label not in matched and data.occurs(label)]
-
-
-def _in_doubt(flags: Mapping[str, str], model: ModelClasses) -> ShiftplugError:
+def _ambiguous(flags: Mapping[str, str], model: ModelClasses) -> ShiftplugError:
     choices = "; ".join(f"if {when}, give {flag}" for when, flag in flags.items())
     return ShiftplugError(f"the classes can be matched with the outputs in two ways; {model.advice or choices}")
 
@@ -235,7 +244,7 @@ def _way_to_name(outputs: Outputs, missing: Sequence[int], data: DataClasses) ->
     typed = (name if re.fullmatch(r"[^\W\d][\w -]*", name := data.names[label]) else label for label in missing[:5])
     pairs = ",".join([*_pairs(outputs), *(f"OUTPUT={each}" for each in typed), *["..."] * (len(missing) > 5)])
     way = f"give each its output, by number or name, as in --class-map '{pairs}'"
-    return way + ", or list the outputs in the data's spelling with --classes" * has_words(data.names.values())
+    return way + ", or list the outputs in the data's spelling with --classes" * data.is_named
 
 
 def _flag(outputs: Outputs) -> str:

@@ -1,7 +1,6 @@
 """Takes whatever a caller passes as data: one of our sets, a pair of arrays, or any other Dataset."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.limits import check_images
 from shiftplug._data.annotations.boxes import Boxes, are_boxes, as_boxes
 from shiftplug._data.annotations.masks import MaskOptions, Masks, MasksInMemory, is_mask
-from shiftplug._data.arrays import ArraySet, as_images, as_labels, as_names, from_arrays, read_labels
+from shiftplug._data.arrays import ArraySet, Values, as_images, as_labels, as_names, from_arrays, read_labels
 from shiftplug._data.image_set import Findings, ImageSet, as_float, stacked
-from shiftplug._data.labels import Labels
+from shiftplug._data.labels import Labels, no_labels
 from shiftplug._data.load import load_data, require_classes
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers import hugging_face
@@ -24,7 +23,6 @@ from shiftplug._data.readers.image_files import as_bytes
 from shiftplug._data.spellings import FILE_COLUMNS, LABEL_COLUMNS, MASK_COLUMNS, best_columns
 
 Data = Dataset[Any] | tuple[Any, Any]
-Items = Iterator[tuple[Tensor, Any]]
 
 
 class UnclippedImages(Dataset[tuple[Tensor, int]]):
@@ -56,11 +54,13 @@ def _as_image_set(data: Any, masks: MaskOptions) -> ImageSet:
     if isinstance(data, UnclippedImages):
         return ArraySet(data.images, Labels(data.labels, data.classes), type(data).__name__)
     if isinstance(data, tuple) and len(data) == 2:
-        if not _starts_with_a_target(data[1]):
-            return from_arrays(*data, source="the data")
-        if len(data[0]) != len(data[1]):
-            raise ShiftplugError(f"the data has {len(data[0])} images but {len(data[1])} masks or dicts of boxes")
-        return _AnnotatedDataset(pairs := StackDataset(*data), _items(pairs, "the data"), masks, "the data")
+        images, labels = data
+        is_listed = isinstance(labels, list | tuple) or getattr(labels, "ndim", 0) > 2
+        if not (is_listed and len(labels) and (is_mask(labels[0]) or are_boxes(labels[0]))):
+            return from_arrays(images, labels, source="the data")
+        if len(images) != len(labels):
+            raise ShiftplugError(f"the data has {len(images)} images but {len(labels)} masks or dicts of boxes")
+        return _UserDataset(StackDataset(images, labels), masks, "the data")
     if hugging_face.has_stored_images(data):
         return load_data(data)
     if isinstance(data, dict) and hugging_face.is_dataset(data):
@@ -70,46 +70,42 @@ def _as_image_set(data: Any, masks: MaskOptions) -> ImageSet:
             f"data must be a Dataset with a length, or (images, labels), not {type(data).__name__}; "
             "load_data reads names and paths"
         )
-    check_images(len(data), (), source := f"the {type(data).__name__}")
-    items = _items(data, source)
-    first = list(islice(items, 1))  # it is not read twice, since a Dataset may draw random numbers
-    if first and _is_a_target(first[0][1]):
-        return _AnnotatedDataset(data, chain(first, items), masks, source)
-    return _UserDataset(data, chain(first, items), source)
-
-
-def _is_a_target(label: Any) -> bool:
-    return is_mask(label) or are_boxes(label)
-
-
-def _starts_with_a_target(labels: Any) -> bool:
-    is_listed = isinstance(labels, list | tuple) or getattr(labels, "ndim", 0) > 2
-    return is_listed and len(labels) > 0 and _is_a_target(labels[0])
+    return _UserDataset(data, masks, f"the {type(data).__name__}")
 
 
 class _UserDataset(ImageSet):
-    """A user's Dataset. It is read through once, to check it and learn its labels; no image is kept."""
+    """A user's Dataset. It is read through once, to check it and learn its labels; no image or mask is kept."""
 
-    def __init__(self, dataset: Any, items: Items, source: str) -> None:
-        self.dataset = dataset
-        numbers, shapes, dtypes = [], set(), set()
-        for image, label in items:
-            shapes.add(tuple(image.shape[1:]))
-            dtypes.add(image.dtype)
-            numbers.append(label.tolist() if isinstance(label, Tensor) else label)
-        names = hugging_face.label_names(dataset) or getattr(dataset, "classes", None)
-        if as_names(numbers) is None and names is not None:
-            read = as_labels(numbers, source)
-            listed = getattr(dataset, "targets", read) if getattr(dataset, "target_transform", None) else read
-            if len(names) <= read.max() or not np.array_equal(listed, read):
-                names = None  # a target transform has renumbered them
-        labels = read_labels(numbers, names, source)
+    def __init__(self, dataset: Any, options: MaskOptions, source: str) -> None:
+        check_images(len(dataset), (), source)
+        self.dataset, self.shapes, self.dtypes = dataset, set[tuple[int, ...]](), set[torch.dtype]()
+        targets, sizes, has_masks, has_boxes = list[Any](), [], False, False
+        for row in range(len(dataset)):
+            image, target = _item(dataset, row, source)
+            self.shapes.add(tuple(image.shape[1:]))
+            self.dtypes.add(image.dtype)
+            if row == 0:
+                has_masks, has_boxes = is_mask(target), are_boxes(target)
+            if has_masks or has_boxes:
+                sizes.append((image.shape[2], image.shape[3]))
+            if has_boxes:
+                targets.append(as_boxes(target, f"item {row} of {source}"))
+            elif not has_masks:
+                targets.append(target.tolist() if isinstance(target, Tensor) else target)
+        labels = no_labels(len(dataset)) if sizes else _labels_of(dataset, targets, source)
         super().__init__(labels.values, labels.classes, source, labels.numbers)
-        self.findings = Findings("a Dataset")
-        self.shapes, self.mixed = shapes, len(dtypes) > 1
+        self.findings, names = Findings("a Dataset"), as_names(getattr(dataset, "classes", None)) or []
+        if has_masks:
+            masks = MasksInMemory(lambda row: _pair(dataset, row, source)[1], sizes, source, names, options)
+            self.annotate(masks)
+            self.origin, self.findings = self.origin | masks.record, Findings("a Dataset", notes=masks.notes)
+        elif has_boxes:
+            self.annotate(Boxes(targets, dict(enumerate(names)), sizes))
 
     def check(self, rows: Tensor) -> None:
-        if len({shape[:1] if self.preprocessing.size else shape for shape in self.shapes}) > 1:
+        if self.annotations is not None:
+            self.annotations.check(rows)
+        elif len({shape[:1] if self.preprocessing.size else shape for shape in self.shapes}) > 1:
             one, other = sorted(self.shapes)[:2]
             raise ShiftplugError(
                 f"{self.origin['source']} has images of shape {one} and {other}; give it a transform to one shape"
@@ -119,49 +115,28 @@ class _UserDataset(ImageSet):
         first, *others = {(height, width) for _, height, width in self.shapes}
         return None if others else first
 
-    def stored_images(self, rows: Tensor) -> Iterator[np.ndarray[Any, Any]]:
-        return (_item(self.dataset, row, self.origin["source"])[0][0].permute(1, 2, 0).numpy() for row in rows.tolist())
+    def stored_images(self, rows: Tensor) -> Iterator[Values]:
+        return (image[0].permute(1, 2, 0).numpy() for image in self._images(rows))
 
     def read(self, rows: Tensor) -> Tensor:
-        self.check(rows)
-        images = [self.resized(_item(self.dataset, row, self.origin["source"])[0]) for row in rows.tolist()]
-        mixed = self.mixed or len(self.shapes) > 1  # resizing gives floats
-        return torch.cat([as_float(image) for image in images] if mixed else images)
+        if self.annotations is None:
+            self.check(rows)
+        images = [self.resized(image)[0] for image in self._images(rows)]
+        mixed = len(self.dtypes) > 1 or len(self.shapes) > 1  # resizing gives floats
+        return stacked(list(map(as_float, images)) if mixed else images, self.origin["source"])
+
+    def _images(self, rows: Tensor) -> Iterator[Tensor]:
+        return (_item(self.dataset, row, self.origin["source"])[0] for row in rows.tolist())
 
 
-class _AnnotatedDataset(ImageSet):
-    """A user's Dataset of images with masks or boxes. It is read through to check it; no image or mask is kept."""
-
-    def __init__(self, dataset: Any, items: Items, options: MaskOptions, source: str) -> None:
-        super().__init__(torch.zeros(len(dataset), dtype=torch.long), [], source)
-        self.dataset, self.findings = dataset, Findings("a Dataset")
-        sizes, boxes, has_masks = [], [], False
-        for row, (image, target) in enumerate(items):
-            sizes.append((image.shape[2], image.shape[3]))
-            if not (has_masks := has_masks or (row == 0 and is_mask(target))):
-                boxes.append(as_boxes(target, f"item {row} of {source}"))
-        names = as_names(getattr(dataset, "classes", None)) or []
-        if has_masks:
-            masks = MasksInMemory(lambda row: _pair(dataset, row, source)[1], sizes, source, names, options)
-            self.annotate(masks)
-            self.origin |= masks.record
-            self.findings = Findings("a Dataset", notes=masks.notes)
-        else:
-            self.annotate(Boxes(boxes, dict(enumerate(names)), sizes))
-
-    def check(self, rows: Tensor) -> None:
-        assert self.annotations is not None
-        self.annotations.check(rows)
-
-    def read(self, rows: Tensor) -> Tensor:
-        source = self.origin["source"]
-        return stacked(
-            [as_float(self.resized(_item(self.dataset, row, source)[0]))[0] for row in rows.tolist()], source
-        )
-
-
-def _items(dataset: Any, source: str) -> Items:
-    return (_item(dataset, row, source) for row in range(len(dataset)))
+def _labels_of(dataset: Any, given: list[Any], source: str) -> Labels:
+    names = hugging_face.label_names(dataset) or getattr(dataset, "classes", None)
+    if as_names(given) is None and names is not None:
+        read = as_labels(given, source)
+        listed = getattr(dataset, "targets", read) if getattr(dataset, "target_transform", None) else read
+        if len(names) <= read.max() or not np.array_equal(listed, read):
+            names = None  # a target transform has renumbered them
+    return read_labels(given, names, source)
 
 
 def _item(dataset: Any, row: int, source: str) -> tuple[Tensor, Any]:
@@ -174,20 +149,17 @@ def _item(dataset: Any, row: int, source: str) -> tuple[Tensor, Any]:
 
 def _pair(dataset: Any, row: int, source: str) -> tuple[Any, Any]:
     item = dataset[row]
-    if isinstance(item, Mapping):
-        item = _pair_in(item, f"item {row} of {source}")
-    if not isinstance(item, tuple | list) or len(item) < 2:
+    if isinstance(item, tuple | list) and len(item) >= 2:
+        return item[0], item[1]
+    if not isinstance(item, Mapping):
         raise ShiftplugError(f"item {row} of {source} is not an (image, label) pair")
-    return item[0], item[1]
-
-
-def _pair_in(item: Mapping[str, Any], source: str) -> tuple[Any, Any]:
     keys = [str(key) for key in item]
     pixels = [key for key in keys if not isinstance(item[key], str | int)]
-    images, labels = best_columns(pixels, [{"pixelvalues"}, *FILE_COLUMNS]), best_columns(keys, LABEL_COLUMNS)
+    images = best_columns(pixels, [{"pixelvalues"}, *FILE_COLUMNS])
+    labels = best_columns(keys, [*LABEL_COLUMNS, *MASK_COLUMNS])
     if len(images) == 1 and "boxes" in keys and "labels" in keys:
         return item[images[0]], item
-    labels = labels or best_columns(keys, MASK_COLUMNS)
     if len(images) != 1 or len(labels) != 1:
-        raise ShiftplugError(f"{source} has the keys {short_list(keys)}; call its image 'image' and its label 'label'")
+        way_out = "call its image 'image' and its label 'label'"
+        raise ShiftplugError(f"item {row} of {source} has the keys {short_list(keys)}; {way_out}")
     return item[images[0]], item[labels[0]]

@@ -116,16 +116,16 @@ def _from_text(text: str, names: set[str]) -> list[tuple[Any, Any]]:
         return bool(is_number) or normalised_text(cell) in names
 
     table = read_table(text, is_value, _HEADERS, _SEPARATORS)
-    lines, numbered = text.splitlines(), list(table.rows())
-    rows, first = [cells for _, cells in numbered], lines[numbered[0][0] - 1].strip() if numbered else ""
+    by_line, every_line = dict(table.rows()), text.splitlines()
+    rows, lines = list(by_line.values()), [every_line[line - 1] for line in by_line] or [""]
     left, right = best_places(table.header, _FROM_COLUMNS), best_places(table.header, _TO_COLUMNS)
-    if _ARROW.search(first) and not (left and right):  # a line may have several pairs
-        rows = [_ARROW.split(pair) for at, _ in numbered for pair in re.split(r"[,;]", lines[at - 1]) if pair.strip()]
-    elif len(rows) == 1 and not table.header:
+    if _ARROW.search(lines[0]) and not (left and right):  # 7=0,8=1
+        rows = [_ARROW.split(pair) for line in lines for pair in re.split(r"[,;]", line) if pair.strip()]
+    elif len(rows) == 1 and not table.header:  # 3,4,1
         return list(enumerate(rows[0]))
-    elif len(table.names) == 1 and not (left or first.endswith(DELIMITERS)):
+    elif len(table.names) == 1 and not (left or lines[0].strip().endswith(DELIMITERS)):  # a class on each line
         return list(enumerate(cells[0] for cells in rows))
-    elif len(left) == len(right) == 1:
+    elif len(left) == len(right) == 1:  # two of several columns
         rows = [[cells[left[0]], cells[right[0]]] for cells in rows]
     if wrong := [row for row in rows if len(row) < 2 or any(row[2:]) or not all(row[:2])]:
         raise ShiftplugError(f"{' '.join(wrong[0]).strip()!r} is not a pair, such as 7=0")

@@ -221,10 +221,10 @@ class MasksInMemory(Masks):
     """`mask_of` gives a row's array or PIL image, and `sizes` are those of the images."""
 
     def __init__(
-        self, mask_of: Callable[[int], Any], sizes: Sequence[tuple[int, int]], source: str, *more: Any
+        self, mask_of: Callable[[int], Any], sizes: list[Any], source: str, names: Sequence[str], options: MaskOptions
     ) -> None:
         self.mask_of, self.sizes, self.source = mask_of, sizes, source
-        super().__init__(len(sizes), *more)
+        super().__init__(len(sizes), names, options)
 
     def name(self, row: int) -> str:
         return f"{row} of {self.source}"

@@ -6,13 +6,12 @@ from contextlib import suppress
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.labels import class_name, is_label, is_wnid
 from shiftplug._data.layouts.class_folders import unlabelled_part
-from shiftplug._data.layouts.coco_files import find_coco
+from shiftplug._data.layouts.coco import CocoFile, find_coco
 from shiftplug._data.layouts.folders import FolderReader
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.layouts.mask_folders import Found, find_cityscapes, find_masks
 from shiftplug._data.layouts.mask_pairs import belongs_to_a_set, class_list_in
 from shiftplug._data.parts import Part, ReadOptions
-from shiftplug._data.readers.coco import CocoFile
 from shiftplug._data.spellings import IMAGE_ENDINGS, ending, is_wrapper, normalised_text, splits_among
 
 _DEPTH = 3  # of the folders above a set: a wrapper, a domain and a split

@@ -17,7 +17,7 @@ from shiftplug._core.files import PathLike
 from shiftplug._data.image_set import Findings, ImageSet
 from shiftplug._data.labels import shared_numbers
 from shiftplug._data.layouts.annotated import are_classes, find_annotated
-from shiftplug._data.layouts.coco_files import coco_part, is_coco
+from shiftplug._data.layouts.coco import coco_part, is_coco
 from shiftplug._data.layouts.folders import FolderReader, reader_of
 from shiftplug._data.layouts.holdout import Holdout
 from shiftplug._data.layouts.label_tables import SPREADSHEETS, given_table
@@ -107,8 +107,6 @@ class Layout:
             return self.of_split("test") or [self.choose("test")]  # which says that it has no labels
         # With masks or boxes, `train` beside `day` and `dusk` is the model's training data.
         return [part for part in self.labelled if not (part.task and part.split == "train")] or self.labelled
-
-    played = evaluated
 
     def require_labels(self) -> None:
         if not self.labelled:

@@ -6,7 +6,6 @@ import tarfile
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
@@ -94,7 +93,7 @@ def _mismatch(path: Path, **checksums: str) -> str:
     """How the file differs from its checksums; empty if it does not."""
     for name, expected in checksums.items():
         with path.open("rb") as file:
-            found = hashlib.file_digest(file, partial(hashlib.new, name, usedforsecurity=False)).hexdigest()
+            found = hashlib.file_digest(file, lambda: hashlib.new(name, usedforsecurity=False)).hexdigest()  # noqa: B023
         if not found.startswith(expected):
             return f"has the {name.upper()} {found}, not {expected}"
     return ""

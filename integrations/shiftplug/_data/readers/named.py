@@ -32,14 +32,16 @@ def load_named(name: str, split: str, root: PathLike | None) -> ArraySet:
     try:
         found = _read_or_fetch(kind, split, folder)
     except Exception as error:
-        by_hand = _by_hand(kind, split, folder)
+        if hasattr(kind, "mirrors"):
+            by_hand = f"its four unpacked *-ubyte files in {folder / torchvision_name / 'raw'}"
+        else:
+            by_hand = f"{kind.split_list[split][0] if name == 'svhn' else kind.url} in {folder}"
         raise ShiftplugError(
             f"cannot read or download {name}; put {by_hand}, or give another root ({describe_error(error)})"
         ) from error
     classes = None if name in ("mnist", "svhn") else found.classes  # torchvision's "7 - seven" matches no folder
     loaded = from_arrays(found.data, found.labels if name == "svhn" else found.targets, classes, source=name)
-    loaded.origin["kind"], loaded.moments = "official", (mean, std)
-    loaded.findings = Findings("a named data set")
+    loaded.origin["kind"], loaded.moments, loaded.findings = "official", (mean, std), Findings("a named data set")
     return loaded
 
 
@@ -77,9 +79,3 @@ def _from_any_mirror(urls: list[str], path: Path, md5: str) -> None:
         with suppress(ShiftplugError):
             return download(url, path, md5)
     return download(urls[-1], path, md5)
-
-
-def _by_hand(kind: Any, split: str, folder: Path) -> str:
-    if hasattr(kind, "mirrors"):
-        return f"its four unpacked *-ubyte files in {folder / kind.__name__ / 'raw'}"
-    return f"{kind.split_list[split][0] if hasattr(kind, 'split_list') else kind.url} in {folder}"

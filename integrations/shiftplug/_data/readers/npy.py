@@ -1,6 +1,5 @@
 """Images that stay in an `.npy` file, so that a stream's memory does not grow with its domains."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
-from shiftplug._data.arrays import ArraySet
 from shiftplug._data.image_set import ImageSet
 
 
@@ -33,13 +31,3 @@ class NpySet(ImageSet):
     def read(self, rows: Tensor) -> Tensor:
         images = memory_map(self.path)[self.start + rows.numpy() % len(self)]
         return self.resized(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
-
-
-class TemporaryNpySet(NpySet):
-    """A set that was in memory, moved to a temporary file that lasts as long as it does."""
-
-    def __init__(self, data: ArraySet) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="shiftplug-")
-        super().__init__(Path(self._folder.name, "images.npy"), data.labels, data.classes, data.origin["source"])
-        self.numbers, self.findings, self.origin = data.numbers, data.findings, data.origin
-        np.save(self.path, data.images.permute(0, 2, 3, 1).contiguous().numpy())

@@ -15,7 +15,7 @@ from natsort import natsorted
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.disk_array import TemporaryBytes
 from shiftplug._data.parts import Part, ReadOptions, refused
-from shiftplug._data.readers.image_columns import ImageTable, file_in
+from shiftplug._data.readers.hugging_face import ImageTable, file_in
 from shiftplug._data.spellings import split_in
 from shiftplug._data.tables.rows import open_parquet
 

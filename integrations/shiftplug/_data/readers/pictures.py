@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -107,10 +106,17 @@ class PictureSet(ImageSet):
 
 
 class FileSet(PictureSet):
-    """Image files. `files` are their paths from `folder`; `more` goes to `PictureSet`."""
+    """Image files. `files` are their paths from `folder`."""
 
-    def __init__(self, folder: Path, files: Sequence[str], labels: Labels, *more: Any) -> None:
-        super().__init__(labels, str(folder), *more)
+    def __init__(
+        self,
+        folder: Path,
+        files: Sequence[str],
+        labels: Labels,
+        pixel_range: Range | None = None,
+        findings: Findings | None = None,
+    ) -> None:
+        super().__init__(labels, str(folder), pixel_range, findings)
         self.folder, self.files = folder, files
 
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
@@ -147,8 +153,15 @@ class AnnotatedFiles(FileSet):
 
     annotations: Annotations
 
-    def __init__(self, folder: Path, files: Sequence[str], annotations: Annotations, *more: Any) -> None:
-        super().__init__(folder, files, no_labels(len(files)), *more)
+    def __init__(
+        self,
+        folder: Path,
+        files: Sequence[str],
+        annotations: Annotations,
+        pixel_range: Range | None,
+        findings: Findings,
+    ) -> None:
+        super().__init__(folder, files, no_labels(len(files)), pixel_range, findings)
         self.annotate(annotations)
 
     def read(self, rows: Tensor) -> Tensor:

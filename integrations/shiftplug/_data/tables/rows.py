@@ -75,35 +75,26 @@ def read_table(
         separators: The one that gives a column the most keys is used; of equals, the first that splits most rows.
     """
     is_key = cache(is_key)
-    readings = _readings(source, separators, is_key)
-    heads = [list(islice(read(), _HEAD_ROWS)) for read in readings]
-    best = max(range(len(heads)), key=lambda at: _fit(heads[at], is_key))
-    head, counts = heads[best], key_counts(heads[best], is_key)
-    key = counts.index(max(counts)) if any(counts) else None
+    heads = {read: list(islice(read(), _HEAD_ROWS)) for read in _readings(source, separators, is_key)}
+    read, head = max(heads.items(), key=lambda reading: _fit(reading[1], is_key))
+    counts = key_counts(head, is_key)
+    key = _KeyColumn(counts.index(max(counts)) if any(counts) else None, is_key)
+    header_line, header = head[0] if head and _has_fields(source) else _find_header(head, key, known)
 
-    def is_data(cell: str) -> bool:
-        return is_key(cell) or looks_like_a_file(cell) or bool(SPREADSHEET_ERROR.fullmatch(cell))
-
-    def is_comment(cells: list[str]) -> bool:
-        if key is None:
-            return cells[0].startswith(("# ", "```"))
-        return cells[0].startswith(("#", "```")) and not any(map(is_data, cells[key : key + 1]))
-
-    line, header = head[0] if head and _has_fields(source) else _find_header(head, key, is_data, is_comment, known)
-
-    def below(rows: Iterable[Row], check: bool) -> Iterator[Row]:
+    def data_rows(rows: Iterable[Row], check: bool) -> Iterator[Row]:
         width = len(header)
-        for at, cells in rows:
-            if at > line and not (cells[0][:1] in "#`" and is_comment(cells)) and (key is None or cells != header):
-                width = width or len(cells)
-                if check and len(cells) > width:
-                    raise ShiftplugError(
-                        f"line {at}: it has {len(cells)} cells, and the table has {width} columns; put quotes around a "
-                        "cell with a separator"
-                    )
-                yield at, cells if len(cells) == width else (cells + [""] * width)[:width]
+        for line, cells in rows:
+            if line <= header_line or key.is_comment(cells) or (key.at is not None and cells == header):
+                continue
+            width = width or len(cells)
+            if check and len(cells) > width:
+                raise ShiftplugError(
+                    f"line {line}: it has {len(cells)} cells, and the table has {width} columns; put quotes around a "
+                    "cell with a separator"
+                )
+            yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
 
-    return Table(header, list(below(head, check=False)), lambda: below(readings[best](), check=True))
+    return Table(header, list(data_rows(head, check=False)), lambda: data_rows(read(), check=True))
 
 
 def key_counts(rows: Sequence[Row], is_key: IsKey) -> list[int]:
@@ -117,16 +108,26 @@ def _fit(rows: Sequence[Row], is_key: IsKey) -> tuple[int, bool]:
     return max(key_counts(rows, is_key), default=0), 2 * sum(len(cells) > 1 for _, cells in rows) >= len(rows)
 
 
-def _find_header(
-    rows: Sequence[Row],
-    key: int | None,
-    is_data: IsKey,
-    is_comment: Callable[[list[str]], bool],
-    known: Collection[str],
-) -> Row:
+@dataclass(frozen=True)
+class _KeyColumn:
+    """The column with the most keys. It tells rows of data from titles and comments."""
+
+    at: int | None
+    is_key: IsKey
+
+    def is_data(self, cell: str) -> bool:
+        return self.is_key(cell) or looks_like_a_file(cell) or bool(SPREADSHEET_ERROR.fullmatch(cell))
+
+    def has_key(self, cells: list[str]) -> bool:
+        return self.at is not None and self.at < len(cells) and self.is_data(cells[self.at])
+
+    def is_comment(self, cells: list[str]) -> bool:
+        return cells[0].startswith(("# " if self.at is None else "#", "```")) and not self.has_key(cells)
+
+
+def _find_header(rows: Sequence[Row], key: _KeyColumn, known: Collection[str]) -> Row:
     """The last line above the data, and the header if there is one. What stands above a header is a title."""
-    keyed = [key is not None and any(map(is_data, cells[key : key + 1])) for _, cells in rows]
-    first = keyed.index(True) if key is not None else 0
+    first = next((at for at, (_, cells) in enumerate(rows) if key.has_key(cells)), 0)
     width = max((len(cells) for _, cells in rows[first : first + 5]), default=0)
 
     def below_a_title(at: int) -> bool:
@@ -134,16 +135,17 @@ def _find_header(
         is_phrase = " " in above[0] or compact_name(above[0]) in known
         return line + 1 < rows[at][0] or len(above) < len(rows[at][1]) or (at == 1 and is_phrase)
 
-    familiar = {
+    # The row with the most known names wins; of equals, the nearest to the data.
+    known_names = {
         at: sum(compact_name(cell) in known for cell in cells)
         for at, (_, cells) in enumerate(rows[: first + 5])
-        if not keyed[at] and len(cells) >= min(width, 2) and (at <= first or below_a_title(at))
+        if not key.has_key(cells) and len(cells) >= min(width, 2) and (at <= first or below_a_title(at))
     }
-    if any(familiar.values()):
-        return rows[max(familiar, key=lambda at: (familiar[at], at if at <= max(first, 1) else -at))]
+    if any(known_names.values()):
+        return rows[max(known_names, key=lambda at: (known_names[at], at if at <= max(first, 1) else -at))]
     # A row of data whose key has a typing error must be refused, and not be taken for a header.
-    above = [(line, cells) for line, cells in rows[:first] if not is_comment(cells)]
-    while above and (width == 1 or (len(above[-1][1]) == width and any(map(is_data, above[-1][1])))):
+    above = [(line, cells) for line, cells in rows[:first] if not key.is_comment(cells)]
+    while above and (width == 1 or (len(above[-1][1]) == width and any(map(key.is_data, above[-1][1])))):
         above.pop()
     line, cells = above[-1] if above else (0, [])
     return line, cells if len(cells) >= width else []
