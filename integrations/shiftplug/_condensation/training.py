@@ -85,7 +85,7 @@ def recipe_of(
         first = error.errors()[0]
         raise ShiftplugError(
             f"the set asks to be trained with {first['loc'][0]} {first['input']!r}, which cannot work "
-            f"({first['msg']}); choose the protocol paper"
+            f"({first['msg']}); choose the protocol paper (--recipe paper)"
         ) from None
 
 
