@@ -70,7 +70,7 @@ def _table(files: Sequence[Path]) -> ImageTable:
         columns=schema.names,
         image_columns=[column.name for column in schema if _BINARY.match(str(column.type))],
         class_names=_class_names(schema),
-        values=lambda column: (cell for path in files for cell in _cells(path, column, 4096)),
+        values=lambda column: (cell for path in files for batch in _batches(path, column, 4096) for cell in batch),
         images=partial(_Spool, files),
     )
 
@@ -84,10 +84,9 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         return {}
 
 
-def _cells(path: Path, column: str, at_once: int) -> Iterator[Any]:
+def _batches(path: Path, column: str, size: int) -> Iterator[list[Any]]:
     with open_parquet(path) as file:
-        for batch in file.iter_batches(at_once, columns=[column], use_threads=False):
-            yield from batch[0].to_pylist()
+        yield from (batch[0].to_pylist() for batch in file.iter_batches(size, columns=[column], use_threads=False))
 
 
 class _Spool:
@@ -105,12 +104,15 @@ class _Spool:
         ends, elsewhere = array("q", [0]), {}
 
         def encoded() -> Iterator[bytes]:
-            images = (file_in(cell, path.parent) for path in self.files for cell in _cells(path, self.column, 16))
-            for row, image in enumerate(images):
-                if isinstance(image, Path):
-                    elsewhere[row], image = image, b""
-                ends.append(ends[-1] + len(image))
-                yield image
+            for path in self.files:
+                folder = path.parent
+                for batch in _batches(path, self.column, 16):
+                    images = [file_in(cell, folder) for cell in batch]
+                    for image in images:
+                        if isinstance(image, Path):
+                            elsewhere[len(ends) - 1] = image
+                        ends.append(ends[-1] + (len(image) if isinstance(image, bytes) else 0))
+                    yield b"".join(image for image in images if isinstance(image, bytes))
 
         return TemporaryBytes(encoded()), ends, elsewhere
 
