@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 NUMBER = r"[-+]?\d[\d,]*\.?\d*(?:e-\d+)?"
 FIGURE = rf"{NUMBER}(?: \+/- {NUMBER})?!*"  # whether it has a deviation or a mark depends on the numbers too
 SHORTLY = {
-    "benchmark": "--seeds 1 --limit 24",
+    "benchmark": "--seeds 2 --limit 12",
     "compare": "--size 32 --draws 3 -o iterations=2 -o view_images=1",
     "condense": "-o iterations=20",
     "condense --provider": "-o iterations=2 -o view_images=1 -o backbone_size=32",

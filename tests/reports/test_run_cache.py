@@ -110,5 +110,5 @@ def test_score_goes_on_too(run, monkeypatch):
     )
     assert run(command)[0] == 130
     resumed = run(f"{command} --json -")[1]
-    assert [trial.config.arch for trial, _ in calls] == ["mlp", "lenet", "lenet"]
+    assert [trial.arch for trial, _ in calls] == ["mlp", "lenet", "lenet"]
     assert resumed == run(f"{command} --json -")[1]

@@ -1,5 +1,0 @@
-"""Moved to `results`."""
-
-from shiftplug._reports.results import RunCache
-
-__all__ = ["RunCache"]

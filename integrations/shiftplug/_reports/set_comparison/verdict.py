@@ -1,3 +1,0 @@
-"""Moved up."""
-
-from shiftplug._reports.set_comparison import *  # noqa: F403
