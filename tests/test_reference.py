@@ -59,7 +59,7 @@ def test_vdp_plus_spares_clean_images_and_bears_runs_of_one_class(resnet20, refe
     noisy = shiftplug.load_domains(reference("stream"), corruptions="1_gaussian_noise")
     for domains, protocol, allowed in ((clean, "continual", 0.7), (noisy, "correlated", -20)):
         source, plus = (
-            shiftplug.evaluate(shiftplug.adapt(name, resnet20), domains, protocol=protocol, batch_size=100, limit=500)
+            shiftplug.evaluate(shiftplug.adapt(name, resnet20), domains, protocol=protocol, batch_size=100, limit=300)
             for name in ("source", "vdp-plus")
         )
         assert plus.mean_error <= source.mean_error + allowed

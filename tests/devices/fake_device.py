@@ -6,13 +6,12 @@ refuses the operations that are not deterministic on CUDA. Importing this change
 process, so the tests on it run in a process of their own.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -70,8 +69,16 @@ def _is_fake(device):
     return device is not None and torch.device(device).type == DEVICE.type
 
 
+def _mapped(change, value):
+    """`change` of each tensor in an operation's arguments or results. It is much quicker than `tree_map`."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    return type(value)([_mapped(change, each) for each in value]) if type(value) in (list, tuple) else value
+
+
 def _run(func, args, kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = []
+    _mapped(tensors.append, (args, list(kwargs.values())))
     given_fake = any(isinstance(each, FakeTensor) for each in tensors)
     if not (given_fake or _is_fake(kwargs.get("device"))):
         return func(*args, **kwargs)
@@ -91,20 +98,18 @@ def _run(func, args, kwargs):
     gives_fake = (
         _is_fake(kwargs["device"]) if kwargs.get("device") else func != aten.copy_.default or not args[0].is_cpu
     )
-    plain_args, plain_kwargs = tree_map(lambda x: x.on_cpu if isinstance(x, FakeTensor) else x, (args, kwargs))
-    with _own_generator(torch.Tag.nondeterministic_seeded in func.tags):
-        result = func(*plain_args, **plain_kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    plain_args, pairs = _mapped(lambda x: getattr(x, "on_cpu", x), (args, list(kwargs.items())))
+    with _own_generator() if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
+        result = func(*plain_args, **dict(pairs) | ({"device": "cpu"} if "device" in kwargs else {}))
     if not gives_fake:
         return result
-    result = tree_map(lambda x: FakeTensor(x) if isinstance(x, torch.Tensor) else x, result)
-    return return_and_correct_aliasing(func, args, kwargs, result) if given_fake and result is not None else result
+    result = _mapped(FakeTensor, result)
+    aliases = given_fake and result is not None and (func.is_view or func._schema.is_mutable)
+    return return_and_correct_aliasing(func, args, kwargs, result) if aliases else result
 
 
 @contextmanager
-def _own_generator(draws):
-    if not draws:
-        yield
-        return
+def _own_generator():
     cpu = torch.get_rng_state()
     torch.set_rng_state(Backend.generator.get_state())
     yield

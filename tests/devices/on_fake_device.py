@@ -77,8 +77,8 @@ def test_a_method_finds_there_the_masks_and_boxes_that_it_does_on_the_cpu(name, 
     options = briefly(name) | {"vptta": {"neighbours": 2}, "cotta": {"augmentations": 3}}.get(name, {})
     here, there = (shiftplug.adapt(name, MODELS[task](3).to(on), **options) for on in ("cpu", fake))
     for images in dense_stream()[:2]:
-        answer = tree_map(torch.Tensor.cpu, there(images))
-        torch.testing.assert_close(answer, here(images), atol=1e-2, rtol=0)
+        output = tree_map(torch.Tensor.cpu, there(images))
+        torch.testing.assert_close(output, here(images), atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize(
