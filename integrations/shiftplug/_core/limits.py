@@ -40,10 +40,10 @@ def check_training_shape(shape: Sequence[int], source: str) -> None:
         )
 
 
-def check_memory(shape: Sequence[int], what: str, way_out: str, itemsize: int = 4) -> None:
+def check_memory(shape: Sequence[int], what: str, advice: str, itemsize: int = 4) -> None:
     needed, most = math.prod(shape) * itemsize, MEMORY_SHARE * psutil.virtual_memory().total
     if needed > most:
         raise ShiftplugError(
             f"{what} would take {needed / 1e9:,.1f} GB, and the limit is {MEMORY_SHARE:.0%} of this machine's memory, "
-            f"{most / 1e9:,.1f} GB; {way_out}"
+            f"{most / 1e9:,.1f} GB; {advice}"
         )

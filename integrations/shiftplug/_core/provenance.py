@@ -12,7 +12,7 @@ class DataOrigin(TypedDict, total=False):
     source: str
     kind: Literal["user", "official", "regenerated"]
     size: list[int]  # present if they were resized
-    holdout: float  # the share of the training images that was held out; these are that share, or the rest
+    holdout: float  # the fraction of the training images that was held out; these are that part, or the rest
     pixel_range: list[float]
     mask_map: dict[str, int]  # each value of a mask, and its class or -1
     ignore: list[int]  # the values of a mask that were named as not scored
@@ -24,7 +24,7 @@ class DataOrigin(TypedDict, total=False):
     frost: Literal["drawn"]  # present if the benchmark's photographs of frost were not installed
     images: int
     sha256: str
-    set_sha256: str  # of all the labels and a sample of the images, whichever of them were played
+    set_sha256: str  # of all the labels and a sample of the images, whichever of them were evaluated
 
 
 class ModelSource(TypedDict):

@@ -19,14 +19,14 @@ class OutOfMemory(ShiftplugError, torch.OutOfMemoryError, MemoryError):
 
 
 @contextmanager
-def explain_out_of_memory(way_out: str | Callable[[], str]) -> Iterator[None]:
-    """If memory runs out in the block, say so in one line, with `way_out`, such as "lower batch_size"."""
+def explain_out_of_memory(advice: str | Callable[[], str]) -> Iterator[None]:
+    """If memory runs out in the block, say so in one line, with `advice`, such as "lower batch_size"."""
     try:
         yield
     except Exception as error:
         if (failure := memory_failure(error)) is None or isinstance(failure, OutOfMemory):
             raise
-        advice = way_out if isinstance(way_out, str) else way_out()
+        advice = advice if isinstance(advice, str) else advice()
         raise OutOfMemory(f"the device ran out of memory; {advice} ({one_line(failure)})") from error
 
 

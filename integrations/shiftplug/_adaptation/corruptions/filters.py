@@ -4,7 +4,7 @@ import functools
 import math
 
 import numpy as np
-import scipy  # it imports `ndimage` and `signal`, which are slow, only when they are used
+import scipy  # its submodules are slow to import, and load on first use
 from numpy.random import Generator
 from numpy.typing import NDArray
 
@@ -15,15 +15,8 @@ def gaussian(image: Array, sigma: float) -> Array:
     return scipy.ndimage.gaussian_filter(image, (sigma, sigma, 0), mode="nearest")
 
 
-def disk_blur(image: Array, radius: float, softness: float) -> Array:
-    kernel = _disk(radius, softness)
-    reach = len(kernel) // 2
-    padded = np.pad(image, ((reach, reach), (reach, reach), (0, 0)), mode="reflect")
-    return scipy.signal.fftconvolve(padded, kernel[:, :, None], mode="valid", axes=(0, 1))
-
-
 @functools.cache
-def _disk(radius: float, softness: float) -> Array:
+def disk(radius: float, softness: float) -> Array:
     """The published kernel. Softened against its own mirrored edge, the largest ones sum to a little over 1."""
     reach = max(8, int(radius))
     down, across = np.ogrid[-reach : reach + 1, -reach : reach + 1]

@@ -123,7 +123,10 @@ def impulse_noise(x: Array, rng: Generator, fraction: float) -> Array:
 
 
 def defocus_blur(x: Array, rng: Generator, radius: float, softness: float) -> Array:
-    return filters.disk_blur(x, radius, softness)
+    kernel = filters.disk(radius, softness)
+    reach = len(kernel) // 2
+    padded = np.pad(x, ((reach, reach), (reach, reach), (0, 0)), mode="reflect")
+    return scipy.signal.fftconvolve(padded, kernel[:, :, None], mode="valid", axes=(0, 1))
 
 
 def glass_blur(x: Array, rng: Generator, sigma: float, reach: float, passes: float) -> Array:

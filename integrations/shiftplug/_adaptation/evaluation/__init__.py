@@ -1,1 +1,1 @@
-"""Playing a stream of domains to a method, and counting its errors."""
+"""Running a method on a stream of domains, and counting its errors."""

@@ -120,7 +120,11 @@ def load_domains(
         what = data if is_path else "the data"
         raise ShiftplugError(f"{what} has no severities; corrupt regenerates them from clean images")
     names = _chosen(corruptions, parts, usual)
-    return {name: _out_of_memory(parts[name]()) if len(names) > 1 else parts[name]() for name in names}
+    domains = {}
+    for name in names:  # of several, only one is in memory at a time
+        images = parts[name]()
+        domains[name] = images.on_disk() if len(names) > 1 and isinstance(images, ArraySet) else images
+    return domains
 
 
 def _parts(
@@ -154,10 +158,6 @@ def _without_their_split(chosen: Sequence[Part], layout: Layout) -> dict[str, st
     }
     others = {part.name for part in layout.parts} - short.keys()
     return short if len(set(short.values()) - others) == len(short) else {}
-
-
-def _out_of_memory(data: ImageSet) -> ImageSet:
-    return data.on_disk() if isinstance(data, ArraySet) else data
 
 
 def _chosen(names: Names | None, known: Collection[str], usual: Collection[str] = ()) -> list[str]:

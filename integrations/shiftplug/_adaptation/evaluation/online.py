@@ -14,7 +14,6 @@ from shiftplug._adaptation.evaluation.counting import ErrorCounter, MetricCounte
 from shiftplug._adaptation.evaluation.peak_memory import PeakMemory
 from shiftplug._adaptation.evaluation.protocols import Segment
 from shiftplug._adaptation.evaluation.record import check_predictions, hashes_of, save_predictions, surroundings
-from shiftplug._adaptation.evaluation.record import read_through as read_through  # OLD
 from shiftplug._adaptation.evaluation.stream import Stream, StreamSettings, open_stream
 from shiftplug._adaptation.inference import check_not_nan, device_of, explain_shape_error, inspect, timed
 from shiftplug._adaptation.method import Method, class_logits
@@ -258,6 +257,3 @@ def _checked(method: Method, output: Any, segment: Segment) -> Any:
     """Refuse NaN. A classifier's output comes back as logits."""
     check_not_nan(output, f"in {segment.name!r}")
     return class_logits(method, output) if isinstance(output, Tensor) and output.ndim == 2 else output
-
-
-play = run_stream  # OLD

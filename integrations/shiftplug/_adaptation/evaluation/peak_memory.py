@@ -11,7 +11,7 @@ from typing import Self
 import psutil
 import torch
 
-_INTERVAL = 0.02  # seconds between looks
+_INTERVAL = 0.02  # seconds between samples
 
 
 def release_memory() -> None:
@@ -25,41 +25,37 @@ class PeakMemory:
     """Of tensors on a CUDA GPU. On any other device, the process's resident memory, sampled by a thread."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.megabytes, self._process = device, 0.0, psutil.Process()
-        self._done, self._looking = threading.Event(), threading.Lock()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self.device, self.on_gpu, self.megabytes = device, device.type == "cuda", 0.0
+        self._process, self._done, self._sampling = psutil.Process(), threading.Event(), threading.Lock()
+        self._sampler = threading.Thread(target=self._keep_sampling, daemon=True)
 
     def __enter__(self) -> Self:
-        if self.device.type == "cuda":
+        if self.on_gpu:
             torch.cuda.reset_peak_memory_stats(self.device)
-            return self
-        self._watcher.start()
+        else:
+            self._sampler.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self.device.type == "cuda":
-            self._look()
-        else:
-            self._done.set()
-            self._watcher.join()
+        self._done.set()
+        if not self.on_gpu:
+            self._sampler.join()
+        self._sample()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """What is allocated and freed within this block does not count."""
-        with self._looking:
-            self._look()
+        with self._sampling:
+            self._sample()
             yield
-            if self.device.type == "cuda":
+            if self.on_gpu:
                 torch.cuda.reset_peak_memory_stats(self.device)
 
-    def _look(self) -> None:
-        on_gpu = self.device.type == "cuda"
-        used = torch.cuda.max_memory_allocated(self.device) if on_gpu else self._process.memory_info().rss
+    def _sample(self) -> None:
+        used = torch.cuda.max_memory_allocated(self.device) if self.on_gpu else self._process.memory_info().rss
         self.megabytes = max(self.megabytes, used / 1e6)
 
-    def _watch(self) -> None:
-        last = False
-        while not last:
-            last = self._done.wait(_INTERVAL)
-            with self._looking:
-                self._look()
+    def _keep_sampling(self) -> None:
+        while not self._done.wait(_INTERVAL):
+            with self._sampling:
+                self._sample()

@@ -259,9 +259,3 @@ def _by_dirichlet(domain: StreamDomain, concentration: float) -> StreamDomain:
         runs[own] = torch.from_numpy(shares.cumsum()[:-1].searchsorted(places, side="right")) * len(classes) + label
     ranks = torch.rand(slots, len(classes)).argsort(dim=1) + len(classes) * torch.arange(slots)[:, None]
     return replace(domain, rows=domain.rows[ranks.flatten()[runs].argsort(stable=True)])
-
-
-def check_concentration(protocol: str, concentration: float | None) -> None:  # OLD
-    from shiftplug._adaptation.evaluation.stream import StreamSettings
-
-    StreamSettings(protocol=protocol, concentration=concentration)

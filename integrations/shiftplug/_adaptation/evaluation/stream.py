@@ -21,7 +21,6 @@ from shiftplug._adaptation.evaluation.matching import (
 from shiftplug._adaptation.evaluation.metrics import SCORINGS, require_packages
 from shiftplug._adaptation.evaluation.protocols import PROTOCOLS, Segment, StreamDomain, arrange, transitions
 from shiftplug._adaptation.inference import classifier_in, try_method, with_class_scores
-from shiftplug._adaptation.inference import inspect as inspect  # OLD
 from shiftplug._adaptation.method import Method, task_of
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError, whole_number
@@ -107,11 +106,6 @@ class Stream:
     subset: ClassSubset | None
     domain_order: Sequence[int] | None  # if they were shuffled
     clean: "Stream | None" = None  # predicted after each segment, and never learned from
-
-    protocol = property(lambda self: self.settings.protocol)  # OLD
-    seed = property(lambda self: self.settings.seed)  # OLD
-    concentration = property(lambda self: self.settings.concentration)  # OLD
-    scorings = property(lambda self: self.domains[0].scoring)  # OLD
 
     @property
     def images(self) -> int:
@@ -205,10 +199,9 @@ class Stream:
 
 
 def open_stream(
-    method: Method, domains: Mapping[str, Data], settings: Any = None, clean: Data | None = None, **old: Any
+    method: Method, domains: Mapping[str, Data], settings: StreamSettings, clean: Data | None = None
 ) -> Stream:
     """The stream for `method`, and for any other method on the same model."""
-    settings = settings or StreamSettings(**old)  # OLD
     if not isinstance(domains, Mapping) or not domains:
         raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
     protocol, seed, count = settings.protocol, settings.seed, len(domains)

@@ -1,4 +1,4 @@
-"""The file beside an unfinished output, from which the same command goes on. It may hold frames, so it is private."""
+"""The file beside an unfinished output, from which the same command resumes. It may hold frames, so it is private."""
 
 import json
 import zlib
@@ -12,9 +12,13 @@ from pydantic import TypeAdapter
 from shiftplug._adaptation.method import Method
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import file_digest
+from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint
+from shiftplug._core.plugins.registry import registry
 from shiftplug._core.records import json_safe
 from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._data.frames.frame import Batch
+from shiftplug._models.classifier import Classifier
+from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug._reports.drift.log import DriftLog
 
 FORMAT = "shiftplug.prediction-checkpoint"
@@ -37,6 +41,30 @@ class Position:
         for file, place, size, image in zip(files, batch.places, batch.sizes, batch.images, strict=True):
             named = zlib.crc32(json.dumps([file, place.number, place.seconds, size]).encode(), self.frames_crc)
             self.frames_crc, self.rows = zlib.crc32(image.contiguous().numpy().data, named), self.rows + 1
+
+
+def identity_of(
+    name: str,
+    options: Mapping[str, Any],
+    seed: int,
+    method: Method,
+    model: Classifier,
+    loaded_state: Path | None,
+    task: str | None,
+) -> dict[str, Any]:
+    """What must be the same for a later run to resume this one."""
+    entry = registry().select("method", name)
+    return {
+        "method": entry.name,
+        "options": content_fingerprint(options),
+        "seed": seed,
+        "weights": method.provenance["model"]["sha256"],
+        "model": model_fingerprint(model),
+        "classes": model.classes,
+        "code": code_fingerprint(entry),
+        "loaded state": loaded_state and hash_of(loaded_state),
+        "task": task,
+    }
 
 
 def checkpoint_of(out: Path) -> Path:

@@ -115,8 +115,9 @@ class PredictionJob:
         self._frames = islice(frames_in(frames, self.predictor.preprocessing), self.options.limit)
         self._count = min(filter(None, (playlist.count, self.options.limit)), default=0)
         self._coco = CocoResults(playlist, self.predictor.classes) if is_coco else None
-        if self._coco and self.identity is not None:
-            self.identity = {**self.identity, "image ids": self._coco.image_ids}
+        if self.identity is not None:
+            own = {"masks": self.options.masks, "threshold": self.options.threshold}
+            self.identity = {**self.identity, **own, "image ids": self._coco and self._coco.image_ids}
 
         self.position = Position()
         if self.resumes and self.identity is not None:
