@@ -2,7 +2,6 @@ site_name: shiftplug
 strict: true
 use_directory_urls: false # so that site/index.html works as a plain file
 exclude_docs: _site/
-hooks: [docs/_site/generate.py]
 
 theme:
   name: readthedocs
@@ -21,21 +20,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [., integrations]
-          options:
-            extensions: [docs/_site/examples.py]
-            filters: ["!^_"]
-            heading_level: 3
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            docstring_options: { warn_unknown_params: false } # a dataclass's fields may be inherited
 
 nav:
   - index.md

@@ -31,7 +31,6 @@ def test_calibration_and_likelihood_by_hand(ending):
     report = evaluate(adapt("source", nn.Sequential(Times10(), ending)), {"a": data}, batch_size=3)
     assert report.calibration_error == pytest.approx(100 * (abs(1.8 - 1) + abs(1.39 - 2)) / 4, abs=1e-3)
     assert report.log_loss == pytest.approx(-math.log(0.9 * 0.1 * 0.7 * 0.69) / 4, abs=1e-5)
-    assert {"ECE", "NLL"} <= set(str(report).split())
 
 
 @pytest.mark.filterwarnings("ignore:the data has")

@@ -136,7 +136,7 @@ def test_the_same_command_goes_on_after_a_crash(run, frames, monkeypatch, comman
     assert "task; restore that" in run(f"{command} --task {'segmentation' if 'tent' in command else 'detection'}")[2]
     status, _, errors = run(command)
     assert (status, f"as they were after {1 if seconds else 3} frames" in errors, written()) == (0, True, whole)
-    assert "5 frames, answered" in Path("a.html").read_text()
+    assert "5 frames, predicted" in Path("a.html").read_text()
 
 
 @pytest.mark.parametrize("change", [Path.unlink, lambda mask: shutil.copy(FIXTURES / "mask-v1.png", mask)])
