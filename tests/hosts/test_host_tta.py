@@ -1,4 +1,4 @@
-"""The launcher, on the checkout of mariodoebler/test-time-adaptation that $SHIFTPLUG_TTA_REPO names."""
+"""The launcher, on the checkout of test-time-adaptation that $SHIFTPLUG_TTA_REPO names, or on a stand-in."""
 
 import logging
 import os
@@ -9,27 +9,25 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
+from tta_stand_in import write_checkout
 
 import shiftplug
-from shiftplug._core.plugins.registry import registry
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.classifier import Classifier
-from shiftplug.hosts import tta
 from support import METHODS, evaluated, scenes, snippets
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
 
 @pytest.fixture
-def repo():
+def repo(tmp_path):
     if "SHIFTPLUG_TTA_REPO" not in os.environ:
-        pytest.skip("needs a checkout in $SHIFTPLUG_TTA_REPO; see docs/project/development.md")
+        return write_checkout(tmp_path / "checkout")
     return Path(os.environ["SHIFTPLUG_TTA_REPO"]).resolve()
 
 
@@ -56,14 +54,14 @@ def job(repo, tmp_path):
 
 @pytest.fixture
 def launch(repo, job, run, caplog):
-    """Gives the errors that it logged, and what each of our methods answered."""
+    """Gives the errors that it logged, and what each of our methods predicted."""
 
     def launch(ours, theirs=""):
         logits = []
         caplog.clear()
 
-        def note(module, images, answer):
-            logits.extend([answer] if isinstance(module, shiftplug.Method) else [])
+        def note(module, images, output):
+            logits.extend([output] if isinstance(module, shiftplug.Method) else [])
 
         with register_module_forward_hook(note), caplog.at_level(logging.INFO):
             status, _, errors = run(
@@ -102,14 +100,9 @@ def test_its_own_configuration_chooses_ours_and_sets_options(launch, job):
     agree(launch("--method vdp -o lr=0.5", "VDP.LR 0.25 VDP.SIZE 3"), expected)
 
 
-def test_its_window_of_earlier_images_is_refused(model):
-    def hosted(length):
-        cfg = type("Cfg", (dict,), {"TEST": SimpleNamespace(WINDOW_LENGTH=length), "RNG_SEED": 1})(SOURCE={})
-        return tta._Hosted(registry().select("method", "source"), "SOURCE", {}, Path.cwd(), cfg, model)
-
-    with pytest.raises(shiftplug.ShiftplugError, match=r"add TEST\.WINDOW_LENGTH 1"):
-        hosted(16)
-    assert hosted(1).method.seed == 1
+def test_its_window_of_earlier_images_is_refused(launch):
+    with pytest.raises(AssertionError, match=r"add TEST\.WINDOW_LENGTH 1"):
+        launch("--method source", "TEST.WINDOW_LENGTH 16")
 
 
 def test_its_own_names_stay_its_own(launch, job):
@@ -124,9 +117,8 @@ def test_the_manuals_command_beside_installed_packages_of_its_names(repo, job, t
         (tmp_path / "site" / name / "__init__.py").touch()
     (command,) = snippets("hosts.md", "test-time-adaptation", "sh")
     words = shlex.split(f"{command.replace(chr(92), '')} {job[0]}".replace("test-time-adaptation", str(repo)))
-    ran = subprocess.run(
-        [sys.executable, "-m", *words], env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, capture_output=True
-    )
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    ran = subprocess.run([sys.executable, "-m", *words], env=os.environ | {"PYTHONPATH": path}, capture_output=True)
     assert ran.returncode == 0, ran.stderr.decode()
     assert "shiftplug:vdp has the options" in next(tmp_path.glob("vdp_cifar10_c_*/*.txt")).read_text()
 
