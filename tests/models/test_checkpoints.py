@@ -21,6 +21,7 @@ from torch.optim.swa_utils import AveragedModel
 import shiftplug
 from shiftplug import ShiftplugError, load_model
 from shiftplug._models.checkpoints.checkpoint import describe_checkpoint
+from shiftplug._models.checkpoints.files import read_file
 from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug.toolkit import load_backbone
 from support import TESTS, Net, assert_same
@@ -82,6 +83,17 @@ def test_whatever_a_training_script_saves_beside_the_weights_is_passed_over(savi
     torch.save(content, tmp_path / "w.pt", **saving)
     del sys.modules["their_project"]
     assert_same(load_model(SPEC, checkpoint=tmp_path / "w.pt").network.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("saving", FORMATS, ids=str)
+def test_views_and_every_type_keep_their_values_beside_a_config(saving, tmp_path):
+    values = torch.arange(12.0).view(3, 4)
+    tensors = {str(kind): values.to(kind) for kind in (torch.bfloat16, torch.float64, torch.int64, torch.bool)}
+    tensors |= {"view": values.T[1:], "shared": values, "number": values[1, 1], "parameter": nn.Parameter(values)}
+    if saving["_use_new_zipfile_serialization"]:  # PyTorch cannot read these types from the legacy format
+        tensors["uint16"] = values.to(torch.uint16)
+    torch.save({"tensors": tensors, "args": argparse.Namespace()}, tmp_path / "w.pt", **saving)
+    assert_same(read_file(tmp_path / "w.pt")["tensors"], tensors)
 
 
 LAYOUTS = {

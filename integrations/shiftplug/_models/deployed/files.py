@@ -19,7 +19,7 @@ from torch import nn
 from shiftplug._core.errors import ShiftplugError, describe_error, refusing, short_list
 from shiftplug._core.files import file_digest
 from shiftplug._data.preprocessing import Preprocessing, as_size, per_channel
-from shiftplug._models.checkpoints.files import file_format, read_file, zip_records
+from shiftplug._models.checkpoints.files import ZIP, file_format, read_file, zip_records
 from shiftplug._models.class_names import ClassNames, listed_names
 from shiftplug._models.deployed.black_box import BlackBoxNetwork
 from shiftplug._models.deployed.network import DeployedNetwork
@@ -86,7 +86,7 @@ def _format_of(path: Path) -> str | None:
     with path.open("rb") as file:
         head = file.read(64)
     with refusing("it is cut short; fetch or export it again"):
-        records = zip_records(path) if head.startswith(b"PK") else set()
+        records = zip_records(path) if head.startswith(ZIP) else set()
     if "constants.pkl" in records:
         return _SCRIPT
     if any(name.startswith("data/aotinductor/") for name in records):
