@@ -30,7 +30,7 @@ from shiftplug._data.readers.npz import is_npz_export, open_npz
 from shiftplug._data.spellings import VIDEO_ENDINGS, ending
 from shiftplug._models.checkpoints.checkpoint import describe_checkpoint
 from shiftplug._models.checkpoints.files import file_format
-from shiftplug._models.deployed.files import describe_model_file
+from shiftplug._models.model_files import describe_model_file
 from shiftplug._reports import results
 
 Rows = list[tuple[str, str]]

@@ -19,7 +19,7 @@ from support import Net, assert_same, batches, briefly, snapshot
 NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 
 
-def played(name, model, stream, **options):
+def adapted(name, model, stream, **options):
     method = adapt(name, model, **briefly(name) | options)
     for images in stream:
         method(images)
@@ -34,16 +34,16 @@ def near(actual, expected, atol=1e-4):
 def test_it_is_a_plain_module_and_begins_as_the_model(name, model):
     first, second = batches(2)
     assert_same(adapt(name, model).freeze()(first), model(first))
-    frozen = played(name, model, [first]).freeze().train()
+    frozen = adapted(name, model, [first]).freeze().train()
     assert not any(
         isinstance(m, Method) or m.training or m._forward_hooks or m._forward_pre_hooks for m in frozen.modules()
     )
     assert not any(weight.requires_grad for weight in frozen.parameters())
-    before, answer = snapshot(frozen), frozen(second)
-    assert_same((snapshot(frozen), pickle.loads(pickle.dumps(frozen))(second)), (before, answer))
-    halved = played(name, model, [first]).half().freeze()(second.half())
+    before, output = snapshot(frozen), frozen(second)
+    assert_same((snapshot(frozen), pickle.loads(pickle.dumps(frozen))(second)), (before, output))
+    halved = adapted(name, model, [first]).half().freeze()(second.half())
     assert halved.dtype == torch.float16
-    near(halved.float(), answer, atol=0.1)
+    near(halved.float(), output, atol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_it_is_a_plain_module_and_begins_as_the_model(name, model):
         ("vdp", {"lr": 0, "predictor": "student"}),
     ],
 )
-def test_it_has_the_statistics_of_the_pass_that_answered(name, options, model):
+def test_it_has_the_statistics_of_the_pass_that_predicted(name, options, model):
     earlier, latest = batches(2, WINDOW)
-    method = played(name, model, [0.3 * earlier], **options)
+    method = adapted(name, model, [0.3 * earlier], **options)
     logits = method(latest)
     method.predict(earlier), method.inspect(earlier)
     near(method.freeze()(latest[:1]), logits[:1])
@@ -71,21 +71,21 @@ def test_it_has_the_statistics_of_the_pass_that_answered(name, options, model):
 def test_it_has_what_was_learned(name, options):
     model, (*stream, images) = Net().eval(), batches(4)
     model[1], model[7] = nn.GroupNorm(2, 8), nn.LayerNorm(8)
-    method = played(name, model, stream, lr=0.1, **options)
+    method = adapted(name, model, stream, lr=0.1, **options)
     near(method.freeze()(images), method.predict(images), atol=1e-6)
     assert (method.freeze()(images) - model(images)).abs().max() > 1e-3
 
 
 def test_small_batches_are_pooled_and_a_layer_that_cannot_measure_keeps_its_own(model):
     images = batches(1, 12)[0] * torch.linspace(0.1, 1, 12).view(-1, 1, 1, 1)
-    first, last = batch_norms(played("norm", model, images.split(1)).freeze())
+    first, last = batch_norms(adapted("norm", model, images.split(1)).freeze())
     variance, mean = torch.var_mean(model[0](images).detach(), (0, 2, 3), correction=0)
     near((first.running_mean, first.running_var), (mean, variance), atol=1e-5)
     assert_same(last.running_var, model[7].running_var)
 
 
 def test_a_long_stream_of_single_frames_is_measured_now_and_then(model):
-    method, (frame,) = played("norm", model, batches(WINDOW, 1)), batches(1, 1)
+    method, (frame,) = adapted("norm", model, batches(WINDOW, 1)), batches(1, 1)
     means = set()
     for _ in range(14):
         means.add(float(method.latest_statistics.moments[0].sum()))
@@ -125,7 +125,7 @@ def test_a_step_that_fails_keeps_nothing_and_a_graph_may_outlast_its_batch(model
 
 def test_the_statistics_are_saved_and_a_released_state_is_told_how_to_get_them(model, tmp_path):
     earlier, images = batches(2)
-    method = played("tent", model, [earlier])
+    method = adapted("tent", model, [earlier])
     method.load_state_dict({key: value for key, value in snapshot(method).items() if "latest" not in key})
     with pytest.raises(ShiftplugError, match="adapt it on a few more images"):
         method.freeze()
@@ -135,14 +135,14 @@ def test_the_statistics_are_saved_and_a_released_state_is_told_how_to_get_them(m
 
 
 @pytest.mark.parametrize("ending", [nn.Softmax(1), nn.Sigmoid()])
-def test_it_answers_in_the_models_own_form(ending):
+def test_it_predicts_in_the_models_own_form(ending):
     model, (images,) = nn.Sequential(Net(classes=3 if isinstance(ending, nn.Softmax) else 1), ending), batches(1)
     method = adapt("norm", model)
-    answer = method(images)
-    near(method.freeze()(images), answer)
+    output = method(images)
+    near(method.freeze()(images), output)
 
 
-def test_a_subclass_that_answers_in_its_own_way_is_told_what_to_override(model):
+def test_a_subclass_that_predicts_in_its_own_way_is_told_what_to_override(model):
     class Mirrored(Method):
         def classify(self, images):
             return self.model(images.flip(3))
@@ -176,8 +176,8 @@ def test_what_cannot_be_frozen_is_refused(model):
             adapt("tent", model).freeze(**keywords)
     model[1], stream = nn.BatchNorm2d(8, track_running_stats=False), batches(1)
     with pytest.raises(ShiftplugError, match="such as norm"):
-        played("source", model, stream).freeze()
-    method = played("norm", model, stream)
+        adapted("source", model, stream).freeze()
+    method = adapted("norm", model, stream)
     near(method.freeze()(stream[0][:1]), method.predict(stream[0])[:1])
 
 
@@ -185,8 +185,8 @@ def test_what_cannot_be_frozen_is_refused(model):
 def test_the_prompt_of_vdp_alone(placement, model):
     *stream, images = batches(3)
     with pytest.raises(ShiftplugError, match="statistics=stored"):
-        played("vdp", model, stream).freeze(prompt_only=True)
-    method = played("vdp", model, stream, placement=placement, size=4, lr=0.1, ema=0.5, statistics="stored")
+        adapted("vdp", model, stream).freeze(prompt_only=True)
+    method = adapted("vdp", model, stream, placement=placement, size=4, lr=0.1, ema=0.5, statistics="stored")
     prompt = method.freeze(prompt_only=True)
     assert_same(prompt(images), method.inspect(images)["prompted"])
     assert prompt(0 * images[:1, :, :4, :4]).count_nonzero() > 40

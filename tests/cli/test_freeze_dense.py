@@ -51,7 +51,7 @@ SERVED = [
 
 
 @pytest.mark.parametrize(("name", "task"), SERVED)
-def test_the_module_answers_each_frame_on_its_own_at_any_size(name, task):
+def test_the_module_predicts_each_frame_on_its_own_at_any_size(name, task):
     method = shiftplug.adapt(name, segmenter() if task == "segmentation" else detector())
     method(IMAGES)
     frozen, other = method.freeze(), scenes(2, (24, 64))[0]
@@ -68,7 +68,7 @@ def test_the_module_answers_each_frame_on_its_own_at_any_size(name, task):
         ("source", "dense_nets:detector", "a.pt2", "boxes (1, 2, 4)"),
     ],
 )
-def test_the_file_answers_as_the_module_does(run, name, spec, out, printed):
+def test_the_file_predicts_as_the_module_does(run, name, spec, out, printed):
     frozen = adapted(name, spec)
     Path("frames").mkdir()
     for number, size in enumerate([(24, 64), (40, 40)]):

@@ -39,12 +39,12 @@ for file in sys.argv[1:]:
 
 
 def assert_served(expected, images, atol=1e-3):
-    """`expected` has each file's answers. They are asked for in one batch, and one by one."""
+    """`expected` has each file's outputs. They are asked for in one batch, and one by one."""
     np.save("images.npy", images.numpy())
     subprocess.run([sys.executable, "-c", SERVER, *expected], check=True)
-    for file, answers in expected.items():
+    for file, outputs in expected.items():
         torch.testing.assert_close(
-            torch.tensor(np.load(f"{file}.npy")), answers.expand(2, *answers.shape), rtol=0, atol=atol
+            torch.tensor(np.load(f"{file}.npy")), outputs.expand(2, *outputs.shape), rtol=0, atol=atol
         )
 
 

@@ -64,7 +64,7 @@ def test_the_manuals_snippet(model):
 
 
 @pytest.mark.parametrize("build", [dense_nets.segmenter, dense_nets.detector])
-def test_an_engine_answers_with_masks_or_boxes(build, engine):
+def test_an_engine_predicts_with_masks_or_boxes(build, engine):
     images, built = dense_nets.scenes(2)[0], engine("source")(build())
     for mode in (False, True):
         built.training = mode

@@ -153,10 +153,15 @@ def test_code_beside_good_weights_is_refused_and_never_run(saving, model, load, 
     assert not ran.exists()
 
 
-def test_a_scripted_model_is_refused(tmp_path):
+def test_a_scripted_model_is_refused(tmp_path, monkeypatch):
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
         torch.jit.save(torch.jit.script(nn.Linear(2, 2)), tmp_path / "w.pt")
     with pytest.raises(ShiftplugError, match="a TorchScript model"):
+        load_model(SPEC, checkpoint=tmp_path / "w.pt")
+    # It is not loaded even where Python's reader of archives misses what PyTorch's finds.
+    monkeypatch.setattr("shiftplug._models.checkpoints.files.zip_records", lambda _: set())
+    monkeypatch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("it was loaded"))
+    with pytest.raises(ShiftplugError, match="is not a PyTorch or safetensors file"):
         load_model(SPEC, checkpoint=tmp_path / "w.pt")
 
 

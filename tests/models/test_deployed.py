@@ -37,7 +37,7 @@ def test_source_keeps_the_contract(form, tmp_path):
         Method.load(tmp_path / "state", deployed(form, changed))
 
 
-def test_a_plain_model_is_not_opaque_even_with_a_scripted_activation():
+def test_a_plain_model_is_no_black_box_even_with_a_scripted_activation():
     net = network()
     net[2] = torch.jit.script(nn.ReLU())
     method = adapt("tent", net)

@@ -36,7 +36,7 @@ def trained():
     return model, domains["noisy"][0].split(16)  # the last is a batch of one
 
 
-def played(name, model, stream):
+def adapted(name, model, stream):
     method = adapt(name, model, **briefly(name))
     return method, torch.cat([method(images) for images in stream])
 
@@ -47,23 +47,23 @@ def test_a_last_layer_of_one_output_serves_as_one_of_two_does(name, trained):
     one, two = (nn.Sequential(*model[:-1], nn.Linear(12, outputs)).requires_grad_(False) for outputs in (1, 2))
     for own, other in zip(one[-1].parameters(), two[-1].parameters(), strict=True):
         other.copy_(torch.cat([0 * own, own]))
-    expected = played(name, two, stream)[1].diff()
-    torch.testing.assert_close(played(name, one, stream)[1], expected, atol=1e-4, rtol=0)
+    expected = adapted(name, two, stream)[1].diff()
+    torch.testing.assert_close(adapted(name, one, stream)[1], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", [name for name in OURS if name != "lame"])  # it needs a last linear layer
 def test_one_logit_adapts_as_the_two_classes_and_stays_one_logit(name, trained):
     model, stream = trained
-    two = played(name, Ending(model, lambda x: torch.stack([0 * x[:, 0], x[:, 0]], 1)), stream)[1]
+    two = adapted(name, Ending(model, lambda x: torch.stack([0 * x[:, 0], x[:, 0]], 1)), stream)[1]
     for end, form in (
         (lambda x: x[:, :1], two[:, 1:]),
         (lambda x: x[:, :1].squeeze(), two[:, 1:]),
         (lambda x: x[:, 0].sigmoid(), two[:, 1:].sigmoid()),
         (lambda x: nn.functional.pad(x[:, :1], (1, 0)).softmax(1)[:, 1:], two[:, 1:].sigmoid()),
     ):
-        method, answers = played(name, Ending(model, end), stream)
-        torch.testing.assert_close(answers, form, atol=2e-3, rtol=0)
-        assert_same(class_scores(method, answers).argmax(1), two.argmax(1))
+        method, outputs = adapted(name, Ending(model, end), stream)
+        torch.testing.assert_close(outputs, form, atol=2e-3, rtol=0)
+        assert_same(class_scores(method, outputs).argmax(1), two.argmax(1))
 
 
 @pytest.mark.parametrize("views", [1, 2])
@@ -90,9 +90,9 @@ def test_a_loaded_binary_model_keeps_its_one_logit_and_takes_two_names(tmp_path)
 def test_a_softmax_or_a_squeeze_at_the_end_changes_nothing(name, trained):
     model, stream = trained
     centred = Ending(model, lambda x: x - x.mean(1, keepdim=True))
-    logits = played(name, centred, stream)[1]
-    assert_same(played(name, Ending(centred, torch.squeeze), stream)[1], logits)
-    probabilities = played(name, nn.Sequential(model, nn.Softmax(1)), stream)[1]
+    logits = adapted(name, centred, stream)[1]
+    assert_same(adapted(name, Ending(centred, torch.squeeze), stream)[1], logits)
+    probabilities = adapted(name, nn.Sequential(model, nn.Softmax(1)), stream)[1]
     torch.testing.assert_close(probabilities, logits.softmax(1), atol=2e-3, rtol=0)
 
 
@@ -113,12 +113,12 @@ def test_a_squeeze_inside_the_model_takes_a_batch_of_one_or_is_named():
 @pytest.mark.parametrize("name", LEARNING)
 def test_a_masked_class_stays_masked_and_the_state_finite(name, mask, trained):
     model, stream = trained
-    method, logits = played(name, Ending(model, lambda x: x.masked_fill(MASK, mask)), stream)
+    method, logits = adapted(name, Ending(model, lambda x: x.masked_fill(MASK, mask)), stream)
     assert (logits[:, MASK] < -1e30).all()
     assert logits[:, ~MASK].isfinite().all()
     assert all(value.isfinite().all() for value in method.state_dict().values())
     if name in ("tent", "pseudo-label", "vdp"):
-        torch.testing.assert_close(logits[:, ~MASK], played(name, Ending(model, lambda x: x[:, ~MASK]), stream)[1])
+        torch.testing.assert_close(logits[:, ~MASK], adapted(name, Ending(model, lambda x: x[:, ~MASK]), stream)[1])
 
 
 @pytest.mark.parametrize("name", OURS)
@@ -154,21 +154,21 @@ def compiled_forms(model):
 @pytest.mark.parametrize("name", ["norm", "tent", "cotta", "vdp-plus"])
 def test_a_compiled_model_gives_the_same_result_and_is_left_as_it_was(name, trained):
     model, stream = trained
-    plain, logits = played(name, model, stream)
+    plain, logits = adapted(name, model, stream)
     for compiled in (forms := compiled_forms(model)):
         before = snapshot(compiled)
-        method, answers = played(name, compiled, stream)
-        assert_same(answers, logits)
+        method, outputs = adapted(name, compiled, stream)
+        assert_same(outputs, logits)
         assert (method.provenance, list(method.state_dict())) == (plain.provenance, list(plain.state_dict()))
         assert_same(snapshot(compiled), before)
-    assert_same(played(name, Decorated(*model), stream)[1], logits)
+    assert_same(adapted(name, Decorated(*model), stream)[1], logits)
     assert hasattr(forms[1][1], "_orig_mod")
     assert forms[2]._compiled_call_impl is not None
 
 
 def test_a_compiled_classifier_keeps_its_preprocessing_and_its_older_states():
     model, (first, second) = load_model(SPEC, mean=0.5, size=12, classes=["a", "b", "c"]), batches(2)
-    method = played("tent", model, [first])[0]
+    method = adapted("tent", model, [first])[0]
     for wrapper in ("network._orig_mod.", "network._orig_mod.network."):
         other = adapt("tent", torch.compile(model, backend=never), **briefly("tent"))
         other.load_state_dict({key.replace("network.", wrapper): each for key, each in method.state_dict().items()})

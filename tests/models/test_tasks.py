@@ -1,4 +1,4 @@
-"""Recognising a task, reading its output, and what a method then answers."""
+"""Recognising a task, reading its output, and what a method then returns."""
 
 import math
 from types import SimpleNamespace
@@ -28,8 +28,8 @@ def test_a_map_is_read_in_any_wrapping_at_its_own_resolution(wrap, stride):
 @pytest.mark.parametrize("wrap", [torch.sigmoid, lambda logits: logits.sigmoid().squeeze(1)])
 def test_one_sigmoid_is_two_classes_inside_and_itself_outside(wrap, count):
     method = shiftplug.adapt("source", segmenter(1, wrap=wrap))
-    answer = method(IMAGES[:count])
-    assert answer.allclose(segmenter(1)(IMAGES[:count]).sigmoid(), atol=1e-5)
+    output = method(IMAGES[:count])
+    assert output.allclose(segmenter(1)(IMAGES[:count]).sigmoid(), atol=1e-5)
     assert (SEGMENTATION.predictions(method.model(IMAGES)) == (MASKS > 0)).float().mean() > 0.95
 
 

@@ -1,4 +1,4 @@
-"""A warp of the image moves each task's answer with it."""
+"""A warp of the image moves each task's output with it."""
 
 import math
 
@@ -44,7 +44,7 @@ def test_boxes_and_classes_by_hand():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_an_equivariant_network_gives_the_warped_answer(seed):
+def test_an_equivariant_network_gives_the_warped_output(seed):
     images, network = scenes(2, seed=seed)[0], nn.Conv2d(3, 4, 1)
     warp = drawn(seed, images)[1]
     moved, known = SEGMENTATION.warped(network(images), warp, images.shape[2:])

@@ -26,11 +26,11 @@ from shiftplug._models.checkpoints.checkpoint import Checkpoint
 from shiftplug._models.classifier import USUAL_SIZES, Classifier
 from shiftplug._models.copying import copy_model
 from shiftplug._models.deployed.black_box import BlackBoxNetwork, black_box_format, require_gradients
-from shiftplug._models.deployed.files import names_a_file
 from shiftplug._models.deployed.graphs import is_exported, weights_hash
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.features import Readout, find_readout, is_timm_model
 from shiftplug._models.load import build_model, stated_preprocessing
+from shiftplug._models.model_files import names_a_file
 from shiftplug._models.normalisation import check_normalisation
 
 BackboneSpec = PathLike | nn.Module

@@ -107,7 +107,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Any:
         if self.refusal:
             raise ShiftplugError(self.refusal)
-        if self.checks_next_batch and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if self.checks_next_batch and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
             self._check_batch(images)
         try:
             output = self._run(images)
@@ -195,16 +195,16 @@ class Classifier(nn.Module):
 
     def _run(self, images: Tensor) -> Any:
         images = (images - self.mean) / self.std
-        counted = None if isinstance(self.network, Classifier) else counted_pass(images)
+        if isinstance(self.network, Classifier):  # which counts its own passes
+            return self._read_in_precision(images)
+        return counted_pass(self._read_in_precision, images)
+
+    def _read_in_precision(self, images: Tensor) -> Any:
         if self.autocast_to is None:
+            return self._read_any_batch(images)
+        with torch.autocast(images.device.type, self.autocast_to):
             output = self._read_any_batch(images)
-        else:
-            with torch.autocast(images.device.type, self.autocast_to):
-                output = self._read_any_batch(images)
-            output = output.float() if isinstance(output, Tensor) else output
-        if counted is not None:
-            counted.watch(output)
-        return output
+        return output.float() if isinstance(output, Tensor) else output
 
     def _read(self, images: Tensor) -> Any:
         raw = self.network(images)

@@ -20,9 +20,9 @@ from shiftplug._models.batches import takes_unit_scale
 from shiftplug._models.checkpoints.checkpoint import Checkpoint
 from shiftplug._models.class_names import ClassNames, listed_names
 from shiftplug._models.classifier import USUAL_SIZES, Built, Classifier
-from shiftplug._models.deployed.files import check_model_file, load_file, names_a_file
 from shiftplug._models.deployed.network import DeployedNetwork
 from shiftplug._models.features import features_and_logits
+from shiftplug._models.model_files import check_model_file, load_file, names_a_file
 from shiftplug._models.normalisation import check_normalisation, described_input
 from shiftplug._models.robustbench import build_robustbench
 from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, Task, task_named, task_of_output
@@ -161,13 +161,12 @@ def build_model(
     tensors, size, normalises = file.weights if file else None, stated.get("size"), stated.keys() & {"mean", "std"}
 
     if is_file:
-        given = [*stated] if needs_names else [*stated, "classes"]
-        network, own, names = load_file(spec, given, dense=task == SEGMENTATION)
+        built = load_file(spec, [*stated] if needs_names else [*stated, "classes"], dense=task == SEGMENTATION)
+        takes: Any = built.network.takes
         if size:
-            network.takes.check_sides(size)
-        if normalises and network.takes.dtype == torch.uint8:
+            takes.check_sides(size)
+        if normalises and takes.dtype == torch.uint8:
             raise ShiftplugError("the model takes bytes, and normalises them itself; leave out mean and std")
-        built = Built(network, own, names)
     elif place == "robustbench":
         if normalises:
             raise ShiftplugError("a robustbench: model normalises its own input; leave out mean and std")

@@ -101,7 +101,7 @@ def thaw_batch_norms(model: nn.Module) -> list[nn.BatchNorm2d]:
     return list(thawed.values())
 
 
-def replace_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+def replace_layers(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
     """Wherever a layer is held, even if that is in several places."""
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):

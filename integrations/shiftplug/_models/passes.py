@@ -1,6 +1,6 @@
 """Counts the images that pass forward and backward through a method's copies of the model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,25 +18,25 @@ class PassCount:
     backward: int = 0
 
 
-class Pass:
-    """One forward pass. It counts as a backward pass too once a gradient reaches any step that is watched."""
+def counted_pass(run: Callable[[Tensor], Any], images: Tensor) -> Any:
+    """`run(images)`, which is a backward pass too once a gradient reaches it. `images` must be of this pass alone."""
+    if torch.compiler.is_compiling() or (count := _counting.get()) is None:
+        return run(images)
+    waiting, first = len(images), images.grad_fn
+    count.forward += waiting
 
-    def __init__(self, count: PassCount, images: Tensor) -> None:
-        self.count, self.waiting = count, len(images)
-        count.forward += len(images)
-        # A loss on inner features never reaches the output, so the other end of the pass is watched too.
-        self.has_input_graph = images.grad_fn is not None
-        if images.grad_fn is not None:
-            images.grad_fn.register_prehook(self._reached)
+    def reached(_: Any) -> None:
+        nonlocal waiting
+        count.backward += waiting
+        waiting = 0
 
-    def watch(self, output: Any) -> None:
-        if isinstance(output, Tensor) and output.grad_fn is not None and not self.has_input_graph:
-            output.grad_fn.register_prehook(self._reached)
-            _first_step(output.grad_fn).register_prehook(self._reached)
-
-    def _reached(self, _: Any) -> None:
-        self.count.backward += self.waiting
-        self.waiting = 0
+    output = run(images)
+    if first is not None:
+        first.register_prehook(reached)
+    elif isinstance(output, Tensor) and output.grad_fn is not None:
+        output.grad_fn.register_prehook(reached)
+        _first_step(output.grad_fn).register_prehook(reached)  # a loss on inner features never reaches the output
+    return output
 
 
 def _first_step(step: Any) -> Any:
@@ -54,9 +54,3 @@ def counting_passes(count: PassCount | None) -> Iterator[None]:
         yield
     finally:
         _counting.reset(token)
-
-
-def counted_pass(images: Tensor) -> Pass | None:
-    """`images` must be a tensor of this pass alone. None, unless passes are being counted."""
-    count = None if torch.compiler.is_compiling() else _counting.get()
-    return None if count is None else Pass(count, images)

@@ -4,6 +4,7 @@
 subclass of dict, as most configs are. Such a file is read with the `find_class` below, which imports nothing.
 """
 
+import argparse
 import io
 import pickle
 import re
@@ -137,7 +138,8 @@ def _load(file: IO[bytes]) -> Any:
         raise ShiftplugError(_DAMAGED)
     try:
         file.seek(0)
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # only this call reads sparse or quantised tensors
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=False, mmap=False, pickle_module=_PICKLE_MODULE)

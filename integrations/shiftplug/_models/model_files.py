@@ -1,4 +1,4 @@
-"""A model's file and its metadata. The content tells the format, since `.pt` may name any of three."""
+"""A model given as a file, and its metadata. The content tells the format, since `.pt` may name any of three."""
 
 import ast
 import io
@@ -21,8 +21,8 @@ from shiftplug._core.files import file_digest
 from shiftplug._data.preprocessing import Preprocessing, as_size, per_channel
 from shiftplug._models.checkpoints.files import ZIP, file_format, read_file, zip_records
 from shiftplug._models.class_names import ClassNames, listed_names
+from shiftplug._models.classifier import Built
 from shiftplug._models.deployed.black_box import BlackBoxNetwork
-from shiftplug._models.deployed.network import DeployedNetwork
 
 _ONNX, _EXPORTED, _SCRIPT = "ONNX", "an exported program", "TorchScript"
 _TORCH_ENDINGS = (".pt2", ".pt", ".pth", ".ptl", ".ts", ".jit", ".torchscript")
@@ -41,7 +41,7 @@ def names_a_file(spec: str) -> bool:
     return not spec.endswith(".py") if exists else spec.lower().endswith(_ENDINGS)
 
 
-def load_file(spec: str, given: Collection[str], *, dense: bool) -> tuple[DeployedNetwork, Preprocessing, ClassNames]:
+def load_file(spec: str, given: Collection[str], *, dense: bool) -> Built:
     """Faulty metadata is refused, unless the user has `given` that keyword. For `dense`, see `OnnxNetwork`."""
     path, kind = Path(spec).expanduser(), check_model_file(spec)
     with _naming(spec):
@@ -51,7 +51,7 @@ def load_file(spec: str, given: Collection[str], *, dense: bool) -> tuple[Deploy
         own = network.takes.preprocessing()
         if own.channels is None and network.channels in (1, 3):
             own = replace(own, channels=network.channels)
-        return network, *_read_metadata(_extra_files(path), own, given)
+        return Built(network, *_read_metadata(_extra_files(path), own, given))
 
 
 def check_model_file(spec: str) -> str:
@@ -120,7 +120,8 @@ def _load_torch(path: Path, kind: str) -> nn.Module:
 def _raising_logged_cause() -> Iterator[None]:
     """`torch.export.load` logs the real cause with its traceback, and raises a vague one."""
     log, records = logging.getLogger("torch.export"), list[logging.LogRecord]()
-    log.addFilter(keep := lambda record: bool(records.append(record)))
+    keep: Any = records.append  # as a filter it returns None, so the record is not printed
+    log.addFilter(keep)
     try:
         yield
     except Exception as error:
@@ -137,7 +138,7 @@ def _extra_files(path: Path) -> dict[str, str]:
         return {name.stem: archive.read(str(name)).decode(errors="replace") for name in extra}
 
 
-def _load_onnx(path: Path, given: Collection[str], *, dense: bool) -> tuple[DeployedNetwork, Preprocessing, ClassNames]:
+def _load_onnx(path: Path, given: Collection[str], *, dense: bool) -> Built:
     """An export of a Hugging Face model leaves its preprocessing and its classes in the model's folder."""
     from shiftplug._models.deployed.onnx_file import OnnxNetwork
 
@@ -153,7 +154,7 @@ def _load_onnx(path: Path, given: Collection[str], *, dense: bool) -> tuple[Depl
         own = replace(found, size=own.size or found.size)
         with suppress(OSError, ValueError, AttributeError):
             names = hugging_face.class_names(json.loads((folder / "config.json").read_bytes()).get("id2label"))
-    return network, own, names
+    return Built(network, own, names)
 
 
 def _read_metadata(
