@@ -69,15 +69,15 @@ def test_a_hugging_face_model_gets_its_processors_pixels_and_predicts_as_it_does
     assert model.preprocessing.size == ((64, 32) if kind == "Segformer" else None)
     for size in [(50, 71), (180, 70)]:
         images = model.preprocess(picture(size))[None].requires_grad_()
-        output, pixels = model(images), processor(picture(size), return_tensors="pt")["pixel_values"]
+        ours, pixels = model(images), processor(picture(size), return_tensors="pt")["pixel_values"]
         assert_close(given[-1], pixels, atol=0.02, rtol=0)  # the processor rounds to bytes
         output = network(given[-1])
         if model.task.name == "detection":
             (theirs,) = processor.post_process_object_detection(output, threshold=0, target_sizes=[size])
-            assert_close(output[0], {key: value[:5] for key, value in theirs.items()})
+            assert_close(ours[0], {key: value[:5] for key, value in theirs.items()})
         else:
-            assert output.shape == (1, 4, pixels.shape[2] // 4, pixels.shape[3] // 4)
-        (output[0]["scores"] if model.task.name == "detection" else output).sum().backward()
+            assert ours.shape == (1, 4, pixels.shape[2] // 4, pixels.shape[3] // 4)
+        (ours[0]["scores"] if model.task.name == "detection" else ours).sum().backward()
         assert images.grad.abs().sum() > 0
 
 
@@ -212,18 +212,18 @@ def test_a_letterboxed_frame_is_not_stretched_and_its_output_maps_back(tmp_path,
     processor.save_pretrained(tmp_path)
     model, given = load_model(f"hf:{tmp_path}"), []
     model.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
-    output, inputs = model(model.preprocess(picture(size))[None]), processor(picture(size), return_tensors="pt")
+    ours, inputs = model(model.preprocess(picture(size))[None]), processor(picture(size), return_tensors="pt")
     assert_close(given[0], inputs["pixel_values"], atol=0.02, rtol=0)
     output = network(given[0], inputs["pixel_mask"]) if kind == "Detr" else network(given[0])
     side = max(size)  # the padded square, in the frame's pixels
     if kind != "Mask2Former":
         whole = size if kind == "Detr" else (side, side)  # only DETR knows where the padding is
         (theirs,) = processor.post_process_object_detection(output, threshold=0, target_sizes=[whole])
-        assert_close(output[0], theirs, atol=1e-3, rtol=0)
+        assert_close(ours[0], theirs, atol=1e-3, rtol=0)
     else:
         whole = SEGMENTATION.read(output, given[0], network)
         enlarged = nn.functional.interpolate(whole, (16 * side // size[0], 16 * side // size[1]), mode="bilinear")
-        assert_close(output, enlarged[..., :16, :16])
+        assert_close(ours, enlarged[..., :16, :16])
 
 
 @pytest.mark.parametrize("key", ["do_reduce_labels", "reduce_labels", "neither"])
