@@ -181,17 +181,8 @@ def test_bad_input_is_refused_before_any_run(flags, cause, run, evaluated):
 def test_another_file_in_the_folder_is_not_replaced(name, text, run, evaluated):
     Path(name).write_text(text)
     status, _, errors = run(f"{SHORT} --out .")
-    assert (
-        status,
-        f"{name} exists; choose another name, or add --overwrite" in errors,
-        evaluated,
-        Path(name).read_text(),
-    ) == (
-        1,
-        True,
-        [],
-        text,
-    )
+    assert (status, evaluated, Path(name).read_text()) == (1, [], text)
+    assert f"{name} exists; choose another name, or add --overwrite" in errors
 
 
 def test_processes_with_folders_of_their_own_share_the_runs(run, evaluated):

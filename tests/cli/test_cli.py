@@ -107,6 +107,7 @@ def test_condense_then_score(run):
         (f"{EVALUATE} norm --prompt-plot prompt.png", "needs a method that has a prompt"),
         (f"{EVALUATE} norm,vdp --save-state state", "makes 2 runs"),
         (f"{EVALUATE} vdp --load-state toy.npz", "cannot read toy.npz as a method state"),
+        ("report", "one file of results or more"),
         ("report toy.npz", "cannot read toy.npz as results"),
         (f"{CONDENSE} -o iterations=1,2", "2 combinations"),
         (f"{CONDENSE} --ipc 7", "class 'ant' has only 6 images"),

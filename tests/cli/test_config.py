@@ -72,6 +72,7 @@ def test_the_last_flag_wins_and_values_are_taken_as_typed():
     given = parsed(f"evaluate {FLAGS} --method vdp --mean -1,2 --ignore none --split none --mask-map -1=ignore")
     assert (given["method"], given["model"].mean, given["stream"].split) == (("vdp",), (-1, 2), "none")
     assert (given["masks"].ignore, given["masks"].mask_map) == ((), "-1=ignore")
+    assert app.parse_args("report a --csv - b")[1].args == (Path("a"), Path("b"))
     assert app.parse_args("host tta --repo r -- --cfg x --help")[1].args == ("--cfg", "x", "--help")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from shiftplug import CondensedSet, ShiftplugError, _demo
 from shiftplug._core.files import write_atomically
 from shiftplug._core.locks import claimed, in_turn
 from shiftplug.cli._tools import DEMO_PROVIDERS
-from support import Net, toy_data, write_folder
+from support import FIXTURES, Net, toy_data, write_folder
 
 CONDENSE = "condense --provider random --data toy.npz --ipc 1 --out"
 EVALUATE = "evaluate --model support:Net --method source --data"
@@ -64,10 +65,10 @@ def files(run):
     """Data, a set, a model with its weights, a state and results."""
     write_folder(Path("pets"), *toy_data(), "abc")
     shiftplug.provide("random", toy_data(), ipc=1).save("set")
-    Path("nets.py").write_text("from support import Net\n")
+    Path("nets.py").write_text("from support import FIXTURES, Net\n")
     torch.save(Net().state_dict(), "best.pt")
     shiftplug.adapt("source", Net()).save("state")
-    assert run(f"{EVALUATE} toy.npz --json r.json")[0] == 0
+    shutil.copy(FIXTURES / "results-v1.json", "r.json")
 
 
 @pytest.mark.parametrize(

@@ -98,13 +98,13 @@ def inspect(
 
 
 def report(
-    results: Annotated[list[Path], Parameter(help="Files that --json saved.")],
-    /,
-    *,
+    *results: Annotated[Path, Parameter(help="Files that --json saved.")],
     tables: Tables = Tables(),
     files: Files = Files(),
 ) -> None:
     """Join saved runs of `evaluate` or `score` in one table, in any format."""
+    if not results:
+        raise ShiftplugError("report takes one file of results or more")
     columns = parse_columns(tables.columns, [*ERROR_COLUMNS, *SCORE_COLUMNS])
     files.check(tables.paths, results, results=tables.json)
 
