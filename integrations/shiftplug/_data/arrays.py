@@ -12,9 +12,8 @@ from shiftplug._core.limits import check_images, check_memory
 from shiftplug._data.disk_array import DiskArray
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.labels import MAX_LABEL, Labels, class_name, from_names, is_label
+from shiftplug._data.preprocessing import Values, to_numpy
 from shiftplug._data.tables.cells import clean_labels
-
-Values = np.ndarray[Any, Any]
 
 OVERSHOOT = 0.25  # resampling and added noise may leave [0, 1] by a little; normalisation leaves it by more
 
@@ -81,12 +80,6 @@ def as_names(values: Any) -> list[str] | None:
     if not (listed and all(isinstance(value, str | bytes) for value in listed)):
         return None
     return [class_name(value.decode(errors="replace") if isinstance(value, bytes) else str(value)) for value in listed]
-
-
-def to_numpy(values: Any) -> Values:
-    if isinstance(values, Tensor):  # NumPy has no bfloat16
-        values = values.detach().cpu().float() if values.is_floating_point() else values.cpu()
-    return np.asarray(values)
 
 
 def _as_numbers(values: Any, what: str, source: str) -> Values:

@@ -13,11 +13,11 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.limits import check_images
 from shiftplug._data.annotations.boxes import Boxes, are_boxes, as_boxes
 from shiftplug._data.annotations.masks import MaskOptions, Masks, MasksInMemory, is_mask
-from shiftplug._data.arrays import ArraySet, Values, as_images, as_labels, as_names, from_arrays, read_labels
+from shiftplug._data.arrays import ArraySet, as_images, as_labels, as_names, from_arrays, read_labels
 from shiftplug._data.image_set import Findings, ImageSet, as_float, stacked
 from shiftplug._data.labels import Labels, no_labels
 from shiftplug._data.load import load_data, require_classes
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import Preprocessing, Values
 from shiftplug._data.readers import hugging_face
 from shiftplug._data.readers.image_files import as_bytes
 from shiftplug._data.spellings import FILE_COLUMNS, LABEL_COLUMNS, MASK_COLUMNS, best_columns

@@ -13,6 +13,7 @@ from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_images
 
 Picture = TypeVar("Picture", Image, Tensor)
+Values = np.ndarray[Any, Any]
 Size = int | Sequence[int]
 Numbers = float | Sequence[float]
 
@@ -73,6 +74,12 @@ def _resize_as_transformers(to: Preprocessing, picture: Any) -> Any:
         sides = [int(short * side / min(shape)) for side in shape]
     resized = functional.resize(picture, sides, InterpolationMode(to.interpolation), antialias=True)
     return functional.crop(resized, (sides[0] - height) // 2, (sides[1] - width) // 2, height, width)
+
+
+def to_numpy(values: Any) -> Values:
+    if isinstance(values, Tensor):  # NumPy has no bfloat16
+        values = values.detach().cpu().float() if values.is_floating_point() else values.cpu()
+    return np.asarray(values)
 
 
 def as_size(size: Size | None) -> tuple[int, int] | None:

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_memory
-from shiftplug._data.arrays import Values
 from shiftplug._data.image_set import as_float
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import Preprocessing, Values
 from shiftplug._data.readers.image_files import Range, as_bytes, upright_size
 
 Sides = tuple[int, int]  # height and width

@@ -15,11 +15,11 @@ from PIL import Image
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line, short_list
-from shiftplug._data.arrays import Values, as_images, to_numpy
+from shiftplug._data.arrays import as_images
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
 from shiftplug._data.frames.paths import Playlist, frames_in_image, ranges_of
 from shiftplug._data.image_set import as_float
-from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing
+from shiftplug._data.preprocessing import GREY_WEIGHTS, Preprocessing, Values, to_numpy
 from shiftplug._data.readers.image_files import Range, Ranges, as_eight_bits, has_pages, pages
 from shiftplug._data.spellings import FILE_COLUMNS, IMAGE_ENDINGS, best_columns, ending
 

@@ -13,11 +13,10 @@ from natsort import natsorted, ns
 
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
-from shiftplug._data.arrays import Values
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
 from shiftplug._data.frames.video import Video
 from shiftplug._data.layouts.listing import HARMLESS, NOT_IMAGES, Folder, list_skipped
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import Preprocessing, Values
 from shiftplug._data.readers.image_files import Range, Ranges, deep_values, has_pages, open_image, pages, why_unreadable
 from shiftplug._data.spellings import IMAGE_ENDINGS, VIDEO_ENDINGS, ending
 

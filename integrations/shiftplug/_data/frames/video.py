@@ -14,9 +14,8 @@ import numpy as np
 from PIL import Image
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.arrays import Values
 from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, pixels_of, unreadable
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import Preprocessing, Values
 from shiftplug._data.readers.image_files import Range, Ranges, as_eight_bits
 
 if TYPE_CHECKING:

@@ -13,13 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.annotations.masks import MaskFiles
-from shiftplug._data.arrays import Values
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.layouts.class_folders import unlabelled_part
 from shiftplug._data.layouts.listing import Folder
-from shiftplug._data.layouts.mask_pairs import Pairs, has_mask_suffix, mask_rank, stem, without_image_words
+from shiftplug._data.layouts.mask_pairs import MaskFiles, Pairs, has_mask_suffix, mask_rank, stem, without_image_words
 from shiftplug._data.parts import Part, ReadOptions
+from shiftplug._data.preprocessing import Values
 from shiftplug._data.spellings import split_in, splits_among
 from shiftplug._data.tables.rows import reading
 

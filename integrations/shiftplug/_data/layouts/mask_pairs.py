@@ -8,15 +8,17 @@ from functools import cached_property
 from pathlib import Path
 
 from natsort import natsorted
+from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, short_list
-from shiftplug._data.annotations.mapping import labelmap_classes
-from shiftplug._data.annotations.masks import MaskFiles
+from shiftplug._data.annotations.mapping import COLOURS, labelmap_classes
+from shiftplug._data.annotations.masks import MaskOptions, Masks, picture_values, require_one_size
 from shiftplug._data.class_lists import CLASS_LISTS, files_called, read_class_list
 from shiftplug._data.image_set import Findings, ImageSet
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import ReadOptions
-from shiftplug._data.readers.image_files import open_image
+from shiftplug._data.preprocessing import Values
+from shiftplug._data.readers.image_files import has_pages, open_image, size_and_orientation
 from shiftplug._data.readers.pictures import AnnotatedFiles
 from shiftplug._data.spellings import compact_name, is_wrapper, split_in, words
 
@@ -80,6 +82,46 @@ def loose_stem(file: str) -> str:
 
 def has_mask_suffix(file: str) -> bool:
     return _MASK_SUFFIX.fullmatch(stem(file).casefold()) is not None
+
+
+class MaskFiles(Masks):
+    """`masks` has a file for each of `images`."""
+
+    def __init__(
+        self, images: Sequence[Path], masks: Sequence[Path], names: Sequence[str], options: MaskOptions
+    ) -> None:
+        self.images, self.masks = images, masks
+        self._sizes: dict[int, tuple[int, int]] = {}
+        super().__init__(len(masks), names, options)
+
+    def name(self, row: int) -> str:
+        return str(self.masks[row])
+
+    def values(self, row: int) -> Values:
+        with open_image(self.masks[row]) as mask:
+            if has_pages(mask):
+                raise ShiftplugError(f"the mask {self.name(row)} has several pages; save each as a mask of its own")
+            by_colour = mask.mode == "P" and (self.labelmap or max(self.mapping or [0]) >= COLOURS)
+            return picture_values(mask.convert("RGB") if by_colour else mask, self.name(row))
+
+    def target(self, row: int) -> Tensor:
+        self.size(row)
+        return super().target(row)
+
+    def size(self, row: int) -> tuple[int, int]:
+        if row not in self._sizes:
+            image, mask = self.images[row], self.masks[row]
+            (size, turn), (mask_size, mask_turn) = size_and_orientation(image), size_and_orientation(mask)
+            # A mask with no tag may have been drawn on the upright image or on the stored one. Only its size can tell.
+            drawn_upright = size == mask_size and size[0] != size[1] and turn > 4 and mask_turn == 1
+            if turn != mask_turn and sorted(size) == sorted(mask_size) and not drawn_upright:
+                raise ShiftplugError(
+                    f"{image} and its mask {mask} differ in EXIF rotation, so they may not line up; "
+                    "save both the same way up, with no orientation tag"
+                )
+            require_one_size(str(mask), mask_size, f"its image {image}", size)
+            self._sizes[row] = size
+        return self._sizes[row]
 
 
 @dataclass(frozen=True)

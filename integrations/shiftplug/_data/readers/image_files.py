@@ -20,8 +20,8 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike
-from shiftplug._data.arrays import OVERSHOOT, Values
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.arrays import OVERSHOOT
+from shiftplug._data.preprocessing import Preprocessing, Values
 from shiftplug._data.spellings import USUAL_IMAGES, ending
 
 Range = tuple[float, float]  # the values of black and white

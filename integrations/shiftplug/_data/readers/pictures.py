@@ -15,10 +15,9 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations import Annotations
-from shiftplug._data.arrays import Values
 from shiftplug._data.image_set import Findings, ImageSet, stacked
 from shiftplug._data.labels import Labels, no_labels
-from shiftplug._data.preprocessing import Preprocessing
+from shiftplug._data.preprocessing import Preprocessing, Values
 from shiftplug._data.readers.image_files import (
     Range,
     Ranges,
