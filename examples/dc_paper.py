@@ -159,7 +159,7 @@ def main() -> None:
         ]
         show("ConvNet", ["data", "ipc", *providers, f"whole, {budget.whole_epochs} epochs"], rows, budget)
         plot, results = args.out / f"main-{args.budget}.png", [file for cells in found for file in cells.results]
-        report = ["report", *results, "--plot", plot, "--json", plot.with_suffix(".json")]
+        report = ["report", *results, "--plot", plot, "--json", plot.with_suffix(".json"), "--overwrite"]
         subprocess.run([sys.executable, "-m", "shiftplug", *report], check=True, stdout=subprocess.DEVNULL)
         print(f"Accuracy against ipc: {plot}")
         return

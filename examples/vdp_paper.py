@@ -122,7 +122,8 @@ def main() -> None:
         files.append(Path(f"{stem}-part{number}.json"))
         shiftplug("evaluate", *flags.split(), *shared, "--json", files[-1], quiet=True)
 
-    tables = ["--json", f"{stem}.json", "--csv", f"{stem}.csv", "--markdown", f"{stem}.md", "--latex", f"{stem}.tex"]
+    shiftplug("report", *files, "--json", f"{stem}.json", quiet=True)  # earlier results are kept, under a number
+    tables = ["--csv", f"{stem}.csv", "--markdown", f"{stem}.md", "--latex", f"{stem}.tex", "--overwrite"]
     if args.recipe == "figure4":
         shiftplug("report", *files, *tables)
         draw_figure4(files, Path(f"{stem}.png"))

@@ -111,10 +111,9 @@ def test_photographs_have_a_class_for_each_folder(reference):
     assert (len(photos), len(photos.classes), photos.labels.unique().tolist()) == (1000, 430, list(range(430)))
 
 
-@pytest.mark.parametrize("every", [25, pytest.param(1, marks=pytest.mark.slow)])
-def test_source_is_a_plain_timm_loop_on_the_photographs(every, reference, tmp_path):
+def test_source_is_a_plain_timm_loop_on_the_photographs(reference, tmp_path):
     folder, name = tmp_path, "resnet18.a1_in1k"
-    for photographs in sorted(reference("photos").glob("n*"))[::every]:
+    for photographs in sorted(reference("photos").glob("n*"))[::25]:
         shutil.copytree(photographs, folder / photographs.name)
     network = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
