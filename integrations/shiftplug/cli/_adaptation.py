@@ -337,15 +337,13 @@ def predict(
     options = parse_options(entry, option)
 
     from shiftplug._adaptation.evaluation.sweep import MethodConfig, continuing_from
-    from shiftplug._adaptation.prediction.checkpoint import checkpoint_of, continued_files, hash_of
+    from shiftplug._adaptation.prediction.checkpoint import checkpoint_of, continued_files, identity_of
     from shiftplug._adaptation.prediction.job import PredictionJob
     from shiftplug._adaptation.prediction.output import check_ending
-    from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint
     from shiftplug._core.paths import short_path
     from shiftplug._core.runtime import choose_device
     from shiftplug._data.frames.paths import Playlist
     from shiftplug._data.parts import ReadOptions
-    from shiftplug._models.fingerprint import model_fingerprint
     from shiftplug._reports.drift.page import check_page_name
 
     check_ending(out)
@@ -360,19 +358,6 @@ def predict(
     on, classifier = choose_device(run.device), model.load(run.root)
     (config,) = continuing_from(state.load_state, [MethodConfig(method, options)], classifier)
     adapting = config.build(classifier, run.seed, on)
-    identity = {
-        "method": entry.name,
-        "options": content_fingerprint(options),
-        "seed": run.seed,
-        "weights": adapting.provenance["model"]["sha256"],
-        "model": model_fingerprint(classifier),
-        "classes": classifier.classes,
-        "code": code_fingerprint(entry),
-        "loaded state": state.load_state and hash_of(state.load_state),
-        "task": model.task,
-        "masks": masks and str(masks),
-        "threshold": threshold,
-    }
     job = PredictionJob(
         adapting,
         playlist,
@@ -385,7 +370,7 @@ def predict(
         batch_size=batch_size,
         limit=limit,
         overwrite=files.overwrite,
-        identity=identity,
+        identity=identity_of(method, options, run.seed, adapting, classifier, state.load_state, model.task),
         masks=masks,
         threshold=threshold,
         allow_ordered=allow_ordered,

@@ -5,7 +5,7 @@
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -145,15 +145,18 @@ def score(
     for name, value in (("mean", mean), ("std", std), ("size", size)):
         if backbone.backbone is not None and value is not None:
             raise ShiftplugError(f"--{name} does not go with --backbone; use --backbone-{name}")
-    how: dict[str, Any] = {
-        "arch": arch,
-        "networks": networks,
-        "augment": augment,
-        "epochs": epochs,
-        "protocol": recipe,
-        "amp": amp,
-    }
-    settings = ScoreSettings(**asdict(backbone), **how, limit=limit, seed=run.seed, device=run.device)
+    settings = ScoreSettings(
+        **asdict(backbone),
+        arch=arch,
+        networks=networks,
+        augment=augment,
+        epochs=epochs,
+        protocol=recipe,
+        amp=amp,
+        limit=limit,
+        seed=run.seed,
+        device=run.device,
+    )
     settings.check(_flag_of, random=random or None, whole_epochs=whole_epochs)
     columns = parse_columns(tables.columns, SCORE_COLUMNS)
     inputs = [*paths, *(labels_path(file) for file in paths if file.name), data, reading.labels]
