@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 NUMBER = r"[-+]?\d[\d,]*\.?\d*(?:e-\d+)?"
 FIGURE = rf"{NUMBER}(?: \+/- {NUMBER})?!*"  # whether it has a deviation or a mark depends on the numbers too
 SHORTLY = {
-    "benchmark": "--seeds 2 --limit 12",
+    "benchmark": "--seeds 1 --limit 24",
     "compare": "--size 32 --draws 3 -o iterations=2 -o view_images=1",
     "condense": "-o iterations=20",
     "condense --provider": "-o iterations=2 -o view_images=1 -o backbone_size=32",
@@ -92,14 +92,28 @@ def follow(samples, shortened, tmp_path, monkeypatch, capsys):
     registry.cache_clear()
 
 
+def unfolded(lines):
+    """Where a wide table is continued depends on its numbers, so each row's later parts are joined to its first."""
+    joined, continued = [], False
+    for line in lines:
+        label, _, rest = line.partition("  ")
+        earlier = [index for index, each in enumerate(joined) if each.startswith(f"{label}  ")]
+        if continued and rest and earlier:
+            joined[earlier[-1]] += f"  {rest}"
+        elif line != "continued":
+            joined.append(line)
+        continued = line == "continued" or (continued and bool(line))
+    return joined
+
+
 def assert_shown(shown, printed):
     """Each line that is `shown` was printed, in any order. Three dots stand for any text."""
 
     def form(line):
         return re.sub(FIGURE, "#", " ".join(line.split()))
 
-    lines = list(map(form, printed.splitlines()))
-    for line in filter(None, shown):
+    lines = list(map(form, unfolded(printed.splitlines())))
+    for line in filter(None, unfolded(shown)):
         pattern = ".*".join(map(re.escape, re.split(r" ?\.\.\. ?", form(line))))
         assert any(re.fullmatch(pattern, each) for each in lines), f"{line!r} is not in\n{printed}"
 
