@@ -26,7 +26,7 @@ def picture(format):
     return saved(lambda file: Image.fromarray(toy_data()[0][0].permute(1, 2, 0).numpy()).save(file, format))
 
 
-def play(path):
+def evaluated(path):
     return shiftplug.evaluate(shiftplug.adapt("source", Net()), shiftplug.load_domains(path.parents[1]))
 
 
@@ -44,7 +44,7 @@ READERS = {
         saved(lambda file: torch.save(Net().state_dict(), file)),
         lambda path: shiftplug.load_model("support:Net", checkpoint=path),
     ),
-    **{f"a.{format}": (picture(format), play) for format in ("png", "jpeg", "webp", "tiff", "gif")},
+    **{f"a.{format}": (picture(format), evaluated) for format in ("png", "jpeg", "webp", "tiff", "gif")},
     **{
         name: ((FIXTURES / name).read_bytes(), read)
         for name, read in {

@@ -42,7 +42,7 @@ def errors(out):
 def stopped(run, monkeypatch):
     """Ctrl-C in the third run. Gives the runs that start afterwards."""
     Path("net.py").write_text(NET)
-    calls = counted(monkeypatch, _sweep, "play", 3)
+    calls = counted(monkeypatch, _sweep, "run_stream", 3)
     assert run(EVALUATE)[0] == 130
     return lambda: [method.provenance["method"] for method, *_ in calls[3:]]
 
