@@ -30,7 +30,7 @@ SHORTLY = {
     "predict": "--limit 4 --size 32",
     "condense": "--ipc 1 -o iterations=1",
     "score": "--epochs 1 --networks 1 --limit 4",
-    "compare": "--ipc 1 --backbone-size 32 --draws 1 --seeds 1 --limit 4 --provider herding",
+    "compare": "--ipc 1 --size 32 --draws 1 --seeds 1 --limit 4 --provider herding",
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -88,7 +88,7 @@ def test_the_commands_run(page, run):
         line = shlex.join(words).replace("cifar10", "mnist").replace("--corrupt all", "--corrupt fog")
         shortly = SHORTLY.get(words[0], "")
         if words[0] == "score" and "--backbone" in words:
-            shortly = "--backbone-size 32 --limit 4"
+            shortly = "--size 32 --limit 4"
         if "dc-pretrained" in words:
             shortly += " -o backbone_size=32 -o view_images=1"
         shortly += " --steps 1" * ("fine-tune" in words)

@@ -79,7 +79,7 @@ def test_condense_then_score(run):
         (f"{EVALUATE} vdp --columns speed", "unknown column 'speed'"),
         (f"{EVALUATE} vdp --save-state -", "--save-state takes the name of a file"),
         ("score set --data toy.npz --protocol paper", "use --recipe"),
-        ("score set --data toy.npz --backbone tiny --size 8", "use --backbone-size"),
+        ("score set --data toy.npz --backbone tiny --std 1", "use --backbone-std"),
         ("score set --data toy.npz --backbone-mean 0.5", "--backbone-mean is for a pretrained model"),
         ("compare --data toy.npz --score-on=tiny", "use --score-backbone"),
         ("compare --data toy.npz --mean 0.5", "use --backbone-mean"),

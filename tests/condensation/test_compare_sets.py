@@ -218,7 +218,7 @@ def test_the_default_provider_is_the_one_that_condenses_for_a_backbone(monkeypat
         ({"draws": 0}, "draws must be"),
         ({"provider": "central"}, "central is in every comparison"),
         ({"options": {"speed": 1}}, "unknown option 'speed'"),
-        ({"options": {"backbone_size": 8}}, "give --backbone-size in place of the option backbone_size"),
+        ({"options": {"backbone_size": 8}}, "give --size in place of the option backbone_size"),
         ({"score_on": "support:Net,support:Net"}, "scored on one backbone"),
         ({"test": TRAIN}, "60 of the 60 test images .* are also in the training data"),
         ({"test": (TEST[0], TEST[1] + 1)}, "no image of these test classes: 6"),

@@ -247,10 +247,10 @@ def test_the_command_keeps_each_kind_of_training_apart(run):
     CondensedSet.load("a").export("folder", "imagefolder")
     own = "--data photos --backbone nets.py:build --checkpoint best.pt --backbone-mean 0 --backbone-std 1"
     for name, how in {
-        "probe": f"a folder --whole {own} --backbone-size 16",
-        "again": f"a {own} --backbone-size 16 --seed 1",
-        "smaller": f"a {own} --backbone-size 12",
-        "tuned": f"a {own} --backbone-size 16 --training fine-tune --steps 2 --networks 2",
+        "probe": f"a folder --whole {own} --size 16",
+        "again": f"a {own} --size 16 --seed 1",
+        "smaller": f"a {own} --size 12",
+        "tuned": f"a {own} --size 16 --training fine-tune --steps 2 --networks 2",
         "scratch": "folder --data photos --arch mlp --epochs 2",
     }.items():
         assert run(f"score {how} --json {name}.json")[0] == 0

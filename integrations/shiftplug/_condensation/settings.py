@@ -104,7 +104,7 @@ class CompareSettings(SharedSettings):
         given = self.options or {}
         shared = {field.name for field in fields(BackboneOptions)} if takes_backbone(entry) else set()
         if clash := min(shared & given.keys(), default=None):
-            flag = "checkpoint" if clash == "backbone_checkpoint" else clash.replace("_", "-")
+            flag = {"backbone_checkpoint": "checkpoint", "backbone_size": "size"}.get(clash, clash.replace("_", "-"))
             raise ShiftplugError(f"all the sets share one backbone; give --{flag} in place of the option {clash}")
         stand_in = {"backbone": DEFAULT_BACKBONE} if shared else {}  # the option may be required
         return {name: value for name, value in entry.check({**given, **stand_in}).items() if name not in shared}

@@ -20,7 +20,7 @@ from shiftplug.cli._tools import check, demo, inspect, plugins, report, tta
 _INSTEAD = {
     ("score", "--protocol"): "--recipe",
     ("compare", "--score-on"): "--score-backbone",
-    **{("compare", f"--{name}"): f"--backbone-{name}" for name in ("mean", "std", "size")},
+    **{("compare", f"--{name}"): f"--backbone-{name}" for name in ("mean", "std")},
 }
 
 app = App(

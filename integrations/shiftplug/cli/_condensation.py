@@ -45,7 +45,6 @@ class Backbone:
     std: Annotated[
         Floats | None, numbers(float, "R,G,B", "Its standard deviation [its own]."), Parameter("--backbone-std")
     ] = None
-    size: Annotated[Ints | None, numbers(int, "N|H,W", "Its size [its own]."), Parameter("--backbone-size")] = None
     training: Annotated[str | None, flag("NAME", "probe or fine-tune [probe].")] = None
     steps: Annotated[int | None, count(f"Of the fine-tune [{STEPS}].")] = None
 
@@ -142,11 +141,12 @@ def score(
     paths, whole = list(dict.fromkeys(sets)), whole or whole_epochs is not None
     if not (paths or whole):
         raise ShiftplugError("score takes one FILE or more, or --whole")
-    for name, value in (("mean", mean), ("std", std), ("size", size)):
+    for name, value in (("mean", mean), ("std", std)):
         if backbone.backbone is not None and value is not None:
             raise ShiftplugError(f"--{name} does not go with --backbone; use --backbone-{name}")
     settings = ScoreSettings(
         **asdict(backbone),
+        size=size if backbone.backbone else None,  # a backbone resizes the images for itself
         arch=arch,
         networks=networks,
         augment=augment,
@@ -164,7 +164,7 @@ def score(
 
     from shiftplug._condensation.scoring.job import ScoreJob
 
-    loading = asdict(reading) | {"root": run.root, "size": size}
+    loading = asdict(reading) | {"root": run.root, "size": None if backbone.backbone else size}
     job = ScoreJob(
         paths,
         data,
@@ -189,13 +189,14 @@ def score(
 
 
 def _flag_of(setting: str) -> str:
-    renamed = {"protocol": "recipe", "mean": "backbone-mean", "std": "backbone-std", "size": "backbone-size"}
+    renamed = {"protocol": "recipe", "mean": "backbone-mean", "std": "backbone-std"}
     return f"--{renamed.get(setting, setting)}".replace("_", "-")
 
 
 def compare(
     *,
     data: flags.Data,
+    size: flags.Size = None,
     ipc: Annotated[Ints, numbers(int, "N,...", "Images for each class.")] = (1, 10),
     provider: Annotated[str | None, flag("NAME", "Makes the condensed set [the one that takes a backbone].")] = None,
     option: flags.Options = None,
@@ -219,6 +220,7 @@ def compare(
     """
     settings = CompareSettings(
         **{name: value for name, value in asdict(backbone).items() if value is not None},
+        size=size,
         ipc=ipc,
         provider=provider,
         options=parse_options(provider_to_compare(provider), option),
