@@ -34,7 +34,7 @@ def repo(tmp_path):
 @pytest.fixture
 def job(repo, tmp_path):
     """Files in its layouts. Gives its arguments, and the same model and batches for `evaluate`."""
-    resnet = runpy.run_path(repo / "classification/models/resnet26.py")
+    resnet = runpy.run_path(f"{repo}/classification/models/resnet26.py")
     network = resnet["build_resnet26"]().eval()
     torch.save({"net": network.state_dict()}, tmp_path / "net.pt")
     (folder := tmp_path / "CIFAR-10-C").mkdir()

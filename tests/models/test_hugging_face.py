@@ -53,11 +53,12 @@ def test_only_imagenet_names_get_wnids(tmp_path):
     assert load_model(f"hf:{tmp_path}").classes is None
 
 
-def test_a_checkpoint_replaces_the_weights(tmp_path):
-    torch.save(save(tmp_path / "tuned").state_dict(), tmp_path / "tuned.pt")
+def test_a_checkpoint_replaces_the_weights_and_the_number_of_classes(tmp_path):
+    torch.save(save(tmp_path / "tuned", labels="ab").state_dict(), tmp_path / "tuned.pt")
     save(tmp_path / "base")
     model = load_model(f"hf:{tmp_path / 'base'}", checkpoint=tmp_path / "tuned.pt")
     assert_close(model(IMAGES), load_model(f"hf:{tmp_path / 'tuned'}")(IMAGES))
+    assert model.classes is None
 
 
 def test_an_onnx_export_reads_the_files_beside_it(tmp_path):
