@@ -29,12 +29,12 @@ NUMBER = r"[-+]?\d[\d,]*\.?\d*(?:e-\d+)?"
 FIGURE = rf"{NUMBER}(?: \+/- {NUMBER})?!*"  # whether it has a deviation or a mark depends on the numbers too
 SHORTLY = {
     "benchmark": "--seeds 1 --limit 24",
-    "compare": "--backbone-size 32 --draws 3 -o iterations=2 -o view_images=1",
+    "compare": "--size 32 --draws 3 -o iterations=2 -o view_images=1",
     "condense": "-o iterations=20",
     "condense --provider": "-o iterations=2 -o view_images=1 -o backbone_size=32",
     "evaluate": "--limit 100",
     "score": "--epochs 30",
-    "score small/train": "--backbone-size 32",
+    "score small/train": "--size 32",
 }
 
 
