@@ -45,7 +45,7 @@ def test_central_rows_are_distinct_even_among_equal_images():
 
 
 def test_class_features_read_each_image_once_for_all_backbones(monkeypatch):
-    monkeypatch.setattr("shiftplug._models.backbones.backbone._BATCH_PIXELS", 4 * 32 * 32)
+    monkeypatch.setattr("shiftplug._models.backbone._BATCH_PIXELS", 4 * 32 * 32)
     data, backbones, read = shiftplug.ClassImages(toy_data()), [tiny_backbone(), tiny_backbone(1, 8)], []
     expected, images = [each(data.images(1)) for each in backbones], data.images
     data.images = lambda label, rows: read.append(rows.tolist()) or images(label, rows)

@@ -18,7 +18,7 @@ from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
 from shiftplug._core.random_state import derived_seed
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows
-from shiftplug._models.backbones.backbone import Backbone
+from shiftplug._models.backbone import Backbone
 
 Features = Tensor | DiskArray  # a row for each image of a class
 _K_MEANS_STARTS = 4

@@ -15,8 +15,7 @@ from shiftplug._core.plugins.registry import Entry
 from shiftplug._core.records import json_safe
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.backbones.backbone import Backbone
-from shiftplug._models.backbones.load import load_backbones
+from shiftplug._models.backbone import Backbone, load_backbones
 
 _OPTIONS = [field.name for field in fields(BackboneOptions)]
 

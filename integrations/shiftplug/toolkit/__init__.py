@@ -14,11 +14,9 @@ from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
-from shiftplug._models.backbones.backbone import Backbone
-from shiftplug._models.backbones.load import load_backbone
-from shiftplug._models.backbones.tiny import tiny_backbone
+from shiftplug._models.backbone import Backbone, load_backbone, tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
-from shiftplug._models.tasks.task import Task, Warp
+from shiftplug._models.tasks import Task, Warp
 
 __all__ = [
     "Backbone",

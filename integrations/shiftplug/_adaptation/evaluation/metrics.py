@@ -16,9 +16,7 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._data.annotations import IGNORED
-from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
-from shiftplug._models.tasks.segmentation import winners
-from shiftplug._models.tasks.task import DETECTION_KEYS, Task
+from shiftplug._models.tasks import DETECTION, DETECTION_KEYS, SEGMENTATION, Task, winners
 
 
 @dataclass(frozen=True)

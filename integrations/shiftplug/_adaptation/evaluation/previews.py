@@ -11,7 +11,7 @@ from shiftplug._adaptation.inference import inspect
 from shiftplug._adaptation.method import Method
 from shiftplug._data.annotations import IGNORED
 from shiftplug._models.outputs import OutputForm
-from shiftplug._models.tasks.choice import CLASSIFICATION
+from shiftplug._models.tasks import CLASSIFICATION
 from shiftplug._reports.plots.image_plots import FramePreview, PromptPreview, shrunk
 
 MOST_DOMAINS = 16  # in a picture

@@ -30,8 +30,7 @@ from shiftplug._core.runtime import Progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.datasets import Data, as_image_set
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, detached
-from shiftplug._models.tasks.task import Task
+from shiftplug._models.tasks import CLASSIFICATION, DETECTION, Task, detached
 
 MAX_ROUNDS = 1000
 _BATCH_SIZES = {"cifar": 200, "imagenet": 64}  # as in the literature

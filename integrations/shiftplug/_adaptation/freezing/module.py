@@ -77,7 +77,3 @@ def plain_copy(module: nn.Module, latest: LatestStatistics | None, *, adapted: b
     for weight in own.parameters():  # a scripted module has no `requires_grad_`
         weight.requires_grad_(False)
     return own
-
-
-def copied(module: nn.Module) -> nn.Module:
-    return copy_model(module, "freezing")

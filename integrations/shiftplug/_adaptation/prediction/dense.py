@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shiftplug._data.frames.frame import Sides
-from shiftplug._models.tasks.choice import DETECTION, SEGMENTATION
+from shiftplug._models.tasks import DETECTION, SEGMENTATION
 from shiftplug._reports.drift.evidence import DensePredictions, Predictions
 
 _SAME_OBJECT = 0.5  # intersection over union

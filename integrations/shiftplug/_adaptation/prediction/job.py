@@ -37,8 +37,7 @@ from shiftplug._core.files import PathLike
 from shiftplug._core.runtime import Progress, no_progress
 from shiftplug._data.frames.iterables import frames_in
 from shiftplug._data.frames.paths import Playlist
-from shiftplug._models.tasks.choice import SEGMENTATION
-from shiftplug._models.tasks.task import Task
+from shiftplug._models.tasks import SEGMENTATION, Task
 from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import shifts_in_words
 

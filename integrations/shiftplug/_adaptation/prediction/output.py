@@ -17,8 +17,7 @@ from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import PathLike
 from shiftplug._data.frames.frame import Place
 from shiftplug._data.frames.paths import Playlist
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION
-from shiftplug._models.tasks.task import Task
+from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, Task
 from shiftplug._reports.table import no_formula
 
 STANDARD_OUTPUT = Path("-")

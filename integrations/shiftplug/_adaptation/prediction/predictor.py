@@ -26,8 +26,7 @@ from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.classifier import describe_model
 from shiftplug._models.norm_layers import batch_norms, choose_statistics
 from shiftplug._models.outputs import OutputForm, says_multi_label
-from shiftplug._models.tasks.choice import CLASSIFICATION, DETECTION, SEGMENTATION, detached
-from shiftplug._models.tasks.task import Task
+from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, Task, detached
 from shiftplug._reports.drift.evidence import Predictions, second_view
 from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import Subject, write_page

@@ -26,8 +26,7 @@ from shiftplug._data.class_matching import as_outputs
 from shiftplug._data.datasets import as_classified
 from shiftplug._data.image_set import ImageSet
 from shiftplug._data.transforms import uniform, warp
-from shiftplug._models.backbones.backbone import Backbone
-from shiftplug._models.backbones.load import load_backbones
+from shiftplug._models.backbone import Backbone, load_backbones
 
 PROBE = {"C": 100.0}  # features of unit length need large weights, so the penalty is weak
 BATCH_SIZE = 8  # of the fine-tune

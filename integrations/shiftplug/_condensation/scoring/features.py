@@ -16,7 +16,7 @@ from shiftplug._core.records import fingerprint
 from shiftplug._core.runtime import ProgressBar
 from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.preprocessing import Preprocessing
-from shiftplug._models.backbones.backbone import Backbone
+from shiftplug._models.backbone import Backbone
 
 _ENTRY_ROWS = 256  # images share an entry of the cache, so an interruption loses no more than this
 

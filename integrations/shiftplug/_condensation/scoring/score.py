@@ -18,7 +18,7 @@ from shiftplug._core.files import PathLike
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress, choose_device, no_progress
 from shiftplug._data.datasets import Data, as_classified
-from shiftplug._models.backbones.load import BackboneSpec
+from shiftplug._models.backbone import BackboneSpec
 from shiftplug._reports.results import Score
 from shiftplug._reports.score_groups import each_once, pooled
 

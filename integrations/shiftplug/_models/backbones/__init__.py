@@ -1,1 +1,0 @@
-"""Frozen networks that give features: any model, with or without a head."""

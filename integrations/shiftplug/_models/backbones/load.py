@@ -1,3 +1,0 @@
-"""Moved."""
-
-from shiftplug._models.backbone import *  # noqa: F403

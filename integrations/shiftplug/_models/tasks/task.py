@@ -1,3 +1,0 @@
-"""Moved."""
-
-from shiftplug._models.tasks import *  # noqa: F403
