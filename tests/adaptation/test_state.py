@@ -38,7 +38,6 @@ def test_it_continues_identically_and_resets_to_the_source(name, seen, model, de
     assert_same(second(stream[0]), logits[0])
 
 
-@pytest.mark.slow
 def test_it_continues_in_another_process(tmp_path):
     model, stream = load_model("support:Net"), batches(4)
     expected = {}

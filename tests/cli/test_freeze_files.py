@@ -121,7 +121,6 @@ def test_every_part_is_served_routed_at_any_size(shape, run):
     serves_routed(run, shape, night, {*PARTS} - {"exposure"}, ["plus.onnx", "plus.pt2"])
 
 
-@pytest.mark.slow
 def test_the_filter_of_one_domain_with_every_part_is_served(run):
     *_, noisy, images = conditions((1, 11, 16))
     method = method_with(model_file(1), [(noisy, PARTS)])
@@ -184,7 +183,7 @@ def export(model, example, file, *, free=True, opset=13):
     )
 
 
-@pytest.mark.parametrize("kind", ["int8", "bytes, one at a time", pytest.param("new", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["int8", "bytes, one at a time", "new"])
 def test_the_prompt_is_joined_to_an_onnx_model(kind, run, monkeypatch):
     day, night, _, images = conditions((3, 12, 12))
     flags, scale = "--mean .1 --std .9", {"mean": 0.1, "std": 0.9}
@@ -211,7 +210,7 @@ def test_the_prompt_is_joined_to_an_onnx_model(kind, run, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*can run code")
-@pytest.mark.parametrize("file", ["frozen.pt2", pytest.param("frozen.onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("file", ["frozen.pt2", "frozen.onnx"])
 def test_an_exported_program_is_frozen_and_torchscript_is_refused(file, run):
     *_, images = conditions((3, 12, 12))
     free = ({0: torch.export.Dim("n")},)

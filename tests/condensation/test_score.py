@@ -198,7 +198,7 @@ def test_the_command_checks_every_set_before_it_trains(run, splits, small, monke
 @pytest.mark.parametrize(
     ("recipe", "rows", "cells"),
     [
-        pytest.param("main --data =toy,missing --ipc 1,2", ["=toy", "=toy"], 6, marks=pytest.mark.slow),
+        ("main --data =toy,missing --ipc 1,2", ["=toy", "=toy"], 6),
         ("cross --data =toy --arch mlp,lenet", ["mlp", "lenet"], 2),
     ],
 )

@@ -91,7 +91,6 @@ def test_a_run_that_was_kept_with_fewer_figures_is_repeated(stopped, run, monkey
     assert (run(EVALUATE)[0], stopped()) == (0, ["source", "tent", "vdp"])
 
 
-@pytest.mark.slow
 def test_after_kill_9(run):
     Path("net.py").write_text(NET)
     code = "import os, plugin_vdp, shiftplug.cli._app as app; plugin_vdp.VDP.step = lambda *_: os.kill(os.getpid(), 9)"
