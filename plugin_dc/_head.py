@@ -1,7 +1,7 @@
-"""The distance between the last layer's real and synthetic gradients, before and after that layer is trained.
+"""The loss that our own recipes descend. It needs only features: the inputs of a network's last layer, or head.
 
-Its gradient is features' x error, so the rest of the network needs no second derivative. Weights are
-(classes, width), since a product with the long side last is several times quicker.
+So real images need no backward pass, and no layer needs a second derivative. The head's weights are (classes, width),
+since a product with the long side last is several times quicker.
 """
 
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from torch import Tensor
 
 Total = Callable[[Tensor], Tensor]
 
-_LOGIT_SCALE = 10  # turns the least-squares outputs, which differ by 1 at most, into logits
+LOGIT_SCALE = 10.0  # turns the regression's outputs, which differ by 1 at most, into logits
 
 
 class RealBatch(NamedTuple):
-    """A real batch as the last layer sees it. Every class counts alike, whatever its size.
+    """The features of a real batch. Every class counts alike, whatever its size.
 
     Where processes share the batch, the first three fields have only this one's images.
     """
@@ -43,59 +43,55 @@ class RealBatch(NamedTuple):
         unit = spread.clamp(min=0).sqrt().clamp(min=1e-2 * length + 1e-8)  # all the images may be alike
         return cls(features / unit, classes, shares, means / unit, unit, total)
 
-    def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The cross-entropy of the last layer `weights` (classes, width), and its gradient."""
-        log_p = F.log_softmax(self.features @ weights.T, dim=1)
+    def cross_entropy(self, weights: Tensor) -> Tensor:
+        """Of the head `weights`. It is differentiable in them, also where processes share the batch."""
+        fixed = weights.detach()
+        log_p = F.log_softmax(self.features @ fixed.T, dim=1)
         gradient = (self.shares[:, None] * (log_p.exp() - self.classes)).T @ self.features
         both = self.total(torch.cat([gradient.flatten(), -self.shares[None] @ (log_p * self.classes).sum(1)]))
-        return both[-1], both[:-1].view(weights.shape)
+        return both[-1] + (weights - fixed).flatten() @ both[:-1]
 
 
-def weighted_distance(
-    synthetic: Tensor, real: RealBatch, untrained: float, trained: float, ridge: float
-) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the two distances, to descend; and the loss to record, with the real loss for the second."""
-    before = untrained_distance(synthetic, real)
-    after, real_loss = trained_distance(synthetic, real, ridge)
-    return untrained * before + trained * after, untrained * before + trained * real_loss
+def head_loss(
+    synthetic: Tensor,
+    real: RealBatch,
+    *,
+    untrained: float,
+    trained: float,
+    ridge: float,
+    labels: Tensor | None = None,
+    logit_scale: Tensor | float = LOGIT_SCALE,
+) -> Tensor:
+    """How badly the features `synthetic` (classes, n, width) stand in for `real`.
 
-
-def untrained_distance(synthetic: Tensor, real: RealBatch) -> Tensor:
-    """At zero weights, a class's gradient is a constant times its mean features. `synthetic` is (classes, n, width)."""
-    return (synthetic.mean(1) - real.means).square().sum(1).mean()
-
-
-def trained_distance(synthetic: Tensor, real: RealBatch, ridge: float) -> tuple[Tensor, Tensor]:
-    """D = (g_syn - g_real)' H^-1 (g_syn - g_real) / 2, at weights trained on `synthetic`; and their real loss.
-
-    The training is least squares, whose Hessian is H. As in the paper, the weights are constants while the images
-    step. In this metric, D's gradient is nevertheless that of the real loss through the whole training.
+    Args:
+        synthetic: In the network's own units.
+        real: From the same network.
+        untrained: The weight of the distance between each class's mean features. That is gradient matching on a head of
+            zeros, where a class's gradient is a constant times its mean features.
+        trained: The weight of the real cross-entropy of the head that ridge regression fits to `synthetic`.
+        ridge: That regression's weight decay.
+        labels: Probabilities (classes * n, classes). Left out, they are one-hot.
+        logit_scale: From the regression's outputs to logits.
     """
     classes, each, _ = synthetic.shape
-    features = synthetic.flatten(0, 1)
-    targets = torch.eye(classes).to(features).repeat_interleave(each, dim=0) - 1 / classes
-    with torch.no_grad():
-        inverse = _inverse_hessian(features.detach(), ridge)
-        weights = inverse(targets.T @ features)
-        real_loss, real_gradient = real.loss_and_gradient(_LOGIT_SCALE * weights)
-    g_syn = _ridge_gradient(weights, features, targets, ridge)
-    difference = g_syn - _LOGIT_SCALE * real_gradient
-    return (difference * inverse(difference)).sum() / 2, real_loss
+    synthetic = synthetic / real.unit
+    if labels is None:
+        labels = torch.eye(classes).to(synthetic).repeat_interleave(each, dim=0)
+    weights = ridge_weights(synthetic.flatten(0, 1), labels - 1 / classes, ridge)
+    distance = (synthetic.mean(1) - real.means).square().sum(1).mean()
+    return untrained * distance + trained * real.cross_entropy(logit_scale * weights)
 
 
 def ridge_weights(features: Tensor, targets: Tensor, ridge: float) -> Tensor:
-    """The last layer (classes, width) that least squares trains, differentiable in `features` and `targets`.
+    """The head (classes, width) that ridge regression fits, differentiable in `features` and `targets`.
 
     The gradient goes through one Newton step from the solution. That moves nothing, and is exact at far less cost.
     """
     with torch.no_grad():
         inverse = _inverse_hessian(features.detach(), ridge)
         weights = inverse(targets.T @ features)
-    return weights - inverse(_ridge_gradient(weights, features, targets, ridge))
-
-
-def _ridge_gradient(weights: Tensor, features: Tensor, targets: Tensor, ridge: float) -> Tensor:
-    return (features @ weights.T - targets).T @ features + ridge * weights
+    return weights - inverse((features @ weights.T - targets).T @ features + ridge * weights)
 
 
 def _inverse_hessian(features: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:

@@ -21,8 +21,8 @@ class Recipe(Protocol):
     data: ClassImages
     divergence_advice: str  # added to the error if matching diverges
 
-    def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
-        """A fresh network, and by name whatever `train` will change."""
+    def begin(self, iteration: int) -> tuple[nn.Module, dict[str, Any]]:
+        """This iteration's network, and by name whatever `train` will change."""
 
     def match(self, network: nn.Module, synthetic: Tensor) -> tuple[Tensor, Tensor]:
         """The loss summed over classes, and its gradient with respect to `synthetic`."""
@@ -63,7 +63,7 @@ def learn(
 
     for iteration in range(done // outer, iterations):
         with seeded(run.seed, 1, iteration, device=run.device):
-            network, network_state = recipe.begin(iteration / iterations)
+            network, network_state = recipe.begin(iteration)
             network_state |= global_generators(run.device)
             if done % outer:  # it stopped within this iteration
                 run.restore(**network_state)

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 import shiftplug
-from plugin_dc._fast.options import FastOptions
-from plugin_dc._plus.options import PlusOptions
 from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._published.options import DSAOptions, Options
+from plugin_dc._ridge.options import FastOptions, PlusOptions
 
 
 @shiftplug.hookimpl
@@ -19,10 +18,10 @@ def register_providers(register: Callable[..., None]) -> None:
         factory = "plugin_dc._published.provider:dc"
         register(name, factory, options=options, summary=summary, quick_options=quick | {"inner": 1})
     summary = "Our own gradient matching, on the last layer of narrow networks"
-    register("dc-fast", "plugin_dc._fast.provider:dc_fast", options=FastOptions, summary=summary, quick_options=quick)
+    register("dc-fast", "plugin_dc._ridge.provider:dc_fast", options=FastOptions, summary=summary, quick_options=quick)
     register(
         "dc-plus",
-        "plugin_dc._plus.provider:dc_plus",
+        "plugin_dc._ridge.provider:dc_plus",
         options=PlusOptions,
         summary="Our most accurate sets, which carry their own whitening and training",
         quick_options={"iterations": 4, "real_batch": 4, "networks": 2},

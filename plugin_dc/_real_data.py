@@ -1,6 +1,5 @@
 """What every recipe does with the real images before it matches on them."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -10,7 +9,6 @@ from shiftplug import ClassImages, ShiftplugError
 from shiftplug.toolkit import Whitening, batch_norms, normalize
 
 _NORM_IMAGES = 16  # of each class, from which BatchNorm takes its statistics
-_JITTER = 0.01
 
 
 def check_classes(data: ClassImages) -> None:
@@ -18,20 +16,10 @@ def check_classes(data: ClassImages) -> None:
         raise ShiftplugError(f"gradient matching needs two classes or more; the data has only {data.classes[0]!r}")
 
 
-def check_packable(data: ClassImages) -> None:
-    if min(data.shape[1:]) < 2:
-        raise ShiftplugError("pack needs images of 2 x 2 pixels or more")
-
-
 def sample_rows(data: ClassImages, most: int) -> list[Tensor]:
     """For each class, up to `most` different rows of `data.mixed`, drawn with the global generator."""
     starts = accumulate(data.counts[:-1], initial=0)
     return [start + torch.randperm(count)[:most] for start, count in zip(starts, data.counts, strict=True)]
-
-
-def jittered(images: Tensor) -> Tensor:
-    """Add a little noise to the initial images. Equal images would get equal gradients, and stay equal."""
-    return images + _JITTER * torch.randn(images.shape).to(images)
 
 
 def freeze_norms(network: nn.Module, data: ClassImages, whitening: Whitening | None = None) -> None:
@@ -42,11 +30,3 @@ def freeze_norms(network: nn.Module, data: ClassImages, whitening: Whitening | N
         with torch.no_grad():
             network.train()(images if whitening is None else whitening(images))
     network.eval()
-
-
-@torch.no_grad()
-def is_blind_to_scale(network: nn.Module, shape: Sequence[int]) -> bool:
-    """Whether scaling the input leaves the logits unchanged, as with instance norm. `network` is on the CPU."""
-    probe = torch.randn(2, *shape)
-    logits = network.eval()(probe)
-    return bool((network(2 * probe) - logits).norm() <= 1e-3 * logits.norm())

@@ -96,7 +96,7 @@ def dc_pretrained(
     bounds = normalize(torch.arange(2.0).view(2, 1, 1, 1).expand(-1, data.shape[0], 1, 1), data.mean, data.std)
     prior = (~black_or_white(first)).float(), real.colours(), real.contrast(), bounds
     sgd = NaturalSGD(synthetic, *(each.to(run.device) for each in prior))
-    recipe, kept = PretrainedRecipe(real, checked, run), real.state | {"first": first}
+    recipe, kept = PretrainedRecipe(real, checked, iterations, run), real.state | {"first": first}
     losses = learn(recipe, synthetic, sgd, iterations, 1, run, earlier_steps=len(real.steps), earlier_state=kept)
 
     images = real.as_stored(denormalize(synthetic.flatten(0, 1), data.mean, data.std).cpu())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugin_dc._head import RealBatch, weighted_distance
+from plugin_dc._head import RealBatch, head_loss
 from plugin_dc._loop import cosine_decay
 from plugin_dc._pretrained.options import PretrainedOptions
 from plugin_dc._pretrained.real_images import RealImages
@@ -26,9 +26,9 @@ class Target:
     def distance(self, synthetic: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient with respect to `synthetic`."""
         options, synthetic = self.options, synthetic.detach().requires_grad_()
-        inputs = self._head_inputs(synthetic) / self.real.unit
-        distance, loss = weighted_distance(inputs, self.real, options.untrained, options.trained, options.ridge)
-        return loss.detach(), torch.autograd.grad(distance, synthetic)[0]
+        inputs = self._head_inputs(synthetic)
+        loss = head_loss(inputs, self.real, untrained=options.untrained, trained=options.trained, ridge=options.ridge)
+        return loss.detach(), torch.autograd.grad(loss, synthetic)[0]
 
     def _head_inputs(self, features: Tensor) -> Tensor:
         """Of unit length, as a probe takes them, and centred; with a 1, for the head's bias."""
@@ -98,12 +98,13 @@ class PretrainedRecipe:
 
     divergence_advice = "check the backbone's weights and preprocessing"
 
-    def __init__(self, real: RealImages, options: PretrainedOptions, run: Run) -> None:
+    def __init__(self, real: RealImages, options: PretrainedOptions, iterations: int, run: Run) -> None:
         self.data, self.real, self.options, self.run = real.data, real, options, run
+        self.iterations = iterations
         self.plain = [ViewedBackbone(each, PLAIN, real.data.shape) for each in real.backbones]
 
-    def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
-        real, self.is_finishing = self.real, progress >= 1 - _FINAL_SHARE
+    def begin(self, iteration: int) -> tuple[nn.Module, dict[str, Any]]:
+        real, self.is_finishing = self.real, iteration / self.iterations >= 1 - _FINAL_SHARE
         index, view = (int(torch.randint(len(choices), ())) for choices in (real.backbones, DISTORTED))
         self.backbone = real.backbones[index]
         if torch.rand(()) < _PLAIN_SHARE or self.is_finishing or not real.viewed.any():

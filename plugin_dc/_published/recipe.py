@@ -46,7 +46,7 @@ class PublishedRecipe:
     def real(self, label: int, count: int) -> Tensor:
         return normalize(self.data.sample(label, count), self.data.mean, self.data.std)
 
-    def begin(self, progress: float) -> tuple[nn.Module, dict[str, Any]]:
+    def begin(self, iteration: int) -> tuple[nn.Module, dict[str, Any]]:
         network = self.fresh().to(self.run.device)
         self.sgd = torch.optim.SGD(
             network.parameters(), lr=self.options.network_lr, momentum=self.options.network_momentum

@@ -9,14 +9,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shiftplug
-from plugin_dc._fast.contrast import with_real_contrast
-from plugin_dc._fast.options import FastOptions, iterations_for
-from plugin_dc._fast.recipe import FastRecipe, variation
-from plugin_dc._fast.start import centres
-from plugin_dc._head import RealBatch, trained_distance, untrained_distance
+from plugin_dc._head import RealBatch, head_loss
+from plugin_dc._ridge.images import Inputs, centres, with_class_contrast
+from plugin_dc._ridge.networks import Networks
+from plugin_dc._ridge.options import FastOptions
+from plugin_dc._ridge.presets import fast_settings
+from plugin_dc._ridge.recipe import RidgeRecipe, variation
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug.toolkit import Backprop, build_network, network_factory, normalize, pack, unpack
 from support import assert_same, toy_data
+
+CPU = torch.device("cpu")
 
 
 def fast(data=None, **options):
@@ -29,11 +32,11 @@ def test_every_class_counts_alike():
     assert real.shares.tolist() == pytest.approx([1 / 6, 1 / 6, 1 / 6, 1 / 2])
 
 
-def test_the_trained_distance_by_hand():
-    """H = 2 + 18, W = (1, -1) / 20, so each real image leads by a logit of 1, and g_real = 10 sigmoid(-1) (-1, 1)."""
+def test_the_trained_loss_by_hand():
+    """H = 2 + 18, so W = (1, -1) / 20, and each real image leads by a logit of 1."""
     features = torch.tensor([[1.0], [-1.0]])
-    distance, loss = trained_distance(features[:, None], RealBatch.of(features, torch.arange(2)), ridge=18)
-    assert (float(distance), float(loss)) == pytest.approx((2.68941**2 / 20, 0.31326), abs=1e-5)
+    loss = head_loss(features[:, None], RealBatch.of(features, torch.arange(2)), untrained=0, trained=1, ridge=18)
+    assert float(loss) == pytest.approx(0.31326, abs=1e-5)
 
 
 def test_the_untrained_distance_is_that_of_the_gradients_at_zero_weights():
@@ -44,7 +47,8 @@ def test_the_untrained_distance_is_that_of_the_gradients_at_zero_weights():
         return torch.autograd.grad(F.cross_entropy(features @ weight, torch.full((len(features),), label)), weight)[0]
 
     apart = sum((gradient(synthetic[c], c) - gradient(real.features[labels == c], c)).square().sum() for c in range(3))
-    torch.testing.assert_close(untrained_distance(synthetic, real) * 2 / 3, apart / 3)
+    distance = head_loss(synthetic * real.unit, real, untrained=1, trained=0, ridge=1)
+    torch.testing.assert_close(distance * 2 / 3, apart / 3)
 
 
 def real_loss_after_training(synthetic, real, labels, ridge):
@@ -56,14 +60,14 @@ def real_loss_after_training(synthetic, real, labels, ridge):
 
 
 @given(st.integers(2, 5), st.integers(1, 4), st.integers(1, 12), st.sampled_from([0.01, 1, 30]))
-def test_the_trained_distances_gradient_is_the_real_losss_through_training(classes, each, width, ridge):
+def test_the_trained_loss_has_the_gradient_through_the_solve(classes, each, width, ridge):
     synthetic = torch.randn(classes, each, width, dtype=torch.float64, requires_grad=True)
     labels = torch.arange(classes).repeat(3)
     real = RealBatch.of(torch.randn(len(labels), width, dtype=torch.float64), labels)
-    distance, loss = trained_distance(synthetic, real, ridge)
+    loss = head_loss(synthetic * real.unit, real, untrained=0, trained=1, ridge=ridge)
     plain = real_loss_after_training(synthetic, real.features, labels, ridge)
     torch.testing.assert_close(loss, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(value, synthetic)[0] for value in (distance, plain)))
+    torch.testing.assert_close(*(torch.autograd.grad(value, synthetic)[0] for value in (loss, plain)))
 
 
 def test_variation_by_hand():
@@ -73,13 +77,15 @@ def test_variation_by_hand():
 
 @pytest.mark.parametrize(("packed", "graph_pixels"), [(False, 2**18), (True, 2**18), (True, 5 * 64)])
 def test_the_step_is_the_plain_one(packed, graph_pixels, device, monkeypatch):
-    monkeypatch.setattr("plugin_dc._features._GRAPH_PIXELS", graph_pixels)
+    monkeypatch.setattr("plugin_dc._ridge.networks._GRAPH_PIXELS", graph_pixels)
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
     on, o = torch.device(device), FastOptions(pack=packed, untrained=0.7, trained=1.3)
     data = shiftplug.ClassImages(toy_data()).to(on)
     run = shiftplug.Run(seed=0, device=on, progress=print, checkpoint=None)
-    steps = FastRecipe(data, network_factory(o.arch, data.shape, 3), o, run)
-    network, slots = steps.begin(0)[0], torch.randn(3, 2, *data.shape).to(on).requires_grad_()
+    inputs, slots = Inputs(data, whiten=False, packed=packed, as_slots=True), torch.randn(3, 2, *data.shape).to(on)
+    networks = Networks(inputs, network_factory(o.arch, data.shape, 3), fast_settings(o, 2), run, amp=False)
+    steps = RidgeRecipe(networks, slots.requires_grad_())
+    network = steps.begin(0)[0]
     loss, gradient = steps.match(network, slots)
 
     images, labels = data.mixed(torch.arange(18))
@@ -104,7 +110,7 @@ def test_features_are_differentiable_when_the_images_are(arch):
 
 
 def test_the_default_effort_grows_with_the_images_up_to_a_limit():
-    assert [iterations_for(images) for images in (1, 2, 4, 10, 50)] == [300, 600, 1000, 1600, 2000]
+    assert [fast_settings(FastOptions(), each).iterations for each in (1, 2, 4, 10, 50)] == [300, 600, 1000, 1600, 2000]
 
 
 def test_centres_are_the_clusters_means():
@@ -188,15 +194,12 @@ def test_matching_improves_on_the_class_means_of_cifar10(reference, device):
     assert matched > means + 3
 
 
-def test_the_images_get_the_real_contrast_only_where_the_network_cannot_tell():
+def test_the_images_get_their_classs_contrast():
     real = torch.tensor([0.0, 1.0]).repeat(4, 1, 8, 4)
     real[2:] = real[2:] / 2 + 0.25  # normalised, the classes' RMS are 2 and 1 over the root of 2.5
     data, faded = shiftplug.ClassImages((real, [0, 0, 1, 1])), 0.3 * torch.randn(2, 3, 1, 8, 8)
-    blind, mlp = (build_network(arch, data.shape, 2) for arch in ("convnet-narrow", "mlp"))
-    restored = with_real_contrast(faded, data, blind)
+    restored = with_class_contrast(faded, data)
     torch.testing.assert_close(restored.square().mean((2, 3, 4)), torch.tensor([[4.0], [1.0]]).expand(2, 3) / 2.5)
-    torch.testing.assert_close(blind(restored[0]), blind(faded[0]), atol=1e-2, rtol=0)
-    assert with_real_contrast(faded, data, mlp) is faded
 
 
 @pytest.mark.parametrize(("darker", "ipc", "levelled"), [(0.02, 1, True), (0.3, 1, False), (0.02, 2, False)])
@@ -205,11 +208,22 @@ def test_single_images_of_about_equally_bright_classes_are_made_equally_bright(d
     real[2:] -= darker
     data, images = shiftplug.ClassImages((real, [0, 0, 1, 1])), torch.randn(2, ipc, 1, 8, 8)
     images[0] += 1
-    brightness = with_real_contrast(images, data, build_network("convnet-narrow", data.shape, 2)).mean((1, 2, 3, 4))
+    brightness = with_class_contrast(images, data).mean((1, 2, 3, 4))
     assert (brightness.abs().max() < 1e-5) == levelled
 
 
-def test_a_set_does_not_fade():
-    images, labels = toy_data(shape=(1, 8, 8))
-    small = shiftplug.provide("dc-fast", (images, labels), ipc=1, iterations=30, smooth=10)
-    assert small.normalized()[0].std() == pytest.approx(1, abs=0.1)
+@pytest.mark.parametrize(("arch", "is_blind"), [("convnet-narrow", True), ("mlp", False)])
+def test_smoothing_fades_a_set_only_if_the_network_sees_its_scale(arch, is_blind):
+    small = fast(toy_data(shape=(1, 8, 8)), iterations=30, smooth=10, arch=arch)
+    assert (abs(small.normalized()[0].std() - 1) < 0.1) == is_blind
+
+
+def test_a_new_network_and_real_batch_serve_later_iterations_too(monkeypatch):
+    monkeypatch.setattr("plugin_dc._ridge.networks._KEPT_NETWORKS", 2)
+    data, run = shiftplug.ClassImages(toy_data()), shiftplug.Run(seed=0, device=CPU, progress=print, checkpoint=None)
+    inputs, settings = Inputs(data, whiten=False, packed=False), fast_settings(FastOptions(reuse=20), 1)
+    networks = Networks(inputs, network_factory("mlp", data.shape, 3), settings, run, amp=False)
+    drawn = [networks.draw(iteration, torch.empty(0), torch.empty(0))[0] for iteration in range(60)]
+    first, second, third = drawn[::20]
+    assert [set(drawn[start:][:20]) for start in (0, 20, 40)] == [{first}, {first, second}, {second, third}]
+    assert len(networks.turns) == 2

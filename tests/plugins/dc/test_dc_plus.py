@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 import shiftplug
 from plugin_dc._head import ridge_weights
-from plugin_dc._plus.image_statistics import blank_share, faces_one_way, facing_agreement
-from plugin_dc._plus.inputs import Inputs, explained_share
-from plugin_dc._plus.options import PlusOptions
-from plugin_dc._plus.pool import NetworkPool
-from plugin_dc._plus.recipe import PlusRecipe
-from plugin_dc._plus.settings import resolve_settings
+from plugin_dc._ridge.images import Inputs, explained_share
+from plugin_dc._ridge.networks import NetworkPool, Networks
+from plugin_dc._ridge.options import PlusOptions
+from plugin_dc._ridge.presets import blank_share, faces_one_way, facing_agreement, plus_settings
+from plugin_dc._ridge.recipe import RidgeRecipe
 from shiftplug import ShiftplugError, Training
 from shiftplug.toolkit import network_factory, normalize, unpack
 from support import assert_same, scenes, toy_data, toy_test
@@ -57,7 +56,7 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
         Inputs(data, whiten=True, packed=pack),
     )
     synthetic, fresh = torch.randn(3, each, *shape).to(on), network_factory(options.arch, shape, 3)
-    recipe = PlusRecipe(inputs, synthetic, fresh, options, resolve_settings(options, data, each), run)
+    recipe = RidgeRecipe(Networks(inputs, fresh, plus_settings(options, data, each), run, amp=False), synthetic)
     network = recipe.begin(0)[0]
     loss, gradient = recipe.match(network, synthetic)
 
@@ -83,7 +82,7 @@ def test_a_network_is_given_the_inputs_that_were_learned(whiten, pack):
     data = shiftplug.ClassImages(toy_data(shape=(3, 9, 8)))
     inputs, learned = Inputs(data, whiten=whiten, packed=pack), torch.randn(8, 3, 9, 8)
     read = normalize((unpack if pack else torch.clone)(inputs.stored(learned)), data.mean, data.std)
-    torch.testing.assert_close(inputs.whitening(read) if whiten else read, inputs.storable(learned), atol=1e-3, rtol=0)
+    torch.testing.assert_close(inputs.whitening(read) if whiten else read, inputs.synthetic(learned), atol=1e-3, rtol=0)
 
 
 def test_the_explained_share_by_hand():
@@ -130,7 +129,7 @@ def test_strokes_on_a_blank_background_get_no_cutmix_and_whitening_only_if_it_is
 )
 def test_the_defaults_follow_the_stored_images(each, pack, expected):
     data = shiftplug.ClassImages(toy_data(classes=10))
-    settings = resolve_settings(PlusOptions(pack=pack, flip=True), data, each)
+    settings = plus_settings(PlusOptions(pack=pack, flip=True), data, each)
     assert (settings.iterations, settings.mirrored, settings.real_batch) == expected
 
 
@@ -146,34 +145,42 @@ def test_named_classes_are_mirrored_only_if_they_face_either_way(mixed):
     images[::2] = images[::2].flip(3) if mixed else images[::2]
     data = shiftplug.ClassImages(shiftplug.CondensedSet(images, torch.arange(32) // 16, ["boot", "sandal"]))
     assert faces_one_way(data) != mixed
-    assert [resolve_settings(PlusOptions(flip=flip), data, 1).flip for flip in (None, True)] == [mixed, True]
+    assert [plus_settings(PlusOptions(flip=flip), data, 1).flip for flip in (None, True)] == [mixed, True]
 
 
 def test_cached_real_images_are_those_whitened_anew(monkeypatch):
     data, rows = shiftplug.ClassImages(toy_data()), torch.tensor([7, 0, 17])
     cached = Inputs(data, whiten=True, packed=False).real(rows)
-    monkeypatch.setattr("plugin_dc._plus.inputs._CACHED_VALUES", 0)
+    monkeypatch.setattr("plugin_dc._ridge.images._CACHED_VALUES", 0)
     torch.testing.assert_close(cached, Inputs(data, whiten=True, packed=False).real(rows), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("each", [1, 8], ids=["dsa", "cutmix"])
 def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(each, monkeypatch):
-    monkeypatch.setattr("plugin_dc._plus.pool._RESET_STEPS", 4)
+    monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 8)
     fresh, made, iteration = network_factory("mlp", (1, 4, 4), 2), [], -1
-    settings = resolve_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), each)
-    pool = NetworkPool(lambda: made.append(iteration) or fresh(), settings, 1, CPU)
+    settings = plus_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), each)
+    pool = NetworkPool(lambda: made.append(iteration) or fresh(), settings, CPU)
     for iteration in range(14):
         before = [network[1].weight.clone() for network in pool.networks]
-        pool.train_next(iteration, torch.randn(2, 1, 4, 4), torch.eye(2)).requires_grad_(False)
+        pool.train(iteration, torch.randn(2, 1, 4, 4), torch.eye(2))
+        pool.networks.requires_grad_(False)
         same = [network[1].weight.equal(old) for network, old in zip(pool.networks, before, strict=True)]
         assert same == [iteration % 2 == 1, iteration % 2 == 0]
     assert made == [-1, -1, 5, 8, 13]
 
 
-def test_a_run_that_stops_as_a_network_starts_anew_gives_the_unbroken_set(monkeypatch, tmp_path):
-    monkeypatch.setattr("plugin_dc._plus.pool._RESET_STEPS", 4)
-    options = {"iterations": 7, "networks": 2, "soft_labels": True, "arch": "support:Net"}
-    for last in (1, 3, 4):
+@pytest.mark.parametrize(("networks", "reuse"), [(2, 1), (2, 3), (0, 3)])
+def test_a_run_that_stops_within_a_turn_or_at_a_reset_gives_the_unbroken_set(networks, reuse, monkeypatch, tmp_path):
+    monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 4)
+    options = {
+        "iterations": 7 * reuse,
+        "networks": networks,
+        "reuse": reuse,
+        "soft_labels": True,
+        "arch": "support:Net",
+    }
+    for last in (1, 3 * reuse, 4 * reuse, 5 * reuse + 1):
 
         def stop(done, total, last=last):
             if done == last:
@@ -238,14 +245,10 @@ def test_what_cannot_work_is_refused(options, cause):
 
 
 @pytest.mark.parametrize("name", ["dc-fast", "dc-plus"])
-def test_bfloat16_is_for_a_cpu_that_has_it_and_changes_little(name, monkeypatch):
-    def made(has, **options):
-        monkeypatch.setattr("plugin_dc._features.has_bfloat16", lambda device: has)
-        return shiftplug.provide(name, toy_data(4, (3, 34, 34)), ipc=1, iterations=1, device="cpu", **options)
-
-    plain, halved, refused = made(False), made(True), made(True, amp=False)
-    assert [each.provenance["options"]["amp"] for each in (plain, halved, refused)] == [False, True, False]
-    assert_same(refused.images, plain.images)
+def test_bfloat16_is_used_only_on_request_and_changes_little(name):
+    run = {"ipc": 1, "iterations": 1, "device": "cpu"}
+    plain, halved = (shiftplug.provide(name, toy_data(4, (3, 34, 34)), **run, amp=amp) for amp in (None, True))
+    assert [each.provenance["options"]["amp"] for each in (plain, halved)] == [False, True]
     assert 0 < (halved.images - plain.images).abs().mean() < 0.003
 
 

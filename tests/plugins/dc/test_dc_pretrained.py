@@ -140,7 +140,7 @@ def test_a_step_in_pieces_equals_autograd_through_the_heads_training(piece, seed
     run = shiftplug.Run(seed=0, device=torch.device("cpu"), progress=lambda *_: None, checkpoint=None)
     real = RealImages(data, [backbone], 6, 6, run)
     real.read(0)
-    recipe = PretrainedRecipe(real, PretrainedOptions(), run)
+    recipe = PretrainedRecipe(real, PretrainedOptions(), 4, run)
     synthetic = normalize(torch.rand(6, 3, 8, 8), data.mean, data.std).requires_grad_()
     with seeded(seed):
         network, _ = recipe.begin(0)

@@ -1,1 +1,0 @@
-"""`dc-fast`: our own recipe for gradient matching."""
