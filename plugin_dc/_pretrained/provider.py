@@ -20,9 +20,6 @@ from plugin_dc._real_data import check_classes
 from shiftplug import ClassImages, CondensedSet, Run
 from shiftplug.toolkit import Backbone, central_rows, check_options, denormalize, herded_rows, normalize
 
-# What the synthetic images start as.
-
-
 _MIN_RATIO = 0.8  # of the mosaics' accuracy to the central images'; it is lower where a shape fills its image
 _TOLERANCE = 0.02  # for black or white, as a share of an image's range
 _TILE_ZOOM = 0.75  # so a tile shows the middle two thirds of its image

@@ -15,6 +15,12 @@ from plugin_dc._pretrained.views import DISTORTED, PLAIN, ViewedBackbone, draw_w
 from shiftplug import Run
 from shiftplug.toolkit import denormalize
 
+_PLAIN_SHARE = 1 / 3  # of the iterations; the others are distorted
+_FINAL_SHARE = 0.25  # the last share of them, which sees the images exactly as a probe will
+_MOMENTUM = 0.8
+_FULL_STEP_SIDE = 64  # a larger image has more pixels to work with, so each need change less
+_LONGEST_PERIOD = 32  # in pixels; coarser patterns are favoured no further
+
 
 class Target:
     """`features` (images, width) are those of real images. Synthetic ones are (classes, ipc, width)."""
@@ -33,14 +39,6 @@ class Target:
     def _head_inputs(self, features: Tensor) -> Tensor:
         """Of unit length, as a probe takes them, and centred; with a 1, for the head's bias."""
         return F.pad(F.normalize(features, dim=-1) - self.centre, (0, 1), value=1.0)
-
-
-# Steps that keep an image looking like a photograph.
-
-
-_MOMENTUM = 0.8
-_FULL_STEP_SIDE = 64  # a larger image has more pixels to work with, so each need change less
-_LONGEST_PERIOD = 32  # in pixels; coarser patterns are favoured no further
 
 
 class NaturalSGD(torch.optim.Optimizer):
@@ -87,10 +85,6 @@ def _unit_rms(images: Tensor) -> Tensor:
     peak = images.abs().amax((-3, -2, -1), keepdim=True).clamp(min=1e-30)  # the squares of small gradients underflow
     images = images / peak
     return images / images.square().mean((-3, -2, -1), keepdim=True).sqrt().clamp(min=1e-30)
-
-
-_PLAIN_SHARE = 1 / 3  # of the iterations; the others are distorted
-_FINAL_SHARE = 0.25  # the last share of them, which sees the images exactly as a probe will
 
 
 class PretrainedRecipe:

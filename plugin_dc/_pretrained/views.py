@@ -1,7 +1,8 @@
 """Fixed distortions, under each of which a backbone acts as another network.
 
 Texture that only fools the backbone stops doing so when it is rescaled, turned or recoloured. What still matches the
-real images in every view is content, which other backbones see too.
+real images in every view is content, which other backbones see too. Images are resampled by products with matrices,
+whose gradient is repeatable on a GPU too.
 """
 
 from contextlib import suppress
@@ -13,9 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug.toolkit import Backbone
-
-# Zooming, shifting and shrinking. They are products with matrices, whose gradient is repeatable on a GPU too.
-
 
 _ZOOM = 0.08
 _SHIFT = 0.05  # of a side

@@ -13,7 +13,7 @@ from plugin_dc._real_data import freeze_norms, sample_rows
 from plugin_dc._ridge.images import Inputs
 from plugin_dc._ridge.presets import BATCH_SIZE, SMALL_SET, Settings
 from shiftplug import Run
-from shiftplug.toolkit import Backprop, draw_dsa, seeded, warp_cutmix
+from shiftplug.toolkit import Backprop, draw_dsa, seeded, train_epoch, warp_cutmix
 
 _GRAPH_PIXELS = 2**19  # whose activations are held at once; more than that are computed twice
 _KEPT_NETWORKS = 64
@@ -32,22 +32,19 @@ class NetworkPool:
 
     def train(self, turn: int, inputs: Tensor, targets: Tensor) -> None:
         """Take a few steps on random batches of the set, with the network whose turn it is."""
-        steps = 2 if len(inputs) <= SMALL_SET else 4
+        steps = 3 if len(inputs) <= SMALL_SET else 6
         (lap, place), laps = divmod(turn, len(self.networks)), _RESET_STEPS // steps
-        network, weights = self.networks[place].train(), self.trainable[place]
+        network, weights = self.networks[place], self.trainable[place]
         if lap and (lap + place * laps // len(self.networks)) % laps == 0:
             network.load_state_dict(self.fresh().state_dict())
             for weight in weights:
                 self.sgd.state.pop(weight, None)
-        for weight in weights:
+        for weight in weights:  # they are frozen while the images step
             weight.requires_grad_()
         for _ in range(steps):
             rows = torch.randperm(len(inputs))[:BATCH_SIZE]
             batch = self._augmented(inputs[rows], targets[rows])
-            for weight, gradient in zip(weights, Backprop(shared=True).gradients(network, *batch)[0], strict=True):
-                weight.grad = gradient
-            self.sgd.step()
-        network.zero_grad()  # so that the shared optimizer skips it while another network trains
+            train_epoch(network, self.sgd, *batch, backprop=Backprop(shared=True))  # one step, as it is one batch
 
     def _augmented(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.settings.cutmix:
@@ -105,7 +102,8 @@ class Networks:
         labels = torch.repeat_interleave(counts)
         own = torch.isin(labels, self.own.cpu())
         pieces = torch.cat(rows)[own].split(self.piece) if own.any() else ()
-        found = [Backprop(amp=self.amp).features(network, self.inputs.real(piece)) for piece in pieces]
+        axes = [3] if self.settings.flip and torch.rand(()) < 0.5 else []  # mirror images are more real data
+        found = [Backprop(amp=self.amp).features(network, self.inputs.real(piece).flip(axes)) for piece in pieces]
         features = torch.cat(found) if found else torch.zeros(0, self.width, device=self.run.device)
         return RealBatch.of(features, labels[own].to(self.run.device), counts, self.run.total)
 

@@ -16,11 +16,9 @@ from shiftplug._core.records import json_safe
 from shiftplug._models.outputs import as_logits
 from shiftplug._models.user import call_factory, user_factory
 
-# The networks of the condensation paper. Each is the paper's on its images, and takes any other size too.
-
-
 Shape = tuple[int, int, int]
 Norm = Callable[[int], nn.Module]
+Arch = str | Callable[..., nn.Module]
 
 
 class InstanceNorm(nn.GroupNorm):
@@ -36,7 +34,8 @@ class InstanceNorm(nn.GroupNorm):
         count, channels, height, width = input.shape
         columns = input.permute(2, 3, 0, 1).reshape(height * width, -1)
         columns = F.batch_norm(columns, None, None, self.weight.repeat(count), self.bias.repeat(count), training=True)
-        return columns.view(height, width, count, channels).permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)
+        output = columns.view(height, width, count, channels).permute(2, 3, 0, 1)
+        return output.contiguous(memory_format=torch.channels_last)
 
 
 def _first_convolution(
@@ -143,9 +142,11 @@ def resnet18(shape: Shape, classes: int, norm: Norm = InstanceNorm, pooled: bool
     return nn.Sequential(first, norm(64), nn.ReLU(inplace=True), *blocks, *head)
 
 
+# Each of the paper's networks is exactly the paper's on its images, and takes any other size too.
 NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "convnet": convnet,
     "convnet-narrow": partial(convnet, widths=(32, 64, 128)),
+    "convnet-slim": partial(convnet, widths=(16, 32, 128)),
     "mlp": mlp,
     "lenet": lenet,
     "alexnet": alexnet,
@@ -154,9 +155,6 @@ NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "vgg11-bn": partial(vgg11, norm=nn.BatchNorm2d),
     "resnet18-bn": partial(resnet18, norm=nn.BatchNorm2d, pooled=True),
 }
-
-
-Arch = str | Callable[..., nn.Module]
 
 
 class ExternalNetwork(nn.Module):
@@ -227,8 +225,7 @@ def build_network(arch: Arch, shape: Shape, classes: int) -> nn.Module:
     """Build one freshly initialised network, drawing from the global generator.
 
     Args:
-        arch: One of the paper's networks, such as "convnet"; "timm:NAME" or "torchvision:NAME"; or a factory, as a
-            function or "file.py:factory". It gets `num_classes`, `in_chans` and `in_channels` if it declares them.
+        arch: As for `network_factory`.
         shape: An image's (C, H, W).
         classes: The number of logits.
 

@@ -19,8 +19,7 @@ from shiftplug._models.features import features_and_logits
 from shiftplug._models.norm_layers import batch_norms
 
 # A CPU wants a chunk's activations to stay in cache. A GPU wants large chunks, and is limited only to bound its memory.
-_CPU_VALUES = 2**21  # in the first convolution's output: 16 CIFAR images for the ConvNet
-_MAX_CHANNELS = 128  # a wider first convolution has a stride, so its output is no larger
+_CPU_PIXELS = {128: 2**14, 16: 2**15, 0: 2**18}  # by the least channels of the first convolution
 _GPU_PIXELS = 2**21
 _GPU_SHARE = 0.25  # of the device's memory, that one pass may take
 _COPIES = 2  # of each layer's output at the peak of a pass: itself, and its gradient
@@ -80,8 +79,9 @@ class Backprop:
             return self.chunk
         if device.type != "cpu":
             return _accelerator_chunk(network, shape, device)
-        channels = next((layer.out_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)), 1)
-        return max(1, _CPU_VALUES // (min(channels, _MAX_CHANNELS) * shape[1] * shape[2]))
+        channels = next((layer.out_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)), 0)
+        pixels = next(pixels for least, pixels in _CPU_PIXELS.items() if channels >= least)
+        return max(1, pixels // (shape[1] * shape[2]))
 
     def gradients(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[list[Tensor], Tensor]:
         """The mean cross-entropy's gradient for each trainable parameter of `network`, and the logits (N, classes).

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -14,15 +13,18 @@ from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.architectures import convnet
 from shiftplug._condensation.networks.augment import augment_batch
 from shiftplug._condensation.networks.backprop import Backprop, trainable
+from shiftplug._core.cache import TensorCache
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.files import cache_folder, check_writable
-from shiftplug._core.fingerprints import code_fingerprint, key_digest
+from shiftplug._core.fingerprints import code_fingerprint
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress
-from shiftplug._core.tensor_files import read_tensors, write_tensors
 from shiftplug._models.norm_layers import batch_norms
 
-# Training on tensors that are already on the device.
+# How the condensation paper trains a network that it will test: on a small set, or on all the data.
+SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
+BATCH_SIZE = 256
+MIN_STEPS = 300  # on all the data: as many as the paper gives a small set
+_MIN_EPOCHS = 2  # where the paper has hundreds: each takes minutes on a CPU, for 50,000 images
 
 
 def batch_sizes(network: nn.Module, count: int, batch_size: int) -> list[int]:
@@ -87,18 +89,6 @@ def train_epoch(
     for rows in shuffled_batches(network, len(images), batch_size):
         batch = images[rows] if augment is None else augment(images[rows])
         train_step(network, optimizer, batch, labels[rows], backprop)
-
-
-# How the condensation paper trains a network that it will test: on a small set, or on all the data.
-
-
-SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
-BATCH_SIZE = 256
-MIN_STEPS = 300  # on all the data: as many as the paper gives a small set
-_MIN_EPOCHS = 2  # where the paper has hundreds: each takes a minute or two on a CPU, for 50,000 images
-
-FORMAT = "shiftplug.cached-network"
-VERSION = 1
 
 
 class Resumable(Protocol):
@@ -172,15 +162,15 @@ def cached_convnet(
     resumable: Resumable | None = None,
 ) -> tuple[nn.Sequential, Tensor]:
     """A ConvNet after `train_on_all`, and what that returned. It is trained once for the same data, epochs and seed."""
-    key = key_digest([code_fingerprint(), torch.__version__, data.identity, epochs, seed, device.type])
-    path = cache_folder() / "networks" / f"{key[:32]}.safetensors"
     with seeded(seed, 1, 0):
         network = convnet(data.shape, len(data)).to(device)
-    with suppress(ShiftplugError), read_tensors(path, FORMAT, VERSION, []) as (tensors, _):  # not there, or damaged
-        forgotten = tensors.pop("forgotten")
-        network.load_state_dict(tensors)
-        return network.eval(), forgotten
-    check_writable(path)
-    forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
-    write_tensors(path, FORMAT, VERSION, network.state_dict() | {"forgotten": forgotten}, {}, private=True)
+
+    def train() -> dict[str, Tensor]:
+        forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
+        return network.state_dict() | {"forgotten": forgotten}
+
+    key = [code_fingerprint(), torch.__version__, data.identity, epochs, seed, device.type]
+    tensors = TensorCache("networks").get(key, train)
+    forgotten = tensors.pop("forgotten")
+    network.load_state_dict(tensors)
     return network.eval(), forgotten
