@@ -22,11 +22,12 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "without smoothing": {"smooth": 0},
         "from noise": {"init": "noise"},
         "on the full ConvNet": {"arch": "convnet"},
-        "a new network at each step": {"outer": 1},
+        "a new network at each iteration": {"reuse": 1},
     },
     "dc-plus": {
         "the whole recipe": {},
         "no learning: the start": {"iterations": 0},
+        "a new network at each iteration": {"reuse": 1},
         "without whitening": {"whiten": False},
         "on untrained networks": {"networks": 0},
         "on trained networks": {"networks": 4},

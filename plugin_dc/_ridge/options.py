@@ -17,7 +17,7 @@ class SharedOptions:
     iterations: Annotated[int | None, Ge(0), "Trades time for accuracy; left out, by the size of the set"] = None
     pack: Annotated[bool, "Store four half-size images in each slot"] = False
     arch: Arch = "convnet-narrow"
-    reuse: Annotated[int | None, Gt(0), "Iterations for each new network and real batch; left out, by the set"] = None
+    reuse: Annotated[int | None, Gt(0), "Iterations for each new network and real batch; left out, 1 to 3"] = None
     amp: Annotated[bool | None, "Take the real images' features in bfloat16; left out, off"] = None
 
 
@@ -38,6 +38,7 @@ class FastOptions(SharedOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PlusOptions(SharedOptions):
+    arch: Arch = "convnet-slim"
     soft_labels: Annotated[bool, "Learn each image's label too"] = False
     whiten: Annotated[bool | None, "Make the set for whitened input; left out, unless images are mostly blank"] = None
     flip: Annotated[bool | None, "A mirrored image keeps its class; left out, unless classes face one way"] = None

@@ -17,6 +17,7 @@ _MIN_IMAGES_FOR_POOL = 8
 _TINY_SET = 20  # images. With fewer, mirroring and CutMix gain nothing.
 SMALL_SET = 200  # images
 _REAL_IMAGES = 600  # for each network, at least. Their sampling is most of the gradient's noise.
+_MIN_ITERATIONS_FOR_REUSE = 100  # a shorter run has too few networks as it is
 BATCH_SIZE = 50
 
 _MIN_BLANK_SHARE = 2 / 3  # of the pixels: 0.8 in MNIST, and 0.5 in Fashion-MNIST
@@ -66,7 +67,7 @@ def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Setting
     return _with_options(
         options,
         iterations=4000 if small else 2000,
-        reuse=4,
+        reuse=2 if networks else 3,
         real_batch=math.ceil(max(_REAL_IMAGES, fitted) / len(data)),
         init="real",
         image_lr=0.05 if networks else 0.07,
@@ -84,6 +85,8 @@ def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Setting
 
 def _with_options(options: FastOptions | PlusOptions, **preset: Any) -> Settings:
     """An option that has a value replaces the preset's."""
+    if options.iterations is not None and options.iterations < _MIN_ITERATIONS_FOR_REUSE:
+        preset["reuse"] = 1
     given = {name: value for name, value in vars(options).items() if value is not None}
     return Settings(**preset | {name: given[name] for name in given.keys() & Settings.__annotations__})
 

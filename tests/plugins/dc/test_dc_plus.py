@@ -57,6 +57,7 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
     )
     synthetic, fresh = torch.randn(3, each, *shape).to(on), network_factory(options.arch, shape, 3)
     recipe = RidgeRecipe(Networks(inputs, fresh, plus_settings(options, data, each), run, amp=False), synthetic)
+    monkeypatch.setattr("torch.rand", torch.ones)  # so that the real batch is not mirrored
     network = recipe.begin(0)[0]
     loss, gradient = recipe.match(network, synthetic)
 
@@ -157,7 +158,7 @@ def test_cached_real_images_are_those_whitened_anew(monkeypatch):
 
 @pytest.mark.parametrize("each", [1, 8], ids=["dsa", "cutmix"])
 def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(each, monkeypatch):
-    monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 8)
+    monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 12)
     fresh, made, iteration = network_factory("mlp", (1, 4, 4), 2), [], -1
     settings = plus_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), each)
     pool = NetworkPool(lambda: made.append(iteration) or fresh(), settings, CPU)
@@ -172,7 +173,7 @@ def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_differe
 
 @pytest.mark.parametrize(("networks", "reuse"), [(2, 1), (2, 3), (0, 3)])
 def test_a_run_that_stops_within_a_turn_or_at_a_reset_gives_the_unbroken_set(networks, reuse, monkeypatch, tmp_path):
-    monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 4)
+    monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 6)
     options = {
         "iterations": 7 * reuse,
         "networks": networks,
@@ -199,7 +200,8 @@ def test_labels_are_hard_unless_they_are_asked_for_and_keep_the_datas_numbers():
     assert (hard.soft_labels, "soft_labels" in Training(hard).settings) == (None, False)
     assert (soft.soft_labels.argmax(1).tolist(), soft.soft_labels[:, 1::2].sum()) == ([0, 2, 4], 0)
     assert soft.soft_labels.max(1).values.min() < 1
-    assert shiftplug.score(soft, (toy_test()[0], 2 * toy_test()[1]), epochs=100).accuracy > 80
+    clean = plus((toy_data()[0], 2 * labels), soft_labels=True)
+    assert shiftplug.score(clean, (toy_test()[0], 2 * toy_test()[1]), epochs=30).accuracy > 80
 
 
 def test_a_small_class_keeps_its_real_images_and_hard_labels():
