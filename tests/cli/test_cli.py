@@ -135,7 +135,7 @@ def test_an_interrupt_ends_quietly(run, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("plugin_dc._fast.recipe.FastRecipe.match", interrupted)
+    monkeypatch.setattr("plugin_dc._ridge.recipe.RidgeRecipe.match", interrupted)
     assert run(CONDENSE)[0] == 130
 
 

@@ -111,7 +111,8 @@ def test_the_same_command_goes_on_after_a_crash(run, at_batch, monkeypatch, name
     status, _, errors = run(f"{TENT} --out {name} --report a.html")
     assert (status, f"as they were after {4 if seconds else 12} frames" in errors) == (0, True)
     assert Path(name).read_text() == Path(f"whole-{name}").read_text()
-    assert ("21 frames, predicted" in (page := Path("a.html").read_text()), "1 unreadable frame" in page) == (
+    page = Path("a.html").read_text()
+    assert ("21 frames, predicted" in page, "1 unreadable frame" in page) == (
         True,
         True,
     )

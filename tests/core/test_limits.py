@@ -97,7 +97,7 @@ def test_photographs_need_a_size(run):
 @pytest.mark.parametrize(("free", "cause"), [(0, "is full"), (10_000, "this needs")])
 def test_a_full_disk_is_found_before_the_work(free, cause, run, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=free))
-    monkeypatch.setattr("plugin_dc._fast.provider.FastRecipe", None)
+    monkeypatch.setattr("plugin_dc._ridge.provider.RidgeRecipe", None)
     assert cause in refusal(run, CONDENSE)
 
 
