@@ -87,12 +87,25 @@ def api(name: str) -> str:
     return "".join(lines)
 
 
-def options(name: str) -> str:
+def _options_of(name: str) -> dict[str, str]:
+    """Each option's line, in the form of a flag's: what it takes, its help, and its default in brackets."""
     entry = next(each for each in registry().entries if each.name == name)
-    rows = [["Option", "Takes", "Default", "Meaning"], ["---"] * 4]
-    rows += [[f"`{o.name}`", o.type, as_typed(o.default), o.help] for o in list_options(entry.options).values()]
-    cells = ([re.sub(r" ?\| ?", " or ", cell).replace("<", "&lt;") for cell in row] for row in rows)
-    return "".join(f"| {' | '.join(row)} |\n" for row in cells)
+    lines = {}
+    for key, option in list_options(entry.options).items():
+        kind = option.type.removesuffix(" | none").replace(" | ", "|")
+        default = "" if option.default is None else f" [{as_typed(option.default)}]"
+        lines[key] = f"- `{key}={kind}`: {option.help}{default}\n"
+    return lines
+
+
+def options(name: str) -> str:
+    """A method's options. Those that it shares with `tent` are described on that page only."""
+    own, tents = _options_of(name), _options_of("tent")
+    shared = [key for key in tents if name != "tent" and own.get(key) == tents[key]]
+    lines = "".join(line for key, line in own.items() if key not in shared)
+    if shared:
+        lines += f"- {', '.join(f'`{key}`' for key in shared)}: See [`tent`](tent.md#options)\n"
+    return lines
 
 
 def filled(page: str) -> str:
