@@ -68,6 +68,24 @@ def test_a_list_repeats_a_flag_and_a_key_may_be_a_commands_name():
     assert parsed("predict --config run.yml --data d")["data"] == ["d"]
 
 
+@pytest.mark.parametrize(("name", "text"), [("run.toml", TOML), ("run.yaml", YAML)], ids=["toml", "yaml"])
+def test_a_file_from_a_windows_editor_is_read(name, text):
+    Path(name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert parsed(f"evaluate --config {name}")["model"] == parsed(f"evaluate {FLAGS}")["model"]
+
+
+def test_yaml_keeps_values_as_typed():
+    Path("run.yaml").write_text("{seed: 010, corruptions: [01, 1.10, 2024_01], option: [{lr: 1e-3}, ema=0]}")
+    given = parsed(f"evaluate {FLAGS} --config run.yaml")
+    assert (given["run"].seed, given["stream"].corruptions) == (10, "01,1.10,2024_01")
+    assert given["option"] == ["lr=1e-3", "ema=0"]
+
+
+def test_a_stray_word_is_named(run):
+    status, _, err = run(f"evaluate {FLAGS} --method source norm")
+    assert (status, err.startswith("error: unexpected argument 'norm'")) == (2, True)
+
+
 def test_the_last_flag_wins_and_values_are_taken_as_typed():
     given = parsed(f"evaluate {FLAGS} --method vdp --mean -1,2 --ignore none --split none --mask-map -1=ignore")
     assert (given["method"], given["model"].mean, given["stream"].split) == (("vdp",), (-1, 2), "none")
@@ -85,6 +103,9 @@ def test_the_last_flag_wins_and_values_are_taken_as_typed():
         ("run.toml", "limit = 2.5", "limit in run.toml takes a whole number"),
         ("run.toml", "overwrite = 'maybe'", "maybe"),
         ("run.toml", "[limit]\nmost = 3", "not a table"),
+        ("run.toml", "csv = true", "csv in run.toml takes one path"),
+        ("run.toml", "batch-size = 1\nbatch_size = 2", "gives batch-size twice"),
+        ("~no-such-user/run.toml", None, "cannot read ~no-such-user"),
         ("run.toml", "option.rate = 1", "unknown option 'rate'"),
         ("run.toml", "csv = 'run.toml'\noverwrite = true", "already an input"),
         ("run.toml", "limit = ", "cannot read run.toml"),

@@ -104,5 +104,5 @@ def test_a_frozen_file_and_a_video(run):
         "output": "logits (any, 2)",
         "frozen from": "source",
     }
-    assert "32 x 32" in rows(run(f"inspect {write_video(Path('a.mp4'), camera(4))}")[1])["plays"]
+    assert "32 x 32" in rows(run(f"inspect {write_video(Path('a.mp4'), camera(4))}")[1])["reads"]
     assert "predict reads it" in run("evaluate --method source --model support:Net --data a.mp4")[2]

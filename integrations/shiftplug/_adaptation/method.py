@@ -255,12 +255,12 @@ def class_logits(method: nn.Module, scores: Tensor) -> Tensor:
     return scores if form.binary or form.ending == "logits" else OutputForm("softmax").to_logits(scores)
 
 
-def task_of(method: nn.Module, answer: Any) -> Task:
+def task_of(method: nn.Module, output: Any) -> Task:
     """Find the task of a method's output, even if the method has no model that knows it.
 
     Args:
         method: A method, such as `self` inside one.
-        answer: What it, or its model, has returned.
+        output: What it, or its model, has returned.
 
     Returns:
         The `Task` that can read that output.
@@ -271,7 +271,7 @@ def task_of(method: nn.Module, answer: Any) -> Task:
         'classification'
     """
     known = getattr(getattr(method, "model", None), "task", None)
-    return known if isinstance(known, Task) else task_of_output(answer)
+    return known if isinstance(known, Task) else task_of_output(output)
 
 
 def served_tasks(factory: object) -> tuple[str, ...]:

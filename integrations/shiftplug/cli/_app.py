@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 from shiftplug.cli._adaptation import benchmark, evaluate, freeze, predict
@@ -75,4 +75,7 @@ def _explain(error: CycloptsError) -> tuple[int, str]:
         given = (error.token.keyword or error.token.value).partition("=")[0]
         if (command, given) in _INSTEAD:
             return 2, f"{command} has no {given}; use {_INSTEAD[command, given]}"
+    if isinstance(error, UnusedCliTokensError):
+        extra = " ".join(error.unused_tokens or ())
+        return 2, f"unexpected argument {extra!r}; a flag takes one value, and a list has commas but no spaces"
     return 2, str(error)

@@ -26,6 +26,7 @@ VERSION = 2
 START_AGAIN = "choose another --out, or add --overwrite"
 
 _IN_EVERY_VERSION = ("method", "seed", "weights", "task", "masks", "threshold")
+_LOG = TypeAdapter[DriftLog | None](DriftLog | None)
 
 
 @dataclass
@@ -91,7 +92,7 @@ def continued_files(out: Path, others: Sequence[Path | None]) -> list[Path]:
 
 def save_checkpoint(path: Path, run: Mapping[str, Any], method: Method, at: Position, log: DriftLog | None) -> None:
     tensors = method._learned_tensors() if isinstance(method, Method) else method.state_dict()
-    fields = {"run": run, "position": asdict(at), "log": log and asdict(log)}
+    fields = {"run": run, "position": asdict(at), "log": _LOG.dump_python(log, by_alias=True)}
     write_tensors(path, FORMAT, VERSION, tensors, fields, private=True)
 
 
@@ -112,7 +113,7 @@ def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple
         if not other:
             method.reset()
             method.load_state_dict(method.state_dict() | tensors)
-            return Position(**fields["position"]), TypeAdapter(DriftLog | None).validate_python(fields["log"])
+            return Position(**fields["position"]), _LOG.validate_python(fields["log"])
     raise ShiftplugError(
         f"{path} is of a run that differs in its {' and '.join(other)}; restore that to go on, or {START_AGAIN}"
     )

@@ -107,7 +107,7 @@ class Playlist:
 
     def summary(self) -> list[tuple[str, str]]:
         """Rows of a label and a text."""
-        rows = [("plays", f"{part.name}: {part.summary}") for part in self.parts[:8]]
+        rows = [("reads", f"{part.name}: {part.summary}") for part in self.parts[:8]]
         rows += [("then", short_list(part.name for part in self.parts[8:]))] * (len(self.parts) > 8)
         return [*rows, ("skipped", list_skipped(self.skipped) or "nothing")]
 

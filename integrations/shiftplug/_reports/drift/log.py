@@ -6,9 +6,11 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 from torch import Tensor
 
 from shiftplug._data.frames.frame import Place
@@ -23,6 +25,8 @@ _MAX_PENDING = 1024  # frames; a shift can be placed this far back
 _FADE_FRAMES = 3 * MIN_FRAMES  # a change that goes on within this many frames is still the same shift
 _PICTURE_SIDE = 224
 _WORDED_ERRORS = 3.0  # between different scenes, a measure is worded if it moved by this many standard errors
+
+_Predicted = Annotated[Predictions | DensePredictions, Field(alias="answers")]  # its key in a checkpoint
 
 
 @dataclass
@@ -82,7 +86,7 @@ class Example:
     """One frame as the model was given it. Pictures are `data:` addresses, or empty if none were asked for."""
 
     place: Place
-    answers: Predictions | DensePredictions
+    predictions: _Predicted
     plain: str
     prompted: str | None  # None if the prompt left it alone, or if there is no prompt
     summary: str  # the method's own words
@@ -93,7 +97,7 @@ class _Sample:
     place: Place
     measures: list[float]
     cut: bool
-    answers: Predictions | DensePredictions
+    predictions: _Predicted
     method_shift: bool
     example: Example | None
 
@@ -210,10 +214,10 @@ class DriftLog:
         part.totals = part.totals.plus(np.array([s.measures for s in samples]), np.array([s.cut for s in samples]))
         part.frames, part.last = part.frames + count, samples[-1].place
         for sample in samples:
-            if isinstance(sample.answers, Predictions):
-                part.evidence.add(sample.answers)
+            if isinstance(sample.predictions, Predictions):
+                part.evidence.add(sample.predictions)
             else:
-                part.dense_evidence.add(sample.answers)
+                part.dense_evidence.add(sample.predictions)
             part.example = sample.example or part.example
             if sample.method_shift:
                 part.method_shifts += 1
