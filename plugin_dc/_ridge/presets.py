@@ -66,7 +66,7 @@ def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Setting
     blank = is_mostly_blank(data)
     return _with_options(
         options,
-        iterations=4000 if small else 2000,
+        iterations=(4400 if networks else 5000) if small else 2000,
         reuse=2 if networks else 3,
         real_batch=math.ceil(max(_REAL_IMAGES, fitted) / len(data)),
         init="real",
