@@ -12,7 +12,7 @@ from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug.cli._flags import as_typed
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """Leaves numbers and dates as they were typed. YAML would read the seed 010 as 8, and the folder 01 as 1."""
 
 
