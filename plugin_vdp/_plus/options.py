@@ -1,4 +1,4 @@
-"""The options of `vdp-plus`. docs/methods/vdp-plus.md gives the reason for each default. Imports no torch."""
+"""The options of `vdp-plus`. Imports no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
