@@ -56,7 +56,7 @@ class Networks:
     """Gives each iteration its network and real batch. Each process computes the features of its own classes.
 
     Real features are the largest cost. So only one iteration in `reuse` starts a turn, which has a fresh network (or
-    trains one of the pool) and a new real batch. The other iterations draw one of the recent turns. Those need no
+    trains one of the pool) and a new real batch. The other iterations repeat one of the recent turns. Those need no
     checkpoint, since the seed and the pool determine them.
     """
 
@@ -78,8 +78,8 @@ class Networks:
         """A pool trains on the set as it is now: the images `learned` (N, C, H, W), and `labels` (N, classes)."""
         turn, repeat = divmod(iteration, self.settings.reuse)
         self.turns.pop(turn - self.recent, None)
-        if repeat:
-            turn -= int(torch.randint(min(turn + 1, self.recent), ()))
+        if repeat:  # each turn serves equally often, at times far apart
+            turn = (turn - repeat * self.recent // self.settings.reuse) % (turn + 1)
         elif self.pool:
             self.pool.train(turn, self.inputs.synthetic(learned), labels)
         if turn not in self.turns:

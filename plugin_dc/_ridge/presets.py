@@ -51,7 +51,7 @@ class Settings:
 
 def fast_settings(options: FastOptions, each: int) -> Settings:
     """`each` is the images of a class, once unpacked. More of them take longer to settle."""
-    iterations = min(2000, 300 * each, 100 * round(5 * math.sqrt(each)))
+    iterations = min(300 * each, max(1000, 40 * each), 2000)
     return _with_options(options, iterations=iterations, reuse=3, means=options.untrained)
 
 
@@ -66,7 +66,7 @@ def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Setting
     blank = is_mostly_blank(data)
     return _with_options(
         options,
-        iterations=(4400 if networks else 5000) if small else 2000,
+        iterations=(4000 if networks else 5000) if small else 2000,
         reuse=2 if networks else 3,
         real_batch=math.ceil(max(_REAL_IMAGES, fitted) / len(data)),
         init="real",

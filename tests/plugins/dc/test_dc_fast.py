@@ -110,7 +110,7 @@ def test_features_are_differentiable_when_the_images_are(arch):
 
 
 def test_the_default_effort_grows_with_the_images_up_to_a_limit():
-    assert [fast_settings(FastOptions(), each).iterations for each in (1, 2, 4, 10, 50)] == [300, 600, 1000, 1600, 2000]
+    assert [fast_settings(FastOptions(), each).iterations for each in (1, 2, 4, 10, 50)] == [300, 600, 1000, 1000, 2000]
 
 
 def test_centres_are_the_clusters_means():
@@ -219,11 +219,10 @@ def test_smoothing_fades_a_set_only_if_the_network_sees_its_scale(arch, is_blind
 
 
 def test_a_new_network_and_real_batch_serve_later_iterations_too(monkeypatch):
-    monkeypatch.setattr("plugin_dc._ridge.networks._KEPT_NETWORKS", 2)
+    monkeypatch.setattr("plugin_dc._ridge.networks._KEPT_NETWORKS", 4)
     data, run = shiftplug.ClassImages(toy_data()), shiftplug.Run(seed=0, device=CPU, progress=print, checkpoint=None)
-    inputs, settings = Inputs(data, whiten=False, packed=False), fast_settings(FastOptions(reuse=20), 1)
+    inputs, settings = Inputs(data, whiten=False, packed=False), fast_settings(FastOptions(reuse=2), 1)
     networks = Networks(inputs, network_factory("mlp", data.shape, 3), settings, run, amp=False)
-    drawn = [networks.draw(iteration, torch.empty(0), torch.empty(0))[0] for iteration in range(60)]
-    first, second, third = drawn[::20]
-    assert [set(drawn[start:][:20]) for start in (0, 20, 40)] == [{first}, {first, second}, {second, third}]
-    assert len(networks.turns) == 2
+    drawn = [networks.draw(iteration, torch.empty(0), torch.empty(0))[0] for iteration in range(10)]
+    assert [drawn[::2].index(network) for network in drawn[1::2]] == [0, 1, 0, 1, 2]
+    assert len(networks.turns) == 4

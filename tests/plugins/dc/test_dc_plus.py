@@ -122,8 +122,8 @@ def test_strokes_on_a_blank_background_get_no_cutmix_and_whitening_only_if_it_is
     ("each", "pack", "expected"),
     [
         (1, False, (5000, False, 60)),
-        (10, False, (4400, True, 60)),
-        (40, True, (4400, True, 80)),
+        (10, False, (4000, True, 60)),
+        (40, True, (4000, True, 80)),
         (40, False, (2000, False, 60)),
         (100, False, (2000, False, 100)),
     ],
