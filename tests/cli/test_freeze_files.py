@@ -250,7 +250,7 @@ def test_bad_input_is_refused_in_one_line_before_the_export(run):
     export(classifier(3), day[:4], "four.onnx", free=False)
     shiftplug.adapt("source", shiftplug.load_model("four.onnx")).save("of-four")
     for command, cause in [
-        ("plus --out x.pt", "ends in .onnx or .pt2"),
+        ("plus --out x.pt", "end in .onnx or .pt2"),
         ("absent --out x.onnx", "cannot read absent"),
         ("plus --out x.onnx --mean 0.5", "learned with the mean"),
         ("plus --out x.onnx --domain 3", "choose one of 1, 2"),
