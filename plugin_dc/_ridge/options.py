@@ -17,7 +17,7 @@ class SharedOptions:
     iterations: Annotated[int | None, Ge(0), "Trades time for accuracy; left out, by the size of the set"] = None
     pack: Annotated[bool, "Store four half-size images in each slot"] = False
     arch: Arch = "convnet-narrow"
-    reuse: Annotated[int | None, Gt(0), "Iterations for each new network and real batch; left out, 1 to 3"] = None
+    reuse: Annotated[int | None, Gt(0), "Iterations for each new network and real batch; left out, 1 to 4"] = None
     amp: Annotated[bool | None, "Take the real images' features in bfloat16; left out, off"] = None
 
 

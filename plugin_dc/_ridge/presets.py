@@ -52,7 +52,8 @@ class Settings:
 def fast_settings(options: FastOptions, each: int) -> Settings:
     """`each` is the images of a class, once unpacked. More of them take longer to settle."""
     iterations = min(300 * each, max(1000, 40 * each), 2000)
-    return _with_options(options, iterations=iterations, reuse=3, means=options.untrained)
+    reuse = 4 if each == 1 else 3  # the fewer the synthetic images, the more of the time goes to the real ones
+    return _with_options(options, iterations=iterations, reuse=reuse, means=options.untrained)
 
 
 def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Settings:

@@ -62,7 +62,7 @@ class RidgeRecipe:
         loss = head_loss(features, self.real, **weights, labels=targets, logit_scale=log_scale.exp())
         if settings.smooth:
             loss = loss + settings.smooth * variation(images)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self.labels.grad, self.log_scale.grad = labels.grad, log_scale.grad
         gradient = torch.autograd.grad(own, images, features.grad)[0] if own.requires_grad else torch.zeros_like(images)
         gradient = self.run.total(gradient)
