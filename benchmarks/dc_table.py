@@ -44,12 +44,14 @@ def accuracy(data: str, path: str, networks: int) -> float:
 def score_step(data: str) -> float:
     """The seconds of a training step on 100 images."""
     train, times = shiftplug.load_data(data), []
-    small = shiftplug.provide("random", train, ipc=10)
-    shiftplug.score(small, small, epochs=20, device="cpu", progress=lambda *_: times.append(time.process_time()))
+    small, test = shiftplug.provide("random", train, ipc=10), shiftplug.load_data(data, split="test")
+    shiftplug.score(
+        small, test, epochs=20, limit=10, device="cpu", progress=lambda *_: times.append(time.process_time())
+    )
     return statistics.median(torch.tensor(times[:20], dtype=torch.float64).diff().tolist())
 
 
-def dc_step(data: str, compile: bool, repeats: int = 3) -> float:
+def dc_step(data: str, repeats: int = 3) -> float:
     """A step of `dc` at ipc 1 over one of the plain loop. They take turns, and the first turn warms up."""
     train = shiftplug.load_data(data)
     classes = shiftplug.ClassImages(train)
@@ -63,7 +65,7 @@ def dc_step(data: str, compile: bool, repeats: int = 3) -> float:
         ratios.append((ended - started) / (time.process_time() - ended))
         started = time.process_time()
 
-    shiftplug.provide("dc", train, ipc=1, iterations=repeats + 1, compile=compile, device="cpu", progress=take_turns)
+    shiftplug.provide("dc", train, ipc=1, iterations=repeats + 1, device="cpu", progress=take_turns)
     return statistics.median(ratios[1:])
 
 
@@ -107,9 +109,8 @@ def main() -> None:
 
         before, now = (run(tree, out / f"score-{side}", "score_step", data) for side, tree in trees.items())
         print(f"| A step of score | {before:.3f} | {now:.3f} | {now / before:.2f} | | |\n")
-        for side, compile in (("before", False), ("now", False), ("now", True)):
-            ratio = run(trees[side], out / f"dc-{side}-{compile}", "dc_step", data, compile)
-            print(f"A step of dc over the plain loop's, {side}, compile={compile}: {ratio:.2f}", flush=True)
+        before, now = (run(tree, out / f"dc-{side}", "dc_step", data) for side, tree in trees.items())
+        print(f"A step of dc over one of the plain loop: {before:.2f} before, and {now:.2f} now")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import shiftplug
 from shiftplug.toolkit import build_network, seeded
 
 METHODS = ("source", "norm", "pseudo-label", "tent", "cotta", "roid", "vdp", "vdp-plus")
-CLASS_BY_CLASS = {"batched": False, "compile": False}
+CLASS_BY_CLASS = {"batched": False}
 PROVIDERS = {
     "dc, class by class": ("dc", CLASS_BY_CLASS),
     "dc": ("dc", {}),

@@ -29,7 +29,7 @@ class Options:
     chunk: Annotated[int | None, Gt(0), "Real images in one pass; left out, what fits the CPU's cache or the GPU"] = (
         None
     )
-    compile: Annotated[bool | None, "Use torch.compile; left out, if the run is long enough to gain"] = None
+    compile: Annotated[bool | None, "Use torch.compile; left out, off"] = None
     batched: Annotated[bool | None, "Match several classes in one pass; left out, on a GPU"] = None
     amp: Annotated[bool, "Take real gradients and train in bfloat16"] = False
 

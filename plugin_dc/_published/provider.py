@@ -9,8 +9,8 @@ import torch
 
 from plugin_dc._loop import learn
 from plugin_dc._published.options import Options
-from plugin_dc._published.recipe import PublishedRecipe
-from plugin_dc._published.settings import resolve_settings
+from plugin_dc._published.recipe import PublishedRecipe, resolve_settings
+from plugin_dc._real_data import check_classes
 from shiftplug import ClassImages, CondensedSet, Run, provide
 from shiftplug.toolkit import check_options, denormalize, network_factory, seeded
 
@@ -18,6 +18,7 @@ from shiftplug.toolkit import check_options, denormalize, network_factory, seede
 def dc(data: ClassImages, *, ipc: int, run: Run, **options: Any) -> CondensedSet:
     """Learn `ipc` images a class whose gradients match the real images', on many fresh networks."""
     checked = check_options(Options, options)
+    check_classes(data)
     run.if_out_of_memory("lower chunk or real_batch, or choose a smaller arch")
     data, fresh = data.to(run.device), network_factory(checked.arch, data.shape, len(data))
     network = fresh().to(run.device)

@@ -1,7 +1,7 @@
 """What `dc` does at each place in the loop: match gradients on a network, and train it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,39 @@ from torch import Tensor, nn
 
 from plugin_dc._published.batched import Batched
 from plugin_dc._published.matching import Pair, image_gradients, matched_weights
-from plugin_dc._published.options import Options
-from plugin_dc._published.settings import Settings
+from plugin_dc._published.options import Options, schedule
 from plugin_dc._real_data import freeze_norms
 from shiftplug import ClassImages, Run, ShiftplugError
-from shiftplug.toolkit import Backprop, draw_dsa, normalize, train_epoch
+from shiftplug.toolkit import Backprop, draw_dsa, may_flip, normalize, train_epoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The value that each of these options takes in one run."""
+
+    outer: int
+    inner: int
+    flip: bool
+    image_lr: float
+    chunk: int
+    compile: bool
+    batched: bool
+
+
+def resolve_settings(options: Options, data: ClassImages, ipc: int, network: nn.Module, run: Run) -> Settings:
+    """Nothing here depends on a timing or on the steps left, so a resumed run gets the same values."""
+    outer, inner = schedule(ipc)
+    # `vmap` knows every layer of the paper's networks, but not every layer of anybody's.
+    batched = run.device.type == "cuda" and isinstance(options.arch, str) and ":" not in options.arch
+    return Settings(
+        outer=options.outer or outer,
+        inner=inner if options.inner is None else options.inner,
+        flip=may_flip(data.classes) if options.flip is None else options.flip,
+        image_lr=options.image_lr or (0.01 if options.arch == "mlp" else 0.1),
+        chunk=Backprop(chunk=options.chunk).chunk_for(network, data.shape, run.device),
+        compile=bool(options.compile),
+        batched=batched if options.batched is None else options.batched,
+    )
 
 
 class PublishedRecipe:

@@ -94,6 +94,7 @@ def plainly(network, images, labels):
 
 @pytest.mark.parametrize("shape", [(3, 16, 16), (1, 28, 28), (1, 9, 14)])
 def test_chunked_passes_are_plain_ones(shape):
+    """The second has maps so large that they are normalised image by image."""
     network = build_network("convnet", shape, 4).double()
     for parameter in network.parameters():  # as after training: the norms' scales and shifts matter
         parameter.data += 0.5 * torch.randn_like(parameter) * (parameter.ndim == 1)

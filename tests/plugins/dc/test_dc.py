@@ -9,8 +9,7 @@ import plugin_dc
 import shiftplug
 from plugin_dc._published.batched import Batched
 from plugin_dc._published.matching import Pair, distance, image_gradients, layer_distance
-from plugin_dc._published.options import Options, schedule
-from plugin_dc._published.settings import resolve_settings
+from plugin_dc._published.options import schedule
 from shiftplug.toolkit import Backprop, build_network, draw_dsa, seeded
 from support import Net, assert_same, toy_data
 
@@ -210,34 +209,11 @@ def test_what_cannot_work_is_refused(options, cause):
         plugin_dc.condense(toy_data(), ipc=1, iterations=1, **options)
 
 
-def settled(**options):
-    data = shiftplug.ClassImages(toy_data(shape=(1, 32, 32)))
-    run = shiftplug.Run(seed=0, device=torch.device("cpu"), progress=lambda *_: None, checkpoint=None)
-    return resolve_settings(Options(**options), data, 1, build_network("convnet", data.shape, 3), run)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"iterations": 1000}, False),
-        ({"iterations": 100_000}, True),
-        ({"iterations": 100_000, "arch": "lenet"}, False),
-        ({"iterations": 100_000, "compile": False}, False),
-        ({"iterations": 1, "compile": True}, True),
-    ],
-)
-def test_it_compiles_when_asked_or_when_the_run_is_long_enough(options, expected, monkeypatch):
-    monkeypatch.setattr("plugin_dc._published.settings._can_compile", lambda *_: True)
-    assert settled(**options).compile is expected
-
-
-def test_without_a_compiler_only_a_run_that_asked_for_one_stops(monkeypatch):
+def test_without_a_compiler_a_run_that_asked_for_one_says_so(monkeypatch):
     def fail(*_):
         raise torch._dynamo.exc.TorchDynamoException("no working C++ compiler")
 
     monkeypatch.setattr("shiftplug._condensation.networks.backprop._compiled", lambda: fail)
-    with pytest.warns(UserWarning, match="no working C"):
-        assert not settled(iterations=100_000).compile
     with pytest.raises(shiftplug.ShiftplugError, match="set compile=false"):
         plugin_dc.condense(toy_data(shape=(1, 32, 32)), ipc=1, chunk=2, compile=True, device="cpu")
 

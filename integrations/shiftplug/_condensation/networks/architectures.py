@@ -1,6 +1,7 @@
 """From the name of an architecture to fresh networks of it: the paper's, a library's, or a user's own."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -20,6 +21,8 @@ Shape = tuple[int, int, int]
 Norm = Callable[[int], nn.Module]
 Arch = str | Callable[..., nn.Module]
 
+_LARGE_MAP = 2**15  # values of one image's feature map, from which a batch of them overflows a CPU's cache
+
 
 class InstanceNorm(nn.GroupNorm):
     """Affine instance norm, with one group for each channel as in the paper."""
@@ -32,10 +35,25 @@ class InstanceNorm(nn.GroupNorm):
             return super().forward(input)
         # For channels_last, PyTorch vectorises only within a group. Batch norm of (pixels, N * C) is the same function.
         count, channels, height, width = input.shape
+        if count == 1:
+            return F.batch_norm(input, None, None, self.weight, self.bias, training=True)
         columns = input.permute(2, 3, 0, 1).reshape(height * width, -1)
         columns = F.batch_norm(columns, None, None, self.weight.repeat(count), self.bias.repeat(count), training=True)
         output = columns.view(height, width, count, channels).permute(2, 3, 0, 1)
         return output.contiguous(memory_format=torch.channels_last)
+
+
+class NormReluPool(InstanceNorm):
+    """The rest of a ConvNet's block. As one layer, it can finish with each image while that is in the CPU's cache."""
+
+    def __init__(self, channels: int, pool: int) -> None:
+        super().__init__(channels)
+        self.pool = pool
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and input.stride(1) == 1 and len(input) > 1 and input.shape[1:].numel() >= _LARGE_MAP:
+            return torch.cat([self.forward(image) for image in input.split(1)])
+        return F.avg_pool2d(super().forward(input).relu_(), self.pool)
 
 
 def _first_convolution(
@@ -56,14 +74,16 @@ def convnet(shape: Shape, classes: int, widths: tuple[int, int, int] = (128, 128
     if shape[1] * shape[2] == 1:
         raise ShiftplugError("convnet needs images of more than one pixel")
     first, height, width = _first_convolution(shape, 32 if shape[1:] == (28, 28) else 0, widths[0], 3, 1)
-    layers: list[nn.Module] = []
     convolutions = [first, *(nn.Conv2d(inputs, outputs, 3, padding=1) for inputs, outputs in pairwise(widths))]
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    index = 0  # saved weights are numbered as if each ReLU and each pooling were a layer
     for convolution, channels in zip(convolutions, widths, strict=True):
-        layers += [convolution, InstanceNorm(channels), nn.ReLU(inplace=True)]
-        if min(height, width) >= 8:
-            layers.append(nn.AvgPool2d(2))
-            height, width = height // 2, width // 2
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(widths[-1] * height * width, classes))
+        pool = 2 if min(height, width) >= 8 else 1
+        layers |= {str(index): convolution, str(index + 1): NormReluPool(channels, pool)}
+        index += 4 if pool > 1 else 3
+        height, width = height // pool, width // pool
+    layers |= {str(index): nn.Flatten(), str(index + 1): nn.Linear(widths[-1] * height * width, classes)}
+    return nn.Sequential(layers)
 
 
 def _dense(inputs: int, *widths: int) -> list[nn.Module]:
