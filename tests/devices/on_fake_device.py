@@ -147,9 +147,9 @@ def test_a_run_with_dropout_there_resumes_within_an_iteration(fake, tmp_path):
     assert_same(resumed.images, shiftplug.provide("dc", toy_data(), **run).images)
 
 
-@pytest.mark.parametrize(("arch", "chunks"), [("convnet", [128, 256, 2048]), ("resnet18", [64, 128, 1024])])
+@pytest.mark.parametrize(("arch", "chunks"), [("convnet", [256, 512, 2048]), ("resnet18", [64, 128, 1024])])
 def test_a_pass_is_sized_for_the_device_and_the_network(arch, chunks, fake, monkeypatch):
-    """The ConvNet's layers give 2.2 MB for an image, and ResNet-18's 6.0. Twice that must fit in a quarter."""
+    """The ConvNet's layers hold 1.4 MB for an image, and ResNet-18's about 7. Twice that must fit in a quarter."""
     found = []
     for gigabytes in (4, 8, 80):
         network = build_network(arch, (3, 32, 32), 10).to(fake)  # a network remembers its chunk on a device

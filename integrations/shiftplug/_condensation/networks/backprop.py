@@ -22,7 +22,7 @@ from shiftplug._models.norm_layers import batch_norms
 _CPU_PIXELS = {128: 2**14, 16: 2**15, 0: 2**18}  # by the least channels of the first convolution
 _GPU_PIXELS = 2**21
 _GPU_SHARE = 0.25  # of the device's memory, that one pass may take
-_COPIES = 2  # of each layer's output at the peak of a pass: itself, and its gradient
+_COPIES = 2  # of each layer's activation at the peak of a pass: itself, and its gradient
 
 _accelerator_chunks: WeakKeyDictionary[nn.Module, dict[tuple[torch.device, tuple[int, ...]], int]] = WeakKeyDictionary()
 
@@ -164,15 +164,18 @@ def _accelerator_chunk(network: nn.Module, shape: Sequence[int], device: torch.d
 
 @torch.no_grad()
 def _activation_bytes(network: nn.Module, shape: Sequence[int]) -> int:
-    """The size of one image and of every layer's output for it. The network is left as it was."""
+    """The size of one image and of each layer's input or output, whichever is larger. The network is unchanged."""
     images = next(network.parameters()).new_zeros(2, *shape)
     sizes = [images.nbytes]
+
+    def note(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        sizes.append(max(getattr(each, "nbytes", 0) for each in (*inputs, output)))
+
     with ExitStack() as undo:
         for layer in network.modules():
             undo.callback(setattr, layer, "training", layer.training)
             layer.training = False
             if not any(True for _ in layer.children()):
-                hook = layer.register_forward_hook(lambda _, __, output: sizes.append(getattr(output, "nbytes", 0)))
-                undo.enter_context(hook)
+                undo.enter_context(layer.register_forward_hook(note))
         network(images)
     return sum(sizes) // len(images)
