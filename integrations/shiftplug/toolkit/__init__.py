@@ -1,4 +1,4 @@
-"""Public parts for plugins: the papers' networks, augmentation, training, norm layers and backbones."""
+"""Public parts for plugins: the papers' networks, augmentation, training, norm layers, backbones and shifts."""
 
 from shiftplug._adaptation.augment import cotta_augment, cotta_view
 from shiftplug._adaptation.method import task_of
@@ -14,6 +14,8 @@ from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
+from shiftplug._data.shifts.dct import dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
+from shiftplug._data.shifts.statistics import image_statistics, middle_crop, usual_std
 from shiftplug._models.backbone import Backbone, load_backbone, tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
 from shiftplug._models.tasks import Task, Warp
@@ -31,12 +33,19 @@ __all__ = [
     "choose_preset",
     "cotta_augment",
     "cotta_view",
+    "dct",
+    "dct_bands",
+    "dct_frequencies",
+    "dct_matrix",
     "denormalize",
     "draw_dsa",
     "global_generators",
     "herded_rows",
+    "image_statistics",
+    "inverse_dct",
     "load_backbone",
     "may_flip",
+    "middle_crop",
     "network_factory",
     "norm_parameters",
     "normalize",
@@ -49,5 +58,6 @@ __all__ = [
     "train_epoch",
     "unpack",
     "use_batch_statistics",
+    "usual_std",
     "warp_cutmix",
 ]

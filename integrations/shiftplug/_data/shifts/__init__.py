@@ -1,0 +1,1 @@
+"""The detector of shifts, which needs no model. `vdp-plus` and the drift report both use it."""

@@ -1,0 +1,88 @@
+"""The discrete cosine transform (DCT) of images, and bands of its coefficients.
+
+The same transform over the channels separates brightness, which comes first, from colour.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import lru_cache, wraps
+
+import torch
+from torch import Tensor
+
+BANDS = 6  # from half a cycle across the image to half a cycle a pixel, evenly spaced in log frequency
+_MAX_MATRIX_SIDE = 512  # a longer side goes through the FFT, whose cost for each pixel hardly grows
+CACHE_VALUES = 2**17  # that are worked on at once, so that they stay in a CPU's cache
+
+
+def cached_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Cache a tensor that depends only on sizes. An export makes its own, which holds no values and is never kept."""
+    cached = lru_cache(maxsize=8)(torch.inference_mode(False)(make))
+
+    @wraps(make)
+    def constant(*args: Hashable) -> Tensor:
+        return (make if torch.compiler.is_compiling() else cached)(*args)
+
+    return constant
+
+
+@cached_constant
+def dct_matrix(size: int, device: torch.device) -> Tensor:
+    """The orthonormal DCT-II: a row for each frequency. Unlike the Fourier transform, it sees no edge at the border."""
+    index = torch.arange(size, dtype=torch.float32, device=device)
+    cosines = torch.cos(math.pi / size * index[:, None] * (index + 0.5)) * math.sqrt(2 / size)
+    return torch.cat([cosines[:1] / math.sqrt(2), cosines[1:]])
+
+
+def dct(images: Tensor) -> Tensor:
+    """The DCT coefficients of images (N, C, H, W), over channels, rows and columns. They have the same shape."""
+    channels, height, width = images.shape[1:]
+    planes = (dct_matrix(channels, images.device) @ images.flatten(2)).view_as(images)
+    if _needs_fft(images):
+        return _by_rows(_dct_of_rows, _by_rows(_dct_of_rows, planes).mT).mT
+    return dct_matrix(height, images.device) @ (planes @ dct_matrix(width, images.device).T)
+
+
+def inverse_dct(coefficients: Tensor) -> Tensor:
+    """The images whose `dct` is `coefficients`."""
+    (channels, height, width), device = coefficients.shape[1:], coefficients.device
+    if _needs_fft(coefficients):
+        planes = _by_rows(_inverse_dct_of_rows, _by_rows(_inverse_dct_of_rows, coefficients.mT).mT)
+    else:
+        planes = dct_matrix(height, device).T @ (coefficients @ dct_matrix(width, device))
+    return (dct_matrix(channels, device).T @ planes.flatten(2)).view_as(planes)
+
+
+def _needs_fft(images: Tensor) -> bool:
+    """An export takes matrices at any size: ONNX has no fast Fourier transform for most sizes."""
+    return max(images.shape[2:]) > _MAX_MATRIX_SIDE and not torch.compiler.is_compiling()
+
+
+def _by_rows(transform: Callable[[Tensor, Tensor], Tensor], planes: Tensor) -> Tensor:
+    size = planes.shape[-1]
+    index = torch.arange(size, dtype=torch.float32, device=planes.device)
+    # This turns the Fourier transform of a row that is padded with zeros into its orthonormal DCT.
+    phase = torch.polar((index.clamp(max=1).add(1) / size).sqrt(), -math.pi / (2 * size) * index)
+    rows = max(CACHE_VALUES // planes[..., 0, :].numel(), 1) if planes.is_cpu else planes.shape[-2]
+    return torch.cat([transform(block, phase) for block in planes.split(rows, dim=-2)], dim=-2)
+
+
+def _dct_of_rows(rows: Tensor, phase: Tensor) -> Tensor:
+    return (torch.fft.rfft(rows, 2 * len(phase))[..., : len(phase)] * phase).real
+
+
+def _inverse_dct_of_rows(rows: Tensor, phase: Tensor) -> Tensor:
+    return torch.fft.irfft(rows * (2 / phase), 2 * len(phase))[..., : len(phase)]
+
+
+def dct_frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Each DCT coefficient's frequency: vertical (H, 1), horizontal (W) and radial (H, W). 1 is Nyquist's."""
+    vertical, horizontal = (torch.arange(size, device=device) / size for size in (height, width))
+    return vertical[:, None], horizontal, (vertical[:, None].square() + horizontal.square()).sqrt()
+
+
+def dct_bands(height: int, width: int, device: torch.device) -> Tensor:
+    """Each DCT coefficient's weight in each of 6 overlapping bands: (H, W, 6). The constant one is in none."""
+    radial = dct_frequencies(height, width, device)[2][..., None]
+    position = (1 + radial.log() / math.log(max(height, width, 2))).clamp(0, 1) * (BANDS - 1)
+    return (1 - (position - torch.arange(BANDS, device=device)).abs()).clamp(min=0) * (radial > 0)
