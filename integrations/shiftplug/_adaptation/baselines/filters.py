@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,3 +98,9 @@ class _Filter(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return FILTERS[self.name](images.float()).to(images.dtype)  # a histogram's counts overflow float16
+
+
+GreyWorld = partial(Filtered, "grey-world")
+AutoContrast = partial(Filtered, "auto-contrast")
+Gamma = partial(Filtered, "gamma")
+CLAHE = partial(Filtered, "clahe")

@@ -12,6 +12,10 @@ def register_methods(register: Register) -> None:
         register(name, f"{__package__}.{factory}", options=declared, summary=summary, quick_options=quick_options)
 
     add("source", "source:Source", None, "The model as it is")
+    add("grey-world", "filters:GreyWorld", None, "Scales each channel of an image to a usual photograph's mean")
+    add("auto-contrast", "filters:AutoContrast", None, "Stretches each channel of an image from black to white")
+    add("gamma", "filters:Gamma", None, "Takes an image's mean value to mid-grey, by a power")
+    add("clahe", "filters:CLAHE", None, "Equalises the histogram of an image's brightness, tile by tile")
     add("norm", "source:Norm", None, "BatchNorm uses the test batch's statistics")
     add("pseudo-label", "tent:PseudoLabel", options.GradientOptions, "Trains the norm layers on its own hard labels")
     add("tent", "tent:Tent", options.GradientOptions, "Trains the norm layers on prediction entropy")
