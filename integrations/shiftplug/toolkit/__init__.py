@@ -1,6 +1,7 @@
 """Public parts for plugins: the papers' networks, augmentation, training, norm layers, backbones and shifts."""
 
 from shiftplug._adaptation.augment import cotta_augment, cotta_view
+from shiftplug._adaptation.baselines.filters import FILTERS
 from shiftplug._adaptation.method import task_of
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._condensation.coresets import central_rows, herded_rows
@@ -21,6 +22,7 @@ from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_bat
 from shiftplug._models.tasks import Task, Warp
 
 __all__ = [
+    "FILTERS",
     "Backbone",
     "Backprop",
     "Task",
