@@ -1,6 +1,6 @@
-"""The streams that `shiftplug evaluate` cannot play: real darkness without labels, a lens cap, and large frames.
+"""The streams that `shiftplug evaluate` cannot run: a lens cap, and large frames.
 
-python benchmarks/real_streams.py darkness $D/lol --model timm:resnet18.a1_in1k
+python benchmarks/real_streams.py large-frames $D/lol/high --model timm:resnet18.a1_in1k
 """
 
 import argparse
@@ -24,14 +24,6 @@ def read_folder(folder: Path) -> Tensor:
 def error(method: nn.Module, images: Tensor, labels: Tensor, batch_size: int) -> float:
     predicted = torch.cat([method(batch).argmax(1) for batch in images.split(batch_size)])
     return 100 * float((predicted != labels).float().mean())
-
-
-def darkness(model: nn.Module, data: Path, names: list[str]) -> None:
-    """How often the answer on a dark shot differs from the model's on the bright shot of that scene."""
-    source, dark = shiftplug.adapt("source", model), read_folder(data / "low")
-    labels = torch.cat([source(batch).argmax(1) for batch in read_folder(data / "high").split(50)])
-    for name in names:
-        print(f"{name}: {error(shiftplug.adapt(name, model), dark, labels, 50):.1f}% differ")
 
 
 def lens_cap(model: nn.Module, data: Path, names: list[str]) -> None:
@@ -62,7 +54,7 @@ def large_frames(model: nn.Module, data: Path, names: list[str]) -> None:
 
 
 def main() -> None:
-    streams = {"darkness": darkness, "lens-cap": lens_cap, "large-frames": large_frames}
+    streams = {"lens-cap": lens_cap, "large-frames": large_frames}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stream", choices=streams)
     parser.add_argument("data", type=Path)
