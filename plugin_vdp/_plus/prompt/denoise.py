@@ -1,107 +1,108 @@
 """Denoising by shrinkage in a sliding DCT (Yu and Sapiro, 2011), at a noise level that each image itself gives."""
 
-from functools import lru_cache
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugin_vdp._plus.prompt.spectrum import dct_matrix, mix_channels
+from shiftplug.toolkit import cached_constant, dct_matrix
 
-PATCH = 4
-THRESHOLD = 2.7  # in deviations of the noise: a coefficient of this size is halved
-HALVE_FROM = 64  # a side this long is also denoised at half its size, where noise outlasts the patches
-MEDIAN_DEVIATIONS = 0.6745  # the median size of Gaussian noise
-_CHUNK = 2**17  # values at once, so that their 16 coefficients each stay in a CPU's cache
-_IN_STRIPS_FROM = 2**18  # values in one image
+PATCH = 4  # pixels a side; a smaller image cannot be repaired
+_MARGIN = PATCH - 1
+_THRESHOLD = 2.7  # in standard deviations of the noise, as in the paper: a coefficient of this size is halved
+_HALVE_FROM = 64  # a side this long is also denoised at half its size, where noise outlasts the patches
+_MEDIAN_IN_STD = 0.6745  # the median magnitude of Gaussian noise
+_STRIP_VALUES = 2**15  # of an image at once, so that their 16 coefficients each stay in a CPU's cache
+_MAX_STRIPS = 8  # in an exported graph, which holds a copy of the code for each, and on a GPU
 
 
 def denoise(images: Tensor) -> Tensor:
-    size = max(_CHUNK // images[0].numel(), 1) if images.is_cpu else len(images)
-    return torch.cat([_at_all_scales(chunk) for chunk in images.split(size)])
+    colour = dct_matrix(images.shape[1], images.device)
+    planes = _at_all_scales((colour @ images.flatten(2)).view_as(images))
+    return (colour.T @ planes.flatten(2)).view_as(images)
 
 
 def noise_level(images: Tensor) -> Tensor:
-    """The deviation of white noise in each channel, from the median of its finest wave (Donoho and Johnstone, 1994)."""
-    finest = dct_matrix(PATCH, images.device)[-1].tolist()
-    return torch.cat([_deviation(_one_wave(image, finest)[None]) for image in images])
+    """The standard deviation of white noise in each channel (Donoho and Johnstone, 1994): (N, C, 1, 1)."""
+    return _median(_coefficient(images, PATCH - 1).abs()) / _MEDIAN_IN_STD
 
 
-def _deviation(finest: Tensor) -> Tensor:
-    return finest.abs().flatten(2).median(2).values[..., None, None] / MEDIAN_DEVIATIONS
-
-
-def _at_all_scales(images: Tensor) -> Tensor:
-    fine = _shrink(images)
-    if min(images.shape[2:]) < HALVE_FROM:
+def _at_all_scales(planes: Tensor) -> Tensor:
+    fine = _shrink(planes)
+    if min(planes.shape[2:]) < _HALVE_FROM:
         return fine
-    coarse = _at_all_scales(F.avg_pool2d(images, 2))
-    return fine.add_(F.interpolate(coarse - F.avg_pool2d(fine, 2), images.shape[2:], mode="bilinear"))
+    coarse = _at_all_scales(F.avg_pool2d(planes, 2))
+    return fine + F.interpolate(coarse - F.avg_pool2d(fine, 2), planes.shape[2:], mode="bilinear")
 
 
-@lru_cache(maxsize=2)
-def _filters(device: torch.device) -> Tensor:
-    waves = dct_matrix(PATCH, device)
-    return torch.kron(waves, waves).view(-1, 1, PATCH, PATCH)
+def _shrink(planes: Tensor) -> Tensor:
+    """Each pixel becomes the mean of the shrunk patches that hold it."""
+    padded = F.pad(planes, (_MARGIN,) * 4, mode="reflect")
+    limits = _fourth_power(_thresholds(padded)).flatten(0, 1)[:, None] + 1e-20
+    padded, (analysis, synthesis) = padded.flatten(0, 1)[:, None], _kernels(planes.device)
+    strips, rows = [], _strip_rows(planes)
+    for top in range(0, planes.shape[2], rows):
+        coefficients = F.conv2d(padded[:, :, top : top + rows + 2 * _MARGIN], analysis)
+        limit = limits[:, :, top : top + rows + _MARGIN]
+        removed = coefficients.div_(_fourth_power(coefficients).add_(limit)).mul_(limit)
+        strips.append(F.conv2d(removed, synthesis, groups=PATCH**2).sum(1))
+    return planes - torch.cat(strips, dim=1).view_as(planes)
 
 
-def _shrink(images: Tensor) -> Tensor:
-    colour = dct_matrix(images.shape[1], images.device)
-    filters = _filters(images.device).to(memory_format=torch.channels_last)  # the faster layout, by far
-    padded = F.pad(mix_channels(colour, images), (PATCH - 1,) * 4, mode="reflect").flatten(0, 1)[:, None]
-    if images.is_cpu and images[0].numel() > _IN_STRIPS_FROM:
-        averaged = _shrunk_in_strips(padded, filters, images.shape[:2])
-    else:
-        patches = F.conv2d(padded, filters)
-        finest, brightness = (patches[:, wave].unflatten(0, images.shape[:2]).contiguous() for wave in (-1, 0))
-        inside = finest[..., PATCH - 1 : 1 - PATCH, PATCH - 1 : 1 - PATCH]
-        averaged = _shrunk(patches, thresholds(_deviation(inside), brightness[:, :1], finest.abs()))
-    return mix_channels(colour.T, averaged.reshape(images.shape))
+def _strip_rows(planes: Tensor) -> int:
+    strips = math.ceil(math.prod(planes.shape[1:]) / _STRIP_VALUES)
+    if torch.compiler.is_compiling() or not planes.is_cpu:
+        strips = min(strips, _MAX_STRIPS)
+    return max(math.ceil(planes.shape[2] / strips), 4 * PATCH)  # in a thinner strip, most work is on the margin
 
 
-def _shrunk_in_strips(padded: Tensor, filters: Tensor, counts: torch.Size) -> Tensor:
-    """The same result. A whole frame's coefficients would take sixteen times its memory."""
-    waves, margin = dct_matrix(PATCH, padded.device).tolist(), PATCH - 1
-    noise = _one_wave(padded[:, 0], waves[-1]).abs_().unflatten(0, counts)
-    deviation = _deviation(noise[..., margin:-margin, margin:-margin])
-    centred, slope = _line(_one_wave(padded[:: counts[1], 0], waves[0])[:, None], noise)
-    strips, rows = [], max(_CHUNK // padded[:, :, 0].numel(), 4 * PATCH)
-    for top in range(0, padded.shape[2] - 2 * margin, rows):
-        threshold = _on_line(deviation, centred[:, :, top : top + rows + margin], slope)
-        strips.append(_shrunk(F.conv2d(padded[:, :, top : top + rows + 2 * margin], filters), threshold))
-    return torch.cat(strips, dim=1)
+@cached_constant
+def _kernels(device: torch.device) -> Tensor:
+    """Those that give a patch's 16 DCT coefficients, and those that spread them back, but for the patch's mean."""
+    cosines = dct_matrix(PATCH, device)
+    analysis = (cosines[:, None, :, None] * cosines[None, :, None, :]).reshape(-1, PATCH, PATCH)
+    synthesis = F.pad(analysis[1:].flip(1, 2), (0, 0, 0, 0, 1, 0)) / PATCH**2
+    return torch.stack([analysis, synthesis])[..., None].movedim(4, 2)  # channels last: the faster layout, by far
 
 
-def _one_wave(planes: Tensor, wave: list[float]) -> Tensor:
-    """Each patch's coefficient for `wave` both down and across. A convolution is slow and large with one filter."""
-    for dim in (1, 2):
-        length = planes.shape[dim] - PATCH + 1
-        total = planes.narrow(dim, 0, length) * wave[0]
-        for offset in range(1, PATCH):
-            total.add_(planes.narrow(dim, offset, length), alpha=wave[offset])
-        planes = total
+def _thresholds(padded: Tensor) -> Tensor:
+    """For each patch. Shot noise and speckle grow with brightness, so a line in it is fitted to the noise."""
+    noise, brightness = _coefficient(padded, PATCH - 1).abs(), _coefficient(padded[:, :1], 0)
+    std = _median(noise[..., _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]) / _MEDIAN_IN_STD
+    centred = brightness - _mean(brightness)
+    slope = _mean(centred * noise) / (_mean(centred * centred) * _mean(noise) + 1e-12)
+    return _THRESHOLD * std * (1 + slope * centred).clamp(0.2, 3.0)
+
+
+def _coefficient(planes: Tensor, frequency: int) -> Tensor:
+    """Each patch's DCT coefficient at this frequency both ways. A convolution with one kernel is slow and large."""
+    scale = math.sqrt((2 if frequency else 1) / PATCH)
+    weights = [scale * math.cos(math.pi / PATCH * frequency * (offset + 0.5)) for offset in range(PATCH)]
+    for dim in (2, 3):
+        shifted = [planes.narrow(dim, offset, planes.shape[dim] - _MARGIN) for offset in range(PATCH)]
+        planes = shifted[0] * weights[0]
+        for each, weight in zip(shifted[1:], weights[1:], strict=True):
+            planes = planes.add(each, alpha=weight)
     return planes
 
 
-def _shrunk(patches: Tensor, threshold: Tensor) -> Tensor:
-    """Each pixel, as the mean of the shrunk patches that hold it."""
-    size = patches.square().square_()
-    kept = size.div_(size + (threshold.square().square().flatten(0, 1)[:, None] + 1e-20))
-    kept[:, 0] = 1
-    return F.conv2d(kept.mul_(patches), _filters(patches.device).flip(2, 3) / PATCH**2, groups=PATCH**2).sum(1)
+def _median(magnitudes: Tensor) -> Tensor:
+    """Of each plane. ONNX has no median, so an export bisects from 0 to twice the mean, to 1/8000 of the mean."""
+    if not torch.compiler.is_compiling():
+        return magnitudes.flatten(2).median(2).values[..., None, None]
+    half = 0.5 - 0.25 / math.prod(magnitudes.shape[2:])  # just under, to find the lower of two middle values
+    guess = step = _mean(magnitudes)
+    for _ in range(13):
+        step = step / 2
+        guess = guess + step * torch.sign(half - _mean((magnitudes < guess).float()))
+    return guess
 
 
-def thresholds(deviation: Tensor, brightness: Tensor, noise: Tensor) -> Tensor:
-    """For each patch, from the `deviation` of its channel's noise."""
-    return _on_line(deviation, *_line(brightness, noise))
+def _mean(planes: Tensor) -> Tensor:
+    return planes.mean((2, 3), keepdim=True)
 
 
-def _line(brightness: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch's noise over its image's, as a line in its centred brightness: shot noise and speckle grow with it."""
-    centred = brightness - brightness.mean((2, 3), keepdim=True)
-    spread = centred.square().mean((2, 3), keepdim=True) * noise.mean((2, 3), keepdim=True)
-    return centred, (centred * noise).mean((2, 3), keepdim=True) / (spread + 1e-12)
-
-
-def _on_line(deviation: Tensor, centred: Tensor, slope: Tensor) -> Tensor:
-    return THRESHOLD * deviation * (1 + slope * centred).clamp(0.2, 3.0)
+def _fourth_power(values: Tensor) -> Tensor:
+    square = values * values  # faster than a power, in ONNX Runtime above all
+    return square.mul_(square)

@@ -1,4 +1,4 @@
-"""Exposure and contrast, set for each image on its own, as a camera sets them."""
+"""Two filters that set each image's exposure as a camera does, with one gain for all channels, so hues are kept."""
 
 from torch import Tensor
 
@@ -7,13 +7,13 @@ _MIN_RANGE = 0.02  # less than this is not amplified further, so a black frame s
 
 
 def brighten(images: Tensor) -> Tensor:
-    """Scales each dark image up to a usual photograph's mean."""
+    """Scale each dark image up to a usual photograph's mean."""
     gain = _USUAL_MEAN / images.mean((1, 2, 3), keepdim=True).clamp(_MIN_RANGE, _USUAL_MEAN)
     return (images * gain).clamp(0, 1)
 
 
 def stretch_levels(images: Tensor) -> Tensor:
-    """Takes each image's darkest and brightest hundredth to black and white."""
+    """Take each image's darkest and brightest hundredth to black and white."""
     low, high = (each.view(-1, 1, 1, 1) for each in extremes(images.flatten(1), most=2**11))
     return ((images - low) / (high - low).clamp(min=_MIN_RANGE)).clamp(0, 1)
 

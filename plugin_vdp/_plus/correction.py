@@ -1,0 +1,62 @@
+"""What a domain holds: a prompt for its images, and replacements for some of the model's tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plugin_vdp._plus.prompt import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """`Correction()` does nothing."""
+
+    prompt: Prompt = field(default_factory=Prompt)
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by their names in the model
+
+    @property
+    def is_identity(self) -> bool:
+        return self.prompt.is_identity and not self.tensors
+
+    def run(self, model: nn.Module, images: Tensor) -> Any:
+        """The model's logits, maps or boxes. It holds the tensors meanwhile, so no other thread may use it."""
+        if not self.tensors:
+            return model(self.prompt(images))
+        tensors = {name: tensor.to(attrgetter(name)(model)) for name, tensor in self.tensors.items()}
+        return torch.func.functional_call(model, tensors, (self.prompt(images),), tie_weights=False)
+
+
+def prompt_each(images: Tensor, numbers: Tensor, corrections: Mapping[int, Correction]) -> Tensor:
+    """Each image under the prompt of its domain's number. A number that `corrections` lacks has no correction."""
+    prompts = {number: each.prompt for number, each in corrections.items() if not each.prompt.is_identity}
+    return _by_group(images, [prompts.get(number) for number in numbers.tolist()], lambda batch: batch)
+
+
+def run_each(model: nn.Module, images: Tensor, numbers: Tensor, corrections: Mapping[int, Correction]) -> Any:
+    """The model's output for each image under its domain's correction. Those that need no tensors share a pass."""
+    passes = {
+        number: lambda batch, each=each: Correction(tensors=each.tensors).run(model, batch)
+        for number, each in corrections.items()
+        if each.tensors
+    }
+    prompted = prompt_each(images, numbers, corrections)
+    return _by_group(prompted, [passes.get(number) for number in numbers.tolist()], model)
+
+
+def _by_group(images: Tensor, functions: list[Any], default: Callable[[Tensor], Any]) -> Any:
+    """Call each image's function, or else `default`, once for all the images that have it. The order is kept."""
+    groups: dict[Callable[[Tensor], Any], list[int]] = {}
+    for row, function in enumerate(functions):
+        groups.setdefault(function or default, []).append(row)
+    if len(groups) <= 1:
+        return next(iter(groups), default)(images)
+    outputs = [function(images[rows]) for function, rows in groups.items()]
+    order = torch.tensor([row for rows in groups.values() for row in rows]).argsort().tolist()
+    if isinstance(outputs[0], Tensor):
+        return torch.cat(outputs)[order]
+    boxes = [found for output in outputs for found in output]
+    return [boxes[index] for index in order]
