@@ -16,6 +16,7 @@ from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
 from shiftplug._data.shifts.dct import dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
+from shiftplug._data.shifts.domains import Domains
 from shiftplug._data.shifts.statistics import image_statistics, middle_crop, usual_std
 from shiftplug._models.backbone import Backbone, load_backbone, tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
@@ -25,6 +26,7 @@ __all__ = [
     "FILTERS",
     "Backbone",
     "Backprop",
+    "Domains",
     "Task",
     "Warp",
     "Whitening",
