@@ -15,7 +15,7 @@ from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._data.sample import sample_images
-from shiftplug._data.shifts.dct import dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
+from shiftplug._data.shifts.dct import cached_constant, dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
 from shiftplug._data.shifts.domains import Domains
 from shiftplug._data.shifts.statistics import image_statistics, middle_crop, usual_std
 from shiftplug._models.backbone import Backbone, load_backbone, tiny_backbone
@@ -32,6 +32,7 @@ __all__ = [
     "Whitening",
     "batch_norms",
     "build_network",
+    "cached_constant",
     "central_rows",
     "check_options",
     "choose_preset",
