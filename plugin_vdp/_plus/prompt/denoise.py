@@ -25,7 +25,7 @@ def denoise(images: Tensor) -> Tensor:
 
 def noise_level(images: Tensor) -> Tensor:
     """The standard deviation of white noise in each channel (Donoho and Johnstone, 1994): (N, C, 1, 1)."""
-    return _median(_coefficient(images, PATCH - 1).abs()) / _MEDIAN_IN_STD
+    return torch.cat([_median(_coefficient(image, PATCH - 1).abs()) for image in images.split(1)]) / _MEDIAN_IN_STD
 
 
 def _at_all_scales(planes: Tensor) -> Tensor:
