@@ -10,68 +10,76 @@ import argparse
 import statistics
 import time
 from collections.abc import Collection
-from dataclasses import replace
 
 import onnxruntime
 import torch
 from torch import Tensor
 
 import shiftplug
-from plugin_vdp._plus.learning.stages import Domain, Settled
-from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.routing.group import Group
-from plugin_vdp._plus.routing.signature import signatures_of
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.frozen import frozen
+from plugin_vdp._plus.prompt import Prompt
+from plugin_vdp._plus.prompt.adjust import zero_theta
 from shiftplug._adaptation.freezing.export import quietly
 from shiftplug._adaptation.freezing.onnx_export import as_onnx
-from shiftplug.toolkit import batch_norms, sample_images
+from shiftplug.toolkit import FILTERS, Domains, image_statistics, sample_images
 
-PARTS = ("lost", "pattern", "peaks", "denoise", "exposure", "levels", "numbers")
+ONE_LINE = ("exposure", "levels", *FILTERS)
+PARTS = ("impulses", "pattern", "peaks", "denoise", *ONE_LINE, "theta")
 WITHOUT_STATISTICS = {
     "none": set(),
     **{part: {part} for part in PARTS},
-    "lost+numbers": {"lost", "numbers"},
-    "denoise+numbers": {"denoise", "numbers"},
+    "impulses+theta": {"impulses", "theta"},
+    "denoise+theta": {"denoise", "theta"},
     "every part": set(PARTS),
 }
 WITH_STATISTICS = {  # every image in such a file pays for them
     "statistics": {"statistics"},
-    "numbers+statistics": {"numbers", "statistics"},
-    "denoise+numbers+statistics": {"denoise", "numbers", "statistics"},
+    "theta+statistics": {"theta", "statistics"},
+    "denoise+theta+statistics": {"denoise", "theta", "statistics"},
 }
 
 
 def prompt_with(parts: Collection[str], images: Tensor, seed: int = 0) -> Prompt:
-    """Its numbers are drawn, since they do not change the time."""
-    blank, generator = Prompt.blank(images), torch.Generator().manual_seed(seed)
+    """Its numbers are drawn, since they do not change the time. It has only the first one-line filter of `parts`."""
+    generator = torch.Generator().manual_seed(seed)
 
     def drawn(*shape: int) -> Tensor:
         return torch.rand(shape, generator=generator)
 
-    tensors = {
-        "lost": torch.cat([0.9 * (drawn(32) > 0.7), torch.tensor([0.03])]),
+    values = {
+        "impulses": torch.cat([0.9 * (drawn(32) > 0.7), torch.tensor([0.03])]),
         "pattern": 0.05 * (drawn(1, *images.shape[1:]) - 0.3),
         "peaks": (0.5 + 2 * drawn(*images.shape[1:])).clamp(max=1),
+        "denoise": True,
+        "theta": 0.4 * (drawn(len(zero_theta(images))) - 0.5),
     }
-    return replace(
-        blank,
-        **{part: tensor for part, tensor in tensors.items() if part in parts},
-        **{part: True for part in ("denoise", "exposure", "levels") if part in parts},
-        theta=0.4 * (drawn(len(blank.theta)) - 0.5) * ("numbers" in parts),
+    return Prompt(
+        **{part: value for part, value in values.items() if part in parts},
+        filter=next((name for name in ONE_LINE if name in parts), None),
         mean=images.mean((0, 2, 3), keepdim=True),
     )
 
 
-def method_with(model: torch.nn.Module, domains: list[tuple[Tensor, Collection[str]]]) -> shiftplug.Method:
-    """A `vdp-plus` that has a settled domain for each set of images, whose prompt has the parts that go with them."""
-    layers, made = batch_norms(model), []
-    method = shiftplug.adapt("vdp-plus", model, **{} if layers else {"calibrate": domains[0][0]})
-    method(domains[0][0][:1])
-    for number, (images, parts) in enumerate(domains, start=1):
-        members = Group(torch.arange(len(images)), signatures_of(images), images[:0])
-        own = method.reference * (1 + 0.1 * number) if "statistics" in parts else torch.empty(0)
-        made.append(Domain(number, members, 1 / len(domains), prompt_with(parts, images, number), own, Settled(), 2))
-    method.memory.value = replace(method.memory.value, domains=tuple(made), count=len(made))
-    return method
+class Settled(shiftplug.Method, seed_globals=False):
+    """It freezes as a `vdp-plus` that has a domain for each set of images, with the parts that go with them."""
+
+    def __init__(self, model: torch.nn.Module, domains: list[tuple[Tensor, Collection[str]]]) -> None:
+        super().__init__(model)
+        stored = {name: value for name, value in self.model.named_buffers() if ".running_" in name}
+        self.corrections, rows = {}, {}
+        for number, (images, parts) in enumerate(domains, start=1):
+            tensors = {name: value * (1 + 0.1 * number) for name, value in stored.items() if "statistics" in parts}
+            self.corrections[number] = Correction(prompt_with(parts, images, number), tensors)
+            rows.setdefault(tuple(images.shape[1:]), {})[number] = image_statistics(images)
+        self.memory = {
+            shape: (Domains.known(own), {number: self.corrections[number] for number in own})
+            for shape, own in rows.items()
+        }
+        self(domains[0][0][:1])
+
+    def build_frozen(self, *, domain: int | None = None, prompt_only: bool = False) -> torch.nn.Module:
+        return frozen(self.model, self.memory, domain=domain, prompt_only=prompt_only)
 
 
 def session_of(module: torch.nn.Module, images: Tensor) -> onnxruntime.InferenceSession:
@@ -88,8 +96,8 @@ def seconds(session: onnxruntime.InferenceSession, images: Tensor) -> float:
     return time.process_time() - started
 
 
-def added(plain: onnxruntime.InferenceSession, frozen: onnxruntime.InferenceSession, images: Tensor, runs: int) -> str:
-    times = [(seconds(plain, images), seconds(frozen, images)) for _ in range(max(runs, 1) + 1)][1:]  # one warms up
+def added(plain: onnxruntime.InferenceSession, other: onnxruntime.InferenceSession, images: Tensor, runs: int) -> str:
+    times = [(seconds(plain, images), seconds(other, images)) for _ in range(max(runs, 1) + 1)][1:]  # one warms up
     share = statistics.median(prompted / alone - 1 for alone, prompted in times)
     return f"{share:+.0%}, {1000 * statistics.median(alone for alone, _ in times) / len(images):.0f} ms"
 
@@ -113,10 +121,10 @@ def main() -> None:
     print(f"{'prompt':28}" + "".join(f"{f'batch {size}: added, model':>28}" for size in args.batch_sizes))
     for cases in (WITHOUT_STATISTICS, WITH_STATISTICS):
         domains = [(shifted(photos, index), parts) for index, parts in enumerate(cases.values())]
-        frozen = method_with(model, domains).freeze()
-        session = session_of(frozen, photos)
-        for place, (case, (images, _)) in enumerate(zip(cases, domains, strict=True)):
-            own = images[frozen.module.filters[0].router(images) == place]
+        method = Settled(model, domains)
+        session, router = session_of(method.freeze(), photos), method.memory[photos.shape[1:]][0].router()
+        for number, (case, (images, _)) in enumerate(zip(cases, domains, strict=True), start=1):
+            own = images[router(image_statistics(images)) == number]
             cells = [added(plain, session, own[torch.arange(n) % len(own)], args.images // n) for n in args.batch_sizes]
             print(f"{case:28}" + "".join(f"{cell:>28}" for cell in cells), flush=True)
 

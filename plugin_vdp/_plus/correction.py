@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -24,10 +25,14 @@ class Correction:
 
     def run(self, model: nn.Module, images: Tensor) -> Any:
         """The model's logits, maps or boxes. It holds the tensors meanwhile, so no other thread may use it."""
+        return self.predict(model, self.prompt(images))
+
+    def predict(self, model: nn.Module, prompted: Tensor) -> Any:
+        """The same, for images that have been through the prompt."""
         if not self.tensors:
-            return model(self.prompt(images))
+            return model(prompted)
         tensors = {name: tensor.to(attrgetter(name)(model)) for name, tensor in self.tensors.items()}
-        return torch.func.functional_call(model, tensors, (self.prompt(images),), tie_weights=False)
+        return torch.func.functional_call(model, tensors, (prompted,), tie_weights=False)
 
 
 def prompt_each(images: Tensor, numbers: Tensor, corrections: Mapping[int, Correction]) -> Tensor:
@@ -38,11 +43,7 @@ def prompt_each(images: Tensor, numbers: Tensor, corrections: Mapping[int, Corre
 
 def run_each(model: nn.Module, images: Tensor, numbers: Tensor, corrections: Mapping[int, Correction]) -> Any:
     """The model's output for each image under its domain's correction. Those that need no tensors share a pass."""
-    passes = {
-        number: lambda batch, each=each: Correction(tensors=each.tensors).run(model, batch)
-        for number, each in corrections.items()
-        if each.tensors
-    }
+    passes = {number: partial(each.predict, model) for number, each in corrections.items() if each.tensors}
     prompted = prompt_each(images, numbers, corrections)
     return _by_group(prompted, [passes.get(number) for number in numbers.tolist()], model)
 

@@ -14,8 +14,11 @@ from onnxruntime import quantization
 from torch import nn
 
 import shiftplug
-from frozen_prompt import PARTS, method_with
+from frozen_prompt import ONE_LINE, PARTS, Settled
+from plugin_vdp._plus.prompt import STEPS
 from shiftplug._adaptation.contract_stream import classifier, scenes
+from shiftplug._adaptation.freezing import check
+from shiftplug._adaptation.freezing.job import write_frozen
 from support import ROOT, Net, batches, write_folder
 from videos import write_video
 
@@ -98,53 +101,64 @@ def test_norm_and_tent_are_served_with_their_metadata(name, run):
     assert json.loads(texts["preprocessing"])["size"] == fields["preprocessing"]["size"] == [12, 12]
 
 
-def serves_routed(run, shape, night_parts, noise_parts, files):
+def write(method, file, **choices):
+    return write_frozen(
+        method, Path(file), **{"size": None, "data": None, "domain": None, "prompt_only": False} | choices, note=print
+    )
+
+
+def serves_routed(shape, night_parts, noise_parts, files):
     day, night, noisy, images = conditions(shape)
     model = model_file(shape[0])
-    method = method_with(model, [(day, ()), (night, night_parts), (noisy, noise_parts)])
-    method.save("state")
+    method = Settled(model, [(day, ()), (night, night_parts), (noisy, noise_parts)])
     for file in files:
-        succeeds(run, f"state --model nets.py:build --out {file}")
+        write(method, file)
     expected = method.freeze()(images)
     assert ((expected - model(images)).abs().amax(1) > 0.01).tolist() == [False] * 2 + [True] * 4 + [False] * 2
     assert_served(dict.fromkeys(files, expected), images)
 
 
-def test_a_routed_vdp_plus_is_served(run):
-    serves_routed(run, (3, 9, 14), {"exposure", "statistics"}, {"pattern"}, ["plus.onnx"])
+@pytest.mark.usefixtures("run")
+def test_a_routed_vdp_plus_is_served():
+    serves_routed((3, 9, 14), {"exposure", "statistics"}, {"pattern"}, ["plus.onnx"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(1, 7, 9), (3, 65, 67), (3, 75, 520)], ids=str)
-def test_every_part_is_served_routed_at_any_size(shape, run):
-    night = {"pattern", "exposure", "numbers", "statistics"}
-    serves_routed(run, shape, night, {*PARTS} - {"exposure"}, ["plus.onnx", "plus.pt2"])
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize(("shape", "name"), [((1, 7, 9), "auto-contrast"), ((3, 75, 520), "clahe")], ids=str)
+def test_every_part_is_served_routed_at_any_size(shape, name):
+    night, noise = {"pattern", "exposure", "theta", "statistics"}, {*PARTS} - {*ONE_LINE} | {name}
+    serves_routed(shape, night, noise, ["plus.onnx", "plus.pt2"])
 
 
-def test_the_filter_of_one_domain_with_every_part_is_served(run):
+@pytest.mark.usefixtures("run")
+def test_the_filter_of_one_domain_with_every_part_is_served():
     *_, noisy, images = conditions((1, 11, 16))
-    method = method_with(model_file(1), [(noisy, PARTS)])
-    method.save("state")
-    out, _ = succeeds(run, "state --model nets.py:build --domain 1 --prompt-only --out filter.onnx")
-    assert "prompted (N, 1, 11, 16)" in out
-    assert_served({"filter.onnx": method.memory.value.domains[0].prompt(images)}, images)
+    method = Settled(model_file(1), [(noisy, PARTS)])
+    assert write(method, "filter.onnx", domain=1, prompt_only=True).outputs == {"prompted": (1, 11, 16)}
+    assert_served({"filter.onnx": method.corrections[1].prompt(images)}, images)
 
 
-def test_each_prompt_is_checked_without_data(run, monkeypatch):
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize("file", ["x.pt2", "x.onnx"])
+def test_each_prompt_is_checked_without_data(file, monkeypatch):
     """The file is wrong in one prompt alone, which no generic image reaches."""
     day, *_ = conditions((3, 9, 14))
-    hazy, tinted = 0.8 + 0.05 * day, day * torch.tensor([1, 0.1, 0.5]).view(3, 1, 1)
-    method = method_with(model_file(), [(day, ()), (hazy, {"levels"}), (tinted, {"exposure"})])
-    method.save("state")
+    method = Settled(model_file(), [(day, ()), (0.8 + 0.05 * day, {"levels"})])
+    monkeypatch.setitem(STEPS, "levels", lambda images: images * (0.5 if torch.compiler.is_compiling() else 0.7))
+    with pytest.raises(shiftplug.ShiftplugError, match="outputs differ"):
+        write(method, file)
+    monkeypatch.setattr(check, "forced_routes", lambda module: [])
+    write(method, file)
 
-    def runner(content, suffix):
-        return method_with(model_file(), [(day, ()), (hazy, ()), (tinted, {"exposure"})]).freeze()
 
-    monkeypatch.setattr("shiftplug._adaptation.freezing.job._content", lambda *_: b"")
-    monkeypatch.setattr("shiftplug._adaptation.freezing.check.runner", runner)
-    assert "outputs differ" in run("freeze state --model nets.py:build --out x.pt2")[2]
-    monkeypatch.setattr(type(method), "frozen_examples", lambda *_: [])
-    succeeds(run, "state --model nets.py:build --out x.pt2")
+def test_the_check_of_prompted_images_lets_one_value_in_a_thousand_differ():
+    images, other = torch.zeros(2, 1, 40, 40), torch.zeros(2, 1, 40, 40)
+    other[1, 0, 0, 0] = 1
+    assert check.image_difference(lambda batch: other[: len(batch)], nn.Identity(), images) == 0
+    other[1, 0, 0, 1] = 0.5
+    with pytest.raises(shiftplug.ShiftplugError, match=r"by 0\.5"):
+        check.image_difference(lambda batch: other[: len(batch)], nn.Identity(), images)
 
 
 def test_data_may_be_a_video_or_frames_of_any_size_and_the_file_holds_no_path(run, tmp_path):
@@ -245,7 +259,7 @@ def test_a_file_that_fails_replaces_nothing(model, cause, run):
 
 def test_bad_input_is_refused_in_one_line_before_the_export(run):
     day, night, *_ = conditions((3, 12, 12))
-    method_with(model := model_file(), [(night, {"exposure"}), (day, set())]).save("plus")
+    Settled(model := model_file(), [(night, {"exposure"}), (day, set())]).save("plus")
     shiftplug.adapt("norm", model).save("fresh")
     export(classifier(3), day[:4], "four.onnx", free=False)
     shiftplug.adapt("source", shiftplug.load_model("four.onnx")).save("of-four")

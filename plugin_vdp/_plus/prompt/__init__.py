@@ -1,6 +1,7 @@
 """The prompt: an image filter of repairs, then a one-line filter, then a few dozen learned numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -82,7 +83,7 @@ class Prompt:
     def steps(self, shape: Sequence[int], device: torch.device) -> Steps:
         """For images of this shape (C, H, W). Those of the latest two are kept: a frame's, and its crop's."""
         if (steps := self._latest.get(key := (tuple(shape), device))) is None:
-            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            with torch.inference_mode(False), in_float32(device):
                 steps = self._repairs(shape, device)
                 if "theta" in self.parts:
                     theta, mean = self._theta_and_mean(device)
@@ -135,11 +136,17 @@ class Prompt:
         return cls(denoise="denoise" in saved, filter=name, **tensors)
 
 
+def in_float32(device: torch.device) -> AbstractContextManager[Any]:
+    """Turn a host's autocast off: half precision would add noise for the gains to amplify."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
 def _run(steps: Steps, images: Tensor) -> Tensor:
     if not steps:
         return images
     chunks = list(images.split(max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images.shape[1:].numel(), 1)))
-    with torch.autocast(images.device.type, enabled=False):  # half precision would add noise for the gains to amplify
+    with in_float32(images.device):
         for index, chunk in enumerate(chunks):
             for name, arguments in steps.items():
                 chunk = STEPS[name](chunk.float(), *arguments)

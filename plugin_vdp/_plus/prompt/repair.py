@@ -41,7 +41,7 @@ def find_impulses(images: Tensor, *, clipped: bool = False) -> Tensor:
 
 def fill_impulses(images: Tensor, found: Tensor) -> Tensor:
     prior = found.expand(images.shape[0], -1).gather(1, _levels(images).flatten(1)).view_as(images)
-    is_impulse = _posterior(images - _from_neighbours(images, prior), prior, found[:, -1, None, None, None])
+    is_impulse = _posterior(images - _from_neighbours(images, prior), prior, found[..., -1, None, None, None])
     return images + is_impulse * (_from_neighbours(images, is_impulse) - images)
 
 
@@ -57,10 +57,11 @@ def _posterior(residuals: Tensor, prior: Tensor, scale: Tensor) -> Tensor:
 
 def _from_neighbours(images: Tensor, is_impulse: Tensor) -> Tensor:
     """The mean of the eight neighbours that are sound. Those beside a pixel count three times those at a corner."""
-    kernel = images.new_tensor([[1, 3, 1], [3, 0, 3], [1, 3, 1]]).repeat(images.shape[1], 1, 1, 1)
 
     def around(values: Tensor) -> Tensor:
-        return F.conv2d(F.pad(values, (1, 1, 1, 1), mode="reflect"), kernel, groups=images.shape[1])
+        padded = F.pad(values, (1, 1, 1, 1), mode="reflect")
+        rows = (padded[..., :-2] + padded[..., 2:]).add_(padded[..., 1:-1], alpha=3)
+        return (rows[:, :, :-2] + rows[:, :, 2:]).add_(rows[:, :, 1:-1], alpha=3).sub_(values, alpha=9)
 
     weights = 1.001 - is_impulse
     return around(weights * images) / around(weights)

@@ -7,15 +7,14 @@ import pytest
 import torch
 
 import shiftplug
-from frozen_prompt import PARTS, method_with, prompt_with
-from plugin_vdp._plus.frozen.median import median
-from plugin_vdp._plus.frozen.waves import Waves
-from plugin_vdp._plus.prompt.spectrum import dct
+from frozen_prompt import PARTS, Settled
+from plugin_vdp._plus import prompt
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.frozen import frozen
 from shiftplug import ShiftplugError
-from shiftplug._adaptation.contract_stream import classifier, drifting_stream, scenes
+from shiftplug._adaptation.contract_stream import scenes
+from shiftplug._adaptation.freezing.export import exported
 from support import Net, assert_same, snapshot
-
-SHAPES = [(3, 16, 16), (1, 4, 7), (3, 67, 131), (1, 72, 520)]
 
 
 def near(actual, expected, atol=1e-4):
@@ -33,44 +32,32 @@ def conditions(shape=(3, 16, 16), count=20):
 @pytest.fixture
 def camera(model):
     day, night, noisy, _ = conditions()
-    return method_with(
-        model, [(day, ()), (night, {"exposure", "numbers", "statistics"}), (noisy, {"denoise", "numbers"})]
-    )
+    return Settled(model, [(day, ()), (night, {"exposure", "theta", "statistics"}), (noisy, {"denoise", "theta"})])
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_each_part_gives_what_the_prompt_does(shape):
-    images = 0.6 * conditions(shape, 2)[2]
-    kinds = [{part} for part in PARTS] + [set(PARTS)]
-    method = method_with(Net(shape[0]).eval(), [(images, parts) for parts in kinds])
-    for number, parts in enumerate(kinds, start=1):
-        expected = prompt_with(parts, images, number)(images)
-        near(method.freeze(domain=number, prompt_only=True)(images), expected, atol=3e-4)
-        assert not expected.equal(images)
-
-
-@pytest.mark.parametrize("shape", [(3, 5, 1), (1, 64, 67), (3, 75, 224), (1, 74, 600)])
-def test_the_transform_in_two_steps_is_the_dct(shape):
-    images, waves = torch.randn(2, *shape), Waves(shape, torch.device("cpu"))
-    near(waves(images), waves.arranged(dct(images)), atol=5e-4)
-    near(waves.scaled(images, torch.ones(1)), images, atol=1e-5)
-
-
-@pytest.mark.parametrize("count", [1, 100, 10_000, 10_001])
-def test_the_median_by_counting(count):
-    sizes = torch.randn(5, count).abs()
-    sizes[1], sizes[2], sizes[3], sizes[4] = sizes[1].round(), sizes[2] * (sizes[2] > 1), 0, 0.3
-    assert ((median(sizes)[:, 0] - sizes.median(1).values).abs() <= sizes.mean(1) / 8000).all()
+def test_a_chosen_domain_treats_every_image_and_other_sizes_have_their_own(camera, model):
+    day, larger = conditions()[0], conditions((3, 20, 16))[1]
+    near(camera.freeze(domain=3)(day), model(camera.corrections[3].prompt(day)))
+    assert_same(Settled(model, [(day, {"levels"}), (larger, ())]).freeze()(larger), model(larger))
+    for number in (None, 3):
+        with pytest.raises(ShiftplugError, match="learned on images of 3 x 16 x 16, not 3 x 20 x 16"):
+            camera.freeze(domain=number)(larger)
+    for method, number in itertools.product([camera, shiftplug.adapt("vdp-plus", model)], [0, 4, True]):
+        with pytest.raises(ShiftplugError, match=r"choose one of 1, 2, 3|met no images"):
+            method.freeze(domain=number)
+    both = Settled(model, [(day, {"levels"}), (larger, {"exposure"})])
+    for number, images in ((1, day), (2, larger)):
+        near(both.freeze(prompt_only=True)(images), both.corrections[number].prompt(images))
 
 
 def test_each_image_has_its_own_domain_and_a_stranger_is_untouched(camera, model):
     day, night, noisy, strange = (images[:4] for images in conditions())
-    before, frozen = snapshot(camera), camera.freeze()
-    expected = torch.cat([model(day), camera.predict(night), camera.predict(noisy), model(strange)])
-    mixed = torch.cat([day, night, noisy, strange])
-    near(frozen(mixed), expected)
+    before, module = snapshot(camera), camera.freeze()
+    corrected = [camera.corrections[number].run(camera.model, images) for number, images in ((2, night), (3, noisy))]
+    expected, mixed = torch.cat([model(day), *corrected, model(strange)]), torch.cat([day, night, noisy, strange])
+    near(module(mixed), expected)
     with ThreadPoolExecutor(4) as pool:
-        near(torch.cat(list(pool.map(frozen, mixed.split(1)))), expected)
+        near(torch.cat(list(pool.map(module, mixed.repeat(4, 1, 1, 1).split(1)))), expected.repeat(4, 1))
     near(camera.freeze(domain=2)(night), expected[4:8])
     with pytest.warns(UserWarning, match="leaves out the BatchNorm statistics of domain 2"):
         prompted = camera.freeze(prompt_only=True)(mixed)
@@ -78,61 +65,48 @@ def test_each_image_has_its_own_domain_and_a_stranger_is_untouched(camera, model
     assert (expected[4:12] - model(mixed[4:12])).abs().amax(1).min() > 1e-3
 
 
-def test_a_batch_pays_only_for_the_parts_that_it_needs(camera):
-    frozen, ran = camera.freeze(), []
-    for needed in frozen.module.filters[0].parts:
-        needed.part.register_forward_hook(lambda part, given, _: ran.append((type(part).__name__, len(given[0]))))
+def test_clean_images_that_it_never_met_are_left_alone(model):
+    day, night, noisy, _ = conditions()
+    assert_same(Settled(model, [(night, {"exposure"}), (noisy, {"denoise"})]).freeze(prompt_only=True)(day), day)
+
+
+def test_a_batch_pays_only_for_the_steps_that_it_needs(camera, monkeypatch):
+    module, sizes = camera.freeze(), []
+    monkeypatch.setitem(prompt.STEPS, "denoise", lambda images: sizes.append(len(images)) or images)
+    day, night, noisy, _ = conditions()
+    module(torch.cat([day, night]))
+    module(torch.cat([day, noisy[:2]]))
+    assert sizes == [2]
+
+
+def test_the_prompt_stays_in_float32_under_autocast_and_in_a_half_precision_module(model):
     day, _, noisy, _ = conditions()
-    frozen(day)
-    frozen(torch.cat([day, noisy[:2]]))
-    assert ran == [("Denoiser", 2), ("Adjust", 2)]
-
-
-def test_what_it_learned_from_a_stream_gives_what_predict_does():
-    method, stream = shiftplug.adapt("vdp-plus", model := classifier(3), steps=2), drifting_stream()[:8]
-    for images in stream:
-        method(images)
-    near(method.freeze()(stream[0]), method.predict(stream[0]))
-    assert (method.freeze()(stream[0]) - model(stream[0])).abs().max() > 1
-
-
-def test_a_chosen_domain_treats_every_image_and_other_sizes_have_their_own(camera, model):
-    day, larger = conditions()[0], conditions((3, 20, 16))[1]
-    near(camera.freeze(domain=3)(day), model(camera.memory.value.domains[2].prompt(day)))
-    assert_same(method_with(model, [(day, {"levels"}), (larger, ())]).freeze()(larger), model(larger))
-    for number in (None, 3):
-        with pytest.raises(ShiftplugError, match="learned on images of 3 x 16 x 16, not 3 x 20 x 16"):
-            camera.freeze(domain=number)(larger)
-    for method, number in itertools.product([camera, shiftplug.adapt("vdp-plus", model)], [0, 4, True]):
-        with pytest.raises(ShiftplugError, match=r"choose one of 1, 2, 3|met no images"):
-            method.freeze(domain=number)
-    both = method_with(model, [(day, {"levels"}), (larger, {"exposure"})])
-    for images in (day, larger):
-        near(both.freeze(prompt_only=True)(images), both.inspect(images)["prompted"])
-
-
-def test_the_prompt_stays_in_float32_under_autocast(camera):
-    noisy, prompt = conditions()[2], camera.freeze(domain=3, prompt_only=True)
+    module, noisy = Settled(model, [(day, ()), (noisy, PARTS)]).freeze(prompt_only=True), noisy.half()
+    expected = module(noisy.float())
     with torch.autocast("cpu"):
-        prompted = prompt(noisy)
-    assert_same(prompted, prompt(noisy))
+        assert_same(module(noisy.float()), expected)
+    assert_same(module.half()(noisy), expected.half())
+    assert not expected.half().equal(noisy)
 
 
-def test_freezing_warns_if_no_usual_condition_goes_without_a_prompt():
-    _, night, *_ = conditions((3, 12, 12))
-    with pytest.warns(UserWarning, match="every condition that vdp-plus has met needs a prompt"):
-        method_with(Net(), [(night, {"exposure"})]).freeze()
+def test_frames_of_any_size_are_routed_by_their_middles_and_one_size_is_exported(model):
+    day, night, *_ = conditions((3, 32, 48))
+    method = Settled(model, [(day[..., 8:24, 16:32], ()), (night[..., 8:24, 16:32], {"exposure", "theta"})])
+    module = frozen(method.model, method.memory, prompt_only=True, frame_shape=(3, 32, 48))
+    for frames in (night[:3, :, :, 8:40], night[:3]):
+        near(module(frames), method.corrections[2].prompt(frames))
+    mixed = torch.cat([day[:2], night[:2]])
+    near(exported(module, mixed[:2])[0].module()(mixed), module(mixed))
+    with pytest.raises(ShiftplugError, match="learned on images of 3 x 32 x 48"):
+        exported(module, mixed[..., 8:40])
 
 
-@pytest.mark.parametrize("shape", [(3, 16, 16), (1, 9, 20)])
-def test_a_made_up_image_reaches_each_prompt(shape):
-    day, *others = conditions(shape)
-    others += [day * (torch.rand(day.shape, generator=torch.Generator().manual_seed(1)) > 0.3), 0.9 * others[1]]
-    method = method_with(Net(shape[0]).eval(), [(day, ()), *((images, {"levels"}) for images in others)])
-    assert method.freeze().module.filters[0].places(torch.stack(method.frozen_examples(shape))).tolist() == [
-        1,
-        2,
-        3,
-        4,
-        5,
-    ]
+def test_only_one_domain_can_be_exported_with_other_layers_than_batch_norm():
+    day, night, *_ = conditions()
+    method = Settled(Net().eval(), [(day, ()), (night, ())])
+    doubled = Correction(tensors={"network.0.weight": 2 * method.model.network[0].weight})
+    method.memory[3, 16, 16][1][2] = doubled
+    near(method.freeze()(night), expected := doubled.run(method.model, night))
+    near(exported(method.freeze(domain=2), night[:2])[0].module()(night), expected)
+    with pytest.raises(ShiftplugError, match=r"layer network\.0 from image to image; give --domain"):
+        exported(method.freeze(), night[:2])

@@ -1,7 +1,7 @@
 """Runs a file's content, and compares its outputs with those of the module that it was made from."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,12 +28,31 @@ def generated_images(shape: tuple[int, ...], count: int = IMAGES) -> Tensor:
     return torch.cat([plain, 0.3 * dark, noisy + 0.1 * torch.randn(noisy.shape, generator=generator)]).clamp(0, 1)
 
 
-def runner(content: bytes, suffix: str) -> Callable[[Tensor], Any]:
-    if suffix == ".pt2":
-        return torch.export.load(io.BytesIO(content)).module()
-    from shiftplug._models.deployed.onnx_file import new_session, run_session  # it needs an extra
+def forced_routes(module: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Fill each buffer named `routes` with each of its values in turn, and yield it by name. It is then restored.
 
-    session = new_session(content)
+    Such a table chooses the parts that run for an image. A state holds no frames that would reach them all.
+    """
+    for name, table in module.named_buffers():
+        if name.rpartition(".")[2] == "routes" and table.dtype == torch.long:
+            kept = table.clone()
+            try:
+                yield from ({name: table.fill_(route)} for route in kept.unique().tolist())
+            finally:
+                table.copy_(kept)
+
+
+def runner(content: bytes, suffix: str, buffers: Mapping[str, Tensor]) -> Callable[[Tensor], Any]:
+    """The file, with other values in these `buffers`."""
+    if suffix == ".pt2":
+        program = torch.export.load(io.BytesIO(content)).module()
+        for name, values in buffers.items():
+            program.get_buffer(name).copy_(values)
+        return program
+    from shiftplug._adaptation.freezing.onnx_export import with_buffers  # these need an extra
+    from shiftplug._models.deployed.onnx_file import new_session, run_session
+
+    session = new_session(with_buffers(content, buffers) if buffers else content)
     return lambda images: run_session(session, [each.name for each in session.get_outputs()], {"images": images})
 
 
@@ -45,6 +64,15 @@ def largest_difference(run: Callable[[Tensor], Tensor], module: nn.Module, image
     return _at_most(
         _allowed(module, expected), difference, f"outputs differ from the frozen module's by {difference:.2g}"
     )
+
+
+@torch.no_grad()
+def image_difference(run: Callable[[Tensor], Tensor], module: nn.Module, images: Tensor) -> float:
+    """The same for prompted images, but for a few pixels: rounding can move one to the next bin of a histogram."""
+    batches = (*images.split(IMAGES), images[:1])
+    differences = torch.cat([_differences(run(batch), module(batch)).flatten(1) for batch in batches])
+    difference = float(differences.topk(int(_PIXEL_TOLERANCE * differences.shape[1]) + 1).values[:, -1].max())
+    return _at_most(_TOLERANCE, difference, f"outputs differ from the frozen module's by {difference:.2g}")
 
 
 @torch.no_grad()

@@ -63,14 +63,14 @@ def write_frozen(
 
     output, batch, compare = "logits" if form.ending == "logits" else "probabilities", None, check.largest_difference
     if prompt_only:
-        output = "prompted"
+        output, compare = "prompted", check.image_difference
     elif task == DETECTION:
         module, output, batch, compare = OneFrameDetector(module), "boxes", 1, check.box_difference
     elif task == SEGMENTATION:
         compare = partial(check.mask_difference, ending=form.ending)
 
     count = check.IMAGES if task == CLASSIFICATION else check.FRAMES
-    images = check.generated_images(shape, count)
+    images, few = check.generated_images(shape, count), check.generated_images(shape, check.FRAMES)
     if data is not None:
         if (own := sample_images(data, model, count)).shape[1] != shape[0]:
             raise ShiftplugError(f"the images of {data} have {own.shape[1]} channels, and the file takes {shape[0]}")
@@ -88,7 +88,9 @@ def write_frozen(
     metadata = _metadata(method, model.preprocessing, task) | {"output": output, "domain": domain}
     with _exporting(suffix, prompt_only=prompt_only):
         content = _content(module, example, suffix, list(shapes), json_safe(metadata))
-        difference = compare(check.runner(content, suffix), module, images)
+        difference = compare(check.runner(content, suffix, {}), module, images)
+        for buffers in check.forced_routes(module):
+            difference = max(difference, compare(check.runner(content, suffix, buffers), module, few))
     write_atomically(out, content)
     return Written(shape, batch, shapes, len(content), difference)
 

@@ -1,12 +1,12 @@
 """A module as one ONNX model. Where it holds a user's ONNX file, that file's own graph takes its place."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx.inliner
 import torch
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from shiftplug._adaptation.freezing.export import FILTER_ALONE, MARK, StandIn, exported
@@ -31,6 +31,15 @@ def as_onnx(module: nn.Module, images: Tensor, outputs: Sequence[str], metadata:
         _join(model, inner, stand_in)
     texts = {key: each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()}
     helper.set_model_props(model, texts)
+    return model.SerializeToString()
+
+
+def with_buffers(content: bytes, buffers: Mapping[str, Tensor]) -> bytes:
+    """The same model, with other values in those of these `buffers` that it uses."""
+    model = onnx.load_from_string(content)
+    for tensor in model.graph.initializer:
+        if tensor.name in buffers:
+            tensor.CopyFrom(numpy_helper.from_array(buffers[tensor.name].cpu().numpy(), tensor.name))
     return model.SerializeToString()
 
 
