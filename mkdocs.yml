@@ -38,6 +38,7 @@ nav:
   - Methods:
       - methods/all-methods.md
       - methods/source.md
+      - methods/filters.md
       - methods/norm.md
       - methods/tent.md
       - methods/pseudo-label.md

@@ -22,6 +22,7 @@ from annotated import save
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import app
+from shiftplug.toolkit import FILTERS
 from support import PAGES, ROOT, Net, batches, toy_data, toy_test, write_folder
 
 SHORTLY = {
@@ -214,7 +215,7 @@ def test_each_script_that_the_results_name_is_there():
 
 @pytest.mark.parametrize("entry", registry().entries, ids=lambda entry: entry.name)
 def test_each_method_and_provider_has_a_page_with_its_options(entry):
-    if (page := f"{entry.name}.md") not in PAGES:
+    if (page := "filters.md" if entry.name in FILTERS else f"{entry.name}.md") not in PAGES:
         assert (entry.kind, f"| `{entry.name}` |" in PAGES["real-images.md"].read_text()) == ("provider", True)
     else:
         text = PAGES["dc.md" if page == "dsa.md" else page].read_text()

@@ -189,7 +189,7 @@ def test_results_record_what_made_them(name, model):
 def test_which_methods_need_shuffled_batches(model):
     methods = {name: shiftplug.adapt(name, model) for name in ENTRIES}
     safe = {name for name, method in methods.items() if not method.needs_shuffled_batches}
-    assert safe == {"source", "lame", "rotta", "vptta", "vdp-plus"}
+    assert safe == {"source", "lame", "rotta", "vptta", "vdp-plus", *shiftplug.toolkit.FILTERS}
     assert Trained(model).needs_shuffled_batches
     assert not shiftplug.adapt("vdp", model, statistics="stored").needs_shuffled_batches
     assert not shiftplug.adapt("norm", nn.BatchNorm2d(3), task="segmentation").needs_shuffled_batches

@@ -13,11 +13,12 @@ import shiftplug
 from shiftplug import ShiftplugError, adapt, load_model
 from shiftplug._adaptation.evaluation.previews import preview_prompt
 from shiftplug._adaptation.method import class_scores
+from shiftplug.toolkit import FILTERS
 from support import METHODS, TESTS, Net, assert_same, batches, briefly, drifting, snapshot
 
 SPEC = f"{TESTS / 'support.py'}:Net"
 OURS = [name for name in METHODS if name != "tint"]
-LEARNING = [name for name in OURS if name not in ("source", "norm", "vptta")]
+LEARNING = [name for name in OURS if name not in ("source", "norm", "vptta", *FILTERS)]
 MASK = torch.tensor([False, True, False, False, False, False])
 
 
