@@ -1,11 +1,11 @@
 """The one-line filters: each formula by hand, and each as a method."""
 
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchvision.transforms.v2.functional import autocontrast
 
 import shiftplug
 from dense_nets import detector, scenes, segmenter
@@ -25,6 +25,12 @@ from support import Net, assert_same
 def test_a_filter_by_hand(name, expected):
     image = torch.tensor([1, 3, 3, 9]).view(1, 2, 1, 2) / 16
     assert FILTERS[name](image).flatten().tolist() == pytest.approx(expected)
+
+
+def test_auto_contrast_is_torchvisions():
+    images = 0.2 + 0.5 * torch.rand(2, 3, 5, 7)
+    images[1, 2] = 0.3
+    torch.testing.assert_close(FILTERS["auto-contrast"](images), autocontrast(images))
 
 
 def test_clahe_clips_each_tiles_histogram_and_blends_the_tiles():
@@ -67,7 +73,5 @@ def test_the_method_is_the_model_behind_the_filter(name, build):
 def test_the_filter_alone_is_exported_with_a_free_batch_size(name, tmp_path):
     method = shiftplug.adapt(name, Net())
     method(scenes(2)[0])
-    written = write_frozen(
-        method, Path(tmp_path, "a.onnx"), size=None, data=None, domain=None, prompt_only=True, note=print
-    )
+    written = write_frozen(method, tmp_path / "a.onnx", size=None, data=None, domain=None, prompt_only=True, note=print)
     assert (written.batch, written.outputs) == (None, {"prompted": (3, 32, 48)})

@@ -123,6 +123,14 @@ def test_a_routed_vdp_plus_is_served():
     serves_routed((3, 9, 14), {"exposure", "statistics"}, {"pattern"}, ["plus.onnx"])
 
 
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize("file", ["a.onnx", pytest.param("a.pt2", marks=pytest.mark.slow)])
+def test_each_one_line_filter_can_be_a_branch_of_a_file(file):
+    day, *_ = conditions((3, 9, 14))
+    domains = [(day * 0.6**index, {name}) for index, name in enumerate(ONE_LINE)]
+    assert write(Settled(model_file(), domains), file, prompt_only=True).difference < 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("run")
 @pytest.mark.parametrize(("shape", "name"), [((1, 7, 9), "auto-contrast"), ((3, 75, 520), "clahe")], ids=str)

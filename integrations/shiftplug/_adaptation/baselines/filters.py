@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.transforms.v2.functional import autocontrast
 
 from shiftplug._adaptation.method import Method
 
@@ -25,8 +24,14 @@ def grey_world(images: Tensor) -> Tensor:
 
 
 def auto_contrast(images: Tensor) -> Tensor:
-    """Take each channel's darkest pixel to black, and its brightest to white."""
-    return autocontrast(images.unsqueeze(2)).squeeze(2)  # as grey images, since torchvision refuses 2 or 4 channels
+    """Take each channel's darkest pixel to black, and its brightest to white. A flat channel is left alone.
+
+    It is torchvision's `autocontrast`, which cannot be exported inside `torch.cond`.
+    """
+    low = images.amin((2, 3), keepdim=True)
+    spread = images.amax((2, 3), keepdim=True) - low
+    is_flat = spread == 0
+    return ((images - low * ~is_flat) / (spread + is_flat)).clamp(0, 1)
 
 
 def gamma(images: Tensor) -> Tensor:
