@@ -1,79 +1,101 @@
-"""All that `vdp-plus` learns: a bounded pool of domains, and what their prompts have in common."""
+"""What `vdp-plus` holds for images of one shape: their domains, each one's correction, and the images to learn from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.learning.stages import Collecting, Domain
-from plugin_vdp._plus.routing.repeats import Scenes
-from plugin_vdp._plus.routing.shot import Shot
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.rounds import Round
+from shiftplug.toolkit import Domains
 
-KEPT_PREDICTIONS = 64  # the predicted classes of the latest distinct images
-_MAX_HELD_VALUES = 2**26  # in the images that all domains hold together: 256 MB
-MIN_ESTABLISHED = 8  # distinct images. A domain with fewer is forgotten first, and as soon as it is rare:
-_RARE_SHARE = 0.03  # it is then a few odd images, and would draw more of them away from their own domain
+CLEAN = 0  # the number of the domain of `calibrate`'s images, which never gets a correction
+SETTLED = 256  # distinct images. A round that has seen this many is a domain's last
+_GROWTH = 4  # a domain learns again once it has this many times as many images
+_MIN_IMAGES = 8  # until then, a domain that does not fill the stream may be a few odd images, and gets no work
+_KEPT = 0.75  # of its images. A domain that keeps fewer when it is split learns anew
+_RECENT = 64  # images are held whatever their domain, since a shift may be noticed this late
+_MAX_SAMPLE_VALUES, _MAX_VALUES = 2**24, 2**26  # in the images of a domain, and of all: 64 and 256 MB
+
+
+@dataclass(frozen=True)
+class Domain:
+    correction: Correction = field(default_factory=Correction)
+    seen: int = 0  # how many images it had when its latest round began
+    latest: int = -1  # the serial number of the last of them
+    round: Round | None = None  # that is under way
+
+    @property
+    def settled(self) -> bool:
+        return self.seen >= SETTLED and self.round is None
 
 
 @dataclass(frozen=True)
 class Memory:
-    domains: tuple[Domain, ...]  # the most recently met first
-    count: int  # of the domains so far, with those that were forgotten
-    arrivals: int  # distinct images so far
-    current: int  # the number of the domain that last filled most of the stream, or 0
-    shifts: int  # how often that changed
-    scenes: Scenes
-    predictions: Tensor  # the classes of the latest distinct images
-    theta_sums: Tensor  # over the learned prompts that the guard allowed: the sum of theta, and of its square
-    learned_count: int
-    shot: Shot
+    """It is never changed, so `predict` can work on it and keep nothing."""
 
-    @classmethod
-    def empty(cls, theta: Tensor) -> "Memory":
-        none = theta.new_empty(0)
-        return cls(
-            (), 0, 0, 0, 0, Scenes(none, none), none.long(), theta.new_zeros(2, len(theta)), 0, Shot(none, none, 0, 0)
-        )
+    detector: Domains
+    domains: Mapping[int, Domain] = field(default_factory=dict)  # by number
+    images: Mapping[int, Tensor] = field(default_factory=dict)  # by serial number, oldest first
 
     @property
-    def agnostic(self) -> Tensor:
-        """The domain-agnostic prompt: each number's mean, kept as far as the domains agree on it."""
-        mean, square = self.theta_sums / (self.learned_count + 1)  # as if one more domain had learned nothing
-        return mean**3 / (square + 1e-12)
+    def corrections(self) -> dict[int, Correction]:
+        return {number: domain.correction for number, domain in self.domains.items()}
 
-    def with_predictions(self, logits: Tensor) -> "Memory":
-        return replace(self, predictions=torch.cat([self.predictions, logits.argmax(1)])[-KEPT_PREDICTIONS:])
+    def observe(self, images: Tensor, threshold: float, pool: int) -> tuple["Memory", Tensor]:
+        """The memory with a batch in its domains, and the number of each image's domain."""
+        detector, numbers, serials = self.detector.observe(images, threshold, pool)
+        domains = {number: self.domains.get(number, Domain()) for number in detector.numbers}
+        if detector.created > self.detector.created:
+            for number in domains.keys() & self.domains.keys():
+                before = self.detector.members(number)
+                if torch.isin(before, detector.members(number)).sum() < _KEPT * len(before):
+                    domains[number] = Domain(domains[number].correction)
+        new = {serial: image for serial, image in zip(serials.tolist(), images, strict=True) if serial >= 0}
+        return Memory(detector, domains, {**self.images, **{key: each.clone() for key, each in new.items()}}), numbers
 
-    def with_domain(self, domain: Domain) -> "Memory":
-        """With `domain` in place of its earlier self."""
-        return replace(self, domains=tuple(domain if old.number == domain.number else old for old in self.domains))
+    def with_domain(self, number: int, domain: Domain) -> "Memory":
+        return replace(self, domains={**self.domains, number: domain})
 
-    def with_progress(self, domain: Domain) -> "Memory":
-        """The same, after work on it. If it has just learned a prompt, that joins the domain-agnostic one."""
-        memory = self.with_domain(domain)
-        rounds = next((old.rounds for old in self.domains if old.number == domain.number), 0)
-        if domain.rounds == rounds or not domain.prompt.adjusts:
-            return memory
-        sums = self.theta_sums + torch.stack([domain.prompt.theta, domain.prompt.theta.square()])
-        return replace(memory, theta_sums=sums, learned_count=self.learned_count + 1)
+    def due(self, number: int, window: int, piece: int) -> Domain:
+        """The domain, with a round begun if it has grown enough since its last."""
+        domain = self.domains[number]
+        if number == CLEAN or domain.round or domain.settled or not self.images:
+            return domain
+        members = self.detector.members(number).tolist()
+        if len(members) < _MIN_IMAGES and number != self.detector.current:
+            return domain
+        goal = min(_GROWTH * domain.seen, window if domain.seen < window else SETTLED) or 1
+        sample, count = self._sample(members), domain.seen + sum(serial > domain.latest for serial in members)
+        if count < goal or len(sample) < min(goal, window, self._capacity):
+            return domain
+        return Domain(domain.correction, count, members[-1], Round(tuple(sample), domain.correction, piece))
 
-    def without_frames(self, window: int) -> "Memory":
-        """With no image and no thumbnail."""
-        blank, domains = Memory.empty(self.theta_sums[0]), tuple(each.without_frames(window) for each in self.domains)
-        return replace(self, domains=domains, scenes=blank.scenes, shot=blank.shot)
+    @property
+    def _capacity(self) -> int:
+        """How many images a domain holds."""
+        return min(max(_MAX_SAMPLE_VALUES // next(iter(self.images.values())).numel(), _MIN_IMAGES), SETTLED)
 
-    def bounded(self, pool: int, sample_size: Callable[[Domain], int]) -> "Memory":
-        """With at most `pool` domains, and few enough images. Those that were away longest give way."""
-        young = {d.number for d in self.domains[1:] if len(d.members) < MIN_ESTABLISHED}
-        # One with no share at all has not faded: it lost the stream to a change of light, and may get it back.
-        worth_keeping = (d for d in self.domains if d.number not in young or not 0 < d.share < _RARE_SHARE)
-        by_claim = sorted(worth_keeping, key=lambda domain: domain.number in young)
-        numbers, kept, held = {domain.number for domain in by_claim[:pool]}, [], 0
-        for domain in (each for each in self.domains if each.number in numbers):
-            members, stage = domain.members.trimmed(sample_size(domain)), domain.stage
-            if held > _MAX_HELD_VALUES and len(members.images):
-                members, stage = members.trimmed(0), Collecting(len(members), domain.prompt)
-            held += members.images.numel()
-            kept.append(domain if members is domain.members else replace(domain, members=members, stage=stage))
-        return replace(self, domains=tuple(kept))
+    def _sample(self, members: list[int]) -> list[int]:
+        return [serial for serial in members if serial in self.images][-self._capacity :]
+
+    def pruned(self) -> "Memory":
+        """With only the images that a round may need. If those are too many, the oldest give way."""
+        if not self.images:
+            return self
+        wanted = {*list(self.images)[-min(_RECENT, self._capacity) :]}
+        for number, domain in self.domains.items():
+            if number != CLEAN and domain.seen < SETTLED:
+                wanted.update(self._sample(self.detector.members(number).tolist()))
+        kept = sorted(wanted)[-self._capacity * (_MAX_VALUES // _MAX_SAMPLE_VALUES) :]
+        kept += [serial for domain in self.domains.values() if domain.round for serial in domain.round.serials]
+        return replace(self, images={serial: self.images[serial] for serial in sorted(set(kept))})
+
+    def without_frames(self) -> "Memory":
+        """A domain that has not settled keeps its correction, and learns again once it has new images."""
+        domains = {
+            number: replace(domain, seen=domain.seen // _GROWTH, round=None) if domain.round else domain
+            for number, domain in self.domains.items()
+        }
+        return Memory(self.detector.without_frames(), domains)

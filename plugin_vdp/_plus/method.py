@@ -1,44 +1,39 @@
-"""The method: route each image to a domain, answer it with that domain's prompt, and learn within a budget."""
+"""The method: give each image to a domain, learn within a budget, and predict under the domain's correction."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plugin_vdp._plus.answers import joined
-from plugin_vdp._plus.backbone import Backbone
-from plugin_vdp._plus.by_domain import answered, domains_of, prompted
-from plugin_vdp._plus.dense.guard import FrameGuard
-from plugin_vdp._plus.dense.learner import DenseLearner
-from plugin_vdp._plus.dense.views import view_size, views_of
-from plugin_vdp._plus.frozen.examples import examples
-from plugin_vdp._plus.frozen.module import frozen
-from plugin_vdp._plus.learning.classes import are_varied
-from plugin_vdp._plus.learning.forward_only import ForwardLearner
-from plugin_vdp._plus.learning.learner import Learner, has_work, sample_size
-from plugin_vdp._plus.learning.look import look_of
-from plugin_vdp._plus.learning.stages import Settled
-from plugin_vdp._plus.memory import Memory
+from plugin_vdp._plus.correction import Correction, prompt_each, run_each
+from plugin_vdp._plus.frozen import frozen
+from plugin_vdp._plus.layers import Layers, side_by_side, statistics_of
+from plugin_vdp._plus.learning import Learner
+from plugin_vdp._plus.memory import CLEAN, Domain, Memory
 from plugin_vdp._plus.options import FOR_FRAMES, PRESETS, Options
-from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.router import CLASS_TOLERANCE, Batch, after_light_change, has_changed, known_domains, route
-from plugin_vdp._plus.routing.mixture import NO_DOMAIN
-from plugin_vdp._plus.routing.signature import signatures_of
-from plugin_vdp._plus.state import MemoryModule
+from plugin_vdp._plus.prompt import in_float32
+from plugin_vdp._plus.rounds import Round
+from plugin_vdp._plus.scores import Scorer
+from plugin_vdp._plus.state import Memories, Shape, as_tensors
 from shiftplug import Method, ShiftplugError
-from shiftplug.toolkit import check_options, choose_preset, thaw_batch_norms
+from shiftplug.toolkit import Domains, check_options, choose_preset, image_statistics, middle_crop, thaw_batch_norms
 
-_MAX_CALIBRATION_IMAGES = 64
-_MAX_WHOLE_PIXELS = 2**21  # a classifier learns from the whole of a frame up to 1080p
+_CALIBRATION_IMAGES = 64
+_SHAPES_WITH_IMAGES = 4  # the latest image shapes, which may go on learning; this bounds the memory
+_MAX_WHOLE_PIXELS, _CROP_PIXELS = 2**21, 2**19  # a classifier learns from frames up to 1080p whole; else, from a crop
+_SIDE_MULTIPLE = 64  # of a crop, which any network's strides divide
+_CPU_CHUNK, _GPU_CHUNK = 2**20, 2**24  # input values in one pass. On a CPU, a few large images are faster than many
 
 
 class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation", "detection")):
     """A visual prompt that repairs and adjusts the image, in front of a frozen model. It is ours, not the paper's.
 
-    Calling it on a batch adapts to it, and answers as the model does. It is `shiftplug.adapt("vdp-plus", model)`.
+    Calling it on a batch adapts to it, and predicts as the model does. It is `shiftplug.adapt("vdp-plus", model)`.
 
     Args:
         model: Takes float images (N, C, H, W) on the [0, 1] scale, and returns logits (N, classes), a map of them,
@@ -52,23 +47,26 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         (torch.Size([12, 3]), 1)
     """
 
-    reference: Tensor  # the statistics of the source data
+    reference: Tensor  # the means and variances of the source data: in the layers, or else of its image statistics
+    clean: Tensor  # the image statistics of each image of `calibrate`
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         self.options = checked = check_options(Options, options)
         super().__init__(model, seed=seed)
-        self.backbone = Backbone(self.model, logits_only=self.model.opaque or checked.without == "gradients")
+        self.layers = Layers(self.model, black_box=self.model.opaque or checked.without == "gradients")
         self.provenance |= {"method": "vdp-plus", "options": self._recorded()}
         if checked.calibrate is None:
             self.register_constant("reference", self._source_statistics)
-        else:
-            self.register_calibration("reference", checked.calibrate, _MAX_CALIBRATION_IMAGES, self._source_statistics)
-        if self.backbone.layers and self.reference.shape[-1] not in (0, sum(self.backbone.widths)):  # as it was saved
+        elif self.register_calibration("reference", checked.calibrate, _CALIBRATION_IMAGES, self._source_statistics):
+            self.register_calibration("clean", checked.calibrate, _CALIBRATION_IMAGES, self._clean_statistics)
+        if not hasattr(self, "clean"):
+            self.register_constant("clean", partial(torch.empty, 0))
+        if self.layers.watched and self.reference.shape[-1] not in (0, sum(self.layers.widths)):  # as it was saved
             self._watch_frozen_batch_norms()
 
     def _watch_frozen_batch_norms(self) -> None:
         thaw_batch_norms(self.model)
-        self.backbone = Backbone(self.model)
+        self.layers = Layers(self.model)
 
     @property
     def _task(self) -> str:
@@ -77,19 +75,29 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     @torch.no_grad()
     def _source_statistics(self, clean: Tensor | None = None) -> Tensor:
         # A classifier that can do without its frozen layers is left as it is.
-        has_statistics = self.backbone.norms or clean is not None
-        if self.backbone.layers and not (has_statistics and self._task == "classification"):
+        if self.layers.watched and not ((self.layers.norms or clean is not None) and self._task == "classification"):
             self._watch_frozen_batch_norms()
         if clean is None:
-            if self.backbone.layers and not self.backbone.norms:
+            if self.layers.watched and not self.layers.norms:
                 raise ShiftplugError(
                     "vdp-plus needs the statistics of the source data, and this model has no BatchNorm to hold them; "
                     "give the option calibrate a few dozen clean images, or give without=gradients"
                 )
-            return self.backbone.stored()
+            return self.layers.stored() if self.layers.norms else torch.empty(2, 0)
         if len(clean) < 2:
             raise ShiftplugError("it has one image, and statistics need more")
-        return self.backbone.calibrated(clean) if self.backbone.layers else look_of(clean)
+        if not self.layers.watched:
+            return torch.stack(torch.var_mean(image_statistics(clean.float()), 0, correction=0)[::-1])
+        total = [torch.zeros(2, width, device=self.model.mean.device) for width in self.layers.widths]
+        for chunk in clean.split(_chunk_size(clean)):
+            with self.layers.measuring() as found:
+                self.model(chunk.to(self.model.mean))
+            for index, moments in found.items():
+                total[index] += side_by_side({index: moments}, len(chunk)).sum(0)
+        return statistics_of(torch.cat(total, dim=1) / len(clean))
+
+    def _clean_statistics(self, clean: Tensor) -> Tensor:
+        return image_statistics(middle_crop(clean, self._crop_for(clean.shape[1:]) or clean.shape[2:]).float())
 
     def _recorded(self) -> dict[str, Any]:
         """Images that came from memory have no name to record."""
@@ -98,71 +106,122 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label("vdp-plus")
-        options = self.options
-        large = shape[1] * shape[2] > _MAX_WHOLE_PIXELS and self.backbone.layers
-        self._view = view_size(shape, self.model) if self._dense or large else None
-        self.frame_shape = shape
-        name = None if self._dense else options.preset or choose_preset(shape)
-        usual = PRESETS[name] if name else FOR_FRAMES
-        self.preset = replace(
-            usual, lr=usual.lr if options.lr is None else options.lr, window=options.window or usual.window
+        options, dense = self.options, self._task != "classification"
+        self.frame_shape, self._crop = shape, self._crop_for(shape)
+        name = None if dense else options.preset or choose_preset(shape)
+        preset = PRESETS[name] if name else FOR_FRAMES
+        # The border of a map is predicted too. A pattern that is found in a crop does not fit the whole frame.
+        without = (
+            [options.without or ""] + ["frame"] * dense + ["pattern", "peaks"] * (self._crop not in (None, shape[1:]))
         )
-        self.provenance["options"] = self._recorded() | {
-            "preset": name,
-            "lr": self.preset.lr,
-            "window": self.preset.window,
-        }
-        self.memory = MemoryModule(Memory.empty(Prompt.blank(torch.zeros(1, *shape)).theta))
+        # Most detectors hold the statistics of their pretraining, and steps towards those do not help.
+        can_fit = self._task == "classification" or (self._task == "segmentation" and bool(self.layers.watched))
+        self.settings = replace(
+            preset,
+            lr=preset.lr if options.lr is None else options.lr,
+            window=options.window or preset.window,
+            steps=options.steps if can_fit else 0,
+            without=frozenset(without),
+        )
+        chosen = {"preset": name, "lr": self.settings.lr, "window": self.settings.window}
+        self.provenance["options"] = self._recorded() | chosen
+        self.memory = Memories(self.model)
+
+    @torch.no_grad()
+    def _crop_for(self, shape: Shape) -> Shape | None:
+        """The size of the middle of a frame, which domains are found and learned on. None if images are left whole."""
+        channels, height, width = shape
+        if self._task == "classification" and not (height * width > _MAX_WHOLE_PIXELS and self.layers.watched):
+            return None
+        if (scale := (_CROP_PIXELS / (height * width)) ** 0.5) < 1:
+            crop = [min(max(int(side * scale) // _SIDE_MULTIPLE, 1) * _SIDE_MULTIPLE, side) for side in shape[1:]]
+            try:
+                self.model(self.model.mean.new_zeros(1, channels, *crop))
+                return tuple(crop)
+            except Exception:  # a model that takes one size fails in any way on another
+                pass
+        return None if self._task == "classification" else (height, width)
 
     @property
-    def _dense(self) -> bool:
-        return self._task != "classification"
+    def crop(self) -> Shape | None:
+        """A classifier's older state was learned on whole frames at any size, and goes on with them."""
+        return self._crop if {shape[1:] for shape in self.memory.by_shape} <= {self._crop} else None
 
     @property
-    def view(self) -> tuple[int, int] | None:
-        """None for a classifier that learns from whole frames, as that of an older state did at any size."""
-        if self._dense or self._view is None:
-            return self._view
-        held = {domain.members.images.shape[2:] for domain in self.memory.value.domains}
-        return self._view if self._view != self.frame_shape[1:] and held <= {self._view} else None
-
-    def _views(self, frames: Tensor) -> Tensor:
-        return views_of(frames, self.view) if self.view else frames
+    def domains(self) -> Domains | None:
+        """The detector of shifts that saw the latest batch."""
+        memories = [*self.memory.by_shape.values()] if hasattr(self, "memory") else []
+        return memories[-1].detector if memories else None
 
     def classify(self, images: Tensor) -> Any:
         return self._adapted(images)[0]
 
     def step(self, images: Tensor) -> Any:
-        logits, memory = self._adapted(images)
-        self.memory.value = memory.bounded(self.options.pool, partial(sample_size, preset=self.preset))
-        return logits
+        output, shape, memory = self._adapted(images)
+        others = [each for each in self.memory.by_shape.items() if each[0] != shape]
+        if len(others) >= _SHAPES_WITH_IMAGES:
+            others[-_SHAPES_WITH_IMAGES] = (idle := others[-_SHAPES_WITH_IMAGES])[0], idle[1].without_frames()
+        self.memory.by_shape = dict([*others, (shape, memory.pruned())][-self.options.pool :])
+        return output
 
     @torch.no_grad()
-    def _adapted(self, frames: Tensor) -> tuple[Any, Memory]:
-        """The logits or boxes, and the memory after this batch."""
+    def _adapted(self, frames: Tensor) -> tuple[Any, Shape, Memory]:
+        """The logits or boxes; and the memory after this batch, with the shape that it is for."""
         self._require_learned_size(frames)
-        frames, memory, logits, start = frames.float(), self.memory.value, [], 0
-        images = self._views(frames)
-        with self.backbone.autocast_model_only():
-            signatures = signatures_of(images)
-            shot, changes = memory.shot.followed(images, signatures)
-            for end, before in (*changes, (len(images), None)):
-                if start < end:
-                    adapted = self._adapted_to_frames if self._dense else self._adapted_to_images
-                    answers, memory = adapted(memory, frames[start:end], images[start:end], signatures[start:end])
-                    logits.append(answers)
-                if before is not None:
-                    memory = after_light_change(memory, images[end : end + 1], signatures[end : end + 1], before)
-                    start = end
-        return joined(logits), replace(memory, shot=shot)
+        shape, memory, numbers = self._observed(frames)
+        with in_float32(frames.device):
+            memory = self._after_learning(memory, numbers, self.options.work * len(frames), frames.device)
+        return self._predict(frames, numbers, memory), shape, memory
+
+    def _predict(self, frames: Tensor, numbers: Tensor, memory: Memory) -> Any:
+        size = _chunk_size(frames)
+        chunks = zip(frames.to(self.model.mean).split(size), numbers.split(size), strict=True)
+        outputs = [run_each(self.model, *chunk, memory.corrections) for chunk in chunks]
+        if len(outputs) == 1:
+            return outputs[0]
+        return torch.cat(outputs) if isinstance(outputs[0], Tensor) else [each for part in outputs for each in part]
+
+    def _observed(self, frames: Tensor) -> tuple[Shape, Memory, Tensor]:
+        images = middle_crop(frames, self.crop or frames.shape[2:]).float()
+        shape, memories = tuple(images.shape[1:]), self.memory.by_shape
+        if (memory := memories.get(shape)) is None:
+            fits = len(self.clean) and self.clean.shape[1] == image_statistics(images[:1]).shape[1]
+            memory = Memory(Domains.known({CLEAN: self.clean}) if fits else Domains.empty())
+        if len(memories.keys() | {shape}) > 1:  # no two domains have one number
+            created = max(each.detector.created for each in memories.values())
+            memory = replace(memory, detector=replace(memory.detector, created=created))
+        return shape, *memory.observe(images, self.options.threshold, self.options.pool)
+
+    def _after_learning(self, memory: Memory, numbers: Tensor, budget: int, device: torch.device) -> Memory:
+        """After at most `budget` passes of work on the batch's domains. Those that have had the least come first."""
+        if not memory.images:
+            return memory
+        piece = min(budget, _chunk_size(next(iter(memory.images.values()))[None].to(device)))
+        present = {each: memory.due(each, self.settings.window, piece) for each in sorted({*numbers.tolist()} - {-1})}
+        for number, domain in sorted(present.items(), key=lambda pair: pair[1].round.position if pair[1].round else 0):
+            if (work := domain.round) is not None:
+                if work.next_cost > self.options.work * len(numbers):  # batches have become smaller
+                    work = Round(work.serials, work.earlier, piece)
+                start = partial(self._work, memory, number, domain, work, device)
+                rest, correction, budget = work.advanced(start, domain.correction, budget)
+                memory = memory.with_domain(number, replace(domain, correction=correction, round=rest))
+        return memory
+
+    def _work(
+        self, memory: Memory, number: int, domain: Domain, work: Round, device: torch.device
+    ) -> Iterator[int | Correction]:
+        images = torch.stack([memory.images[serial].to(device) for serial in work.serials])
+        learner = Learner(Scorer(self.model, self.layers, self.reference, self._task), self.settings, work.piece)
+        generator = torch.Generator().manual_seed(hash((self.seed, number, domain.latest)) % 2**63)
+        return learner.round(images, work.earlier, generator, fit=domain.seen >= self.settings.window)
 
     def _require_learned_size(self, frames: Tensor) -> None:
         """Frames of another size would begin new domains, and nothing that was loaded would be used."""
-        if self.loaded_from is None or not (domains := self.memory.value.domains):
+        if self.loaded_from is None or not self.memory.by_shape:
             return
-        sizes = [self.frame_shape[1:]] if self.view else [domain.members.images.shape[2:] for domain in domains]
+        sizes = [self.frame_shape[1:]] if self.crop else [shape[1:] for shape in reversed(self.memory.by_shape)]
         then, now = self.loaded_from["model"]["preprocessing"]["size"], self.model.preprocessing.size
-        same_scale = self.view and tuple(then or ()) == (now or ())  # frames of any size then share a domain
+        same_scale = self.crop and tuple(then or ()) == (now or ())  # frames of any size then share a domain
         if frames.shape[2:] not in sizes and not same_scale:
             height, width = sizes[0]
             raise ShiftplugError(
@@ -170,82 +229,44 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
                 f"{frames.shape[2]} x {frames.shape[3]}; give --size {height},{width}, or begin without the state"
             )
 
-    def _adapted_to_images(
-        self, earlier: Memory, images: Tensor, views: Tensor, signatures: Tensor
-    ) -> tuple[Tensor, Memory]:
-        """For a classifier. No shot changes its look within these images."""
-        threshold, budget, logits = self.options.threshold, self.options.work * len(images), None
-        batch = Batch.of(views, signatures, earlier)
-        memory, numbers = route(earlier, batch, CLASS_TOLERANCE * threshold)
-
-        # A change that a new class could make is a shift only if the classes are varied, so the model is asked.
-        if len(batch.newcomers) and has_changed(memory, len(batch.newcomers), threshold):
-            budget, logits = budget - len(images), answered(self.backbone, memory, numbers, images)
-            if are_varied(memory.with_predictions(logits[batch.distinct]).predictions, logits.shape[1]):
-                (memory, numbers), logits = route(earlier, batch, threshold), None
-
-        learned = self._after_learning(memory, numbers, budget)
-        if logits is None or learned is not memory:
-            logits = answered(self.backbone, learned, numbers, images)
-        return logits, learned.with_predictions(logits[batch.distinct])
-
-    def _adapted_to_frames(
-        self, earlier: Memory, frames: Tensor, views: Tensor, signatures: Tensor
-    ) -> tuple[Any, Memory]:
-        """For segmentation and detection. No count of classes tells a change of scene from a small shift."""
-        batch = Batch.of(views, signatures, earlier, dense=True)
-        memory, numbers = route(earlier, batch, CLASS_TOLERANCE * self.options.threshold)
-        memory = self._after_learning(memory, numbers, self.options.work * len(frames))
-        return answered(self.backbone, memory, numbers, frames), memory
-
-    def _after_learning(self, memory: Memory, numbers: Tensor, budget: int) -> Memory:
-        """After at most `budget` passes of work on the batch's domains. If none has work, it is `memory` itself."""
-        if waiting := [domain for domain, _ in domains_of(memory, numbers) if has_work(domain)]:
-            return reduce(Memory.with_progress, self._learner(memory).share_out(waiting, budget), memory)
-        return memory
-
-    def _learner(self, memory: Memory) -> Learner:
-        given = self.backbone, self.reference.float(), self.options, self.preset, memory.agnostic, self.generator
-        skipped_parts = () if self.view in (None, self.frame_shape[1:]) else ("pattern", "peaks")
-        if self._dense:
-            return DenseLearner(*given, skipped=skipped_parts, guard=FrameGuard(self._task))
-        return Learner(*given, skipped=skipped_parts) if self.backbone.layers else ForwardLearner(*given)
-
     def build_frozen(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:
-        """Each image under its own domain's prompt, or all under that of `domain`; with `prompt_only`, no model."""
-        return frozen(
-            self.model, self.memory.value.domains, domain, prompt_only, self.frame_shape if self.view else None
-        )
-
-    def frozen_examples(self, shape: tuple[int, ...]) -> list[Tensor]:
-        """An image of `shape` for each domain that has a prompt, or statistics of its own."""
-        like = torch.empty(0, shape[0], *(self.view if self.view and shape == self.frame_shape else shape[1:]))
-        return examples([domain for domain in self.memory.value.domains if domain.fits(like)], shape)
+        """Each image under its own domain's correction, or all under that of `domain`; with `prompt_only`, no model."""
+        memories = {shape: (each.detector, each.corrections) for shape, each in self.memory.by_shape.items()}
+        frame_shape = self.frame_shape if self.crop else None
+        return frozen(self.model, memories, domain=domain, prompt_only=prompt_only, frame_shape=frame_shape)
 
     def without_frames(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """In that `state`, a domain that has not settled answers as it does now, until it has collected again."""
         if "memory.version" not in state:
             return state
-        memory = MemoryModule(self.memory.value.without_frames(self.preset.window)).state_dict(prefix="memory.")
-        return {key: value for key, value in state.items() if not key.startswith("memory.")} | memory
+        memories = as_tensors({shape: each.without_frames() for shape, each in self.memory.by_shape.items()}, "memory.")
+        return {key: value for key, value in state.items() if not key.startswith("memory.")} | memories
 
     def describe(self, images: Tensor) -> dict[str, Any]:
-        images, memory = images.float(), self.memory.value
-        with self.backbone.autocast_model_only():
-            numbers = known_domains(memory, self._views(images), dense=self._dense)
-            details = {
-                "prompted": prompted(memory, numbers, images),
-                "shifts": memory.shifts,
-                "domains": len(memory.domains),
-                "image_domains": [None if number == NO_DOMAIN else number for number in numbers.tolist()],
-            }
-            domain = max(domains_of(memory, numbers), key=lambda pair: int(pair[1].sum()), default=(None,))[0]
-            if domain is None:
-                return details | {"domain": None, "stage": None, "settled": False, "summary": "no domain yet"}
-            phrases = [f"domain {domain.number}", *(domain.prompt.summary(images) or ["no prompt"])]
-            return details | {
-                "domain": domain.number,
-                "stage": type(domain.stage).__name__.lower(),
-                "settled": isinstance(domain.stage, Settled),
-                "summary": "; ".join(phrases + ["own statistics"] * bool(len(domain.statistics))),
-            }
+        shape, memory, numbers = self._observed(images)
+        known = self.memory.by_shape[shape].domains if shape in self.memory.by_shape else {}
+        found = [number if number in known else None for number in numbers.tolist()]
+        detectors = [each.detector for each in self.memory.by_shape.values()]
+        details = {
+            "prompted": prompt_each(images.float(), numbers, memory.corrections),
+            "shifts": sum(detector.shifts for detector in detectors),
+            "domains": sum(number != CLEAN for detector in detectors for number in detector.numbers),
+            "image_domains": found,
+        }
+        if not (counts := Counter(number for number in found if number is not None)):
+            return details | {"domain": None, "stage": None, "settled": False, "summary": "no domain yet"}
+        domain = known[number := counts.most_common(1)[0][0]]
+        settled = domain.settled or number == CLEAN
+        phrases = [
+            f"domain {number}",
+            "like the clean images" if number == CLEAN else domain.correction.prompt.summary(),
+        ]
+        return details | {
+            "domain": number,
+            "stage": "settled" if settled else "learning" if domain.round else "collecting",
+            "settled": settled,
+            "summary": "; ".join(phrases + ["own statistics"] * bool(domain.correction.tensors)),
+        }
+
+
+def _chunk_size(images: Tensor) -> int:
+    return max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images[0].numel(), 1)

@@ -7,6 +7,10 @@ from typing import Annotated, Any, Literal, Protocol, runtime_checkable
 from annotated_types import Ge, Gt, Interval
 
 Part = Literal[
+    "grey-world",
+    "auto-contrast",
+    "gamma",
+    "clahe",
     "lost",
     "pattern",
     "peaks",
@@ -18,7 +22,6 @@ Part = Literal[
     "spectrum",
     "tone",
     "frame",
-    "agnostic",
     "statistics",
     "blend",
     "guard",
@@ -48,19 +51,21 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preset:
-    """Numbers of images, but for `lr`. A large image tells more than a small one, and costs more."""
+class Settings:
+    """The options, with a preset's defaults filled in. A large image tells more than a small one, and costs more."""
 
     lr: float
     window: int
-    search: int  # that a repair is tried on
-    step: int  # in a gradient step
-    probes: int  # in a step by finite differences
-    compare: int  # that the acceptance test uses, and that statistics are measured on
+    search_images: int  # that a simple candidate is tested on
+    test_images: int  # that a fitted one is tested on, and that statistics are measured on
+    step_images: int  # in a gradient step
+    probes: int  # images in a step by finite differences
+    steps: int = 0
+    without: frozenset[str] = frozenset()
 
 
 PRESETS = {
-    "cifar": Preset(lr=0.2, window=32, search=16, step=14, probes=48, compare=64),
-    "imagenet": Preset(lr=0.07, window=16, search=12, step=4, probes=8, compare=32),
+    "cifar": Settings(lr=0.2, window=64, search_images=16, test_images=64, step_images=16, probes=48),
+    "imagenet": Settings(lr=0.07, window=32, search_images=16, test_images=32, step_images=4, probes=8),
 }
-FOR_FRAMES = Preset(lr=0.07, window=4, search=4, step=1, probes=0, compare=6)  # of segmentation and detection
+FOR_FRAMES = Settings(lr=0.07, window=8, search_images=4, test_images=6, step_images=1, probes=0)  # masks and boxes

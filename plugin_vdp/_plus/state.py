@@ -1,158 +1,126 @@
-"""The saved form of the memory of domains: an explicit schema, so that the code's own names are free to change."""
+"""The saved form of the memories: explicit names, so that the code's own are free to change."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
-from itertools import count, takewhile
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plugin_vdp._plus.learning.descent import Descent
-from plugin_vdp._plus.learning.guard import Trial
-from plugin_vdp._plus.learning.stages import (
-    Collecting,
-    Comparing,
-    Domain,
-    Learning,
-    Measuring,
-    Provisional,
-    Searching,
-    Settled,
-)
-from plugin_vdp._plus.memory import Memory
-from plugin_vdp._plus.migration import migrated
-from plugin_vdp._plus.prompt.transform import Prompt
-from plugin_vdp._plus.routing.group import Group
-from plugin_vdp._plus.routing.repeats import Scenes
-from plugin_vdp._plus.routing.shot import Shot
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.memory import SETTLED, Domain, Memory
+from plugin_vdp._plus.migration import OldMemory, migrated
+from plugin_vdp._plus.prompt import Prompt
+from plugin_vdp._plus.rounds import Round
 from shiftplug import ShiftplugError
+from shiftplug.toolkit import Domains
 
-VERSION = 4
+VERSION = 5
 
-# The order is part of the format, so it is not taken from `Stage`.
-_STAGES = (Collecting, Searching, Learning, Comparing, Measuring, Provisional, Settled)
-
-# Each record's saved names and their types, in the order of its fields. A type in a list stands for any number of them.
-# Types in a tuple stand for one of them, whose index is saved as `kind`.
-_SCHEMA: dict[type, dict[str, Any]] = {
-    Memory: {
-        "domains": [Domain],
-        "domain_count": int,
-        "arrivals": int,
-        "current": int,
-        "shifts": int,
-        "scenes": Scenes,
-        "predictions": Tensor,
-        "theta_sums": Tensor,
-        "learned_count": int,
-        "shot": Shot,
-    },
-    Shot: {"thumbnail": Tensor, "signature": Tensor, "frames": int, "changed": int},
-    Scenes: {"thumbnails": Tensor, "signatures": Tensor},
-    Domain: {
-        "number": int,
-        "members": Group,
-        "share": float,
-        "prompt": Prompt,
-        "statistics": Tensor,
-        "stage": _STAGES,
-        "rounds": int,
-    },
-    Group: {"arrivals": Tensor, "signatures": Tensor, "images": Tensor},
-    Prompt: {
-        "lost": Tensor,
-        "pattern": Tensor,
-        "peaks": Tensor,
-        "denoise": bool,
-        "exposure": bool,
-        "levels": bool,
-        "theta": Tensor,
-        "mean": Tensor,
-    },
-    Collecting: {"needed": int, "rival": Prompt},
-    Searching: {"images": Tensor, "rival": Prompt, "parts_tried": int, "trials": [Trial]},
-    Learning: {"descent": Descent},
-    Comparing: {"images": Tensor, "trials": [Trial]},
-    Measuring: {"images": Tensor, "logits_to_beat": Tensor, "blended": Trial, "early": Trial},
-    Provisional: {},
-    Settled: {},
-    Trial: {"prompt": Prompt, "statistics": Tensor, "logits": Tensor},
-    Descent: {
-        "start": Prompt,
-        "steps": int,
-        "theta": Tensor,
-        "average": Tensor,
-        "statistics": Tensor,
-        "gradients": Tensor,
-        "pending": Tensor,
-    },
-}
+Shape = tuple[int, ...]
+Tensors = Mapping[str, Tensor]
 
 
-class MemoryModule(nn.Module):
-    """Holds a `Memory` in `value`, so that it is moved, saved and loaded with the rest of the method.
+class Memories(nn.Module):
+    """Holds a `Memory` for each image shape, the latest last, so that they are saved and loaded with the method."""
 
-    Its tensors follow the module's device but not its precision: a prompt's arithmetic needs float32.
-    """
-
-    _anchor: Tensor
-
-    def __init__(self, value: Memory) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.value = value
-        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+        self.by_shape: dict[Shape, Memory] = {}
+        self.models = (model,)  # for a migration; in a tuple, so that it is no submodule
+        self.register_state_dict_post_hook(_on_save)
+        self.register_load_state_dict_pre_hook(_on_load)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._take(dict(_flatten(self.value, Memory, "")))
-        return self
 
-    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}version"] = torch.tensor(VERSION)
-        destination.update(_flatten(self.value, Memory, prefix))
+def _on_save(module: Memories, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    state.update(as_tensors(module.by_shape, prefix))
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
-    ) -> None:
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+
+def _on_load(
+    module: Memories, state: dict[str, Tensor], prefix: str, _: Any, __: bool, missing: list[str], *___: Any
+) -> None:
+    with torch.inference_mode(False):
+        own = {
+            key.removeprefix(prefix): state.pop(key).to("cpu", copy=True) for key in [*state] if key.startswith(prefix)
+        }
         if (version := int(own.get("version", 1))) > VERSION:
             raise ShiftplugError(f"its vdp-plus state has version {version}, and this reads up to {VERSION}; upgrade")
         try:
-            if version == 3:  # it followed no shot
-                own |= _flatten(Shot(torch.empty(0), torch.empty(0), 0, 0), Shot, "shot.")
-            self._take(own if version >= 3 else dict(_flatten(migrated(own, version), Memory, "")))
+            module.by_shape = _from_tensors(own) if version == VERSION else _from_old(migrated(own, module.models[0]))
         except KeyError as error:  # a part of a memory is of no use, so the present one stays
             missing.append(f"{prefix}{error.args[0]}")
 
-    def _take(self, tensors: Mapping[str, Tensor]) -> None:
-        with torch.inference_mode(False):
-            self.value = _build(Memory, tensors, "", self._anchor.device)
+
+def as_tensors(by_shape: Mapping[Shape, Memory], prefix: str) -> dict[str, Tensor]:
+    tree: dict[Any, Any] = {"version": VERSION}
+    for index, (shape, memory) in enumerate(by_shape.items()):
+        detector = {field.name: getattr(memory.detector, field.name) for field in fields(Domains)}
+        domains = {number: _domain_tree(domain) for number, domain in memory.domains.items()}
+        tree[index] = {"shape": shape, "detector": detector, "domains": domains, "images": memory.images}
+    return _flat(tree, prefix)
 
 
-def _flatten(value: Any, kind: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(kind, list):
-        for index, item in enumerate(value):
-            yield from _flatten(item, kind[0], f"{prefix}{index}.")
-    elif isinstance(kind, tuple):
-        yield from _flatten(kind.index(type(value)), int, f"{prefix}kind.")
-        yield from _flatten(value, type(value), prefix)
-    elif kind in _SCHEMA:
-        for (name, part), field in zip(_SCHEMA[kind].items(), fields(value), strict=True):
-            yield from _flatten(getattr(value, field.name), part, f"{prefix}{name}.")
-    elif kind is Tensor:
-        yield prefix[:-1], value.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared ones
-    else:
-        yield prefix[:-1], torch.tensor(value, dtype=torch.float64 if kind is float else None, device="cpu")
+def _domain_tree(domain: Domain) -> dict[str, Any]:
+    def of(correction: Correction) -> dict[str, Any]:
+        return {"prompt": correction.prompt.tensors(), "tensors": correction.tensors}
+
+    tree = {"seen": domain.seen, "latest": domain.latest, **of(domain.correction)}
+    if work := domain.round:
+        tree["round"] = {
+            "serials": work.serials,
+            "counts": (work.piece, work.position, work.next_cost),
+            **of(work.earlier),
+        }
+    return tree
 
 
-def _build(kind: Any, tensors: Mapping[str, Tensor], prefix: str, device: torch.device) -> Any:
-    if isinstance(kind, list):
-        places = takewhile(lambda at: any(key.startswith(at) for key in tensors), (f"{prefix}{i}." for i in count()))
-        return tuple(_build(kind[0], tensors, place, device) for place in places)
-    if isinstance(kind, tuple):
-        return _build(kind[int(tensors[f"{prefix}kind"])], tensors, prefix, device)
-    if kind in _SCHEMA:
-        return kind(*(_build(part, tensors, f"{prefix}{name}.", device) for name, part in _SCHEMA[kind].items()))
-    tensor = tensors[prefix[:-1]]
-    return tensor.to(device, copy=True) if kind is Tensor else kind(tensor)
+def _flat(tree: Mapping[Any, Any], prefix: str) -> dict[str, Tensor]:
+    """Copies, since safetensors refuses tensors that share memory."""
+    tensors = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            tensors |= _flat(value, f"{prefix}{name}.")
+        else:
+            tensor = value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+            tensors[f"{prefix}{name}"] = tensor.clone(memory_format=torch.contiguous_format)
+    return tensors
+
+
+def _under(saved: Tensors, name: object) -> dict[str, Tensor]:
+    return {key.removeprefix(f"{name}."): value for key, value in saved.items() if key.startswith(f"{name}.")}
+
+
+def _from_tensors(saved: Tensors) -> dict[Shape, Memory]:
+    by_shape: dict[Shape, Memory] = {}
+    while own := _under(saved, len(by_shape)):
+        values = ((field, own[f"detector.{field.name}"]) for field in fields(Domains))
+        detector = Domains(**{field.name: each if field.type is Tensor else int(each) for field, each in values})  # type: ignore[arg-type]
+        domains = {number: _domain(_under(own, f"domains.{number}")) for number in detector.numbers}
+        images = {int(serial): image for serial, image in _under(own, "images").items()}
+        by_shape[tuple(own["shape"].tolist())] = Memory(detector, domains, dict(sorted(images.items())))
+    return by_shape
+
+
+def _domain(saved: Tensors) -> Domain:
+    def correction(saved: Tensors) -> Correction:
+        return Correction(Prompt.from_tensors(_under(saved, "prompt")), _under(saved, "tensors"))
+
+    domain = Domain(correction(saved), int(saved["seen"]), int(saved["latest"]))
+    if work := _under(saved, "round"):
+        counts = work["counts"].tolist()
+        return replace(domain, round=Round(tuple(work["serials"].tolist()), correction(work), *counts))
+    return domain
+
+
+def _from_old(old: OldMemory) -> dict[Shape, Memory]:
+    """Each domain keeps its correction. One that had not settled learns again once it has new images."""
+    by_shape: dict[Shape, Memory] = {}
+    for shape in dict.fromkeys(domain.shape for domain in reversed(old.domains)):
+        own = [domain for domain in old.domains if domain.shape == shape]
+        detector = Domains.known({domain.number: domain.statistics for domain in own})
+        seen = (SETTLED if each.settled else min(len(each.statistics), SETTLED) // 4 for each in own)
+        by_shape[shape] = Memory(
+            replace(detector, created=old.domain_count, current=own[0].number, shifts=0 if by_shape else old.shifts),
+            {domain.number: Domain(domain.correction, count) for domain, count in zip(own, seen, strict=True)},
+        )
+    return by_shape

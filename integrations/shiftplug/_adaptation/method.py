@@ -137,13 +137,15 @@ class Method(CheckedCalls):
             self.register_buffer(name, (compute() if saved is None else saved).to(self._anchor.device, copy=True))
         self._constant_names.add(name)
 
-    def register_calibration(self, name: str, clean: Any, count: int, compute: Callable[[Tensor], Tensor]) -> None:
+    def register_calibration(self, name: str, clean: Any, count: int, compute: Callable[[Tensor], Tensor]) -> bool:
         """Declare the constant `name`: `compute` of up to `count` of `clean`, the images of the option `calibrate`.
 
         They have the model's size. For a classifier without one, it is computed again at the size of the stream.
+        It returns False if `load` found the constant in the file, so that the images were not read.
         """
         calibration = Calibration(clean, count, compute)
         self.register_constant(name, lambda: self._calibrations.setdefault(name, calibration).measure(self))
+        return name in self._calibrations
 
     # What a host calls.
 

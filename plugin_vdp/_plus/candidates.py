@@ -1,0 +1,107 @@
+"""The simple candidates: prompts that the images suggest by themselves. The model has no say here."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from plugin_vdp._plus.acceptance import FILTER, REPAIR
+from plugin_vdp._plus.prompt import Prompt
+from plugin_vdp._plus.prompt.adjust import split, zero_theta
+from plugin_vdp._plus.prompt.denoise import PATCH
+from plugin_vdp._plus.prompt.exposure import extremes
+from plugin_vdp._plus.prompt.repair import find_impulses, find_pattern, find_peaks
+from shiftplug.toolkit import FILTERS, dct, dct_bands, dct_frequencies
+
+_FILTERS = (*FILTERS, "exposure", "levels")
+
+# The parts of a stage are rivals. Two stages have a second turn: impulse noise hides the range from a filter, and in
+# the dark, noise does harm only once the image is brighter.
+STAGES = (
+    (_FILTERS, FILTER),
+    (("lost",), REPAIR),
+    (("pattern",), REPAIR),
+    (("peaks",), REPAIR),
+    (("denoise",), REPAIR),
+    (_FILTERS, FILTER),
+    (("stretch",), FILTER),
+    (("whiten", "unfiltered whiten"), FILTER),
+    (("denoise",), REPAIR),
+)
+
+_MAX_VALUES = 2**20  # that a part is found from, in whole images
+_MIN_CHANGE = 0.06  # to an image, over its contrast; a smaller one is not worth a pass
+_MIN_SCENES = 4  # in fewer, a scene's own stripes would be taken for the sensor's
+_CONTRAST, _FALLOFF = 0.22, 2.6  # of a usual photograph: its standard deviation, and the power of its 1 / f spectrum
+
+
+def candidates(parts: list[str], prompt: Prompt, sample: Tensor, *, dense: bool) -> Iterator[Prompt]:
+    """`prompt` with each of `parts` in turn, unless that would hardly change the images of `sample`."""
+    if not parts or min(sample.shape[2:]) < PATCH:
+        return
+    checked = _latest(sample, _MAX_VALUES // 64)
+    before = prompt(checked)
+    contrast = (before - before.mean((2, 3), keepdim=True)).norm()
+    for part in parts:
+        if part not in ("pattern", "peaks") or len(sample) >= _MIN_SCENES:
+            tried = _with_part(part, prompt, sample, dense)
+            if (tried(checked) - before).norm() > _MIN_CHANGE * contrast + 1e-6:
+                yield tried
+
+
+def _with_part(part: str, prompt: Prompt, sample: Tensor, dense: bool) -> Prompt:
+    images = _latest(sample, _MAX_VALUES)
+    match part:
+        case "lost":
+            return prompt.replace(impulses=find_impulses(images, clipped=dense))
+        case "pattern":
+            return prompt.replace(pattern=find_pattern(sample))
+        case "peaks":
+            return prompt.replace(peaks=find_peaks(images))
+        case "denoise":
+            return prompt.replace(denoise=True)
+        case "stretch" | "whiten":
+            theta, mean = theta_and_mean(prompt, images)
+            return prompt.replace(
+                theta=theta + (stretching if part == "stretch" else whitening)(prompt(images)), mean=mean
+            )
+        case "unfiltered whiten":  # under blur, a filter gains a little, and is in the way of sharpening
+            bare = prompt.replace(filter=None, theta=None, mean=None)
+            return prompt if bare.parts == prompt.parts else _with_part("whiten", bare, sample, dense)
+        case _:
+            return prompt.replace(filter=part)
+
+
+def theta_and_mean(prompt: Prompt, sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Its own; or else zeros, and the mean of the repaired images."""
+    if prompt.theta is not None and prompt.mean is not None:
+        return prompt.theta.to(sample.device), prompt.mean.to(sample.device)
+    return zero_theta(sample), prompt.repair(_latest(sample[-16:], _MAX_VALUES)).mean((0, 2, 3), keepdim=True)
+
+
+def _latest(sample: Tensor, values: int) -> Tensor:
+    return sample[-max(values // sample[0].numel(), 1) :]
+
+
+def stretching(images: Tensor) -> Tensor:
+    """The `theta` that takes each channel's darkest and brightest hundredth to black and white."""
+    values = images.transpose(0, 1).flatten(1)
+    low, high = extremes(values, most=2**14)
+    theta, mean, gain = zero_theta(images), values.mean(1), 1 / (high - low).clamp(min=0.02)
+    split(theta)["gain"].copy_(2 * gain.log())
+    split(theta)["offset"].copy_(5 * ((mean - low) * gain - mean))
+    return theta
+
+
+def whitening(images: Tensor) -> Tensor:
+    """The `theta` that gives images the spectrum of a usual photograph, within a factor e^2 of its overall gain."""
+    size = images.shape[2], images.shape[3], images.device
+    frequency, bands = dct_frequencies(*size)[2], dct_bands(*size).flatten(0, 1)
+    usual = ((frequency * max(frequency.shape)).square() + 1) ** (-_FALLOFF / 2)
+    usual *= frequency.numel() * _CONTRAST**2 / (usual.sum() - 1 + 1e-12)
+    power = (dct(images).square().mean(1) / usual).flatten(1) @ bands / bands.sum(0).clamp(min=1e-6)
+    gains = -torch.log(power + 1e-4).mean(0) / 2
+    theta, overall = zero_theta(images), gains[:4].mean()
+    split(theta)["contrast"].copy_(overall)
+    split(theta)["bands"].copy_((gains - overall).clamp(-2, 2))
+    return theta

@@ -1,1 +1,0 @@
-"""Finding, learning and judging a domain's prompt, a few passes of the model at a time."""

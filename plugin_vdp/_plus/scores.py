@@ -1,0 +1,155 @@
+"""What each image says of a correction, without a label. Only this differs between tasks and kinds of model.
+
+Each image has three scores, and higher is better:
+
+- alignment: minus the logarithm of its distance from the source data, in the model's middle layers.
+- confidence: minus the entropy of its prediction, over the largest possible.
+- information: how far its prediction is from the mean one. It falls if a model is confident of one class everywhere.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.layers import EARLY, LATE, Layers, Source, side_by_side
+from shiftplug.toolkit import image_statistics, usual_std
+
+_MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
+_LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neither flat nor saturated
+_PIXELS = 2**12  # of a map, which are enough for its mean entropy
+_TOP_BOXES = 3  # most frames have this many objects
+_EVENNESS = 0.7  # the fraction of the classes that a varied sample has in effect, or else:
+_MANY_CLASSES = 50  # so many that no class sets how the images look
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Of some images under one correction. Each tensor has a row for each image."""
+
+    outputs: Tensor  # logits; for a map or boxes, the frame's confidence and information
+    moments: Tensor  # of `layers`; for a black-box model, the image statistics
+    layers: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+    def __add__(self, later: "Evidence") -> "Evidence":
+        return Evidence(torch.cat([self.outputs, later.outputs]), torch.cat([self.moments, later.moments]), self.layers)
+
+    def first(self, count: int) -> "Evidence":
+        return Evidence(self.outputs[:count], self.moments[:count], self.layers)
+
+
+class Scorer:
+    """Runs the model, and scores its outputs. `reference` is the statistics of the source data; it may be empty."""
+
+    def __init__(self, model: nn.Module, layers: Layers, reference: Tensor, task: str) -> None:
+        self.model, self.layers, self.reference, self.task = model, layers, reference, task
+        self.source = Source(reference, layers.widths) if layers.watched else None
+
+    def evidence(self, correction: Correction, images: Tensor, depth: float = LATE) -> Evidence:
+        """One pass. Gradients reach `images`."""
+        images = correction.prompt(images)
+        with self.layers.measuring(EARLY, depth) as found:
+            output = correction.predict(self.model, images.to(self.model.get_buffer("mean")))
+        if self.task == "classification":
+            outputs = centred(output)
+        else:
+            outputs = torch.stack([of_map(each) if isinstance(each, Tensor) else of_boxes(each) for each in output])
+        if found:
+            return Evidence(outputs, side_by_side(found, len(images)), [*found])
+        return Evidence(outputs, image_statistics(images) if self.reference.numel() else outputs[:, :0], [])
+
+    def scores(self, evidence: Evidence) -> Tensor:
+        """(N, 3): each image's alignment, confidence and information."""
+        certainty = of_logits(evidence.outputs) if self.task == "classification" else evidence.outputs
+        return torch.cat([self._alignment(evidence)[:, None], certainty], dim=1)
+
+    def distance(self, evidence: Evidence) -> Tensor | None:
+        """Of the images together from the source data, if layers were measured."""
+        return (
+            self.source.distance(evidence.moments.mean(0), evidence.layers) if self.source and evidence.layers else None
+        )
+
+    def _alignment(self, evidence: Evidence) -> Tensor:
+        """Without layers, the logits stand in: a shift excites a model's features less, and in all images alike."""
+        if self.source and evidence.layers:
+            return -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
+        alignment = torch.zeros_like(evidence.outputs[:, 0])
+        if self.task == "classification":
+            alignment += excitation(evidence.outputs)
+        if evidence.moments.shape[1] == self.reference.shape[-1] > 0:  # there are clean images to compare with
+            mean, variance = self.reference
+            variance = variance + (usual_std(len(mean), mean.device) / 2).square()
+            alignment -= ((evidence.moments - mean).square() / variance).mean(1).log() / 2
+        return alignment
+
+    def are_varied(self, evidence: Evidence) -> bool:
+        """Whether so many classes are predicted that the images' statistics show their domain, and not their subject."""
+        if self.task != "classification":
+            return True
+        (images, classes), counts = evidence.outputs.shape, evidence.outputs.argmax(1).bincount()
+        chance_of_same_class = float((counts * (counts - 1)).sum()) / max(images * (images - 1), 1)
+        return chance_of_same_class * min(1 + _EVENNESS * (classes - 1), _MANY_CLASSES) <= 1
+
+
+def centred(logits: Tensor) -> Tensor:
+    """A masked class becomes just the least likely, or it would swamp the standard deviation."""
+    masked = logits < _MASKED
+    logits = torch.where(
+        masked, logits.detach().masked_fill(masked, -_MASKED).amin(1, keepdim=True) - 1, logits
+    ).float()
+    return logits - logits.mean(1, keepdim=True)
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """The softmax of centred logits once they are standardised, so that making them all larger gains nothing.
+
+    With few classes, a row's own variance is most of what it says, so the batch's takes its place.
+    """
+    own = logits.square().mean(1, keepdim=True)
+    variance = own.lerp(own.mean(), min(2 / logits.shape[1], 1))
+    return (_LOGIT_STD * logits * (variance + 1e-12).rsqrt()).softmax(1)
+
+
+def cross_entropy(p: Tensor, q: Tensor) -> Tensor:
+    """Over the largest possible entropy."""
+    return -(p * (q + 1e-12).log()).sum(-1) / math.log(max(p.shape[-1], 2))
+
+
+def of_logits(logits: Tensor) -> Tensor:
+    """Each row's confidence and information."""
+    p = probabilities(logits)
+    confidence = -cross_entropy(p, p)
+    return torch.stack([confidence, confidence + cross_entropy(p, p.mean(0))], dim=1)
+
+
+def excitation(logits: Tensor) -> Tensor:
+    """For each row of centred logits, the logarithms of its size and of its distance from the mean row."""
+    size, spread = logits.square().mean(1), (logits - logits.mean(0)).square().mean(1)
+    return ((size + size.mean() + 1e-12).log() + (spread + spread.mean() + 1e-12).log()) * _EXCITATION / 2
+
+
+_EXCITATION = 0.75
+
+
+def of_map(logits: Tensor) -> Tensor:
+    """The means over its pixels."""
+    stride = max(int((logits[0].numel() / _PIXELS) ** 0.5), 1)
+    return of_logits(centred(logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T)).mean(0)
+
+
+def of_boxes(found: dict[str, Any]) -> Tensor:
+    """The fraction of the total score that is in confident boxes; and the mean score of the best boxes.
+
+    The first alone would reward finding less, and the second finding things that are not there.
+    """
+    scores = F.pad(found["scores"].float(), (0, _TOP_BOXES))
+    both = torch.stack([(scores**4).sum() / (scores.sum() + 0.05), scores.topk(_TOP_BOXES).values.mean()])
+    return both.mean().expand(2)
