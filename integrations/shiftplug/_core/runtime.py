@@ -66,7 +66,16 @@ def gradients_enabled() -> Iterator[None]:
 
 @contextmanager
 def without_autocast(device: torch.device) -> Iterator[None]:
-    """Switch off a host's autocast, on the CPU and on `device`."""
+    """Switch off a host's autocast, on the CPU and on `device`.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> with torch.autocast("cpu"), without_autocast(images.device):
+        ...     (images @ images).dtype
+        torch.float32
+    """
     with ExitStack() as stack:
         for kind in {"cpu", device.type}:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):

@@ -14,6 +14,7 @@ from shiftplug._condensation.sets.packing import pack, unpack
 from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
+from shiftplug._core.runtime import without_autocast
 from shiftplug._data.sample import sample_images
 from shiftplug._data.shifts.dct import cached_constant, dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
 from shiftplug._data.shifts.domains import Domains
@@ -65,4 +66,5 @@ __all__ = [
     "use_batch_statistics",
     "usual_std",
     "warp_cutmix",
+    "without_autocast",
 ]

@@ -16,7 +16,16 @@ CACHE_VALUES = 2**17  # that are worked on at once, so that they stay in a CPU's
 
 
 def cached_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Cache a tensor that depends only on sizes. An export makes its own, which holds no values and is never kept."""
+    """Cache the function `make`, whose tensor depends only on its arguments, such as sizes and a device.
+
+    Returns:
+        A function like it. During an export it makes a new tensor, which holds no values and is never kept.
+
+    Example:
+        >>> eye = cached_constant(torch.eye)
+        >>> eye(3) is eye(3)
+        True
+    """
     cached = lru_cache(maxsize=8)(torch.inference_mode(False)(make))
 
     @wraps(make)
@@ -28,14 +37,30 @@ def cached_constant(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @cached_constant
 def dct_matrix(size: int, device: torch.device) -> Tensor:
-    """The orthonormal DCT-II: a row for each frequency. Unlike the Fourier transform, it sees no edge at the border."""
+    """The orthonormal DCT-II for `size` values, on `device`. Unlike the FFT, it sees no edge at the ends.
+
+    Returns:
+        A matrix with a row for each frequency.
+
+    Example:
+        >>> dct_matrix(4, images.device)[0].tolist()
+        [0.5, 0.5, 0.5, 0.5]
+    """
     index = torch.arange(size, dtype=torch.float32, device=device)
     cosines = torch.cos(math.pi / size * index[:, None] * (index + 0.5)) * math.sqrt(2 / size)
     return torch.cat([cosines[:1] / math.sqrt(2), cosines[1:]])
 
 
 def dct(images: Tensor) -> Tensor:
-    """The DCT coefficients of images (N, C, H, W), over channels, rows and columns. They have the same shape."""
+    """The orthonormal DCT of float32 `images` (N, C, H, W), over channels, rows and columns.
+
+    Returns:
+        DCT coefficients of the same shape.
+
+    Example:
+        >>> dct(torch.ones(1, 1, 4, 4))[0, 0, 0, 0].item()
+        4.0
+    """
     channels, height, width = images.shape[1:]
     planes = (dct_matrix(channels, images.device) @ images.flatten(2)).view_as(images)
     if _needs_fft(images):
@@ -44,7 +69,15 @@ def dct(images: Tensor) -> Tensor:
 
 
 def inverse_dct(coefficients: Tensor) -> Tensor:
-    """The images whose `dct` is `coefficients`."""
+    """The inverse of `dct`, for `coefficients` (N, C, H, W).
+
+    Returns:
+        Images of the same shape.
+
+    Example:
+        >>> torch.allclose(inverse_dct(dct(images)), images, atol=1e-5)
+        True
+    """
     (channels, height, width), device = coefficients.shape[1:], coefficients.device
     if _needs_fft(coefficients):
         planes = _by_rows(_inverse_dct_of_rows, _by_rows(_inverse_dct_of_rows, coefficients.mT).mT)
@@ -76,13 +109,29 @@ def _inverse_dct_of_rows(rows: Tensor, phase: Tensor) -> Tensor:
 
 
 def dct_frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Each DCT coefficient's frequency: vertical (H, 1), horizontal (W) and radial (H, W). 1 is Nyquist's."""
+    """Each DCT coefficient's frequency, in images of `height` and `width` on `device`. 1 is Nyquist's.
+
+    Returns:
+        The vertical (H, 1), horizontal (W) and radial (H, W) frequencies.
+
+    Example:
+        >>> dct_frequencies(2, 4, images.device)[1].tolist()
+        [0.0, 0.25, 0.5, 0.75]
+    """
     vertical, horizontal = (torch.arange(size, device=device) / size for size in (height, width))
     return vertical[:, None], horizontal, (vertical[:, None].square() + horizontal.square()).sqrt()
 
 
 def dct_bands(height: int, width: int, device: torch.device) -> Tensor:
-    """Each DCT coefficient's weight in each of 6 overlapping bands: (H, W, 6). The constant one is in none."""
+    """Six overlapping bands of frequency, in images of `height` and `width` on `device`.
+
+    Returns:
+        Each DCT coefficient's weight in each band: (H, W, 6). The constant one is in none.
+
+    Example:
+        >>> dct_bands(8, 8, images.device)[7, 7].tolist()
+        [0.0, 0.0, 0.0, 0.0, 0.0, 1.0]
+    """
     radial = dct_frequencies(height, width, device)[2][..., None]
     position = (1 + radial.log() / math.log(max(height, width, 2))).clamp(0, 1) * (BANDS - 1)
     return (1 - (position - torch.arange(BANDS, device=device)).abs()).clamp(min=0) * (radial > 0)

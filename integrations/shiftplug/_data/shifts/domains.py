@@ -1,21 +1,22 @@
 """The detector: it gives each image of a stream to a domain, and counts the shifts from one domain to another."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
+from shiftplug._core.runtime import without_autocast
 from shiftplug._data.shifts.gaussian import Gaussian
-from shiftplug._data.shifts.mixture import DECAY, NO_DOMAIN, Mixture
+from shiftplug._data.shifts.mixture import NO_DOMAIN, Mixture
 from shiftplug._data.shifts.router import Router
-from shiftplug._data.shifts.scenes import Frame, Scenes, thumbnails_of
+from shiftplug._data.shifts.scenes import Scenes, thumbnails_of
 from shiftplug._data.shifts.statistics import image_statistics, usual_std
 
 _CHUNK = 128  # frames that are compared with each other at once
-_REPEAT_WEIGHT = 1 / 16  # of a frame that repeats a scene, beside a distinct image
-_FADED, _LEADING = 0.1, 0.5  # mixture weights. A shift: the current domain is under one, and another over the other
-_FADE_FRAMES = 16  # a new domain that begins this soon after a shift is still that shift
+_FADED, _LEADING = 0.1, 0.7  # mixture weights. A shift: the current domain is under one, and another over the other
+FADE_FRAMES = 16  # a new domain that begins this soon after a shift is still that shift
 _KEPT_STARTS = 64
 
 
@@ -23,15 +24,30 @@ _KEPT_STARTS = 64
 class Domains:
     """The domains of a stream of images of one shape, found from image statistics alone. It is never changed.
 
-    Its fields are tensors and ints of bounded size, so `Domains(**fields)` restores it. It computes on the CPU.
+    Begin with `Domains.empty()` or `Domains.known(...)`. Domains count from 1 in the order met; they may be split,
+    merged or forgotten. The fields are tensors and ints of bounded size, so `Domains(**fields)` restores it. It
+    computes on the CPU.
+
+    It has met `frames` frames, of which `arrivals` were distinct. `current` is the domain that last filled most of the
+    stream, `shifts` counts how often that changed, and `shift_starts` has the frames at which the latest 64 began.
+    `created` is the highest number so far. The other fields are internal: `statistics`, `serials`, `frame_indices`,
+    `labels` and `weights` for each image; `domain_numbers`, `means` and `whitenings` for each domain; and
+    `thumbnails`, `scene_statistics`, `scene_serials`, `steady` and `changed` for the recent scenes.
+
+    Example:
+        >>> domains, numbers, serials = Domains.empty().observe(images)
+        >>> domains.numbers, domains.shifts, domains.frames
+        ([1], 0, 12)
     """
 
-    statistics: Tensor  # these five have a row for each distinct image that is remembered: see Mixture
+    statistics: Tensor  # these seven are the Mixture
     serials: Tensor
     frame_indices: Tensor
     labels: Tensor
     weights: Tensor
-    domain_numbers: Tensor  # these three have a row for each domain
+    created: int
+    current: int
+    domain_numbers: Tensor  # these three are its Gaussians
     means: Tensor
     whitenings: Tensor
     thumbnails: Tensor  # these five are the Scenes
@@ -39,30 +55,30 @@ class Domains:
     scene_serials: Tensor
     steady: int
     changed: int
-    shift_starts: Tensor  # the frame at which each of the latest shifts began
+    shift_starts: Tensor
     shifts: int = 0
     frames: int = 0
     arrivals: int = 0  # distinct images so far
-    created: int = 0  # the highest number so far
-    current: int = NO_DOMAIN  # the domain that last filled most of the stream
 
     @classmethod
     def empty(cls) -> "Domains":
         """Before any image."""
-        none = torch.empty(0, dtype=torch.float32, device="cpu")
-        ints = none.long()
-        return cls(none, ints, ints, ints, none, ints, none, none, none, none, ints, 0, 0, ints)
+        none, ints = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float32, torch.long))
+        return cls(none, ints, ints, ints, none, 0, NO_DOMAIN, ints, none, none, none, none, ints, 0, 0, ints)
 
     @classmethod
     def known(cls, statistics: Mapping[int, Tensor]) -> "Domains":
-        """With these domains, given as rows of `image_statistics` by number. Number 0 is for clean images."""
-        mixture = cls.empty()._mixture(0)
+        """With the domains of `statistics`, which has rows of `image_statistics` for each number.
+
+        Number 0 is for clean images. It is never forgotten or split, and its Gaussian stays as it is.
+        """
+        mixture = cls.empty()._mixture()
         for number, rows in statistics.items():
-            before = mixture.labels.new_full((len(rows),), -1)
-            mixture.append(_scaled(rows), before, before, torch.full_like(before, number))
-            mixture.refit(number)
-        mixture.created = max(statistics, default=0)
-        return cls.empty()._with(mixture)
+            labels = mixture.labels.new_full((len(rows),), number)
+            mixture.append(_scaled(rows), [-1] * len(rows), [-1] * len(rows), labels)
+            with without_autocast(rows.device):
+                mixture.refit(number)
+        return replace(cls.empty()._with(mixture), created=max(statistics)) if statistics else cls.empty()
 
     @property
     def numbers(self) -> list[int]:
@@ -70,7 +86,7 @@ class Domains:
         return self.domain_numbers.tolist()
 
     def members(self, number: int) -> Tensor:
-        """The serial numbers of the distinct images that are now in a domain, in order: at least its latest 256."""
+        """The serial numbers of the distinct images that are now in the domain `number`: at least its latest 256."""
         return self.serials[(self.labels == number) & (self.serials >= 0)]
 
     def without_frames(self) -> "Domains":
@@ -78,106 +94,72 @@ class Domains:
         return replace(self, **{name: getattr(self.empty(), name) for name in Scenes._fields})
 
     def router(self) -> nn.Module:
-        """A module from `image_statistics` to each image's domain, or -1 if it is unlike the images that were met."""
-        return Router(self._on_cpu()._mixture(0)).to(self.statistics.device)
+        """A module from `image_statistics` to each image's domain, or to -1 if it is of none. It needs a domain."""
+        with without_autocast(self.means.device):
+            return Router(self._on_cpu()._mixture()).to(self.means.device)
 
     @torch.no_grad()
     def observe(self, images: Tensor, threshold: float = 0.5, pool: int = 32) -> tuple["Domains", Tensor, Tensor]:
-        """The detector after a batch; each image's domain, or -1; and its serial number, or -1 if it is a repeat.
+        """The detector after a batch; each image's domain, or -1; and its serial number, or -1 if it repeats a scene.
 
         Args:
             images: Floats (N, C, H, W) on the [0, 1] scale.
-            threshold: The change that is a shift, in standard deviations between images.
-            pool: The most domains to remember. A tiny one, or the longest unused, is forgotten first.
+            threshold: The change that is a shift, in standard deviations between images: the root mean square over
+                the decorrelated image statistics.
+            pool: The most domains to remember, besides 0. A tiny one, or the longest unused, is forgotten first.
         """
-        with torch.autocast(images.device.type, enabled=False), torch.autocast("cpu", enabled=False):
-            images = images.float()
-            domains, numbers, serials = self.observe_rows(
-                _scaled(image_statistics(images)), thumbnails_of(images), threshold, pool
-            )
+        with without_autocast(images.device):
+            rows, thumbnails = _scaled(image_statistics(images.float())), thumbnails_of(images.float())
+            domains, numbers, serials = self._on_cpu()._observe(rows, thumbnails, threshold, pool)
         return domains, numbers.to(images.device), serials.to(images.device)
 
-    def observe_rows(self, rows, thumbnails, threshold=0.5, pool=32):
-        domains, frames = self._on_cpu(), []
-        mixture = domains._mixture(threshold)
-        for chunk, small in zip(rows.split(_CHUNK), thumbnails.split(_CHUNK), strict=True):
-            scenes = Scenes(*(getattr(domains, name) for name in Scenes._fields))
-            scenes, found = scenes.follow(small, chunk, domains.arrivals, threshold)
-            domains, frames = replace(domains, **scenes._asdict()), frames + found
-            starts = sorted(
-                {0, *(row + after for row, each in enumerate(found) if each.changed for after in (0, 1))} - {len(found)}
-            )
-            for start, end in zip(starts, [*starts[1:], len(found)], strict=True):
-                domains = domains._after(mixture, chunk[start:end], found[start:end])
-        scenes = mixture.labels.new_tensor([frame.scene for frame in frames])
-        numbers = mixture.labels[_rows_of(mixture, scenes)]
-        mixture.forget(pool, domains.arrivals)
-        numbers = numbers.new_tensor([n if n in mixture.gaussians else NO_DOMAIN for n in numbers.tolist()])
-        return domains._with(mixture), numbers, scenes.new_tensor([f.scene if f.distinct else -1 for f in frames])
-
-    def _after(self, mixture: Mixture, rows: Tensor, frames: list[Frame]) -> "Domains":
-        ints, changed = mixture.labels.new_tensor, frames[0].changed
-        distinct = ints([row for row, frame in enumerate(frames) if frame.distinct])
-        if len(distinct):
-            serials, rows = self.arrivals + torch.arange(len(distinct), device="cpu"), rows[distinct]
-            if changed:
-                before = int(mixture.labels[mixture.weights.argmax()])
-                mixture.weights = torch.zeros_like(mixture.weights)
-            mixture.append(rows, serials, self.frames + distinct - max(changed - 1, 0), mixture.assign(rows))
-            if changed and int(mixture.labels[-1]) in (before, NO_DOMAIN):
-                mixture.found(ints([len(mixture.labels) - 1]))
-            elif not changed:
-                mixture.regroup(len(distinct))
-        kept = rows.new_tensor([0 if f.changed else DECAY if f.distinct else DECAY**_REPEAT_WEIGHT for f in frames])
-        later = torch.cat([kept, kept.new_ones(1)]).flip(0).cumprod(0).flip(0)
-        mixture.weights = (mixture.weights * later[0]).index_add(
-            0, _rows_of(mixture, ints([f.scene for f in frames])), later.diff()
-        )
-        mixture.weights = torch.nn.functional.threshold(mixture.weights, 1e-12, 0)
-        return replace(self, frames=self.frames + len(frames), arrivals=self.arrivals + len(distinct))._counted(mixture)
+    def _observe(self, rows: Tensor, small: Tensor, threshold: float, pool: int) -> tuple["Domains", Tensor, Tensor]:
+        domains, mixture, frames = self, self._mixture(threshold), []
+        scenes = Scenes(*(getattr(self, name) for name in Scenes._fields))
+        for start in range(0, len(rows), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            scenes, found = scenes.follow(small[chunk], rows[chunk], domains.arrivals, threshold)
+            for _, group in groupby(found, key=lambda frame: frame.changed_from):
+                run = list(group)
+                mixture.add(rows[len(frames) : len(frames) + len(run)], run, domains.frames)
+                frames += run
+                arrivals = domains.arrivals + sum(not frame.repeats for frame in run)
+                domains = replace(domains._counted(mixture), frames=self.frames + len(frames), arrivals=arrivals)
+        numbers = mixture.labels[mixture.rows_with([frame.scene for frame in frames])]
+        if domains.arrivals > self.arrivals and mixture.forget(pool):
+            scenes = scenes.among(mixture.serials)
+            numbers = numbers.where(torch.isin(numbers, mixture.labels), NO_DOMAIN)
+        serials = numbers.new_tensor([-1 if frame.repeats else frame.scene for frame in frames])
+        return replace(domains._with(mixture), **scenes._asdict()), numbers, serials
 
     def _counted(self, mixture: Mixture) -> "Domains":
-        total = float(mixture.weights.sum())
-        if mixture.weight_of(self.current) > _FADED * total:
+        """With a shift, if another domain has taken the stream over."""
+        weights = dict(zip(mixture.gaussians, (mixture.membership() @ mixture.weights).tolist(), strict=True))
+        before, leader, total = mixture.current, max(weights, key=weights.__getitem__), sum(weights.values())
+        if weights.get(before, 0) > _FADED * total or weights[leader] < _LEADING * total:
             return self
-        leader = max(mixture.gaussians, key=mixture.weight_of)
-        if mixture.weight_of(leader) < _LEADING * total:
+        mixture.current, previous = leader, int(self.shift_starts[-1]) if len(self.shift_starts) else 0
+        if before == NO_DOMAIN or (start := mixture.start_of(leader, after=previous)) is None:
             return self
-        if self.current not in mixture.gaussians:
-            return replace(self, current=leader)
-        previous = int(self.shift_starts[-1]) if self.shifts else 0
-        since = mixture.frame_indices > previous
-        old, new = (
-            g.log_likelihood(g.distance(mixture.statistics[since]))
-            for g in (mixture.gaussians[self.current], mixture.gaussians[leader])
-        )
-        if not since.any():
-            return replace(self, current=leader)
-        start = mixture.frame_indices[since].flip(0)[(new - old).flip(0).cumsum(0).argmax()]
-        if self.shifts and start - previous < _FADE_FRAMES and leader > self.current:
-            return replace(self, current=leader)
-        starts = torch.cat([self.shift_starts, start[None]])[-_KEPT_STARTS:]
-        return replace(self, current=leader, shifts=self.shifts + 1, shift_starts=starts)
+        if previous and start - previous < FADE_FRAMES and leader > before:
+            return self
+        starts = torch.cat([self.shift_starts, self.shift_starts.new_tensor([start])])
+        return replace(self, shifts=self.shifts + 1, shift_starts=starts[-_KEPT_STARTS:])
 
     def _on_cpu(self) -> "Domains":
         if self.statistics.is_cpu:
             return self
-        return replace(self, **{f.name: getattr(self, f.name).cpu() for f in fields(self) if f.type is Tensor})
+        return replace(self, **{name: value.cpu() for name, value in vars(self).items() if isinstance(value, Tensor)})
 
-    def _mixture(self, threshold: float) -> Mixture:
+    def _mixture(self, threshold: float = 0) -> Mixture:
         gaussians = dict(zip(self.numbers, map(Gaussian, self.means, self.whitenings), strict=True))
         images = self.statistics, self.serials, self.frame_indices, self.labels, self.weights
-        return Mixture(*images, gaussians, self.created, threshold)
+        return Mixture(*images, self.created, self.current, gaussians, threshold)
 
     def _with(self, mixture: Mixture) -> "Domains":
-        shared = {name: value for name, value in vars(mixture).items() if name not in ("gaussians", "threshold")}
-        means, whitenings = mixture.stacked() if mixture.gaussians else (self.means, self.whitenings)
-        numbers = mixture.labels.new_tensor([*mixture.gaussians])
+        numbers, (means, whitenings) = mixture.stacked()
+        shared = {name: value for name, value in vars(mixture).items() if name in vars(self)}
         return replace(self, **shared, domain_numbers=numbers, means=means, whitenings=whitenings)
-
-
-def _rows_of(mixture: Mixture, serials: Tensor) -> Tensor:
-    return torch.searchsorted(mixture.serials, serials).clamp(max=len(mixture.serials) - 1)
 
 
 def _scaled(statistics: Tensor) -> Tensor:

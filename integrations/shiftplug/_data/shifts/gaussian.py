@@ -8,24 +8,25 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _PRIOR_IMAGES = 3  # the weight of the usual variances, beside a group's own
 _UNCORRELATED_IMAGES = 16  # the weight of no correlation: fewer images than features cannot show a covariance
-_MIN_STD = 0.2  # so that a flicker in a very steady feature is no shift
+_MIN_STD = 0.3  # so that a flicker in a very steady feature is no shift
 _DEGREES_OF_FREEDOM = 8  # of Student's t: photographs have heavy tails
-SAMPLING_MARGIN = 4  # a distance counts beyond this many times what sampling gives on average
+_SAMPLING_MARGIN = 4  # a distance counts beyond this many times what sampling gives on average
 MIN_IMAGES = 8  # on each side of a split; a domain with fewer is tiny
-_SPLIT_GAP = 2.7  # standard deviations between the two halves of one Gaussian
+_SPLIT_GAP = 3.2  # standard deviations. The halves of one Gaussian are 2.7 apart, and Fashion-MNIST's classes about 3
 _SPLIT_ERROR = 15  # sampling adds up to about this much to that, over the square root of the number of images
-_SPLIT_ROUNDS = 3
+_SPLIT_ROUNDS = 3  # more find no better cut
 
 
 class Gaussian(NamedTuple):
     """One, or a stack of them."""
 
     mean: Tensor  # (..., 1, F)
-    whitening: Tensor  # (..., F, F), triangular
+    whitening: Tensor  # (..., F, F): the inverse of the covariance's Cholesky factor
 
     @classmethod
     def fit(cls, rows: Tensor) -> "Gaussian":
@@ -38,12 +39,9 @@ class Gaussian(NamedTuple):
         root = torch.linalg.cholesky(covariance)
         return cls(mean, torch.linalg.solve_triangular(root.T, torch.eye(len(root), device="cpu"), upper=True))
 
-    def whiten(self, rows: Tensor) -> Tensor:
-        return (rows - self.mean) @ self.whitening
-
     def distance(self, rows: Tensor) -> Tensor:
-        """(..., N)"""
-        return self.whiten(rows).square().mean(-1)
+        """Of each of the rows (N, F), in the last dimension."""
+        return ((rows - self.mean) @ self.whitening).square().mean(-1)
 
     def log_likelihood(self, distances: Tensor) -> Tensor:
         """Of rows at these distances, under Student's t, but for a constant."""
@@ -52,17 +50,24 @@ class Gaussian(NamedTuple):
 
 
 def count_changed(rows: Tensor, whole: Gaussian, threshold: float) -> int:
-    """How many of the last rows are over `threshold` from those before, beyond sampling error; or 0."""
-    if len(rows) < 3:
+    """How many of the last rows are over `threshold` from those before, beyond sampling error; or 0.
+
+    `whole` is the Gaussian of all of them. One row alone is never a change.
+    """
+    total, features = rows.shape
+    if total < 3:
         return 0
-    sums = whole.whiten(rows.flip(0)).cumsum(0)
-    counts = torch.arange(1.0, len(rows) + 1, device="cpu")
-    sampling = 1 / counts[:-1] + 1 / counts[:-1].flip(0)
-    distances = (sums - counts[:, None] / len(rows) * sums[-1])[:-1].square().mean(1) * sampling**2
-    count = 2 + int((distances / sampling)[1:].argmax())
-    # That distance is too short, since the change itself has widened `whole`.
-    distance = Gaussian.fit(rows[:-count]).distance(rows[-count:].mean(0))
-    return count if distance > threshold**2 + SAMPLING_MARGIN * sampling[count - 1] else 0
+    counts = torch.arange(1.0, total, device="cpu")
+    sampling = 1 / counts + 1 / (total - counts)  # the distance that it gives on average, for each place to cut
+    sums = ((rows - rows.mean(0)) @ whole.whitening).flip(0).cumsum(0)[:-1]
+    significance = sums.square().mean(1) * sampling
+    count = 2 + int(significance[1:].argmax())
+    error = float(sampling[count - 1])
+    limit = threshold**2 + _SAMPLING_MARGIN * error
+    # A change widens `whole`, by at most this much. Most batches end here, without a second fit.
+    if float(significance[count - 1]) * error * (1 + features * limit / (total * error)) < limit:
+        return 0
+    return count if Gaussian.fit(rows[:-count]).distance(rows[-count:].mean(0)) > limit else 0
 
 
 def smaller_mode(rows: Tensor, whole: Gaussian) -> Tensor | None:
@@ -74,7 +79,7 @@ def smaller_mode(rows: Tensor, whole: Gaussian) -> Tensor | None:
     whitened, parts = centred @ whole.whitening, _otsu(centred, least)  # a column for each feature
     for _ in range(_SPLIT_ROUNDS):  # each cut moves to Fisher's discriminant of its two parts
         directions = whole.whitening @ (whitened.T @ parts)
-        places = centred @ (directions := directions / directions.norm(dim=0).clamp(min=1e-9))
+        places = centred @ F.normalize(directions, dim=0)
         (mean, _), (other_mean, _) = _moments(places, parts), _moments(places, 1 - parts)
         parts = (places > (mean + other_mean) / 2).float()
     (mean, variance), (other_mean, other_variance) = _moments(places, parts), _moments(places, 1 - parts)

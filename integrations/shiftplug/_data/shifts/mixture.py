@@ -1,154 +1,183 @@
-"""The stream as a mixture of domains: which distinct image is in which, and how domains begin, split, merge and end."""
+"""The stream as a mixture of domains: which distinct image is in which, and how domains begin, merge and end."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from shiftplug._data.shifts.gaussian import MIN_IMAGES, SAMPLING_MARGIN, Gaussian, count_changed, smaller_mode
+from shiftplug._data.shifts.gaussian import MIN_IMAGES, Gaussian, count_changed, smaller_mode
+from shiftplug._data.shifts.scenes import LASTING_FRAMES, Frame
 
 NO_DOMAIN, CLEAN = -1, 0
 
-DECAY = 7 / 8  # of an image's part in the mixture weights, with each later image
+_DECAY = 7 / 8  # of the mixture weights with each distinct image, so that they follow about the last eight
+_LEAST_REPEAT = 1 / 16  # the nth repeat in a row counts as 1 / (n + 1) of an image, and at least as this
 _ABSENT_WEIGHT = 1e-3  # of a domain that has been away, so that a clear image of it goes there at once
-_EM_ROUNDS = 3  # of expectation maximisation
+_TEMPERATURE = 2  # without it, the tail of a domain goes to a mild neighbour, and draws more after it
+_OUTLIER_DISTANCE = 6  # about one clean photograph in a thousand is further from its domain
 _KEPT_FIRST, _KEPT_LAST = 128, 256  # images of a domain. A slow drift shows against the first
-_PATIENCE = 64  # distinct images: a tiny domain that gets none of so many is forgotten
-_SPLIT_EVERY = 16
+_REVIEW_EVERY = 16  # of its images, between tries to split or merge a domain
+_PATIENCE = (
+    64  # distinct images. A tiny domain that gets none of so many is forgotten; a large one is reviewed this often
+)
+_MAX_IMAGES = _KEPT_FIRST + _KEPT_LAST + _PATIENCE
 
 
 @dataclass
 class Mixture:
-    """A working copy, for one batch. Its tensors have a row for each image, in order, and none is changed in place."""
+    """A working copy, for one batch. Its tensors have a row for each distinct image, and none is changed in place."""
 
-    statistics: Tensor
-    serials: Tensor  # negative for the images that it was given at the start
+    statistics: Tensor  # in units of `usual_std`
+    serials: Tensor  # ascending; -1 for the images that it was given at the start
     frame_indices: Tensor
     labels: Tensor  # the number of the image's domain
     weights: Tensor  # a domain's mixture weight is the sum of its images'
-    gaussians: dict[int, Gaussian]
     created: int  # the highest number so far
+    current: int  # the domain that last filled most of the stream
+    gaussians: dict[int, Gaussian]
     threshold: float
 
-    def weight_of(self, number: int) -> float:
-        return float(self.weights @ (self.labels == number).float())
+    def rows_of(self, number: int) -> Tensor:
+        return (self.labels == number).nonzero()[:, 0]
 
-    def size_of(self, number: int) -> int:
-        return int((self.labels == number).sum())
+    def rows_with(self, serials: list[int]) -> Tensor:
+        return torch.searchsorted(self.serials, self.serials.new_tensor(serials)).clamp(max=len(self.serials) - 1)
 
-    def stacked(self) -> Gaussian:
-        return Gaussian(*map(torch.stack, zip(*self.gaussians.values(), strict=True)))
+    def stacked(self) -> tuple[Tensor, Gaussian]:
+        """The domains' numbers, and their Gaussians."""
+        means, whitenings = zip(*self.gaussians.values(), strict=True)
+        return self.labels.new_tensor([*self.gaussians]), Gaussian(torch.stack(means), torch.stack(whitenings))
+
+    def membership(self) -> Tensor:
+        """A row for each domain, which is 1 for its images."""
+        return (self.labels.new_tensor([*self.gaussians])[:, None] == self.labels).float()
+
+    def append(self, rows: Tensor, serials: list[int], frame_indices: list[int], labels: Tensor) -> None:
+        self.statistics = torch.cat([self.statistics, rows])
+        self.serials = torch.cat([self.serials, labels.new_tensor(serials)])
+        self.frame_indices = torch.cat([self.frame_indices, labels.new_tensor(frame_indices)])
+        self.labels, self.weights = torch.cat([self.labels, labels]), F.pad(self.weights, (0, len(rows)))
+
+    def add(self, rows: Tensor, frames: list[Frame], start: int) -> None:
+        """Frames from the index `start` on. One at which a steady scene has changed comes alone."""
+        if (origin := frames[0].changed_from) is not None:  # it takes the stream over, in any domain but its old one
+            before, self.weights = int(self.labels[self.rows_with([origin])]), torch.zeros_like(self.weights)
+            self.append(rows, [frames[0].scene], [start + 1 - LASTING_FRAMES], self.assign(rows))
+            number, row = int(self.labels[-1]), self.rows_with([frames[0].scene])
+            self.move(row, self.new_number() if number in (before, NO_DOMAIN) else number)
+            self.weights = self.weights.index_fill(0, row, 1)
+            return
+        if distinct := [row for row, frame in enumerate(frames) if not frame.repeats]:
+            rows = rows[self.serials.new_tensor(distinct)]
+            self.append(rows, [frames[i].scene for i in distinct], [start + i for i in distinct], self.assign(rows))
+            self.regroup(len(distinct))
+        decays = rows.new_tensor([_DECAY ** max(1 / (1 + frame.repeats), _LEAST_REPEAT) for frame in frames] + [1])
+        left = decays.flip(0).cumprod(0).flip(0)  # of the weights before each frame, at the end
+        weights = (self.weights * left[0]).index_add(0, self.rows_with([f.scene for f in frames]), left.diff())
+        self.weights = F.threshold(weights, 1e-12, 0)  # a CPU is slow on numbers near the smallest
 
     def assign(self, rows: Tensor) -> Tensor:
         """The likeliest domain of each of the next images, or NO_DOMAIN if it is too far from all."""
         if not self.gaussians:
             return self.labels.new_full((len(rows),), NO_DOMAIN)
-        numbers, gaussians = self.labels.new_tensor([*self.gaussians]), self.stacked()
-        members = (numbers[:, None] == self.labels).float()
-        distances = gaussians.distance(rows)
-        outside = distances > self.threshold**2 + SAMPLING_MARGIN * (1 + 1 / members.sum(1, keepdim=True))
-        scores = likelihoods = gaussians.log_likelihood(distances).masked_fill(outside, -1e9)
-        if len(numbers) > 1:  # each image's mixture weights come from the images before it and after it
-            steps = torch.arange(len(rows), device="cpu")
-            neighbours = ((1 - DECAY) * DECAY ** (steps - steps[:, None]).abs()).fill_diagonal_(0)
-            earlier = (members @ self.weights)[:, None] * DECAY**steps + _ABSENT_WEIGHT
-            scores = likelihoods + earlier.log()
-            for _ in range(_EM_ROUNDS if len(rows) > 1 else 0):
-                scores = likelihoods + (earlier + scores.softmax(0) @ neighbours).log()
-        return numbers[scores.argmax(0)].masked_fill(outside.all(0), NO_DOMAIN)
-
-    def append(self, rows: Tensor, serials: Tensor, frame_indices: Tensor, labels: Tensor) -> None:
-        self.statistics, self.serials = torch.cat([self.statistics, rows]), torch.cat([self.serials, serials])
-        self.frame_indices = torch.cat([self.frame_indices, frame_indices])
-        self.labels = torch.cat([self.labels, labels])
-        self.weights = torch.cat([self.weights, rows.new_zeros(len(rows))])
+        (numbers, gaussians), members = self.stacked(), self.membership()
+        distances, sizes = gaussians.distance(rows), members.sum(1, keepdim=True)
+        outside = distances > self.threshold**2 + _OUTLIER_DISTANCE * (1 + 1 / sizes)
+        likelihoods = (gaussians.log_likelihood(distances) / _TEMPERATURE).masked_fill(outside, -1e9)
+        steps = torch.arange(len(rows), device="cpu")
+        weights = (members @ self.weights)[:, None] * _DECAY**steps + _ABSENT_WEIGHT
+        if len(rows) > 1 and len(numbers) > 1:  # an image's neighbours in the batch add to its mixture weights
+            neighbours = ((1 - _DECAY) * _DECAY ** (steps - steps[:, None]).abs()).fill_diagonal_(0)
+            weights = weights + (likelihoods + weights.log()).softmax(0) @ neighbours
+        return numbers[(likelihoods + weights.log()).argmax(0)].masked_fill(outside.all(0), NO_DOMAIN)
 
     def regroup(self, new: int) -> None:
-        """After `new` images have been appended."""
-        serial, created = int(self.serials[-1]) + 1, self.created
-        present = sorted(set(self.labels[-new:].tolist()))
-        for number in present:
-            if number == NO_DOMAIN:
-                continue
-            self.refit(number)
-            rows = (self.labels == number).nonzero()[:, 0]
-            count = count_changed(self.statistics[rows], self.gaussians[number], self.threshold)
-            every = _SPLIT_EVERY * (1 if len(rows) < 64 else 4)
-            if count and self.serials[rows[-count]] >= 0:
-                self.split(self.found(rows[-count:]))
-            elif serial // every > (serial - new) // every:
+        """After `new` images have been appended: cut domains in time or along a direction, and merge those alike."""
+        counts, created, reviewed = Counter(self.labels[-new:].tolist()), self.created, []
+        for number in sorted(counts.keys() - {NO_DOMAIN}):
+            rows = self.rows_of(number)
+            every = _REVIEW_EVERY if len(rows) < _KEPT_LAST else _PATIENCE
+            is_due = len(rows) % every < counts[number]
+            if is_due or len(rows) < _KEPT_FIRST:  # a few more images hardly move a large domain
+                self.refit(number)
+            changed = count_changed(self.statistics.index_select(0, rows), self.gaussians[number], self.threshold)
+            if changed and self.serials[rows[-changed]] >= 0:
+                self.move(rows[-changed:], NO_DOMAIN)
+            elif is_due:
                 self.split(number)
-        if NO_DOMAIN in present:
-            self.split(self.found((self.labels == NO_DOMAIN).nonzero()[:, 0]))
-        due = serial // _SPLIT_EVERY > (serial - new) // _SPLIT_EVERY
-        for number in [n for n in self.gaussians if n > created or (due and n in present)]:
-            if number in self.gaussians:
+                reviewed.append(number)
+        if len(strays := self.rows_of(NO_DOMAIN)):  # one new domain's images may have gone to several old ones
+            self.move(strays, self.new_number())
+            self.split(self.created)
+        for number in [*range(created + 1, self.created + 1), *reviewed]:
+            if number in self.gaussians and len(self.gaussians) > 1:
                 self.merge(number)
 
-    def found(self, rows: Tensor) -> int:
-        """The number of a new domain, of these rows."""
+    def new_number(self) -> int:
         self.created += 1
-        self.move(rows, self.created)
         return self.created
 
     def move(self, rows: Tensor, number: int) -> None:
-        left = set(self.labels[rows].tolist()) - {NO_DOMAIN}
+        left = set(self.labels[rows].tolist())
         self.labels = self.labels.index_fill(0, rows, number)
-        for each in {*left, number}:
+        for each in sorted({*left, number} - {NO_DOMAIN}):
             self.refit(each)
 
     def refit(self, number: int) -> None:
-        members = self.labels == number
-        if not members.any():
+        if not len(rows := self.rows_of(number)):
             del self.gaussians[number]
         elif number != CLEAN or CLEAN not in self.gaussians:
-            self.gaussians[number] = Gaussian.fit(self.statistics[members])
+            self.gaussians[number] = Gaussian.fit(self.statistics.index_select(0, rows))
 
     def split(self, number: int) -> None:
-        """Until each part has one mode."""
-        rows = (self.labels == number).nonzero()[:, 0]
+        """Until each part has one mode. The larger part keeps the number."""
+        rows = self.rows_of(number)
         if number != CLEAN and (part := smaller_mode(self.statistics[rows], self.gaussians[number])) is not None:
-            self.split(self.found(rows[part]))
+            self.move(rows[part], self.new_number())
+            self.split(self.created)
             self.split(number)
 
     def merge(self, number: int) -> None:
-        """With the nearest other domain, if each is within `threshold` of the other. The older number stays."""
-        own, others = self.gaussians[number], self.stacked()
-        numbers = self.labels.new_tensor([*self.gaussians])
-        sizes = (numbers[:, None] == self.labels).sum(1)
-        distances = others.distance(own.mean)[:, 0].maximum(own.distance(others.mean[:, 0]))
-        distances -= 1 / sizes + 1 / self.size_of(number)
-        distances[(numbers == number) | (sizes.clamp(min=self.size_of(number)) < MIN_IMAGES)] = torch.inf
+        """With the nearest other domain, if each is within `threshold` of the other, and they are not both tiny."""
+        (numbers, others), own = self.stacked(), self.gaussians[number]
+        sizes, size = self.membership().sum(1), len(self.rows_of(number))
+        distances = others.distance(own.mean)[:, 0].maximum(own.distance(others.mean[:, 0])) - 1 / sizes - 1 / size
+        distances[(numbers == number) | (sizes.clamp(min=size) < MIN_IMAGES)] = torch.inf
         if distances.min() < self.threshold**2:
             pair = number, int(numbers[distances.argmin()])
-            kept, merged = sorted(pair, key=lambda each: (each != CLEAN and self.size_of(each) < MIN_IMAGES, each))
-            self.move((self.labels == merged).nonzero()[:, 0], kept)
+            kept, merged = sorted(pair, key=lambda each: (each != CLEAN and len(self.rows_of(each)) < MIN_IMAGES, each))
+            self.move(self.rows_of(merged), kept)
+            self.current = kept if self.current == merged else self.current
 
-    def forget(self, pool: int, serial: int) -> None:
-        """Bound the domains, and their images."""
-        if not self.gaussians:
-            return
-        members = self.labels.new_tensor([*self.gaussians])[:, None] == self.labels
-        ranks = members.cumsum(1)
-        sizes, last = ranks[:, -1], torch.where(members, self.serials, -1).amax(1)
-        idle = (serial - last > _PATIENCE) & (members.float() @ self.weights < _ABSENT_WEIGHT)
-        claims = {
-            number: (weight > 0.5, size >= MIN_IMAGES, latest)
-            for number, size, latest, is_idle, weight in zip(
-                self.gaussians,
-                sizes.tolist(),
-                last.tolist(),
-                idle.tolist(),
-                (members.float() @ self.weights).tolist(),
-                strict=True,
-            )
-            if number != CLEAN and (size >= MIN_IMAGES or not is_idle)
+    def start_of(self, number: int, after: int) -> int | None:
+        """The frame, later than `after`, from which the images are likeliest to be of this domain."""
+        if not (later := self.frame_indices > after).any():
+            return None
+        numbers, gaussians = self.stacked()
+        likelihoods = gaussians.log_likelihood(gaussians.distance(self.statistics[later].flip(0)))
+        rivals = likelihoods.masked_fill((numbers == number)[:, None], -1e3).amax(0)
+        return int(self.frame_indices[later].flip(0)[(likelihoods[numbers == number][0] - rivals).cumsum(0).argmax()])
+
+    def forget(self, pool: int) -> bool:
+        """Bound the domains and their images, and say whether any image went."""
+        members = self.membership()
+        sizes, weights = members.sum(1).tolist(), (members @ self.weights).tolist()
+        ages = (self.serials[-1] - (members.long() * self.serials).amax(1)).tolist()
+        claims = {  # the lowest is the strongest
+            number: (age > 0, size < MIN_IMAGES, age)
+            for number, size, weight, age in zip(self.gaussians, sizes, weights, ages, strict=True)
+            if number != CLEAN and (size >= MIN_IMAGES or age < _PATIENCE or weight > _ABSENT_WEIGHT)
         }
-        numbers = {CLEAN, *sorted(claims, key=claims.__getitem__)[-pool:]}
-        wanted = members.new_tensor([number in numbers for number in self.gaussians])
-        if wanted.all() and sizes.max() < _KEPT_FIRST + _KEPT_LAST + _PATIENCE:
-            return
-        kept = (members & wanted[:, None] & ((ranks <= _KEPT_FIRST) | (ranks > sizes[:, None] - _KEPT_LAST))).any(0)
+        numbers = {CLEAN, *sorted(claims, key=claims.__getitem__)[:pool]}
+        if numbers >= self.gaussians.keys() and max(sizes) < _MAX_IMAGES:
+            return False
+        members *= members.new_tensor([number in numbers for number in self.gaussians])[:, None]
+        ranks = members.cumsum(1)
+        middle = (ranks > _KEPT_FIRST) & (ranks <= ranks[:, -1:] - _KEPT_LAST) & (ranks[:, -1:] >= _MAX_IMAGES)
+        kept = (members * ~middle).sum(0) > 0
         self.gaussians = {number: each for number, each in self.gaussians.items() if number in numbers}
         self.statistics, self.serials, self.labels = self.statistics[kept], self.serials[kept], self.labels[kept]
         self.frame_indices, self.weights = self.frame_indices[kept], self.weights[kept]
+        return True

@@ -11,21 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _SCENES = 16  # that a frame is compared with, so that this many cameras may take turns
-_THUMBNAIL_SIDE = 6
-_SAME_SCENE, _SAME_PICTURE = 0.6, 0.9  # correlations of thumbnails: the camera may have moved; and it has not
-_MAX_REPEAT_DISTANCE = 0.55  # between image statistics: the root mean square, in usual standard deviations
+_THUMBNAIL_SIDE = 8
+_ROW_MEANS = 0.7  # how much of them a thumbnail loses: a bright sky makes any two photographs alike
 _FLAT = 1e-3  # a thumbnail with less contrast than this shows nothing, as under a lens cap
-_LASTING_FRAMES = 3  # that a scene must repeat to be steady, and that its change must last, so that a flash is none
+_SAME_SCENE, _SAME_PICTURE = 0.55, 0.8  # correlations of thumbnails: the camera may have moved; and it hardly has
+_REPEAT_RMS, _REPEAT_MAX = 0.55, 2.5  # usual standard deviations, which 99% of a swaying camera's frames stay within
+LASTING_FRAMES = 3  # that a scene must repeat to be steady, and that its change must last, so that a flash is none
 
 
 class Frame(NamedTuple):
     scene: int  # the serial number of its scene's first frame
-    distinct: bool = False  # it is that first frame
-    changed: int = 0  # if a steady scene has changed, the frames that this has lasted
+    repeats: int = 0  # 0 for that first frame; or else how many frames in a row have been repeats
+    changed_from: int | None = None  # for a first frame: the steady scene that it shows, with other image statistics
 
 
 class Scenes(NamedTuple):
-    """The first frame of each recent scene, the latest last; and then the latest frame in which nothing had changed."""
+    """The first frame of each recent scene, the latest last; and then the last frame that showed no change."""
 
     thumbnails: Tensor
     scene_statistics: Tensor
@@ -37,46 +38,58 @@ class Scenes(NamedTuple):
         """The scenes after more frames, and what each frame is. The next distinct one gets `serial`."""
         known, steady, changed = len(self.thumbnails), self.steady, self.changed
         thumbnails, rows = torch.cat([self.thumbnails, thumbnails]), torch.cat([self.scene_statistics, rows])
-        repeats, changes = _compare(thumbnails, rows, threshold)
+        repeated, altered = _compare(thumbnails, rows, threshold)
         recent, last, frames = dict(enumerate(self.scene_serials.tolist())), known - 1, []
         for row in range(known, len(rows)):
             latest = next(reversed(recent), last)
-            first = (
-                next((first for first in reversed(recent) if repeats[row][first]), None) if any(repeats[row]) else None
-            )
+            first = next((first for first in reversed(recent) if (row, first) in repeated), None)
             # The scene's first frame shows a fade; the last frame shows a sudden change while the camera moves.
-            is_changed = steady >= _LASTING_FRAMES and (changes[row][latest] or changes[row][last])
-            changed = changed + 1 if is_changed else 0
-            if 0 < changed < _LASTING_FRAMES:
-                frames.append(Frame(recent[latest]))
+            is_altered = (row, latest) in altered or (row, last) in altered
+            changed = changed + 1 if first is None and steady >= LASTING_FRAMES and is_altered else 0
+            if 0 < changed < LASTING_FRAMES:
+                frames.append(Frame(recent[latest], steady))
                 continue
-            if changed or first is None:
-                frames.append(Frame(serial, distinct=True, changed=changed))
-                recent = {} if changed else recent  # so that a return to the old light is noticed too
-                recent[row], serial, steady, changed = serial, serial + 1, steady if changed else 0, 0
+            if changed:  # the other scenes are forgotten, so that a return to the old light is noticed too
+                frames.append(Frame(serial, changed_from=recent[latest]))
+                recent, serial, changed = {row: serial}, serial + 1, 0
+            elif first is None:
+                frames.append(Frame(serial))
+                recent[row], serial, steady = serial, serial + 1, 0
             else:
                 recent[first], steady = recent.pop(first), steady + 1
-                frames.append(Frame(recent[first]))
+                frames.append(Frame(recent[first], steady))
             if len(recent) > _SCENES:
                 del recent[next(iter(recent))]
             last = row
         kept, serials = (torch.tensor(each, device="cpu") for each in ([*recent, last], [*recent.values()]))
         return Scenes(thumbnails[kept], rows[kept], serials, steady, changed), frames
 
+    def among(self, serials: Tensor) -> "Scenes":
+        """With a thumbnail that matches nothing, for each scene that is not one of these."""
+        return self._replace(
+            thumbnails=self.thumbnails * F.pad(torch.isin(self.scene_serials, serials), (0, 1), value=True)[:, None]
+        )
+
 
 def thumbnails_of(images: Tensor) -> Tensor:
-    """Unit vectors on the CPU, whose products are correlations."""
+    """Unit vectors on the CPU, whose products are correlations. The last value is near 1 for a flat image."""
     # Apple's MPS pools only to a side that divides the image's.
-    small = F.adaptive_avg_pool2d(images if images.is_cuda else images.cpu(), _THUMBNAIL_SIDE).flatten(2).cpu()
+    small = F.adaptive_avg_pool2d(images if images.is_cuda else images.cpu(), _THUMBNAIL_SIDE).cpu()
+    small = (small - _ROW_MEANS * small.mean(3, keepdim=True)).flatten(2)
     return F.normalize(F.pad((small - small.mean(2, keepdim=True)).flatten(1), (0, 1), value=_FLAT))
 
 
-def _compare(thumbnails: Tensor, rows: Tensor, threshold: float) -> tuple[list[list[bool]], list[list[bool]]]:
-    """For each pair of frames: whether one repeats the other, and whether it is the same picture, but changed."""
+def _compare(thumbnails: Tensor, rows: Tensor, threshold: float) -> tuple[set[tuple[int, int]], set[tuple[int, int]]]:
+    """The pairs of frames in which one repeats the other; and those that are one picture, but changed."""
     correlations, flat = thumbnails @ thumbnails.T, thumbnails[:, -1] > _SAME_PICTURE
-    rows = rows[:, :-1]  # the feature for JPEG's blocks jumps whenever an edge in the picture crosses their grid
-    distances = torch.cdist(rows, rows) / rows.shape[1] ** 0.5
-    repeats = (correlations > _SAME_SCENE) & (distances < _MAX_REPEAT_DISTANCE)
-    same_picture = (correlations > _SAME_PICTURE) | flat | flat[:, None]
-    changes = same_picture & (distances > max(threshold, _MAX_REPEAT_DISTANCE))
-    return repeats.fill_diagonal_(False).tolist(), changes.tolist()
+    correlations = correlations.masked_fill(flat != flat[:, None], _SAME_PICTURE)  # a lens cap may hide any picture
+    later, earlier = (correlations.tril(-1) > _SAME_SCENE).nonzero().unbind(1)
+    if not len(later):
+        return set(), set()
+    differences = (rows[later] - rows[earlier]).abs()
+    # The last feature, for JPEG's blocks, jumps whenever an edge in the picture crosses their grid.
+    rms = differences[:, :-1].square().mean(1).sqrt()
+    repeated = (rms < _REPEAT_RMS) & (differences.amax(1) < _REPEAT_MAX)
+    altered = (rms > max(threshold, _REPEAT_RMS)) & (correlations[later, earlier] >= _SAME_PICTURE)
+    first, second = (set(zip(later[m].tolist(), earlier[m].tolist(), strict=True)) for m in (repeated, altered))
+    return first, second

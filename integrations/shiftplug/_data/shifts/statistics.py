@@ -3,6 +3,7 @@
 Saved states hold these features, so a change to any of them needs a migration.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,15 @@ _JPEG_BLOCK = 8  # pixels
 
 
 def image_statistics(images: Tensor) -> Tensor:
-    """A row of features for each of the float32 images (N, C, H, W): 26 for colour, and 16 for grey."""
+    """The colour, clipping, contrast, spectrum and JPEG blocks of float32 `images` (N, C, H, W). It can be exported.
+
+    Returns:
+        A row of features for each image: 26 for colour, and 16 for grey.
+
+    Example:
+        >>> image_statistics(images).shape
+        torch.Size([12, 26])
+    """
     if torch.compiler.is_compiling() or not images.is_cpu or images.numel() <= CACHE_VALUES:
         return _features(images)
     return torch.cat([_features(chunk) for chunk in images.split(max(CACHE_VALUES // images[0].numel(), 1))])
@@ -22,18 +31,46 @@ def image_statistics(images: Tensor) -> Tensor:
 
 @cached_constant
 def usual_std(features: int, device: torch.device) -> Tensor:
-    """The standard deviation of each image statistic between photographs of one domain."""
+    """The standard deviation of each image statistic between photographs of one domain, on `device`.
+
+    Returns:
+        As many values as there are `features`.
+
+    Example:
+        >>> (image_statistics(images) / usual_std(26, images.device)).shape
+        torch.Size([12, 26])
+    """
     channels = (features - 11) // 5
     tones = [0.4] * channels + [0.2] * (channels - 1) + [0.1, 0.17, 0.3]
     spectrum = [0.4, 0.45, 0.5, 0.7, 0.35, 0.2, 0.17, 0.2, 0.27, 0.45, 0.38] + [0.9, 0.6, 0.55] * (channels - 1)
     return torch.tensor([*tones, *spectrum, 0.25], device=device)
 
 
+def usual_means(features: int) -> Tensor:
+    """Two rows: the mean image statistics of clean photographs of 32 pixels (CIFAR-10), and of 128 (Imagewoof)."""
+    channels = (features - 11) // 5
+    tones = [1.4] * channels + [-0.08] * (channels - 1) + [0.04, 0.08, 1.08]
+    small = [-0.05, -2.79, -3.74, -0.33, -0.62, -0.78, -0.94, -1.02, 0.66, -0.07, -1.53]
+    large = [0.76, -3.19, -4.39, -0.62, -0.99, -1.24, -1.42, -1.29, 0.44, 0.0, -1.64]
+    small += [-1.72, -2.1, -2.22, -2.6, -2.56, -2.41] * channels
+    large += [-1.73, -2.71, -2.01, -2.7, -2.92, -2.06] * channels
+    spectra = torch.tensor([small, large], device="cpu")[:, : 8 + 3 * channels]
+    spectra[:, :3] += math.log(channels / 3) / 2  # brightness adds up over the channels
+    return torch.cat([spectra.new_tensor([tones] * 2), spectra, spectra.new_zeros(2, 1)], dim=1)
+
+
 def middle_crop(frames: Tensor, size: Sequence[int]) -> Tensor:
-    """The middle of frames (N, C, H, W), at `size`. A side that is too short goes on as its mirror image.
+    """The middle of `frames` (N, C, H, W), at `size`. A side that is too short goes on as its mirror image.
 
     So frames of many sizes share a domain, and a large frame costs no more than a small one. Resizing would change
     the noise and the blur.
+
+    Returns:
+        Frames of that height and width.
+
+    Example:
+        >>> middle_crop(images, (4, 16)).shape
+        torch.Size([12, 3, 4, 16])
     """
     for dim, wanted in enumerate(size, start=2):
         side = frames.shape[dim]
