@@ -28,7 +28,8 @@ HOSTS = {
     "tta": ["launch"],
 }
 MODULES = shiftplug, shiftplug.toolkit, plugin_dc, plugin_vdp
-NAMES = [f"{module.__name__}.{name}" for module in MODULES for name in module.__all__ if name != "hookimpl"]
+WITHOUT_DOCSTRING = "hookimpl", "FILTERS"
+NAMES = [f"{module.__name__}.{name}" for module in MODULES for name in module.__all__ if name not in WITHOUT_DOCSTRING]
 NAMES += [f"shiftplug.hosts.{module}.{name}" for module, names in HOSTS.items() for name in names]
 
 
