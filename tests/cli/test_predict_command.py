@@ -119,6 +119,16 @@ def test_the_same_command_goes_on_after_a_crash(run, at_batch, monkeypatch, name
     assert not Path(f"{name}.checkpoint").exists()
 
 
+@pytest.mark.parametrize("method", ["source", "vdp-plus"])
+def test_the_report_finds_a_shift_that_a_crash_interrupted(run, at_batch, monkeypatch, method):
+    write_video("cam.mp4", camera(50) / torch.tensor([1] * 23 + [3] * 27).view(-1, 1, 1, 1))
+    monkeypatch.setattr(job, "SAVE_SECONDS", 0)
+    at_batch(4, crash)
+    command = f"predict --method {method} {MODEL} --data cam.mp4 --batch-size 8 --out a.csv --report a.html"
+    assert run(command)[0] == 1
+    assert "Drift report: a.html\n  shift 1 at 0:02.3: three times darker" in run(command)[2]
+
+
 @pytest.fixture
 def _sigint_is_heard():
     """A shell starts a background job with SIGINT ignored, and `predict` leaves an ignored signal so."""
@@ -303,7 +313,7 @@ def pinned_job(frames, **keywords):
 PINNED_FRAMES = torch.arange(12 * 16.0).view(12, 1, 4, 4) % 7 / 7
 
 
-@pytest.mark.parametrize(("version", "kept"), [(1, 0), (2, 4)])
+@pytest.mark.parametrize(("version", "kept"), [(1, 0), (2, 4), (3, 4)])
 def test_a_saved_checkpoint_ends_as_an_unbroken_run(version, kept):
     """Version 1 has no checksum of its frames, so it starts again."""
     out = Path(f"predictions-v{version}.csv")

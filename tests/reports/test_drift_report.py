@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -14,11 +15,12 @@ from torchvision.transforms.v2.functional import gaussian_blur
 import shiftplug
 from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import log as logs
+from shiftplug._reports.drift.changes import describe_change, measure
 from shiftplug._reports.drift.evidence import Agreement, Evidence, Predictions
 from shiftplug._reports.drift.log import FrameTimes
 from shiftplug._reports.drift.page import Subject, shifts_in_words, write_page
-from shiftplug._reports.drift.shifts import describe_change, measure
-from support import scenes
+from shiftplug.toolkit import Domains
+from support import Net, scenes
 from videos import camera
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -62,14 +64,16 @@ def test_the_way_back_is_said_too(photographs):
     ]
 
 
-def logged(images, name="cam.mp4", batch_size=7, log=None):
+def logged(images, name="cam.mp4", batch_size=7):
     """Ten frames a second."""
-    log = log or logs.DriftLog(pictures=True)
+    log, domains = logs.DriftLog(pictures=True), Domains.empty()
     for batch in images.split(batch_size):
         places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
         answers = [Predictions(p.number % 2, 0, p.number % 2, 1, 0.9, 0.5) for p in places]
+        before, domains = domains.shifts, domains.observe(batch)[0]
+        prompted = (2 * batch).clamp(0, 1)
         log.add(
-            places, batch, answers, {"method": 0.01}, prompted=(2 * batch).clamp(0, 1), summary=name, method_shifts=0
+            places, batch, answers, {"method": 0.01}, domains, domains.shifts - before, prompted=prompted, summary=name
         )
     return log
 
@@ -83,12 +87,45 @@ def lit(images, *levels):
     [
         ([(1, 100)], []),
         ([(1, 45), (1 / 3, 55)], ["shift 1 at 0:04.5: three times darker"]),
-        ([(1, 45), (0.3, 3), (1, 52)], []),
+        ([(1, 45), (0.3, 2), (1, 53)], []),
         ([(1, 30), (0.5, 35), (1, 35)], ["shift 1 at 0:03.0: half as bright", "shift 2 at 0:06.5: twice as bright"]),
     ],
 )
 def test_a_shift_is_placed_at_its_frame_and_a_flicker_is_none(levels, expected):
     assert shifts_in_words(logged(lit(camera(100), *levels))) == expected
+
+
+@pytest.mark.parametrize("name", ["source", "vdp-plus"])
+def test_every_methods_page_has_the_shifts_of_vdp_plus(name):
+    frames = lit(scenes(300)[0], (1, 100), (0.2, 100), (1, 100))
+    plus = shiftplug.adapt("vdp-plus", Net(), steps=0)
+    list(shiftplug.predict(plus, frames))
+    list(shiftplug.predict(shiftplug.adapt(name, Net()), frames, report="a.html"))
+    assert (plus.inspect(frames[:1])["shifts"], plus.domains.shift_starts.tolist()) == (2, [100, 200])
+    assert listed() == ["At frame 100: five times darker", "At frame 200: five times brighter"]
+
+
+def test_the_page_follows_the_threshold_of_vdp_plus():
+    method = shiftplug.adapt("vdp-plus", Net(), threshold=50)
+    list(shiftplug.predict(method, lit(camera(40), (1, 20), (0.3, 20)), report="a.html"))
+    assert (method.inspect(camera(1))["shifts"], listed()) == (0, [])
+
+
+def test_a_shift_between_two_runs_is_on_neither_page():
+    method = shiftplug.adapt("vdp-plus", Net())
+    list(shiftplug.predict(method, camera(20)))
+    list(shiftplug.predict(method, lit(camera(60), (0.3, 30), (1, 30)), report="a.html"))
+    assert (method.inspect(camera(1))["shifts"], listed()) == (2, ["At frame 30: three times brighter"])
+
+
+def test_frames_of_several_sizes_share_the_reports_detector():
+    frames = [*camera(20), *(camera(20) / 3)[..., :30]]
+    list(shiftplug.predict(shiftplug.adapt("source", Net()), frames, report="a.html"))
+    assert listed() == ["At frame 20: three times darker"]
+
+
+def listed():
+    return re.findall(r"</span> (At .*)</h3>", Path("a.html").read_text())
 
 
 def test_a_fade_is_one_shift():
@@ -121,9 +158,9 @@ def test_one_odd_scene_is_no_shift_but_a_lens_cap_is(photographs):
 
 def test_the_log_and_the_page_do_not_grow(monkeypatch):
     monkeypatch.setattr(logs, "MAX_PARTS", 4)
-    period, log, sizes = lit(camera(240, 8), (1, 120), (0.3, 120)), None, []
-    for _ in range(2):
-        log = logged(period.repeat(8, 1, 1, 1), batch_size=120, log=log)
+    period, sizes = lit(camera(240), (1, 120), (0.3, 120)), []
+    for periods in (8, 16):
+        log = logged(period.repeat(periods, 1, 1, 1), batch_size=120)
         sizes.append(len(json.dumps(asdict(log))))
     write_page(log, Subject("", "mine", "net", [], True, 0), "a.html")
     page = Path("a.html").read_text()

@@ -18,7 +18,7 @@ from shiftplug._core.runtime import without_autocast
 from shiftplug._data.sample import sample_images
 from shiftplug._data.shifts.dct import cached_constant, dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
 from shiftplug._data.shifts.domains import Domains
-from shiftplug._data.shifts.statistics import image_statistics, middle_crop, usual_std
+from shiftplug._data.shifts.statistics import crop_size, image_statistics, middle_crop, usual_std
 from shiftplug._models.backbone import Backbone, load_backbone, tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
 from shiftplug._models.tasks import Task, Warp
@@ -39,6 +39,7 @@ __all__ = [
     "choose_preset",
     "cotta_augment",
     "cotta_view",
+    "crop_size",
     "dct",
     "dct_bands",
     "dct_frequencies",

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shiftplug._adaptation.method import Method
+from shiftplug._adaptation.prediction.watch import Watch
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.files import file_digest
 from shiftplug._core.fingerprints import code_fingerprint, content_fingerprint
@@ -22,10 +23,11 @@ from shiftplug._models.fingerprint import model_fingerprint
 from shiftplug._reports.drift.log import DriftLog
 
 FORMAT = "shiftplug.prediction-checkpoint"
-VERSION = 2
+VERSION = 3
 START_AGAIN = "choose another --out, or add --overwrite"
 
 _IN_EVERY_VERSION = ("method", "seed", "weights", "task", "masks", "threshold")
+_WATCH = "report/"  # before the names of the tensors of the drift report's own detector
 _LOG = TypeAdapter[DriftLog | None](DriftLog | None)
 
 
@@ -90,13 +92,16 @@ def continued_files(out: Path, others: Sequence[Path | None]) -> list[Path]:
     ]
 
 
-def save_checkpoint(path: Path, run: Mapping[str, Any], method: Method, at: Position, log: DriftLog | None) -> None:
+def save_checkpoint(
+    path: Path, run: Mapping[str, Any], method: Method, at: Position, log: DriftLog | None, watch: Watch
+) -> None:
     tensors = method._learned_tensors() if isinstance(method, Method) else method.state_dict()
+    tensors = tensors | {_WATCH + name: value for name, value in watch.as_tensors().items()}
     fields = {"run": run, "position": asdict(at), "log": _LOG.dump_python(log, by_alias=True)}
     write_tensors(path, FORMAT, VERSION, tensors, fields, private=True)
 
 
-def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple[Position, DriftLog | None]:
+def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple[Position, DriftLog | None, Watch]:
     """It puts `method` in the state that was saved.
 
     Version 1 cannot show that its frames are unchanged, so its run starts again from the first.
@@ -107,13 +112,23 @@ def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple
             then["weights"] = then.get("model", [None])[0]
         other = [key for key in (_IN_EVERY_VERSION if saved is None else now | then) if now.get(key) != then.get(key)]
         if saved is None and not other:
-            return Position(), None
+            return Position(), None, Watch()
         if other == ["loaded state"] and now["loaded state"] in saved.values():  # it is continued in place
             other = []
         if not other:
+            watched = {key.removeprefix(_WATCH): tensors.pop(key) for key in [*tensors] if key.startswith(_WATCH)}
             method.reset()
             method.load_state_dict(method.state_dict() | tensors)
-            return Position(**fields["position"]), _LOG.validate_python(fields["log"])
+            return Position(**fields["position"]), _read_log(fields["log"]), Watch.from_tensors(watched)
     raise ShiftplugError(
         f"{path} is of a run that differs in its {' and '.join(other)}; restore that to go on, or {START_AGAIN}"
     )
+
+
+def _read_log(saved: dict[str, Any] | None) -> DriftLog | None:
+    """Version 2 has the squared lengths of the scenes, in place of their number."""
+    for part in saved["parts"] if saved else ():
+        for totals in (part["totals"], part["earlier"] or {}):
+            if squared_lengths := totals.get("squared_lengths"):
+                totals["scenes"] = round(totals["frames"] ** 2 / squared_lengths)
+    return _LOG.validate_python(saved)

@@ -120,12 +120,13 @@ class PredictionJob:
 
         self.position = Position()
         if self.resumes and self.identity is not None:
-            self.position, log = load_checkpoint(self.checkpoint, self.identity, method)
+            self.position, log, watch = load_checkpoint(self.checkpoint, self.identity, method)
             if crc_of_start(out, self.position.size) != self.position.output_crc:
                 raise ShiftplugError(f"{out} has changed since it was written; {START_AGAIN}")
             self.predictor.predicted = self.position.rows
             if self.options.report is not None:
                 self.predictor.log = log or DriftLog(left_out=self.position.rows)
+                self.predictor.watch = watch
                 self.predictor.log.pictures = self.options.report_pictures
 
     def _outputs_for(self, task: Task) -> MaskFolder | None:
@@ -191,7 +192,8 @@ class PredictionJob:
         if self.identity is not None:
             others = {"state": self.save_state, "report": Path(self.options.report) if self.options.report else None}
             at.saved |= {kind: hash_of(file) for kind, file in others.items() if file and file.expanduser().exists()}
-            save_checkpoint(self.checkpoint, self.identity, self.predictor.method, at, self.predictor.log)
+            predictor = self.predictor
+            save_checkpoint(self.checkpoint, self.identity, predictor.method, at, predictor.log, predictor.watch)
 
     def _remove_checkpoint(self) -> None:
         if self.identity is not None:

@@ -17,6 +17,7 @@ from shiftplug._adaptation.inference import check_not_nan, classifier_in, device
 from shiftplug._adaptation.method import Method, class_scores, is_method, task_of
 from shiftplug._adaptation.prediction import dense
 from shiftplug._adaptation.prediction.masks import MaskFolder
+from shiftplug._adaptation.prediction.watch import Watch
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.paths import short_path
@@ -83,11 +84,11 @@ class Predictor:
         self.preprocessing = self.classifier.preprocessing if self.classifier else Preprocessing()
         self.classes = (self.classifier and self.classifier.classes) or []
         self.log = None if options.report is None else DriftLog(pictures=options.report_pictures)
+        self.watch = Watch()
         self.task: Task | None = None
         self.masks: MaskFolder | None = None
         self.predicted = self.unreadable = self._skips = 0
         self._shape: torch.Size | None = None
-        self._shifts: int | None = None
         if (task := self._task_before_any_frame()) is not None:
             self._set_task(task)
             self.preprocessing = self.preprocessing if task == CLASSIFICATION else self.preprocessing.uncropped()
@@ -140,7 +141,7 @@ class Predictor:
             task = task_of(self.method, self._try(place, image))
             if self.task is None:
                 self._set_task(task)
-            self._shape, self._shifts = image.shape, inspect(self.method, image[None]).get("shifts")
+            self._shape, self.watch.method_shifts = image.shape, inspect(self.method, image[None]).get("shifts")
 
     def _try(self, place: Place, image: Tensor) -> Any:
         try:
@@ -178,15 +179,14 @@ class Predictor:
             else:
                 readings = [self._read_frame(batch, row, output[row], source[row]) for row in range(len(images))]
         if self.log is not None:
-            before, self._shifts = self._shifts, details.get("shifts")
             self.log.add(
                 batch.places,
                 batch.images,
                 [reading.evidence for reading in readings],
                 seconds,
+                *self.watch.observe(self.method, details, images, dense=self.task != CLASSIFICATION),
                 prompted=details.get("prompted"),
                 summary=str(details.get("summary", "")),
-                method_shifts=None if self._shifts is None else max(int(self._shifts) - int(before or 0), 0),
             )
         self.predicted += len(readings)
         return [_row(batch.places[row], reading.columns, details, row) for row, reading in enumerate(readings)]

@@ -17,8 +17,8 @@ _MIN_STD = 0.3  # so that a flicker in a very steady feature is no shift
 _DEGREES_OF_FREEDOM = 8  # of Student's t: photographs have heavy tails
 _SAMPLING_MARGIN = 4  # a distance counts beyond this many times what sampling gives on average
 MIN_IMAGES = 8  # on each side of a split; a domain with fewer is tiny
-_SPLIT_GAP = 3.2  # standard deviations. The halves of one Gaussian are 2.7 apart, and Fashion-MNIST's classes about 3
-_SPLIT_ERROR = 15  # sampling adds up to about this much to that, over the square root of the number of images
+_SPLIT_GAP = 3  # standard deviations between two modes. The halves of one Gaussian are 2.7 apart
+_SPLIT_ERROR = 20  # sampling adds up to about this much to that, over the square root of the number of images
 _SPLIT_ROUNDS = 3  # more find no better cut
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from shiftplug._data.shifts.dct import CACHE_VALUES, cached_constant, dct, dct_bands, dct_frequencies
 
 _JPEG_BLOCK = 8  # pixels
+_MAX_WHOLE_PIXELS, _CROP_PIXELS = 2**21, 2**19  # a classifier's frames are left whole up to 1080p
+_SIDE_MULTIPLE = 64  # of a crop, which any network's strides divide
 
 
 def image_statistics(images: Tensor) -> Tensor:
@@ -57,6 +59,24 @@ def usual_means(features: int) -> Tensor:
     spectra = torch.tensor([small, large], device="cpu")[:, : 8 + 3 * channels]
     spectra[:, :3] += math.log(channels / 3) / 2  # brightness adds up over the channels
     return torch.cat([spectra.new_tensor([tones] * 2), spectra, spectra.new_zeros(2, 1)], dim=1)
+
+
+def crop_size(size: Sequence[int], dense: bool) -> tuple[int, int]:
+    """How much of a frame of `size` to look at. `dense` says that the model predicts masks or boxes.
+
+    Returns:
+        A height and width for `middle_crop`. It is `size` itself, unless the frame is large.
+
+    Example:
+        >>> crop_size((1080, 1920), dense=True), crop_size((1080, 1920), dense=False)
+        ((512, 960), (1080, 1920))
+    """
+    height, width = size
+    if height * width <= (_CROP_PIXELS if dense else _MAX_WHOLE_PIXELS):
+        return height, width
+    scale = math.sqrt(_CROP_PIXELS / (height * width))
+    height, width = (min(max(int(side * scale) // _SIDE_MULTIPLE, 1) * _SIDE_MULTIPLE, side) for side in size)
+    return height, width
 
 
 def middle_crop(frames: Tensor, size: Sequence[int]) -> Tensor:

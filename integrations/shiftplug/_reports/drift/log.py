@@ -8,23 +8,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
-import numpy as np
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
 from shiftplug._data.frames.frame import Place
+from shiftplug._data.shifts.domains import Domains
+from shiftplug._data.shifts.scenes import LASTING_FRAMES
+from shiftplug._reports.drift.changes import Totals, describe_change, measure
 from shiftplug._reports.drift.evidence import DenseEvidence, DensePredictions, Evidence, Predictions
-from shiftplug._reports.drift.shifts import MIN_FRAMES, Shift, Totals, describe_change, find_cuts, find_shift, measure
 
 MAX_PARTS = 40  # on the page: the first, and the latest
 
 _MAX_BINS = 480  # of the timeline
 _STEPS_PER_DOUBLING = 32  # of a time, so a percentile is right to about 1%
 _MAX_PENDING = 1024  # frames; a shift can be placed this far back
-_FADE_FRAMES = 3 * MIN_FRAMES  # a change that goes on within this many frames is still the same shift
+_EXAMPLE_EVERY = 16  # frames
 _PICTURE_SIDE = 224
-_WORDED_ERRORS = 3.0  # between different scenes, a measure is worded if it moved by this many standard errors
 
 _Predicted = Annotated[Predictions | DensePredictions, Field(alias="answers")]  # its key in a checkpoint
 
@@ -34,8 +34,7 @@ class Bin:
     first: Place
     frames: int
     sums: list[float]
-    method_shift: bool = False
-    unlisted_shift: bool = False  # one of the input, whose part the page has no room for
+    unlisted_shift: bool = False  # one whose part the page has no room for
 
 
 @dataclass
@@ -43,17 +42,16 @@ class Timeline:
     width: int = 1  # frames in a bin; it doubles whenever the bins run out
     bins: list[Bin] = field(default_factory=list)
 
-    def add(self, place: Place, values: Sequence[float], method_shift: bool) -> None:
+    def add(self, place: Place, values: Sequence[float]) -> None:
         if len(self.bins) == _MAX_BINS and self.bins[-1].frames == self.width:
             self.bins, self.width = list(map(_joined, self.bins[::2], self.bins[1::2])), 2 * self.width
-        new = Bin(place, 1, list(values), method_shift)
+        new = Bin(place, 1, list(values))
         self.bins.append(_joined(self.bins.pop(), new) if self.bins and self.bins[-1].frames < self.width else new)
 
 
 def _joined(one: Bin, other: Bin) -> Bin:
     sums = [a + b for a, b in zip(one.sums, other.sums, strict=True)]
-    marks = one.method_shift or other.method_shift, one.unlisted_shift or other.unlisted_shift
-    return Bin(one.first, one.frames + other.frames, sums, *marks)
+    return Bin(one.first, one.frames + other.frames, sums, one.unlisted_shift or other.unlisted_shift)
 
 
 @dataclass
@@ -96,9 +94,8 @@ class Example:
 class _Sample:
     place: Place
     measures: list[float]
-    cut: bool
+    cut: bool  # it begins a scene
     predictions: _Predicted
-    method_shift: bool
     example: Example | None
 
 
@@ -109,29 +106,22 @@ class Part:
     start: int  # of all the frames in the log
     first: Place
     last: Place
-    shift: Shift | None = None  # that began it
     earlier: Totals | None = None  # of the part before
-    frames: int = 0
+    frame_before: list[float] | None = None  # the measures of its last frame
     totals: Totals = field(default_factory=Totals)
     evidence: Evidence = field(default_factory=Evidence)
     example: Example | None = None  # the latest, whose prompt has had the longest to settle
-    method_shifts: int = 0
-    first_method_shift: Place | None = None
     dense_evidence: DenseEvidence = field(default_factory=DenseEvidence)
 
     @property
     def change(self) -> str:
-        """In words, from the part before."""
-        if self.shift is None or self.earlier is None:
+        """In words, from the part before. A change within one scene may be small beside those between scenes."""
+        if self.earlier is None:
             return ""
-        before, after = self.shift.before, self.shift.after
-        if not self.shift.within_shot:
-            moved = self.earlier.standard_errors_to(self.totals) > _WORDED_ERRORS
-            before, after = self.earlier.mean.tolist(), np.where(moved, self.totals.mean, self.earlier.mean).tolist()
-        elif self.totals.shot_frames == self.totals.frames:  # still that scene, and with the end of any fade
-            after = self.totals.mean.tolist()
-        at_the_shift = describe_change(self.shift.before, self.shift.after)
-        return describe_change(before, after) or at_the_shift or "different in fine detail or colour"
+        words = self.earlier.change_to(self.totals)
+        if not words and self.totals.scenes == 1 and self.frame_before:
+            words = describe_change(self.frame_before, self.totals.mean)
+        return words or "different in fine detail or colour"
 
 
 @dataclass
@@ -140,14 +130,12 @@ class DriftLog:
     frames: int = 0
     left_out: int = 0  # frames that were predicted before the log began
     shifts: int = 0
-    method_shifts: int | None = None  # None for a method that counts none
     has_prompt: bool = False
     several_files: bool = False  # so a time in a video needs the video's name
     parts: list[Part] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)
     times: dict[str, FrameTimes] = field(default_factory=dict)  # of "reading", "method" and "source"
     pending: list[_Sample] = field(default_factory=list)  # the latest frames, whose part is not yet certain
-    thumbnail: list[float] = field(default_factory=list)
 
     def add(
         self,
@@ -155,54 +143,52 @@ class DriftLog:
         images: Tensor,
         predictions: Sequence[Predictions | DensePredictions],
         seconds: dict[str, float],
+        domains: Domains,
+        shifts: int,
         *,
         prompted: Tensor | None = None,
         summary: str = "",
-        method_shifts: int | None = None,
     ) -> None:
-        """A batch. `method_shifts` is how many the method counted in it."""
+        """A batch. `domains` is the detector after it, and `shifts` how many that counted in it."""
         for name, taken in seconds.items():
             self.times.setdefault(name, FrameTimes()).add(taken, len(images))
-        if method_shifts is not None:
-            self.method_shifts = (self.method_shifts or 0) + method_shifts
         self.has_prompt |= prompted is not None
         self.parts = self.parts or [Part(0, places[0], places[0])]
-        cuts, self.thumbnail = find_cuts(images, self.thumbnail)
         measured = [measure(image[None])[0].tolist() for image in images]  # a large batch at once takes much memory
         for row, (place, measures, predicted) in enumerate(zip(places, measured, predictions, strict=True)):
-            counted, example = bool(method_shifts) and row == len(images) - 1, None
-            if self.frames % MIN_FRAMES == 0:
+            example = None
+            if self.frames % _EXAMPLE_EVERY == 0:
                 same = prompted is None or bool((prompted[row].cpu() - images[row]).abs().max() < 1 / 255)
                 draw = _picture if self.pictures else lambda _: ""
                 after = None if same or prompted is None else draw(prompted[row])
                 example = Example(place, predicted, draw(images[row]), after, summary)
             self.several_files |= place.file != self.parts[0].first.file
-            self.timeline.add(place, [*measures, predicted.changed, seconds["method"] / len(images)], counted)
-            self.pending.append(_Sample(place, measures, cuts[row], predicted, counted, example))
+            self.timeline.add(place, [*measures, predicted.changed, seconds["method"] / len(images)])
+            self.pending.append(_Sample(place, measures, False, predicted, example))
             self.frames += 1
-            if self.frames % MIN_FRAMES == 0:
-                self._look_for_shift()
-                self._settle(len(self.pending) - _MAX_PENDING)
+
+        ages = domains.frames - domains.frame_indices[domains.serials >= 0]
+        for age in ages[ages <= min(len(images) + LASTING_FRAMES, len(self.pending))].tolist():
+            self.pending[-age].cut = True
+        for start in domains.shift_starts[-shifts:].tolist() if shifts else ():
+            if domains.frames - start < self.frames:  # or else it lies between an earlier run and this one
+                self._begin_part(domains.frames - start)
+        self._settle(len(self.pending) - _MAX_PENDING)
 
     def finished(self) -> "DriftLog":
         """A copy with every frame in a part."""
         log = copy.deepcopy(self)
-        if log.pending:
-            log._look_for_shift()
-            log._settle(len(log.pending))
+        log._settle(len(log.pending))
         return log
 
-    def _look_for_shift(self) -> None:
-        rows, cuts = np.array([each.measures for each in self.pending]), np.array([each.cut for each in self.pending])
-        if (shift := find_shift(self.parts[-1].totals, rows, cuts)) is None:
+    def _begin_part(self, frames: int) -> None:
+        """Of the latest `frames`, or of as many as can still be moved."""
+        if (count := max(len(self.pending) - frames, 1)) == len(self.pending):
             return
-        self._settle(shift.row)
-        part, first = self.parts[-1], self.pending[0].place
-        if part.shift and part.totals.frames < _FADE_FRAMES and _goes_on(part.shift, shift):
-            part.shift, part.totals = Shift(0, part.shift.before, shift.after, part.shift.within_shot), Totals()
-            return
+        before, first = self.pending[count - 1].measures, self.pending[count].place
+        self._settle(count)
         self.shifts += 1
-        self.parts.append(Part(self.frames - len(self.pending), first, first, shift, part.totals))
+        self.parts.append(Part(self.frames - len(self.pending), first, first, self.parts[-1].totals, before))
         if len(self.parts) > MAX_PARTS:
             self.timeline.bins[self.parts.pop(1).start // self.timeline.width].unlisted_shift = True
 
@@ -211,22 +197,13 @@ class DriftLog:
         if count <= 0:
             return
         part, samples, self.pending = self.parts[-1], self.pending[:count], self.pending[count:]
-        part.totals = part.totals.plus(np.array([s.measures for s in samples]), np.array([s.cut for s in samples]))
-        part.frames, part.last = part.frames + count, samples[-1].place
         for sample in samples:
+            part.totals.add(sample.measures, sample.cut)
             if isinstance(sample.predictions, Predictions):
                 part.evidence.add(sample.predictions)
             else:
                 part.dense_evidence.add(sample.predictions)
-            part.example = sample.example or part.example
-            if sample.method_shift:
-                part.method_shifts += 1
-                part.first_method_shift = part.first_method_shift or sample.place
-
-
-def _goes_on(first: Shift, second: Shift) -> bool:
-    one, other = (np.subtract(shift.after, shift.before) for shift in (first, second))
-    return bool(one @ other > 0.7 * np.linalg.norm(one) * np.linalg.norm(other))
+            part.last, part.example = sample.place, sample.example or part.example
 
 
 def _picture(image: Tensor) -> str:

@@ -11,8 +11,8 @@ from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import evidence
+from shiftplug._reports.drift.changes import MEASURES
 from shiftplug._reports.drift.log import DriftLog, Part
-from shiftplug._reports.drift.shifts import MEASURES
 
 _MAX_TEXT = 300  # characters, of any one name
 _OUTPUTS = {"classification": "predictions", "segmentation": "pixels", "detection": "boxes"}

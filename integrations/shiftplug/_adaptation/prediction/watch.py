@@ -1,0 +1,41 @@
+"""The detector of shifts that the drift report reads: the method's own if it has one, so that the two agree."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shiftplug._adaptation.method import Method
+from shiftplug._data.shifts.domains import Domains
+from shiftplug._data.shifts.statistics import crop_size, middle_crop
+
+
+@dataclass
+class Watch:
+    domains: Domains = field(default_factory=Domains.empty)  # for a method that has none
+    shape: list[int] = field(default_factory=list)  # that every frame is brought to for it
+    method_shifts: int | None = None  # the method's count before the next batch
+
+    def observe(self, method: Method, details: dict[str, Any], images: Tensor, dense: bool) -> tuple[Domains, int]:
+        """The detector after a batch that `method` has adapted to and inspected, and the shifts that it counted."""
+        if isinstance(domains := getattr(method, "domains", None), Domains) and "shifts" in details:
+            before, self.method_shifts = self.method_shifts or 0, details["shifts"]
+            return domains, max(details["shifts"] - before, 0)
+        self.shape = self.shape or [images.shape[1], *crop_size(images.shape[2:], dense)]
+        if images.shape[1] != self.shape[0]:
+            images = images.mean(1, keepdim=True).expand(-1, self.shape[0], -1, -1)
+        before, self.domains = self.domains.shifts, self.domains.observe(middle_crop(images, self.shape[1:]))[0]
+        return self.domains, self.domains.shifts - before
+
+    def as_tensors(self) -> dict[str, Tensor]:
+        values = vars(self.domains) | {"shape": self.shape}
+        return {name: torch.as_tensor(value) for name, value in values.items()} if self.shape else {}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Watch":
+        if not tensors:
+            return cls()
+        values: dict[str, Any] = {name: value if value.ndim else int(value) for name, value in tensors.items()}
+        shape = values.pop("shape").tolist()
+        return cls(Domains(**values), shape)
