@@ -35,7 +35,7 @@ _MIN_SCENES = 4  # in fewer, a scene's own stripes would be taken for the sensor
 _CONTRAST, _FALLOFF = 0.22, 2.6  # of a usual photograph: its standard deviation, and the power of its 1 / f spectrum
 
 
-def candidates(parts: list[str], prompt: Prompt, sample: Tensor, *, dense: bool) -> Iterator[Prompt]:
+def candidates(parts: list[str], prompt: Prompt, sample: Tensor) -> Iterator[Prompt]:
     """`prompt` with each of `parts` in turn, unless that would hardly change the images of `sample`."""
     if not parts or min(sample.shape[2:]) < PATCH:
         return
@@ -44,16 +44,16 @@ def candidates(parts: list[str], prompt: Prompt, sample: Tensor, *, dense: bool)
     contrast = (before - before.mean((2, 3), keepdim=True)).norm()
     for part in parts:
         if part not in ("pattern", "peaks") or len(sample) >= _MIN_SCENES:
-            tried = _with_part(part, prompt, sample, dense)
+            tried = _with_part(part, prompt, sample)
             if (tried(checked) - before).norm() > _MIN_CHANGE * contrast + 1e-6:
                 yield tried
 
 
-def _with_part(part: str, prompt: Prompt, sample: Tensor, dense: bool) -> Prompt:
+def _with_part(part: str, prompt: Prompt, sample: Tensor) -> Prompt:
     images = _latest(sample, _MAX_VALUES)
     match part:
         case "lost":
-            return prompt.replace(impulses=find_impulses(images, clipped=dense))
+            return prompt.replace(impulses=find_impulses(images, clipped=True))
         case "pattern":
             return prompt.replace(pattern=find_pattern(sample))
         case "peaks":
@@ -67,7 +67,7 @@ def _with_part(part: str, prompt: Prompt, sample: Tensor, dense: bool) -> Prompt
             )
         case "unfiltered whiten":  # under blur, a filter gains a little, and is in the way of sharpening
             bare = prompt.replace(filter=None, theta=None, mean=None)
-            return prompt if bare.parts == prompt.parts else _with_part("whiten", bare, sample, dense)
+            return prompt if bare.parts == prompt.parts else _with_part("whiten", bare, sample)
         case _:
             return prompt.replace(filter=part)
 

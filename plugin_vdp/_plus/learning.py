@@ -1,11 +1,12 @@
 """One round of learning in a domain: candidates, cheapest first, each judged by the acceptance test."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.acceptance import FITTED, REPAIR, Margins, surplus
+from plugin_vdp._plus.acceptance import BETTER, FITTED, Condition, passes
 from plugin_vdp._plus.candidates import STAGES, candidates
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.fitting import Fitter, Work
@@ -41,6 +42,11 @@ class Test:
         own, other = (yield from self.evidence(candidate, count)), (yield from self.evidence(rival, count))
         return self.scorer.scores(own) - self.scorer.scores(other)
 
+    def passes(
+        self, candidate: Correction, rival: Correction, conditions: Sequence[Condition], standard_errors: float = 1
+    ) -> Work[bool]:
+        return passes((yield from self.gains(candidate, rival)), conditions, standard_errors)
+
 
 @dataclass(frozen=True)
 class Learner:
@@ -57,25 +63,25 @@ class Learner:
         if fit:
             # What was fitted before is refined, unless the search has now found something better.
             refined = earlier.prompt.theta is not None or bool(earlier.tensors)
-            refined = refined and surplus((yield from search.gains(earlier, simple)), REPAIR, 0) > 0
+            refined = refined and (yield from search.passes(earlier, simple, BETTER, 0))
             count = min(self.settings.test_images, len(images) // 2)
             fitter = Fitter(self.scorer, self.settings, images[:-count], self.piece, generator)
             test = Test(self.scorer, images[-count:], self.piece)
             yield (yield from self._fit(fitter, test, simple, earlier if refined else simple))
 
     def _search(self, test: Test, images: Tensor) -> Work[Correction]:
-        """Add the best part of each stage, if it passes."""
-        best, tried, dense = Correction(), set(), self.scorer.task != "classification"
-        for parts, margins in STAGES:
-            rival, most = best, 0.0
-            wanted = [
-                part for part in parts if not self.settings.without & {*part.split()} and (part, rival) not in tried
-            ]
+        """Add the best part of each stage, if it passes. On a tie, the earlier part wins."""
+        best, tried, without = Correction(), set(), self.settings.without
+        for parts, conditions in STAGES:
+            rival = best
+            wanted = [part for part in parts if not without & {*part.split()} and (part, rival) not in tried]
             tried |= {(part, rival) for part in parts}
-            for candidate in map(Correction, candidates(wanted, rival.prompt, images, dense=dense)):
-                if surplus((yield from test.gains(candidate, rival, _FIRST_LOOK)), margins, -1) > most:
-                    if (found := self._surplus((yield from test.gains(candidate, rival)), margins)) > most:
-                        best, most = candidate, found
+            for candidate in map(Correction, candidates(wanted, rival.prompt, images)):
+                has_a_chance = passes((yield from test.gains(candidate, best, _FIRST_LOOK)), BETTER, -1)
+                has_a_chance = has_a_chance and passes((yield from test.gains(candidate, rival, _FIRST_LOOK)), conditions, -1)
+                if has_a_chance and (yield from self._accepts(test, candidate, rival, conditions)):
+                    if best is rival or (yield from test.passes(candidate, best, BETTER)):
+                        best = candidate
                 if LOG:
                     LOG("simple", test, candidate, rival, best is candidate)
         return best
@@ -90,7 +96,7 @@ class Learner:
         if settings.steps:
             varied = self.scorer.are_varied(evidence) or bool(start.tensors)
             learned = Correction((yield from fitter.prompt(start.prompt, varied=varied)))
-            if self._surplus((yield from test.gains(learned, simple)), FITTED, errors) > 0:
+            if (yield from self._accepts(test, learned, simple, FITTED, errors)):
                 best = learned
                 if not start.tensors:
                     yield best
@@ -99,12 +105,15 @@ class Learner:
         varied = self.scorer.are_varied((yield from test.evidence(best)))
         if varied and self.scorer.layers.norms and "statistics" not in settings.without:
             blended = Correction(best.prompt, (yield from fitter.statistics(best.prompt)))
-            passes = self._surplus((yield from test.gains(blended, simple)), FITTED, errors) > 0
-            if passes and (yield from test.gains(blended, best))[:, 2].mean() > 0:
-                best = blended
+            if (yield from self._accepts(test, blended, simple, FITTED, errors)):
+                best = blended if (yield from test.passes(blended, best, BETTER, 0)) else best
             if LOG:
                 LOG("bn", test, blended, simple, best is blended)
         return best
 
-    def _surplus(self, gains: Tensor, margins: Margins, standard_errors: float = 1) -> float:
-        return surplus(gains, margins, standard_errors) + 1e3 * ("guard" in self.settings.without)
+    def _accepts(
+        self, test: Test, candidate: Correction, rival: Correction, conditions: Sequence[Condition], errors: float = 1
+    ) -> Work[bool]:
+        """Without the acceptance test, any gain will do."""
+        unguarded = "guard" in self.settings.without
+        return test.passes(candidate, rival, *((BETTER, 0) if unguarded else (conditions, errors)))
