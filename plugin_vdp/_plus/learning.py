@@ -15,7 +15,6 @@ from plugin_vdp._plus.prompt import Prompt
 from plugin_vdp._plus.scores import Evidence, Scorer
 
 _FIRST_LOOK = 4  # images, after which a simple candidate that has no chance is dropped
-_MIN_DISTANCE = 0.18  # from the source data. A sample of clean images is about this far, so nothing is left to fit
 LOG = None
 
 
@@ -78,7 +77,9 @@ class Learner:
             tried |= {(part, rival) for part in parts}
             for candidate in map(Correction, candidates(wanted, rival.prompt, images)):
                 has_a_chance = passes((yield from test.gains(candidate, best, _FIRST_LOOK)), BETTER, -1)
-                has_a_chance = has_a_chance and passes((yield from test.gains(candidate, rival, _FIRST_LOOK)), conditions, -1)
+                has_a_chance = has_a_chance and passes(
+                    (yield from test.gains(candidate, rival, _FIRST_LOOK)), conditions, -1
+                )
                 if has_a_chance and (yield from self._accepts(test, candidate, rival, conditions)):
                     if best is rival or (yield from test.passes(candidate, best, BETTER)):
                         best = candidate
@@ -89,12 +90,9 @@ class Learner:
     def _fit(self, fitter: Fitter, test: Test, simple: Correction, start: Correction) -> Work[Correction]:
         """A learned prompt, and then BatchNorm's statistics. Each must beat `simple`, on images held out of fitting."""
         settings, best = self.settings, simple
-        evidence = yield from test.evidence(simple)
-        if (distance := self.scorer.distance(evidence)) is not None and distance < _MIN_DISTANCE:
-            return simple
         errors = 1 if start is simple else 0  # what has passed once need not be beyond doubt again
         if settings.steps:
-            varied = self.scorer.are_varied(evidence) or bool(start.tensors)
+            varied = self.scorer.are_varied((yield from test.evidence(simple))) or bool(start.tensors)
             learned = Correction((yield from fitter.prompt(start.prompt, varied=varied)))
             if (yield from self._accepts(test, learned, simple, FITTED, errors)):
                 best = learned

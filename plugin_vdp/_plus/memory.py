@@ -68,7 +68,9 @@ class Memory:
             return domain
         goal = min(_GROWTH * domain.seen, window if domain.seen < window else SETTLED) or 1
         sample, count = self._sample(members), domain.seen + sum(serial > domain.latest for serial in members)
-        if count < goal or len(sample) < min(goal, window, self._capacity):
+        if len(sample) < min(count, window, self._capacity):  # the others were not kept, as in a saved state
+            count = len(sample)
+        if count < goal:
             return domain
         return Domain(domain.correction, count, members[-1], Round(tuple(sample), domain.correction, piece))
 

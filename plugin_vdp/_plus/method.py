@@ -16,12 +16,19 @@ from plugin_vdp._plus.layers import Layers, side_by_side, statistics_of
 from plugin_vdp._plus.learning import Learner
 from plugin_vdp._plus.memory import CLEAN, Domain, Memory
 from plugin_vdp._plus.options import FOR_FRAMES, PRESETS, Options
-from plugin_vdp._plus.prompt import in_float32
 from plugin_vdp._plus.rounds import Round
 from plugin_vdp._plus.scores import Scorer
 from plugin_vdp._plus.state import Memories, Shape, as_tensors
 from shiftplug import Method, ShiftplugError
-from shiftplug.toolkit import Domains, check_options, choose_preset, image_statistics, middle_crop, thaw_batch_norms
+from shiftplug.toolkit import (
+    Domains,
+    check_options,
+    choose_preset,
+    image_statistics,
+    middle_crop,
+    thaw_batch_norms,
+    without_autocast,
+)
 
 _CALIBRATION_IMAGES = 64
 _SHAPES_WITH_IMAGES = 4  # the latest image shapes, which may go on learning; this bounds the memory
@@ -169,7 +176,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         """The logits or boxes; and the memory after this batch, with the shape that it is for."""
         self._require_learned_size(frames)
         shape, memory, numbers = self._observed(frames)
-        with in_float32(frames.device):
+        with without_autocast(frames.device):
             memory = self._after_learning(memory, numbers, self.options.work * len(frames), frames.device)
         return self._predict(frames, numbers, memory), shape, memory
 

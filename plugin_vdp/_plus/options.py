@@ -65,7 +65,7 @@ class Settings:
 
 
 PRESETS = {
-    "cifar": Settings(lr=0.2, window=64, search_images=16, test_images=64, step_images=16, probes=48),
+    "cifar": Settings(lr=0.2, window=96, search_images=16, test_images=96, step_images=16, probes=48),
     "imagenet": Settings(lr=0.07, window=32, search_images=16, test_images=32, step_images=4, probes=8),
 }
 FOR_FRAMES = Settings(lr=0.07, window=8, search_images=4, test_images=6, step_images=1, probes=0)  # masks and boxes
