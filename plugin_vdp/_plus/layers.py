@@ -105,8 +105,22 @@ class Source:
 
 def moments(features: Tensor) -> Tensor:
     """Of each row of `features` (N, channels, ...)."""
-    values = features.float().reshape(*features.shape[:2], -1)
-    return torch.stack([values.mean(2), torch.linalg.vector_norm(values, dim=2).square() / values.shape[2]], dim=1)
+    return _Moments.apply(features.float().reshape(*features.shape[:2], -1))
+
+
+class _Moments(torch.autograd.Function):
+    """Its backward pass is one operation. Autograd's several add a fifth to a step on a small model."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(values)
+        return torch.stack([values.sum(2), torch.linalg.vector_norm(values, dim=2).square()], dim=1) / values.shape[2]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (values,) = ctx.saved_tensors
+        by_mean, by_square = (gradient[..., None] / values.shape[2]).unbind(1)
+        return (values * (2 * by_square)).add_(by_mean)
 
 
 def side_by_side(found: dict[int, Tensor], images: int) -> Tensor:

@@ -14,7 +14,7 @@ CLEAN = 0  # the number of the domain of `calibrate`'s images, which never gets 
 SETTLED = 256  # distinct images. A round that has seen this many is a domain's last
 _GROWTH = 4  # a domain learns again once it has this many times as many images
 _MIN_IMAGES = 8  # until then, a domain that does not fill the stream may be a few odd images, and gets no work
-_KEPT = 0.75  # of its images. A domain that keeps fewer when it is split learns anew
+_MAX_SPLIT_OFF = 0.25  # of its images. A domain that loses more to new ones learns anew
 _RECENT = 64  # images are held whatever their domain, since a shift may be noticed this late
 _MAX_SAMPLE_VALUES, _MAX_VALUES = 2**24, 2**26  # in the images of a domain, and of all: 64 and 256 MB
 
@@ -47,10 +47,9 @@ class Memory:
         """The memory with a batch in its domains, and the number of each image's domain."""
         detector, numbers, serials = self.detector.observe(images, threshold, pool)
         domains = {number: self.domains.get(number, Domain()) for number in detector.numbers}
-        if detector.created > self.detector.created:
+        if founded := [detector.members(number) for number in domains.keys() - self.domains.keys()]:
             for number in domains.keys() & self.domains.keys():
-                before = self.detector.members(number)
-                if torch.isin(before, detector.members(number)).sum() < _KEPT * len(before):
+                if torch.isin(self.detector.members(number), torch.cat(founded)).float().mean() > _MAX_SPLIT_OFF:
                     domains[number] = Domain(domains[number].correction)
         new = {serial: image for serial, image in zip(serials.tolist(), images, strict=True) if serial >= 0}
         return Memory(detector, domains, {**self.images, **{key: each.clone() for key, each in new.items()}}), numbers

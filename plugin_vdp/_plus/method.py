@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from shiftplug.toolkit import (
     Domains,
     check_options,
     choose_preset,
+    crop_size,
     image_statistics,
     middle_crop,
     thaw_batch_norms,
@@ -32,8 +34,6 @@ from shiftplug.toolkit import (
 
 _CALIBRATION_IMAGES = 64
 _SHAPES_WITH_IMAGES = 4  # the latest image shapes, which may go on learning; this bounds the memory
-_MAX_WHOLE_PIXELS, _CROP_PIXELS = 2**21, 2**19  # a classifier learns from frames up to 1080p whole; else, from a crop
-_SIDE_MULTIPLE = 64  # of a crop, which any network's strides divide
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**24  # input values in one pass. On a CPU, a few large images are faster than many
 
 
@@ -137,17 +137,12 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     @torch.no_grad()
     def _crop_for(self, shape: Shape) -> Shape | None:
         """The size of the middle of a frame, which domains are found and learned on. None if images are left whole."""
-        channels, height, width = shape
-        if self._task == "classification" and not (height * width > _MAX_WHOLE_PIXELS and self.layers.watched):
-            return None
-        if (scale := (_CROP_PIXELS / (height * width)) ** 0.5) < 1:
-            crop = [min(max(int(side * scale) // _SIDE_MULTIPLE, 1) * _SIDE_MULTIPLE, side) for side in shape[1:]]
-            try:
-                self.model(self.model.mean.new_zeros(1, channels, *crop))
-                return tuple(crop)
-            except Exception:  # a model that takes one size fails in any way on another
-                pass
-        return None if self._task == "classification" else (height, width)
+        dense, whole = self._task != "classification", (shape[1], shape[2])
+        if (crop := crop_size(whole, dense)) != whole and (dense or self.layers.watched):
+            with suppress(Exception):  # a model that takes one size fails in any way on another
+                self.model(self.model.mean.new_zeros(1, shape[0], *crop))
+                return crop
+        return whole if dense else None
 
     @property
     def crop(self) -> Shape | None:
