@@ -6,7 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_USUAL_STD, _USUAL_IMAGES = 0.15, 2  # of an image's gain. It counts as this many images, so that a few can be judged
+# The usual standard deviation of an image's gain counts as two more images, so that even one can be judged.
+# A map's scores are means over many pixels, and vary less.
+USUAL_STD = {"classification": 0.15, "segmentation": 0.06, "detection": 0.1}
+_USUAL_IMAGES = 2
 
 
 class Condition(NamedTuple):
@@ -31,13 +34,13 @@ FITTED = (_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=
 BETTER = (Condition(alignment=0.7, confidence=1),)  # of two that have passed
 
 
-def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: float = 1) -> bool:
+def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: float, usual_std: float) -> bool:
     """Whether each condition holds for the mean gain, less that many standard errors.
 
     `gains` (N, 3) are a candidate's scores less its rival's, for each image.
     """
     table = gains.new_tensor(conditions)
     weighted, count = gains @ table[:, :3].T, len(gains)
-    squares = (weighted - weighted.mean(0)).square().sum(0) + _USUAL_IMAGES * _USUAL_STD**2
+    squares = (weighted - weighted.mean(0)).square().sum(0) + _USUAL_IMAGES * usual_std**2
     standard_error = torch.sqrt(squares / (count - 1 + _USUAL_IMAGES) / count)
     return bool((weighted.mean(0) - standard_errors * standard_error > table[:, 3]).all())

@@ -22,10 +22,10 @@ STAGES = (
     (("lost",), REPAIR),
     (("pattern",), REPAIR),
     (("peaks",), REPAIR),
-    (("denoise",), REPAIR),
+    (("denoise", "denoise alone"), REPAIR),
     (_FILTERS, FILTER),
     (("stretch",), FILTER),
-    (("whiten", "unfiltered whiten"), FILTER),
+    (("whiten", "whiten alone"), FILTER),
     (("denoise",), REPAIR),
 )
 
@@ -45,7 +45,7 @@ def candidates(parts: list[str], prompt: Prompt, sample: Tensor) -> Iterator[Pro
     for part in parts:
         if part not in ("pattern", "peaks") or len(sample) >= _MIN_SCENES:
             tried = _with_part(part, prompt, sample)
-            if (tried(checked) - before).norm() > _MIN_CHANGE * contrast + 1e-6:
+            if tried is not prompt and (tried(checked) - before).norm() > _MIN_CHANGE * contrast + 1e-6:
                 yield tried
 
 
@@ -60,12 +60,14 @@ def _with_part(part: str, prompt: Prompt, sample: Tensor) -> Prompt:
             return prompt.replace(peaks=find_peaks(images))
         case "denoise":
             return prompt.replace(denoise=True)
+        case "denoise alone":  # filling what looks like impulses hides some of the noise from the denoiser
+            return prompt if prompt.impulses is None else prompt.replace(impulses=None, denoise=True)
         case "stretch" | "whiten":
             theta, mean = theta_and_mean(prompt, images)
             return prompt.replace(
                 theta=theta + (stretching if part == "stretch" else whitening)(prompt(images)), mean=mean
             )
-        case "unfiltered whiten":  # under blur, a filter gains a little, and is in the way of sharpening
+        case "whiten alone":  # under blur, a filter gains a little, and is in the way of sharpening
             bare = prompt.replace(filter=None, theta=None, mean=None)
             return prompt if bare.parts == prompt.parts else _with_part("whiten", bare, sample)
         case _:

@@ -18,6 +18,7 @@ class Correction:
 
     prompt: Prompt = field(default_factory=Prompt)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by their names in the model
+    simple: Prompt | None = None  # if it was fitted: the simple prompt that it has beaten, and must go on beating
 
     @property
     def is_identity(self) -> bool:

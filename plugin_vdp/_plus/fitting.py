@@ -103,7 +103,7 @@ class Fitter:
         """The distance from the source data, plus the entropy; less that of the mean, if the classes are `varied`."""
         distance, confidence = self.scorer.distance(evidence), self.scorer.scores(evidence)[:, 1].mean()
         loss = (0 if distance is None else distance) - _CONFIDENCE_WEIGHT * confidence
-        if varied and self.scorer.task == "classification":
+        if varied:
             mean = probabilities(evidence.outputs).mean(0)
             return loss - _DIVERSITY_WEIGHT * cross_entropy(mean, mean)
         return loss
@@ -124,16 +124,15 @@ class Fitter:
 
     def statistics(self, prompt: Prompt) -> Work[dict[str, Tensor]]:
         """BatchNorm's, between the stored ones and those of the prompted images."""
-        layers, count, found = self.scorer.layers, 0, {}
-        buffers = (
-            (layer, name, kind) for layer, name in layers.norms.items() for kind in ("running_mean", "running_var")
-        )
-        tensors = {f"{name}.{kind}": getattr(layer, kind).clone() for layer, name, kind in buffers}
+        layers, count, found = self.scorer.layers, 0, dict[int, Tensor]()
+        norms = [*layers.norms.items()][: math.ceil(self.settings.depth * len(layers.norms))]
+        kinds = "running_mean", "running_var"
+        tensors = {f"{name}.{kind}": getattr(layer, kind).clone() for layer, name in norms for kind in kinds}
         share = 1.0 if "blend" in self.settings.without else _STATISTICS_SHARE
         for batch in self.images[-self.settings.test_images :].split(self.piece):
             yield len(batch)
             count += len(batch)
-            with layers.blending(found, len(batch) / count, share):
+            with layers.blending(found, len(batch) / count, share, len(norms)):
                 Correction(prompt, tensors).run(self.scorer.model, batch.to(self.scorer.model.get_buffer("mean")))
         return {name: tensor.float() for name, tensor in tensors.items()}
 

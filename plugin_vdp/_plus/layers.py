@@ -42,10 +42,10 @@ class Layers:
             yield found
 
     @contextmanager
-    def blending(self, found: dict[int, Tensor], weight: float, share: float) -> Iterator[None]:
+    def blending(self, found: dict[int, Tensor], weight: float, share: float, count: int) -> Iterator[None]:
         """Moves `found` towards these images' moments by `weight`, and each layer's statistics towards it by `share`.
 
-        The layers' buffers are written to, so run the model with copies of them.
+        It writes to the buffers of the first `count` layers, so run the model with copies of them.
         """
         stored = self.stored().split(self.widths, dim=1)
 
@@ -56,7 +56,7 @@ class Layers:
             self.watched[index].running_mean.copy_(mean)
             self.watched[index].running_var.copy_(variance)
 
-        with self._hooked(range(len(self.norms)), blend):
+        with self._hooked(range(count), blend):
             yield
 
     @contextmanager

@@ -60,6 +60,7 @@ class Settings:
     test_images: int  # that a fitted one is tested on, and that statistics are measured on
     step_images: int  # in a gradient step
     probes: int  # images in a step by finite differences
+    depth: float = 1  # the fraction of the BatchNorm layers, from the first, that may get a domain's statistics
     steps: int = 0
     without: frozenset[str] = frozenset()
 
@@ -68,4 +69,5 @@ PRESETS = {
     "cifar": Settings(lr=0.2, window=96, search_images=16, test_images=96, step_images=16, probes=48),
     "imagenet": Settings(lr=0.07, window=32, search_images=16, test_images=32, step_images=4, probes=8),
 }
-FOR_FRAMES = Settings(lr=0.07, window=8, search_images=4, test_images=6, step_images=1, probes=0)  # masks and boxes
+# For masks and boxes. A few frames show few things, which the statistics of later layers would erase.
+FOR_FRAMES = Settings(lr=0, window=4, search_images=4, test_images=4, step_images=1, probes=1, depth=1 / 8)

@@ -22,6 +22,7 @@ from shiftplug.toolkit import image_statistics, usual_std
 
 _MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
 _LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neither flat nor saturated
+_EXCITATION = 0.6  # its weight, at which a repair gains about as much in it as in a model's layers
 _PIXELS = 2**12  # of a map, which are enough for its mean entropy
 _TOP_BOXES = 3  # most frames have this many objects
 _EVENNESS = 0.7  # the fraction of the classes that a varied sample has in effect, or else:
@@ -83,7 +84,7 @@ class Scorer:
             return -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
         alignment = torch.zeros_like(evidence.outputs[:, 0])
         if self.task == "classification":
-            alignment += excitation(evidence.outputs)
+            alignment += _EXCITATION * excitation(evidence.outputs)
         if evidence.moments.shape[1] == self.reference.shape[-1] > 0:  # there are clean images to compare with
             mean, variance = self.reference
             variance = variance + (usual_std(len(mean), mean.device) / 2).square()
@@ -92,8 +93,6 @@ class Scorer:
 
     def are_varied(self, evidence: Evidence) -> bool:
         """Whether so many classes are predicted that the images' statistics show their domain, and not their subject."""
-        if self.task != "classification":
-            return True
         (images, classes), counts = evidence.outputs.shape, evidence.outputs.argmax(1).bincount()
         chance_of_same_class = float((counts * (counts - 1)).sum()) / max(images * (images - 1), 1)
         return chance_of_same_class * min(1 + _EVENNESS * (classes - 1), _MANY_CLASSES) <= 1
@@ -131,18 +130,18 @@ def of_logits(logits: Tensor) -> Tensor:
 
 
 def excitation(logits: Tensor) -> Tensor:
-    """For each row of centred logits, the logarithms of its size and of its distance from the mean row."""
-    size, spread = logits.square().mean(1), (logits - logits.mean(0)).square().mean(1)
-    return ((size + size.mean() + 1e-12).log() + (spread + spread.mean() + 1e-12).log()) * _EXCITATION / 2
-
-
-_EXCITATION = 0.75
+    """The logarithms of the centred logits' mean square and of their variance, as a term for each row."""
+    both = torch.stack([logits.square().mean(1), (logits - logits.mean(0)).square().mean(1)]) + 1e-12
+    mean = both.mean(1, keepdim=True)
+    return (mean.log() + both / mean - 1).sum(0)
 
 
 def of_map(logits: Tensor) -> Tensor:
-    """The means over its pixels."""
+    """Its pixels' mean information serves as its confidence too: a frame shows several classes."""
     stride = max(int((logits[0].numel() / _PIXELS) ** 0.5), 1)
-    return of_logits(centred(logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T)).mean(0)
+    return (
+        of_logits(centred(logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T))[:, 1].mean().expand(2)
+    )
 
 
 def of_boxes(found: dict[str, Any]) -> Tensor:
