@@ -41,8 +41,8 @@ def learn(args: argparse.Namespace, noise: float, state: Path) -> str:
     method = shiftplug.adapt("vdp-plus", model)
     for frame in islice(frames(args, model, noise), 200):
         method(frame)
-        domain = method.memory.value.domains[0]
-        if domain.rounds and method.inspect(frame)["stage"] in AT_REST:
+        has_fitted = method.batches > 2 * method.provenance["options"]["window"]
+        if has_fitted and method.inspect(frame)["stage"] in AT_REST:
             method.save(state)
             return f"after {method.batches} frames, {method.inspect(frame)['summary']}"
     raise SystemExit("it was still learning after 200 frames")

@@ -22,7 +22,7 @@ UNGUARDED = {  # an untrained network is sure of no image, and nothing can help 
     **{name: {"entropy_margin": 1} for name in ("eata", "rdumb", "sar")},
     "deyo": {"entropy_margin": 1, "plpd": -1},
     "rotta": {"update_every": 16},
-    "vdp-plus": {"without": "guard"},
+    "vdp-plus": {"without": "guard", "window": 8},
 }
 
 

@@ -12,11 +12,12 @@ from shiftplug.toolkit import Domains
 
 CLEAN = 0  # the number of the domain of `calibrate`'s images, which never gets a correction
 SETTLED = 256  # distinct images. A round that has seen this many is a domain's last
-_GROWTH = 4  # a domain learns again once it has this many times as many images
+GROWTH = 4  # a domain learns again once it has this many times as many images
 _MIN_IMAGES = 8  # until then, a domain that does not fill the stream may be a few odd images, and gets no work
 _MAX_SPLIT_OFF = 0.25  # of its images. A domain that loses more to new ones learns anew
 _RECENT = 64  # images are held whatever their domain, since a shift may be noticed this late
-_MAX_SAMPLE_VALUES, _MAX_VALUES = 2**24, 2**26  # in the images of a domain, and of all: 64 and 256 MB
+_MAX_SAMPLE_VALUES = 2**24  # in the images of a domain: 64 MB
+_FULL_SAMPLES = 4  # all domains together hold this many times as much
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Domain:
     @property
     def settled(self) -> bool:
         return self.seen >= SETTLED and self.round is None
+
+    def interrupted(self) -> "Domain":
+        """It keeps its correction, and repeats any round that was under way once it has new images."""
+        return replace(self, seen=self.seen // GROWTH, round=None) if self.round else self
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,11 @@ class Memory:
         domains = {number: self.domains.get(number, Domain()) for number in detector.numbers}
         if founded := [detector.members(number) for number in domains.keys() - self.domains.keys()]:
             for number in domains.keys() & self.domains.keys():
-                if torch.isin(self.detector.members(number), torch.cat(founded)).float().mean() > _MAX_SPLIT_OFF:
+                split_off = torch.isin(self.detector.members(number), torch.cat(founded))
+                if split_off.float().mean() > _MAX_SPLIT_OFF:
                     domains[number] = Domain(domains[number].correction)
-        new = {serial: image for serial, image in zip(serials.tolist(), images, strict=True) if serial >= 0}
-        return Memory(detector, domains, {**self.images, **{key: each.clone() for key, each in new.items()}}), numbers
+        new = {serial: image.clone() for serial, image in zip(serials.tolist(), images, strict=True) if serial >= 0}
+        return Memory(detector, domains, {**self.images, **new}), numbers
 
     def with_domain(self, number: int, domain: Domain) -> "Memory":
         return replace(self, domains={**self.domains, number: domain})
@@ -65,8 +71,9 @@ class Memory:
         members = self.detector.members(number).tolist()
         if len(members) < _MIN_IMAGES and number != self.detector.current:
             return domain
-        goal = min(_GROWTH * domain.seen, window if domain.seen < window else SETTLED) or 1
-        sample, count = self._sample(members), domain.seen + sum(serial > domain.latest for serial in members)
+        goal = min(max(GROWTH * domain.seen, 1), window if domain.seen < window else SETTLED)
+        sample = self._sample(members)
+        count = domain.seen + sum(serial > domain.latest for serial in members)
         if len(sample) < min(count, window, self._capacity):  # the others were not kept, as in a saved state
             count = len(sample)
         if count < goal:
@@ -74,29 +81,34 @@ class Memory:
         return Domain(domain.correction, count, members[-1], Round(tuple(sample), domain.correction, piece))
 
     @property
+    def _room(self) -> int:
+        """How many images fill a domain's share of memory."""
+        return max(_MAX_SAMPLE_VALUES // next(iter(self.images.values())).numel(), _MIN_IMAGES)
+
+    @property
     def _capacity(self) -> int:
         """How many images a domain holds."""
-        return min(max(_MAX_SAMPLE_VALUES // next(iter(self.images.values())).numel(), _MIN_IMAGES), SETTLED)
+        return min(self._room, SETTLED)
 
     def _sample(self, members: list[int]) -> list[int]:
         return [serial for serial in members if serial in self.images][-self._capacity :]
 
     def pruned(self) -> "Memory":
-        """With only the images that a round may need. If those are too many, the oldest give way."""
+        """With only the images that a round may need. If those are too many, the oldest give way.
+
+        A domain whose images have all given way has long been absent, and its round is dropped too.
+        """
         if not self.images:
             return self
-        wanted = {*list(self.images)[-min(_RECENT, self._capacity) :]}
-        for number, domain in self.domains.items():
-            if number != CLEAN and domain.seen < SETTLED:
-                wanted.update(self._sample(self.detector.members(number).tolist()))
-        kept = sorted(wanted)[-self._capacity * (_MAX_VALUES // _MAX_SAMPLE_VALUES) :]
-        kept += [serial for domain in self.domains.values() if domain.round for serial in domain.round.serials]
-        return replace(self, images={serial: self.images[serial] for serial in sorted(set(kept))})
+        learning = [number for number, domain in self.domains.items() if number != CLEAN and not domain.settled]
+        samples = {number: self._sample(self.detector.members(number).tolist()) for number in learning}
+        recent = [*self.images][-min(_RECENT, self._capacity) :]
+        kept = set(sorted(set(recent).union(*samples.values()))[-_FULL_SAMPLES * self._room :])
+        absent = {number: self.domains[number].interrupted() for number in learning if kept.isdisjoint(samples[number])}
+        domains = {**self.domains, **absent}
+        kept.update(*(domain.round.serials for domain in domains.values() if domain.round))
+        return Memory(self.detector, domains, {serial: self.images[serial] for serial in sorted(kept)})
 
     def without_frames(self) -> "Memory":
-        """A domain that has not settled keeps its correction, and learns again once it has new images."""
-        domains = {
-            number: replace(domain, seen=domain.seen // _GROWTH, round=None) if domain.round else domain
-            for number, domain in self.domains.items()
-        }
+        domains = {number: domain.interrupted() for number, domain in self.domains.items()}
         return Memory(self.detector.without_frames(), domains)

@@ -1,4 +1,7 @@
-"""A round of learning that stops when its budget is spent, and goes on with a later batch."""
+"""A round of learning that stops when its budget is spent, and goes on with a later batch.
+
+The work is a generator. It yields the cost of each piece before it does it, and each correction that it accepts.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,7 +9,7 @@ from typing import Any
 
 from plugin_vdp._plus.correction import Correction
 
-Item = int | Correction  # the cost of a piece of work that comes next, or a correction that was accepted
+Item = int | Correction
 
 
 class _Progress:
@@ -15,15 +18,16 @@ class _Progress:
     def __init__(self) -> None:
         self.generator: Iterator[Item] | None = None
         self.items: list[Item] = []
+        self.place: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def item(self, index: int, start: Callable[[], Iterator[Item]]) -> Item | None:
+    def item(self, index: int, start: Callable[[], Iterator[Item]], place: object) -> Item | None:
         """None after the last."""
         generator, self.generator = self.generator, None  # an exception ends it, and the next call then starts anew
-        if generator is None:
-            generator, self.items = start(), []
+        if generator is None or place != self.place:
+            generator, self.items, self.place = start(), [], place
         while len(self.items) <= index and (item := next(generator, None)) is not None:
             self.items.append(item)
         self.generator = generator
@@ -32,7 +36,7 @@ class _Progress:
 
 @dataclass(frozen=True)
 class Round:
-    """Its fields decide all its work, so it gives the same results whether or not that has to be replayed."""
+    """Its work is deterministic, so it gives the same results whether or not that has to be replayed."""
 
     serials: tuple[int, ...]  # of its images
     earlier: Correction  # the domain's, when it began
@@ -42,16 +46,18 @@ class Round:
     progress: _Progress = field(default_factory=_Progress, repr=False)
 
     def advanced(
-        self, start: Callable[[], Iterator[Item]], correction: Correction, budget: int
-    ) -> tuple["Round | None", Correction, int]:
-        """The round, or None if it has ended; the domain's `correction` by then; and what is left of the budget."""
-        position = self.position
-        while (item := self.progress.item(position, start)) is not None:
-            if isinstance(item, Correction):
-                correction = item
-            elif item > budget:
-                return replace(self, position=position, next_cost=item), correction, budget
-            else:
-                budget -= item
-            position += 1
-        return None, correction, budget
+        self, start: Callable[[], Iterator[Item]], budget: int, place: object
+    ) -> tuple["Round | None", Correction | None, int]:
+        """The round, or None if it has ended; the latest correction that it accepted; and the rest of the budget.
+
+        `start` makes the generator. `place` is the model's device and precision: if it changes, the work is replayed.
+        """
+        position, rest = self.position, None
+        while (item := self.progress.item(position, start, place)) is not None:
+            cost = 0 if isinstance(item, Correction) else item
+            if cost > budget:
+                rest = replace(self, position=position, next_cost=cost)
+                break
+            position, budget = position + 1, budget - cost
+        accepted = (item for item in reversed(self.progress.items[:position]) if isinstance(item, Correction))
+        return rest, next(accepted, None), budget

@@ -131,7 +131,10 @@ def test_a_state_holds_neither_the_images_of_calibrate_nor_their_path(name, seen
             method(images)
         method.save(tmp_path / "state")
         assert not any(text.encode() in (tmp_path / "state").read_bytes() for text in ("0.1234", str(tmp_path)))
-        assert_same(Method.load(tmp_path / "state", model).predict(batches(2)[1]), method.predict(batches(2)[1]))
+        loaded = Method.load(tmp_path / "state", model)
+        if name == "vdp-plus":  # it learns from frames, which the file leaves out
+            loaded.reset(), method.reset()
+        assert_same(loaded.predict(batches(2)[1]), method.predict(batches(2)[1]))
 
 
 @pytest.mark.parametrize(("name", "constant"), [("eata", "fisher"), ("vdp-plus", "reference")])
