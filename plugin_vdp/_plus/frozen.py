@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from plugin_vdp._plus.correction import Correction, run_each
-from plugin_vdp._plus.prompt import STEPS, Steps, in_float32
+from plugin_vdp._plus.prompt import STEPS, Steps
 from shiftplug import ShiftplugError
-from shiftplug.toolkit import Domains, batch_norms, image_statistics, middle_crop
+from shiftplug.toolkit import Domains, batch_norms, image_statistics, middle_crop, without_autocast
 
 Shape = tuple[int, ...]
 Memory = Mapping[Shape, tuple[Domains, Mapping[int, Correction]]]
@@ -54,8 +54,20 @@ def frozen(
     for shape, (domains, held) in memory.items():
         kept = {number: Correction(each.prompt) if prompt_only else each for number, each in held.items()}
         kept = {number: each for number, each in kept.items() if not each.is_identity}
+        if domain is None and kept and _usual(domains) <= kept.keys():
+            warnings.warn(
+                "every condition that vdp-plus has met needs a prompt, so clean images that look like one will get it "
+                "too; if the camera gives clean images, adapt on some before you freeze",
+                stacklevel=1,
+            )
         groups.append(_Group(model, domains if domain is None and kept else None, kept, shape, frame_shape or shape))
     return _Corrected(model, groups, any_size=frame_shape is not None)
+
+
+def _usual(domains: Domains) -> set[int]:
+    """Their numbers, without those that are a few odd images beside the rest. Domain 0 is that of `calibrate`."""
+    sizes = {number: len(domains.members(number)) for number in domains.numbers}
+    return {number for number, size in sizes.items() if number == 0 or 10 * size >= max(sizes.values())}
 
 
 def _only(memory: Memory, number: object) -> Memory:
@@ -133,7 +145,7 @@ class _Group(nn.Module):
     def _routes_of(self, images: Tensor) -> Tensor:
         if not self.routers:
             return torch.ones(images.shape[0], dtype=torch.long, device="cpu")
-        with in_float32(images.device), in_float32(torch.device("cpu")):
+        with without_autocast(images.device):
             numbers = self.routers[0](image_statistics(middle_crop(images, self.crop[1:]).float()).cpu())
         return self.routes.index_select(0, numbers.to(self.routes.device) + 1).to(images.device)
 

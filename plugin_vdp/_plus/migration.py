@@ -82,7 +82,8 @@ def _batch_norm_tensors(rows: Tensor, model: nn.Module) -> dict[str, Tensor]:
     layers = [layer for layer in batch_norms(model) if layer.running_mean is not None]
     if sum(layer.num_features for layer in layers) != rows.shape[1]:  # a classifier's frozen layers were left out
         layers = [layer for layer in layers if layer.track_running_stats]
-    names, tensors = {layer: name for name, layer in model.named_modules()}, {}
+    names = {layer: name for name, layer in model.named_modules()}
+    tensors: dict[str, Tensor] = {}
     for layer, (mean, variance) in zip(layers, rows.split([each.num_features for each in layers], dim=1), strict=True):
         tensors |= {f"{names[layer]}.running_mean": mean.clone(), f"{names[layer]}.running_var": variance.clone()}
     return tensors

@@ -1,7 +1,6 @@
 """The prompt: an image filter of repairs, then a one-line filter, then a few dozen learned numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ from plugin_vdp._plus.prompt.denoise import PATCH, denoise
 from plugin_vdp._plus.prompt.exposure import brighten, stretch_levels
 from plugin_vdp._plus.prompt.repair import damp_peaks, fill_impulses, remove_pattern
 from shiftplug import ShiftplugError
-from shiftplug.toolkit import FILTERS
+from shiftplug.toolkit import FILTERS, without_autocast
 
 Steps = dict[str, tuple[Tensor, ...]]  # for each step that is taken, its arguments after the images; each has one row
 
@@ -83,7 +82,7 @@ class Prompt:
     def steps(self, shape: Sequence[int], device: torch.device) -> Steps:
         """For images of this shape (C, H, W). Those of the latest two are kept: a frame's, and its crop's."""
         if (steps := self._latest.get(key := (tuple(shape), device))) is None:
-            with torch.inference_mode(False), in_float32(device):
+            with torch.inference_mode(False), without_autocast(device):
                 steps = self._repairs(shape, device)
                 if "theta" in self.parts:
                     theta, mean = self._theta_and_mean(device)
@@ -136,17 +135,11 @@ class Prompt:
         return cls(denoise="denoise" in saved, filter=name, **tensors)
 
 
-def in_float32(device: torch.device) -> AbstractContextManager[Any]:
-    """Turn a host's autocast off: half precision would add noise for the gains to amplify."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
-
-
 def _run(steps: Steps, images: Tensor) -> Tensor:
     if not steps:
         return images
     chunks = list(images.split(max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images.shape[1:].numel(), 1)))
-    with in_float32(images.device):
+    with without_autocast(images.device):  # half precision would add noise for the gains to amplify
         for index, chunk in enumerate(chunks):
             for name, arguments in steps.items():
                 chunk = STEPS[name](chunk.float(), *arguments)

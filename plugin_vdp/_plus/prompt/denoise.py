@@ -88,12 +88,12 @@ def _coefficient(planes: Tensor, frequency: int) -> Tensor:
 
 
 def _median(magnitudes: Tensor) -> Tensor:
-    """Of each plane. ONNX has no median, so an export bisects from 0 to twice the mean, to 1/8000 of the mean."""
+    """Of each plane. ONNX has no median, so an export bisects from 0 to twice the mean, to 1e-5 of the mean."""
     if not torch.compiler.is_compiling():
         return magnitudes.flatten(2).median(2).values[..., None, None]
     half = 0.5 - 0.25 / math.prod(magnitudes.shape[2:])  # just under, to find the lower of two middle values
     guess = step = _mean(magnitudes)
-    for _ in range(13):
+    for _ in range(17):
         step = step / 2
         guess = guess + step * torch.sign(half - _mean((magnitudes < guess).float()))
     return guess

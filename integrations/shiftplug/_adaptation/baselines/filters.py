@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._adaptation.method import Method
+from shiftplug._core.runtime import without_autocast
 
 _USUAL_MEAN = 0.43  # of a photograph
 _LEVELS = 256  # of an 8-bit image
@@ -43,21 +44,27 @@ def gamma(images: Tensor) -> Tensor:
 def clahe(images: Tensor) -> Tensor:
     """Contrast-limited adaptive histogram equalisation (Zuiderveld, 1994) of the brightness. Colour is kept."""
     brightness = images.mean(1)
-    levels = (brightness * (_LEVELS - 1)).round().nan_to_num(0).clamp(0, _LEVELS - 1)
+    levels = (brightness * (_LEVELS - 1)).nan_to_num(0).clamp(0, _LEVELS - 1)
     (rows, down), (columns, across) = (_tiles_along(side, images.device) for side in images.shape[2:])
 
-    bins = ((levels.long() * rows + down.long()[:, None]) * columns + across.long()).flatten(1)
+    bins = ((levels.round().long() * rows + down.long()[:, None]) * columns + across.long()).flatten(1)
     counts = images.new_zeros(images.shape[0], _LEVELS * rows * columns)
     counts = counts.scatter_add(1, bins, torch.ones_like(levels).flatten(1)).unflatten(1, (_LEVELS, rows, columns))
     clipped = (counts / counts.sum(1, keepdim=True)).clamp(max=_CLIP_LIMIT / _LEVELS)
-    curves = (clipped + (1 - clipped.sum(1, keepdim=True)) / _LEVELS).cumsum(1)
+    histograms = clipped + (1 - clipped.sum(1, keepdim=True)) / _LEVELS
+    running_sum = images.new_ones(_LEVELS, _LEVELS).triu()  # `cumsum` is not deterministic on CUDA
+    curves = (histograms.movedim(1, 3) @ running_sum).movedim(3, 1)
 
     # The curves are one tall picture, with a block of tiles for each level. A pixel interpolates within its block.
-    y = (levels * rows + down.clamp(0.5, rows - 0.5)[:, None]) / (_LEVELS * rows)
+    # It also interpolates towards the next level, so that a rounding error cannot make it jump.
+    lower = levels.floor().clamp(max=_LEVELS - 2)
+    y = (lower * rows + down.clamp(0.5, rows - 0.5)[:, None]) / ((_LEVELS - 1) * rows)
     x = (across.clamp(0.5, columns - 0.5) / columns).expand_as(y)
     grid = 2 * torch.stack([x, y], dim=3) - 1
-    equalised = F.grid_sample(curves.flatten(1, 2)[:, None], grid, padding_mode="border", align_corners=False)
-    return (images + (equalised - brightness[:, None])).clamp(0, 1)
+    picture = torch.stack([curves[:, :-1], curves[:, 1:]], dim=1).flatten(2, 3)
+    below, above = F.grid_sample(picture, grid, padding_mode="border", align_corners=False).unbind(1)
+    equalised = below + (levels - lower) * (above - below)
+    return (images + (equalised - brightness)[:, None]).clamp(0, 1)
 
 
 def _tiles_along(side: int, device: torch.device) -> tuple[int, Tensor]:
@@ -102,7 +109,8 @@ class _Filter(nn.Module):
         self.name = name
 
     def forward(self, images: Tensor) -> Tensor:
-        return FILTERS[self.name](images.float()).to(images.dtype)  # a histogram's counts overflow float16
+        with without_autocast(images.device):  # float16 cannot hold a histogram's counts
+            return FILTERS[self.name](images.float()).to(images.dtype)
 
 
 GreyWorld = partial(Filtered, "grey-world")

@@ -47,6 +47,7 @@ def _tidy(top: Any) -> None:
     graphs, batch = _graphs(top), top.input[0].type.tensor_type.shape.dim[0].dim_param
     used = {name for graph in graphs for node in graph.node for name in node.input}
     used |= {value.name for graph in graphs for value in graph.output}
+    _move_into_branches(top)
     for graph in graphs:
         values = [*graph.input, *graph.output, *graph.value_info]
         _keep_only(graph.initializer, lambda tensor: tensor.name in used)  # ONNX Runtime warns of the others
@@ -55,6 +56,19 @@ def _tidy(top: Any) -> None:
         for dimension in (each for value in values for each in value.type.tensor_type.shape.dim):
             if batch and dimension.dim_param == batch:
                 dimension.dim_param = "batch"
+
+
+def _move_into_branches(top: Any) -> None:
+    """ONNX Runtime gives a convolution its fast layout only if the weights are in the convolution's own graph."""
+    graphs = _graphs(top)
+    inputs = [{name for node in graph.node for name in node.input} for graph in graphs]
+    moved = set()
+    for tensor in top.initializer:
+        users = [graph for graph, names in zip(graphs, inputs, strict=True) if tensor.name in names]
+        if len(users) == 1 and users[0] is not top:
+            users[0].initializer.append(tensor)
+            moved.add(tensor.name)
+    _keep_only(top.initializer, lambda tensor: tensor.name not in moved)
 
 
 def _graphs(graph: Any) -> list[Any]:
