@@ -62,22 +62,18 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label("vdp-plus")
-        options, dense, crop = self.options, self._task != "classification", self._crop_for(shape)
+        options, crop = self.options, self._crop_for(shape)
         self.memory = Memories(self.model, shape, crop)
-        name = None if dense else options.preset or choose_preset(shape)
+        name = (options.preset or choose_preset(shape)) if self._task == "classification" else None
         preset = PRESETS[name] if name else FOR_FRAMES
         without: set[str] = {options.without} if options.without else set()
-        if dense:  # the border of a map is predicted too
-            without |= {"frame"}
         if crop not in (None, shape[1:]):  # what is found in a crop does not fit the whole frame
             without |= {"pattern", "peaks"}
-        # Most detectors hold the statistics of their pretraining, and steps towards those do not help.
-        can_fit = self._task == "classification" or (self._task == "segmentation" and bool(self.layers.watched))
         self.settings = replace(
             preset,
             lr=preset.lr if options.lr is None else options.lr,
             window=min(options.window or preset.window, SETTLED),  # or a domain would settle before its first step
-            steps=options.steps if can_fit else 0,
+            steps=options.steps,
             without=frozenset(without),
         )
         chosen = {"preset": name, "lr": self.settings.lr, "window": self.settings.window}

@@ -43,7 +43,10 @@ def _domain_tree(domain: Domain) -> dict[str, Any]:
 
 
 def _correction_tree(correction: Correction) -> dict[str, Any]:
-    return {"prompt": correction.prompt.tensors(), "tensors": correction.tensors}
+    tree: dict[str, Any] = {"prompt": correction.prompt.tensors(), "tensors": correction.tensors}
+    if correction.simple is not None:  # it may be the identity, which has no tensors
+        tree |= {"fitted": True, "simple": correction.simple.tensors()}
+    return tree
 
 
 def _flat(tree: Mapping[Any, Any], prefix: str) -> dict[str, Tensor]:
@@ -87,7 +90,8 @@ def _domain(saved: Tensors) -> Domain:
 
 
 def _correction(saved: Tensors) -> Correction:
-    return Correction(Prompt.from_tensors(_under(saved, "prompt")), _under(saved, "tensors"))
+    simple = Prompt.from_tensors(_under(saved, "simple")) if "fitted" in saved else None
+    return Correction(Prompt.from_tensors(_under(saved, "prompt")), _under(saved, "tensors"), simple)
 
 
 def _under(saved: Tensors, name: str) -> dict[str, Tensor]:
