@@ -46,8 +46,9 @@ def dct_matrix(size: int, device: torch.device) -> Tensor:
         >>> dct_matrix(4, images.device)[0].tolist()
         [0.5, 0.5, 0.5, 0.5]
     """
-    index = torch.arange(size, dtype=torch.float32, device=device)
-    cosines = torch.cos(math.pi / size * index[:, None] * (index + 0.5)) * math.sqrt(2 / size)
+    index = torch.arange(size, device=device)
+    steps = index[:, None] * (2 * index + 1) % (4 * size)  # within one turn: float32 would round a large angle
+    cosines = torch.cos(math.pi / (2 * size) * steps.float()) * math.sqrt(2 / size)
     return torch.cat([cosines[:1] / math.sqrt(2), cosines[1:]])
 
 

@@ -11,7 +11,7 @@ from shiftplug._core.runtime import without_autocast
 from shiftplug._data.shifts.gaussian import Gaussian
 from shiftplug._data.shifts.mixture import NO_DOMAIN, Mixture
 from shiftplug._data.shifts.router import Router
-from shiftplug._data.shifts.scenes import Scenes, thumbnails_of
+from shiftplug._data.shifts.scenes import Frame, Scenes, thumbnails_of
 from shiftplug._data.shifts.statistics import image_statistics, usual_std
 
 _CHUNK = 128  # frames that are compared with each other at once
@@ -114,7 +114,8 @@ class Domains:
         return domains, numbers.to(images.device), serials.to(images.device)
 
     def _observe(self, rows: Tensor, small: Tensor, threshold: float, pool: int) -> tuple["Domains", Tensor, Tensor]:
-        domains, mixture, frames = self, self._mixture(threshold), []
+        domains, mixture = self, self._mixture(threshold)
+        frames: list[Frame] = []
         scenes = Scenes(*(getattr(self, name) for name in Scenes._fields))
         for start in range(0, len(rows), _CHUNK):
             chunk = slice(start, start + _CHUNK)
@@ -149,7 +150,7 @@ class Domains:
     def _on_cpu(self) -> "Domains":
         if self.statistics.is_cpu:
             return self
-        return replace(self, **{name: value.cpu() for name, value in vars(self).items() if isinstance(value, Tensor)})
+        return Domains(*(value if isinstance(value, int) else value.cpu() for value in vars(self).values()))
 
     def _mixture(self, threshold: float = 0) -> Mixture:
         gaussians = dict(zip(self.numbers, map(Gaussian, self.means, self.whitenings), strict=True))

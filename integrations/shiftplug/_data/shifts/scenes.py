@@ -4,6 +4,7 @@ A scene that lasts for many frames is one image's worth of evidence. But it also
 two photographs, three times less light is ordinary, while in one picture that stays the same it is a shift.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,13 @@ _SCENES = 16  # that a frame is compared with, so that this many cameras may tak
 _THUMBNAIL_SIDE = 8
 _ROW_MEANS = 0.7  # how much of them a thumbnail loses: a bright sky makes any two photographs alike
 _FLAT = 1e-3  # a thumbnail with less contrast than this shows nothing, as under a lens cap
-_SAME_SCENE, _SAME_PICTURE = 0.55, 0.8  # correlations of thumbnails: the camera may have moved; and it hardly has
+_SAME_SCENE = 0.55  # the least correlation of thumbnails, which lets the camera move a little
+_SAME_PICTURE = 0.8, 0.98  # the bounds of that for a change within a scene. It is high where different scenes are alike
 _REPEAT_RMS, _REPEAT_MAX = 0.55, 2.5  # usual standard deviations, which 99% of a swaying camera's frames stay within
 LASTING_FRAMES = 3  # that a scene must repeat to be steady, and that its change must last, so that a flash is none
+_SHORT_SCENE = 8  # frames. What follows so few is more likely a cut than a change of light
+
+_Pairs = dict[tuple[int, int], float]  # the correlation of a frame with an earlier one, by their rows
 
 
 class Frame(NamedTuple):
@@ -44,8 +49,9 @@ class Scenes(NamedTuple):
             latest = next(reversed(recent), last)
             first = next((first for first in reversed(recent) if (row, first) in repeated), None)
             # The scene's first frame shows a fade; the last frame shows a sudden change while the camera moves.
-            is_altered = (row, latest) in altered or (row, last) in altered
-            changed = changed + 1 if first is None and steady >= LASTING_FRAMES and is_altered else 0
+            correlation = max(altered.get((row, latest), 0), altered.get((row, last), 0))
+            may_be_change = correlation and first is None and steady >= LASTING_FRAMES
+            changed = changed + 1 if may_be_change and correlation > _same_picture(thumbnails[[*recent]], steady) else 0
             if 0 < changed < LASTING_FRAMES:
                 frames.append(Frame(recent[latest], steady))
                 continue
@@ -79,17 +85,25 @@ def thumbnails_of(images: Tensor) -> Tensor:
     return F.normalize(F.pad((small - small.mean(2, keepdim=True)).flatten(1), (0, 1), value=_FLAT))
 
 
-def _compare(thumbnails: Tensor, rows: Tensor, threshold: float) -> tuple[set[tuple[int, int]], set[tuple[int, int]]]:
-    """The pairs of frames in which one repeats the other; and those that are one picture, but changed."""
-    correlations, flat = thumbnails @ thumbnails.T, thumbnails[:, -1] > _SAME_PICTURE
-    correlations = correlations.masked_fill(flat != flat[:, None], _SAME_PICTURE)  # a lens cap may hide any picture
-    later, earlier = (correlations.tril(-1) > _SAME_SCENE).nonzero().unbind(1)
+def _same_picture(scenes: Tensor, steady: int) -> float:
+    """Half-way from the two most alike scenes to 1. Items on a conveyor belt are all much the same picture."""
+    if steady < _SHORT_SCENE:
+        return _SAME_PICTURE[1]
+    return float(((1 + (scenes @ scenes.T).tril(-1).max()) / 2).clamp(*_SAME_PICTURE))
+
+
+def _compare(thumbnails: Tensor, rows: Tensor, threshold: float) -> tuple[_Pairs, _Pairs]:
+    """Of the pairs of frames whose thumbnails are alike: those with the same image statistics, and those without."""
+    correlations, flat = thumbnails @ thumbnails.T, thumbnails[:, -1] > _SAME_SCENE
+    correlations = correlations.masked_fill(flat != flat[:, None], 1).tril(-1)  # a lens cap may hide any picture
+    later, earlier = (correlations > _SAME_SCENE).nonzero().unbind(1)
     if not len(later):
-        return set(), set()
+        return {}, {}
     differences = (rows[later] - rows[earlier]).abs()
     # The last feature, for JPEG's blocks, jumps whenever an edge in the picture crosses their grid.
     rms = differences[:, :-1].square().mean(1).sqrt()
-    repeated = (rms < _REPEAT_RMS) & (differences.amax(1) < _REPEAT_MAX)
-    altered = (rms > max(threshold, _REPEAT_RMS)) & (correlations[later, earlier] >= _SAME_PICTURE)
-    first, second = (set(zip(later[m].tolist(), earlier[m].tolist(), strict=True)) for m in (repeated, altered))
-    return first, second
+    same = (rms < _REPEAT_RMS) & (differences.amax(1) < _REPEAT_MAX)
+    pairs = [
+        *zip(zip(later.tolist(), earlier.tolist(), strict=True), correlations[later, earlier].tolist(), strict=True)
+    ]
+    return dict(compress(pairs, same.tolist())), dict(compress(pairs, (rms > max(threshold, _REPEAT_RMS)).tolist()))
