@@ -140,7 +140,7 @@ class Domains:
         if weights.get(before, 0) > _FADED * total or weights[leader] < _LEADING * total:
             return self
         mixture.current, previous = leader, int(self.shift_starts[-1]) if len(self.shift_starts) else 0
-        if before == NO_DOMAIN or (start := mixture.start_of(leader, after=previous)) is None:
+        if before == NO_DOMAIN or (start := mixture.start_of(leader, before, after=previous)) is None:
             return self
         if previous and start - previous < FADE_FRAMES and leader > before:
             return self

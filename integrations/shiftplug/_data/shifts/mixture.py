@@ -111,6 +111,9 @@ class Mixture:
         if len(strays := self.rows_of(NO_DOMAIN)):  # one new domain's images may have gone to several old ones
             self.move(strays, self.new_number())
             self.split(self.created)
+            again = self.assign(self.statistics[-new:])  # and some were near enough to an old one
+            for number in sorted({each for each in again.tolist() if each > created}):
+                self.move(len(self.labels) - new + (again == number).nonzero()[:, 0], number)
         for number in [*range(created + 1, self.created + 1), *reviewed]:
             if number in self.gaussians and len(self.gaussians) > 1:
                 self.merge(number)
@@ -151,14 +154,14 @@ class Mixture:
             self.move(self.rows_of(merged), kept)
             self.current = kept if self.current == merged else self.current
 
-    def start_of(self, number: int, after: int) -> int | None:
-        """The frame, later than `after`, from which the images are likeliest to be of this domain."""
+    def start_of(self, new: int, old: int, after: int) -> int | None:
+        """The likeliest frame, later than `after`, for a shift from the domain `old`, which may be forgotten."""
         if not (later := self.frame_indices > after).any():
             return None
-        numbers, gaussians = self.stacked()
-        likelihoods = gaussians.log_likelihood(gaussians.distance(self.statistics[later].flip(0)))
-        rivals = likelihoods.masked_fill((numbers == number)[:, None], -1e3).amax(0)
-        return int(self.frame_indices[later].flip(0)[(likelihoods[numbers == number][0] - rivals).cumsum(0).argmax()])
+        rows, frames = self.statistics[later].flip(0), self.frame_indices[later].flip(0)
+        pair = [self.gaussians[number] for number in (new, old) if number in self.gaussians]
+        own, *other = (gaussian.log_likelihood(gaussian.distance(rows)) for gaussian in pair)
+        return int(frames[(own - other[0]).cumsum(0).argmax() if other else -1])
 
     def forget(self, pool: int) -> bool:
         """Bound the domains and their images, and say whether any image went."""
