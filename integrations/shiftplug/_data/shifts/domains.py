@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -150,7 +151,8 @@ class Domains:
     def _on_cpu(self) -> "Domains":
         if self.statistics.is_cpu:
             return self
-        return Domains(*(value if isinstance(value, int) else value.cpu() for value in vars(self).values()))
+        moved: dict[str, Any] = {name: value.cpu() for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **moved)
 
     def _mixture(self, threshold: float = 0) -> Mixture:
         gaussians = dict(zip(self.numbers, map(Gaussian, self.means, self.whitenings), strict=True))
