@@ -13,7 +13,6 @@ from plugin_vdp._plus.fitting import Fitter, Work
 from plugin_vdp._plus.options import Settings
 from plugin_vdp._plus.scores import Evidence, Scorer
 
-_FIRST_LOOK = 4  # images, after which a simple candidate that has no chance is dropped
 _ERRORS = 1.0
 LOG = None
 
@@ -25,6 +24,7 @@ class Test:
     scorer: Scorer
     images: Tensor
     piece: int  # the most passes in one piece of work
+    first_look: int  # images, after which a simple candidate that has no chance is dropped
     guarded: bool  # if not, any gain will do
     found: dict[Correction, Evidence] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ class Test:
 
     def may_pass(self, candidate: Correction, rival: Correction, conditions: Sequence[Condition]) -> Work[bool]:
         """Whether the upper confidence bound passes, on the first few images."""
-        return self.passes(candidate, rival, conditions, -1, _FIRST_LOOK)
+        return self.passes(candidate, rival, conditions, -1, self.first_look)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Learner:
             yield (yield from self._fit(fitter, self._test(images[-count:]), simple, start))
 
     def _test(self, images: Tensor) -> Test:
-        return Test(self.scorer, images, self.piece, guarded="guard" not in self.settings.without)
+        first_look, guarded = self.settings.search_images // 4, "guard" not in self.settings.without
+        return Test(self.scorer, images, self.piece, first_look, guarded)
 
     def _search(self, images: Tensor, earlier: Correction) -> Work[Correction]:
         """Add the best part of each stage, if it passes. On a tie, the earlier part wins."""
@@ -98,6 +99,8 @@ class Learner:
                     best = candidate
                 if LOG:
                     LOG("simple", test, candidate, rival, best is candidate)
+            if earlier.is_identity:
+                yield best
         if best.is_identity or earlier.is_identity or earlier.prompt.parts == best.prompt.parts:
             return best
         earlier = Correction(earlier.prompt)

@@ -13,7 +13,7 @@ from shiftplug.toolkit import Domains
 CLEAN = 0  # the number of the domain of `calibrate`'s images, which never gets a correction
 SETTLED = 256  # distinct images. A round that has seen this many is a domain's last
 GROWTH = 4  # a domain learns again once it has this many times as many images
-_MIN_IMAGES = 8  # until then, a domain that does not fill the stream may be a few odd images, and gets no work
+_MIN_IMAGES = 8  # until then, a domain that does not fill the batch may be a few odd images, and gets no work
 _MAX_SPLIT_OFF = 0.25  # of its images. A domain that loses more to new ones learns anew
 _RECENT = 64  # images are held whatever their domain, since a shift may be noticed this late
 _MAX_SAMPLE_VALUES = 2**24  # in the images of a domain: 64 MB
@@ -63,13 +63,13 @@ class Memory:
     def with_domain(self, number: int, domain: Domain) -> "Memory":
         return replace(self, domains={**self.domains, number: domain})
 
-    def due(self, number: int, window: int, piece: int) -> Domain:
+    def due(self, number: int, window: int, piece: int, *, fills_batch: bool) -> Domain:
         """The domain, with a round begun if it has grown enough since its last."""
         domain = self.domains[number]
         if number == CLEAN or domain.round or domain.settled or not self.images:
             return domain
         members = self.detector.members(number).tolist()
-        if len(members) < _MIN_IMAGES and number != self.detector.current:
+        if len(members) < _MIN_IMAGES and not fills_batch:
             return domain
         goal = min(max(GROWTH * domain.seen, 1), window if domain.seen < window else SETTLED)
         sample = self._sample(members)

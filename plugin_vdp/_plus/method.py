@@ -108,8 +108,11 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         """After at most `work` passes for each frame, on the batch's domains. Those that have had least come first."""
         budget = whole_budget = self.options.work * len(numbers)
         piece, place = min(budget, chunk), (self.model.mean.device, self.model.mean.dtype)
-        present = sorted(memory.domains.keys() & numbers.tolist())
-        domains = {number: memory.due(number, self.settings.window, piece) for number in present}
+        counts = Counter(number for number in sorted(numbers.tolist()) if number in memory.domains)
+        domains = {
+            number: memory.due(number, self.settings.window, piece, fills_batch=2 * count > len(numbers))
+            for number, count in counts.items()
+        }
         rounds = {number: domain.round for number, domain in domains.items() if domain.round}
         for number in sorted(rounds, key=lambda number: rounds[number].position):
             domain, work = domains[number], rounds[number]
