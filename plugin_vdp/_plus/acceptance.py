@@ -27,7 +27,8 @@ _ALIGNS = Condition(alignment=1, margin=0.15)
 # A model that was fine-tuned with frozen BatchNorm aligns with its pretraining, and only its confidence shows the harm.
 _STAYS_CONFIDENT = Condition(alignment=0.15, confidence=1)
 
-REPAIR = (Condition(alignment=0.7, confidence=1, margin=0.06),)  # of a fault that was measured in the images
+# A repair undoes a fault that was measured in the images, so a smaller gain will do.
+REPAIR = (Condition(alignment=0.7, confidence=1, margin=0.06), _STAYS_CONFIDENT)
 FILTER = (_ALIGNS, _STAYS_CONFIDENT)
 # Fitting raises alignment whether or not it helps, and can raise confidence by predicting one class.
 FITTED = (_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=0.05, information=1))
