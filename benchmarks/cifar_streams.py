@@ -1,4 +1,4 @@
-"""Writes the CIFAR-10 data that the results use: cifar10/, and from it stream/, tuning/ and video/.
+"""Writes the CIFAR-10 data that the results use: cifar10/, and from it stream/, video/, tuning/ and tuning-video/.
 
 python benchmarks/cifar_streams.py $D
 
@@ -135,7 +135,9 @@ def main() -> None:
     root = parser.parse_args().root
 
     train, test = cifar10(root, "train"), cifar10(root, "test")
-    for folder, domains in {"stream": stream(*test, 0), "tuning": stream(*train, 1), "video": video(*test, 0)}.items():
+    folders = {"stream": stream(*test, 0), "video": video(*test, 0)}
+    folders |= {"tuning": stream(*train, 1), "tuning-video": video(*train, 1)}
+    for folder, domains in folders.items():
         (root / folder).mkdir(exist_ok=True)
         for number, (name, images, labels) in enumerate(domains, start=1):
             np.savez(root / folder / f"{number}_{name}.npz", images=images, labels=labels)
