@@ -82,13 +82,12 @@ class Learner:
     def _search(self, images: Tensor, earlier: Correction) -> Work[Correction]:
         """Add the best part of each stage, if it passes. On a tie, the earlier part wins."""
         test, best = self._test(images[-self.settings.search_images :]), Correction()
-        tried: set[tuple[str, Correction]] = set()
+        tried = set()
         for parts, conditions in STAGES:
-            rival = best
-            wanted = [
-                part for part in parts if part.split()[0] not in self.settings.without and (part, rival) not in tried
-            ]
-            tried |= {(part, rival) for part in parts}
+            rival, wanted = best, [part for part in parts if part.split()[0] not in self.settings.without]
+            if (setting := (parts[0], *(part for part in rival.prompt.parts if part not in parts))) in tried:
+                continue
+            tried.add(setting)
             for candidate in map(Correction, candidates(wanted, rival.prompt, images)):
                 if (
                     (yield from test.may_pass(candidate, rival, conditions))
@@ -113,7 +112,9 @@ class Learner:
         if self.settings.steps and not dense:
             varied = self.scorer.are_varied((yield from test.evidence(simple))) or bool(start.tensors)
             learned = Correction((yield from fitter.prompt(start.prompt, varied=varied)), simple=simple.prompt)
-            if (yield from test.passes(learned, simple, FITTED, errors)):
+            # Among few classes it may just have turned one into another, unless a fault was found without it.
+            is_credible = not simple.is_identity or self.scorer.are_varied((yield from test.evidence(learned)))
+            if is_credible and (yield from test.passes(learned, simple, FITTED, errors)):
                 best = learned
                 if not start.tensors:
                     yield best

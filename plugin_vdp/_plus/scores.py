@@ -22,7 +22,7 @@ from shiftplug.toolkit import image_statistics, usual_std
 
 _MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
 _LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neither flat nor saturated
-_EXCITATION = 0.6  # its weight, at which a repair gains about as much in it as in a model's layers
+_EXCITATION, _FRAME_CONFIDENCE = 0.6, 3  # weights at which a repair gains about as much in these as in alignment
 _PIXELS = 2**12  # of a map, which are enough for its mean entropy
 _TOP_BOXES = 3  # most frames have this many objects
 _EVENNESS = 0.7  # the fraction of the classes that a varied sample has in effect, or else:
@@ -82,9 +82,10 @@ class Scorer:
         """Without layers, the logits stand in: a shift excites a model's features less, and in all images alike."""
         if self.source and evidence.layers:
             return -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
-        alignment = torch.zeros_like(evidence.outputs[:, 0])
         if self.task == "classification":
-            alignment += _EXCITATION * excitation(evidence.outputs)
+            alignment = _EXCITATION * excitation(evidence.outputs)
+        else:
+            alignment = _FRAME_CONFIDENCE * evidence.outputs[:, 0]
         if evidence.moments.shape[1] == self.reference.shape[-1] > 0:  # there are clean images to compare with
             mean, variance = self.reference
             variance = variance + (usual_std(len(mean), mean.device) / 2).square()
