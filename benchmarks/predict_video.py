@@ -51,8 +51,7 @@ def run(video: Path, flags: list[str]) -> str:
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(said)
-    counted = re.findall(r"vdp-plus counted [^.]*?\d\.\d", " ".join(report.read_text().split()))
-    lines = [*re.findall(r"^  (shift .*|no shift)$", said, re.MULTILINE), *(counted or ["vdp-plus counted no shift"])]
+    lines = re.findall(r"^  (shift .*|no shift)$", said, re.MULTILINE)
     peak = usage.ru_maxrss * 1024 / 1e6  # Linux counts KiB
     times = f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU in {time.perf_counter() - started:.0f} s"
     return "\n  ".join([f"peak {peak:.0f} MB, {times}", *lines])

@@ -1,6 +1,5 @@
 """The one-line filters: each formula by hand, and each as a method."""
 
-
 import pytest
 import torch
 from hypothesis import given

@@ -13,7 +13,7 @@ import shiftplug
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._adaptation.freezing.latest_statistics import WINDOW
 from shiftplug._core.plugins.registry import registry
-from shiftplug.toolkit import batch_norms, use_batch_statistics
+from shiftplug.toolkit import FILTERS, batch_norms, use_batch_statistics
 from support import Net, assert_same, batches, briefly, snapshot
 
 NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
@@ -33,7 +33,7 @@ def near(actual, expected, atol=1e-4):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_is_a_plain_module_and_begins_as_the_model(name, model):
     first, second = batches(2)
-    assert_same(adapt(name, model).freeze()(first), model(first))
+    assert_same(adapt(name, model).freeze()(first), model(FILTERS[name](first) if name in FILTERS else first))
     frozen = adapted(name, model, [first]).freeze().train()
     assert not any(
         isinstance(m, Method) or m.training or m._forward_hooks or m._forward_pre_hooks for m in frozen.modules()

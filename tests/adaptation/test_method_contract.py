@@ -20,7 +20,7 @@ from support import Net, assert_same, batches, briefly, snapshot
 
 ENTRIES = {entry.name: entry for entry in registry().entries if entry.kind == "method"}
 WITH_PRESETS = [name for name, entry in ENTRIES.items() if "preset" in list_options(entry.options)]
-STATELESS = ["source", "norm", "lame"]
+STATELESS = ["source", "norm", "lame", *shiftplug.toolkit.FILTERS]
 
 BASE_LINES = ["labels", "hosts", "callers_model", "threads", "not_finite"]
 OWN_LINES = ["logits", "moves", "precision", "randomness", "reset", "state", "predict", "freeze"]

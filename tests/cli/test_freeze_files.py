@@ -125,6 +125,7 @@ def test_a_routed_vdp_plus_is_served():
 
 @pytest.mark.usefixtures("run")
 @pytest.mark.parametrize("file", ["a.onnx", pytest.param("a.pt2", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:every condition")
 def test_each_one_line_filter_can_be_a_branch_of_a_file(file):
     day, *_ = conditions((3, 9, 14))
     domains = [(day * 0.6**index, {name}) for index, name in enumerate(ONE_LINE)]
@@ -133,7 +134,7 @@ def test_each_one_line_filter_can_be_a_branch_of_a_file(file):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("run")
-@pytest.mark.parametrize(("shape", "name"), [((1, 7, 9), "auto-contrast"), ((3, 75, 520), "clahe")], ids=str)
+@pytest.mark.parametrize(("shape", "name"), [((1, 7, 9), "levels"), ((3, 75, 520), "clahe")], ids=str)
 def test_every_part_is_served_routed_at_any_size(shape, name):
     night, noise = {"pattern", "exposure", "theta", "statistics"}, {*PARTS} - {*ONE_LINE} | {name}
     serves_routed(shape, night, noise, ["plus.onnx", "plus.pt2"])

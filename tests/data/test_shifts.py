@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.fft import dctn
+from sklearn.datasets import load_digits
 from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image
 
 import shiftplug
@@ -177,6 +178,12 @@ def test_a_change_of_light_within_a_scene_is_one_shift(gains, starts, size):
     assert domains.shift_starts.tolist() == starts
     if len(starts) == 2:
         assert numbers.tolist() == [1] * 22 + [2] * 20 + [1] * 18
+
+
+def test_a_cut_between_similar_things_is_no_change_of_light():
+    digits = F.interpolate(torch.tensor(load_digits().images[:200, None] / 16).float(), 16, mode="bilinear")
+    frames = digits.repeat_interleave(4, 0) * torch.tensor([1] * 400 + [0.25] * 400).view(-1, 1, 1, 1)
+    assert observed(frames, 16)[0].shift_starts.tolist() == [400]
 
 
 def test_the_pool_forgets_the_longest_unused_but_never_the_clean_domain():

@@ -12,7 +12,7 @@ from plugin_vdp._plus import prompt
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.frozen import frozen
 from shiftplug import ShiftplugError
-from shiftplug._adaptation.contract_stream import scenes
+from shiftplug._adaptation.contract_stream import classifier, drifting_stream, scenes
 from shiftplug._adaptation.freezing.export import exported
 from support import Net, assert_same, snapshot
 
@@ -35,6 +35,7 @@ def camera(model):
     return Settled(model, [(day, ()), (night, {"exposure", "theta", "statistics"}), (noisy, {"denoise", "theta"})])
 
 
+@pytest.mark.filterwarnings("ignore:every condition")
 def test_a_chosen_domain_treats_every_image_and_other_sizes_have_their_own(camera, model):
     day, larger = conditions()[0], conditions((3, 20, 16))[1]
     near(camera.freeze(domain=3)(day), model(camera.corrections[3].prompt(day)))
@@ -67,7 +68,9 @@ def test_each_image_has_its_own_domain_and_a_stranger_is_untouched(camera, model
 
 def test_clean_images_that_it_never_met_are_left_alone(model):
     day, night, noisy, _ = conditions()
-    assert_same(Settled(model, [(night, {"exposure"}), (noisy, {"denoise"})]).freeze(prompt_only=True)(day), day)
+    with pytest.warns(UserWarning, match="every condition that vdp-plus has met needs a prompt"):
+        module = Settled(model, [(night, {"exposure"}), (noisy, {"denoise"})]).freeze(prompt_only=True)
+    assert_same(module(day), day)
 
 
 def test_a_batch_pays_only_for_the_steps_that_it_needs(camera, monkeypatch):
@@ -110,3 +113,12 @@ def test_only_one_domain_can_be_exported_with_other_layers_than_batch_norm():
     near(exported(method.freeze(domain=2), night[:2])[0].module()(night), expected)
     with pytest.raises(ShiftplugError, match=r"layer network\.0 from image to image; give --domain"):
         exported(method.freeze(), night[:2])
+
+
+@pytest.mark.filterwarnings("ignore:every condition")
+def test_what_it_learned_from_a_stream_gives_what_predict_does():
+    method, stream = shiftplug.adapt("vdp-plus", model := classifier(3), steps=2), drifting_stream()[:8]
+    for images in stream:
+        method(images)
+    near(method.freeze()(stream[0]), method.predict(stream[0]))
+    assert (method.freeze()(stream[0]) - model(stream[0])).abs().max() > 1

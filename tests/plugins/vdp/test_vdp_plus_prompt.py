@@ -149,7 +149,7 @@ def test_an_export_finds_the_median_by_bisection(count, monkeypatch):
     values[1], values[2], values[3], values[4] = values[1].round(), values[2] * (values[2] > 1), 0, 0.3
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     found = _denoise._median(values[None, :, None]).flatten()
-    assert ((found - values.median(1).values).abs() <= values.mean(1) / 8000).all()
+    assert ((found - values.median(1).values).abs() <= 1e-5 * values.mean(1)).all()
 
 
 def test_a_row_of_theta_for_each_image_is_that_images_own_prompt_and_has_its_gradient():
