@@ -26,6 +26,8 @@ _DAMPING = 1.5  # times the usual size of a gradient: most directions have only 
 _STEP = 4.0  # a step's length for each unit of `lr`
 _DECAY = 0.7  # of the rate, by the last step
 _PROBE = 0.7  # the length of a finite difference; a shorter one drowns in the rounding of int8
+_SPSA_WEIGHTS = (1.0, 0.0, 0.5)  # of the three scores; confidence alone would lead to one class
+_SPSA_STEP = 0.75  # of a gradient step, since it is noisier
 _STATISTICS_SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
 
 _PARTS = {
@@ -118,7 +120,7 @@ class Fitter:
         ):
             yield len(batch)
             pieces.append(self.scorer.evidence(Correction(), adjust(batch, thetas, mean)))
-        scores = self.scorer.scores(sum(pieces[1:], pieces[0])) @ theta.new_tensor([_SPSA_ALIGNMENT, 1, 0])
+        scores = self.scorer.scores(sum(pieces[1:], pieces[0])) @ theta.new_tensor(_SPSA_WEIGHTS)
         slopes = (scores[len(images) :] - scores[: len(images)])[:, None] * signs
         return _SPSA_STEP * slopes.mean(0) / (slopes.square().mean().sqrt() + 1e-12) @ axes
 
@@ -135,9 +137,6 @@ class Fitter:
             with layers.blending(found, len(batch) / count, share, len(norms)):
                 Correction(prompt, tensors).run(self.scorer.model, batch.to(self.scorer.model.get_buffer("mean")))
         return {name: tensor.float() for name, tensor in tensors.items()}
-
-
-_SPSA_ALIGNMENT, _SPSA_STEP = 0.7, 0.75
 
 
 def clipped(gradients: Tensor) -> Tensor:

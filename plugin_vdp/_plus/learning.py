@@ -14,6 +14,7 @@ from plugin_vdp._plus.options import Settings
 from plugin_vdp._plus.scores import Evidence, Scorer
 
 _ERRORS = 1.0
+_SOME_CLASSES, _MOST_CLASSES = 0.5, 0.7  # fractions of the classes, that a learned prompt and statistics need
 LOG = None
 
 
@@ -110,10 +111,12 @@ class Learner:
         best, dense = simple, self.scorer.task != "classification"
         errors = _ERRORS if start is simple else 0  # what has passed once need not be beyond doubt again
         if self.settings.steps and not dense:
-            varied = self.scorer.are_varied((yield from test.evidence(simple))) or bool(start.tensors)
+            varied = self.scorer.are_varied((yield from test.evidence(simple)), _MOST_CLASSES) or bool(start.tensors)
             learned = Correction((yield from fitter.prompt(start.prompt, varied=varied)), simple=simple.prompt)
             # Among few classes it may just have turned one into another, unless a fault was found without it.
-            is_credible = not simple.is_identity or self.scorer.are_varied((yield from test.evidence(learned)))
+            is_credible = not simple.is_identity or self.scorer.are_varied(
+                (yield from test.evidence(learned)), _SOME_CLASSES
+            )
             if is_credible and (yield from test.passes(learned, simple, FITTED, errors)):
                 best = learned
                 if not start.tensors:
@@ -123,7 +126,7 @@ class Learner:
         if not self.scorer.layers.norms or "statistics" in self.settings.without:
             return best
         # Statistics erase what the images share. In frames, classes cannot be counted, so a fault must have been found.
-        if not simple.is_identity if dense else self.scorer.are_varied((yield from test.evidence(best))):
+        if not simple.is_identity if dense else self.scorer.are_varied((yield from test.evidence(best)), _MOST_CLASSES):
             blended = Correction(best.prompt, (yield from fitter.statistics(best.prompt)), simple.prompt)
             if (yield from test.passes(blended, simple, FITTED, errors)):
                 best = blended if (yield from test.passes(blended, best, BETTER, 0)) else best

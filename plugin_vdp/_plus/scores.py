@@ -22,11 +22,10 @@ from shiftplug.toolkit import image_statistics, usual_std
 
 _MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
 _LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neither flat nor saturated
-_EXCITATION, _FRAME_CONFIDENCE = 0.6, 3  # weights at which a repair gains about as much in these as in alignment
+_EXCITATION, _FRAME_INFORMATION = 0.2, 3  # weights at which a repair gains about as much in these as in alignment
 _PIXELS = 2**12  # of a map, which are enough for its mean entropy
 _TOP_BOXES = 3  # most frames have this many objects
-_EVENNESS = 0.7  # the fraction of the classes that a varied sample has in effect, or else:
-_MANY_CLASSES = 50  # so many that no class sets how the images look
+_MANY_CLASSES = 50  # count as all of them: among so many, no class sets the images' statistics
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,11 @@ class Scorer:
     def scores(self, evidence: Evidence) -> Tensor:
         """(N, 3): each image's alignment, confidence and information."""
         certainty = of_logits(evidence.outputs) if self.task == "classification" else evidence.outputs
-        return torch.cat([self._alignment(evidence)[:, None], certainty], dim=1)
+        if self.source and evidence.layers:
+            alignment = -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
+        else:
+            alignment = self._without_layers(evidence, certainty[:, 1])
+        return torch.cat([alignment[:, None], certainty], dim=1)
 
     def distance(self, evidence: Evidence) -> Tensor | None:
         """Of the images together from the source data, if layers were measured."""
@@ -78,25 +81,23 @@ class Scorer:
             self.source.distance(evidence.moments.mean(0), evidence.layers) if self.source and evidence.layers else None
         )
 
-    def _alignment(self, evidence: Evidence) -> Tensor:
-        """Without layers, the logits stand in: a shift excites a model's features less, and in all images alike."""
-        if self.source and evidence.layers:
-            return -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
+    def _without_layers(self, evidence: Evidence, information: Tensor) -> Tensor:
+        """What stands in for alignment. A shift excites a model's features less, and in all images alike."""
         if self.task == "classification":
-            alignment = _EXCITATION * excitation(evidence.outputs)
+            alignment = information + _EXCITATION * excitation(evidence.outputs)
         else:
-            alignment = _FRAME_CONFIDENCE * evidence.outputs[:, 0]
+            alignment = _FRAME_INFORMATION * information
         if evidence.moments.shape[1] == self.reference.shape[-1] > 0:  # there are clean images to compare with
             mean, variance = self.reference
             variance = variance + (usual_std(len(mean), mean.device) / 2).square()
             alignment -= ((evidence.moments - mean).square() / variance).mean(1).log() / 2
         return alignment
 
-    def are_varied(self, evidence: Evidence) -> bool:
-        """Whether so many classes are predicted that the images' statistics show their domain, and not their subject."""
+    def are_varied(self, evidence: Evidence, fraction: float) -> bool:
+        """Whether the predictions are as varied as if this fraction of the classes were equally common."""
         (images, classes), counts = evidence.outputs.shape, evidence.outputs.argmax(1).bincount()
         chance_of_same_class = float((counts * (counts - 1)).sum()) / max(images * (images - 1), 1)
-        return chance_of_same_class * min(1 + _EVENNESS * (classes - 1), _MANY_CLASSES) <= 1
+        return chance_of_same_class * min(1 + fraction * (classes - 1), _MANY_CLASSES) <= 1
 
 
 def centred(logits: Tensor) -> Tensor:
