@@ -50,7 +50,7 @@ def _correction_tree(correction: Correction) -> dict[str, Any]:
 
 
 def _flat(tree: Mapping[Any, Any], prefix: str) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
             tensors |= _flat(value, f"{prefix}{name}.")
@@ -74,8 +74,9 @@ def from_tensors(saved: Tensors, model: nn.Module) -> dict[Shape, Memory]:
 
 
 def _memory(saved: Tensors) -> Memory:
-    found: dict[str, Any] = {field.name: saved[f"detector.{field.name}"] for field in fields(Domains)}
-    detector = Domains(**{name: value if value.ndim else int(value) for name, value in found.items()})
+    found = {field.name: saved[f"detector.{field.name}"] for field in fields(Domains)}
+    values: dict[str, Any] = {name: tensor if tensor.ndim else int(tensor) for name, tensor in found.items()}
+    detector = Domains(**values)
     domains = {number: _domain(_under(saved, f"domains.{number}")) for number in detector.numbers}
     images = {int(serial): image for serial, image in _under(saved, "images").items()}
     return Memory(detector, domains, dict(sorted(images.items())))
