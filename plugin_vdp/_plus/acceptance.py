@@ -25,13 +25,16 @@ class Condition(NamedTuple):
 # alignment by up to 0.1, and does harm even if confidence rises.
 _ALIGNS = Condition(alignment=1, margin=0.15)
 # A model that was fine-tuned with frozen BatchNorm aligns with its pretraining, and only its confidence shows the harm.
-_STAYS_CONFIDENT = Condition(alignment=0.15, confidence=1)
+# Information counts a little, since a shifted model is often confident of one class.
+_STAYS_CONFIDENT = Condition(alignment=0.15, confidence=1, information=0.3)
 
 # A repair undoes a fault that was measured in the images, so a smaller gain will do.
 REPAIR = (Condition(alignment=0.7, confidence=1, margin=0.06), _STAYS_CONFIDENT)
 FILTER = (_ALIGNS, _STAYS_CONFIDENT)
 # Fitting raises alignment whether or not it helps, and can raise confidence by predicting one class.
 FITTED = (_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=0.05, information=1))
+# Besides those, if there are only logits to go by: more contrast makes them larger, whether or not it helps.
+LOGITS_ALONE = (Condition(confidence=1, information=1),)
 BETTER = (Condition(alignment=0.7, confidence=1),)  # of two that have passed
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.acceptance import BETTER, FITTED, USUAL_STD, Condition, passes
+from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, LOGITS_ALONE, REPAIR, USUAL_STD, Condition, passes
 from plugin_vdp._plus.candidates import STAGES, candidates
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.fitting import Fitter, Work
@@ -50,6 +50,8 @@ class Test:
         own, other = (yield from self.evidence(candidate, count)), (yield from self.evidence(rival, count))
         if not self.guarded:
             conditions, standard_errors = BETTER, min(standard_errors, 0)
+        elif not self.scorer.reference.numel():
+            conditions = (*conditions, *LOGITS_ALONE)
         gains = self.scorer.scores(own) - self.scorer.scores(other)
         return passes(gains, conditions, standard_errors, USUAL_STD[self.scorer.task])
 
@@ -82,7 +84,8 @@ class Learner:
 
     def _search(self, images: Tensor, earlier: Correction) -> Work[Correction]:
         """Add the best part of each stage, if it passes. On a tie, the earlier part wins."""
-        test, best = self._test(images[-self.settings.search_images :]), Correction()
+        test = self._test(images[-self.settings.search_images :])
+        best = plain = Correction()
         tried = set()
         for parts, conditions in STAGES:
             rival, wanted = best, [part for part in parts if part.split()[0] not in self.settings.without]
@@ -101,10 +104,13 @@ class Learner:
                     LOG("simple", test, candidate, rival, best is candidate)
             if earlier.is_identity:
                 yield best
-        if best.is_identity or earlier.is_identity or earlier.prompt.parts == best.prompt.parts:
+        if earlier.prompt.is_identity or earlier.prompt.parts == best.prompt.parts:
             return best
+        # A few images can miss a real gain, so the earlier prompt goes only if they speak against it.
         earlier = Correction(earlier.prompt)
-        return earlier if (yield from test.passes(earlier, best, BETTER, 0)) else best
+        conditions = REPAIR if earlier.prompt.filter is None and earlier.prompt.theta is None else FILTER
+        stays = yield from test.passes(earlier, plain, conditions, -1)
+        return earlier if stays and (yield from test.passes(earlier, best, BETTER, 0)) else best
 
     def _fit(self, fitter: Fitter, test: Test, simple: Correction, start: Correction) -> Work[Correction]:
         """A learned prompt, and then BatchNorm's statistics. Each must beat `simple`, on images held out of fitting."""
