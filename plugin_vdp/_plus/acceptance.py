@@ -36,6 +36,7 @@ FITTED = (_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=
 # Besides those, if there are only logits to go by: more contrast makes them larger, whether or not it helps.
 LOGITS_ALONE = (Condition(confidence=1, information=1),)
 BETTER = (Condition(alignment=0.7, confidence=1),)  # of two that have passed
+REPLACEMENT = (_ALIGNS, *BETTER)  # of a filter that has passed, by a less simple one
 
 
 def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: float, usual_std: float) -> bool:

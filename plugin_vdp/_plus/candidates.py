@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.acceptance import FILTER, REPAIR
+from plugin_vdp._plus.acceptance import FILTER, REPAIR, REPLACEMENT
 from plugin_vdp._plus.prompt import Prompt
 from plugin_vdp._plus.prompt.adjust import split, zero_theta
 from plugin_vdp._plus.prompt.denoise import PATCH
 from plugin_vdp._plus.prompt.exposure import extremes
 from plugin_vdp._plus.prompt.repair import find_impulses, find_pattern, find_peaks
-from shiftplug.toolkit import FILTERS, dct, dct_bands, dct_frequencies
+from shiftplug.toolkit import dct, dct_bands, dct_frequencies
 
-_FILTERS = (*FILTERS, "exposure", "levels")
+_FILTERS = ("grey-world", "exposure", "auto-contrast", "levels", "gamma", "clahe")  # the simplest first
 
 # The parts of a stage are rivals. Two stages have a second turn: impulse noise hides the range from a filter, and in
 # the dark, noise does harm only once the image is brighter.
@@ -25,7 +25,8 @@ STAGES = (
     (("denoise", "denoise alone"), REPAIR),
     (_FILTERS, FILTER),
     (("stretch",), FILTER),
-    (("whiten", "whiten alone"), FILTER),
+    (("whiten alone",), REPLACEMENT),
+    (("whiten",), FILTER),
     (("denoise",), REPAIR),
 )
 

@@ -13,7 +13,6 @@ from plugin_vdp._plus.fitting import Fitter, Work
 from plugin_vdp._plus.options import Settings
 from plugin_vdp._plus.scores import Evidence, Scorer
 
-_ERRORS = 1.0
 _SOME_CLASSES, _MOST_CLASSES = 0.5, 0.7  # fractions of the classes, that a learned prompt and statistics need
 LOG = None
 
@@ -57,7 +56,7 @@ class Test:
 
     def may_pass(self, candidate: Correction, rival: Correction, conditions: Sequence[Condition]) -> Work[bool]:
         """Whether the upper confidence bound passes, on the first few images."""
-        return self.passes(candidate, rival, conditions, -1, self.first_look)
+        return self.passes(candidate, rival, conditions, -2, self.first_look)
 
 
 @dataclass(frozen=True)
@@ -68,15 +67,23 @@ class Learner:
 
     def round(self, images: Tensor, earlier: Correction, generator: torch.Generator, *, fit: bool) -> Work[None]:
         """On a domain's latest `images`. Its `earlier` correction is in use until another is yielded."""
-        if fit and earlier.simple is not None:
+        if not fit:
+            yield (yield from self._search(images, earlier))
+            return
+        count = min(self.settings.test_images, len(images) // 2)
+        sample, test = images[:-count], self._test(images[-count:])
+        if earlier.simple is not None:
             simple, start = Correction(earlier.simple), earlier
         else:
-            simple = start = yield from self._search(images, earlier)
-            yield simple
-        if fit:
-            count = min(self.settings.test_images, len(images) // 2)
-            fitter = Fitter(self.scorer, self.settings, images[:-count], self.piece, generator)
-            yield (yield from self._fit(fitter, self._test(images[-count:]), simple, start))
+            found, plain = (yield from self._search(sample, earlier)), Correction()
+            # The best of a dozen candidates may have been lucky, so it must hold up on other images.
+            count = 2 * self.settings.search_images
+            holds = not found.is_identity and (yield from test.passes(found, plain, conditions_of(found), 0, count))
+            yield (simple := found if holds else plain)
+            start = simple
+        yield (
+            yield from self._fit(Fitter(self.scorer, self.settings, sample, self.piece, generator), test, simple, start)
+        )
 
     def _test(self, images: Tensor) -> Test:
         first_look, guarded = self.settings.search_images // 4, "guard" not in self.settings.without
@@ -108,14 +115,13 @@ class Learner:
             return best
         # A few images can miss a real gain, so the earlier prompt goes only if they speak against it.
         earlier = Correction(earlier.prompt)
-        conditions = REPAIR if earlier.prompt.filter is None and earlier.prompt.theta is None else FILTER
-        stays = yield from test.passes(earlier, plain, conditions, -1)
+        stays = yield from test.passes(earlier, plain, conditions_of(earlier), -1)
         return earlier if stays and (yield from test.passes(earlier, best, BETTER, 0)) else best
 
     def _fit(self, fitter: Fitter, test: Test, simple: Correction, start: Correction) -> Work[Correction]:
         """A learned prompt, and then BatchNorm's statistics. Each must beat `simple`, on images held out of fitting."""
         best, dense = simple, self.scorer.task != "classification"
-        errors = _ERRORS if start is simple else 0  # what has passed once need not be beyond doubt again
+        errors = 1 if start is simple else 0  # what has passed once need not be beyond doubt again
         if self.settings.steps and not dense:
             varied = self.scorer.are_varied((yield from test.evidence(simple)), _MOST_CLASSES) or bool(start.tensors)
             learned = Correction((yield from fitter.prompt(start.prompt, varied=varied)), simple=simple.prompt)
@@ -139,3 +145,7 @@ class Learner:
             if LOG:
                 LOG("bn", test, blended, simple, best is blended)
         return best
+
+
+def conditions_of(simple: Correction) -> Sequence[Condition]:
+    return REPAIR if simple.prompt.filter is None and simple.prompt.theta is None else FILTER
