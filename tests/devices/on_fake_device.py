@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 import shiftplug
+from shifted_scenes import details, domain, error, network
 from shiftplug._adaptation.contract_stream import MODELS, classifier, dense_stream, drifting_stream
 from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
@@ -62,6 +63,16 @@ def test_a_method_learns_there_what_it_does_on_the_cpu(name, fake, tmp_path):
     there.reset()
     report = shiftplug.evaluate(there, {"one": (stream[0], [0] * len(stream[0]))})
     assert report.provenance["device"] == "fake:0"
+
+
+@pytest.mark.parametrize("without", ["guard", "gradients"])
+def test_vdp_plus_moves_there_in_the_middle_of_a_round_and_fits_there(without, fake):
+    options = {"calibrate": domain("clean", 8, seed=1)[0], "window": 8, "steps": 2, "work": 8, "without": without}
+    method, (images, labels) = shiftplug.adapt("vdp-plus", network(), **options), domain("haze", 100)
+    method(images[:10])
+    assert details(method, "haze")["stage"] == "learning"
+    method.to(fake)(images[10:60])
+    assert error(method, images[60:], labels[60:]) < 40
 
 
 @pytest.mark.parametrize(

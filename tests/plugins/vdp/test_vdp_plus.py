@@ -32,7 +32,7 @@ def held_images(method):
 def tinted(count, index):
     """One of 27 cameras, each far from the others."""
     tint = torch.tensor([index % 3, index // 3 % 3, index // 9]).view(3, 1, 1)
-    return 0.2 * scenes(count, seed=index)[0] + 0.4 * tint
+    return 0.2 * torch.rand(count, 3, 8, 8) + 0.4 * tint
 
 
 # What it gains, and what it leaves alone.
@@ -198,15 +198,15 @@ def test_each_image_size_has_domains_of_its_own_and_few_sizes_hold_images(model)
 
 def test_the_state_of_a_long_stream_stops_growing():
     method, sizes = plus(steps=0), []
-    for seed in range(6):
-        played(method, scenes(500, seed=seed)[0], 250)
+    for _ in range(6):
+        played(method, torch.rand(500, 3, 8, 8), 250)
         sizes.append(sum(tensor.nbytes for tensor in method.state_dict().values()))
     assert max(sizes[3:]) < 1.1 * max(sizes[1:3])
     assert held_images(method) < 100
 
 
 def test_the_rounds_of_absent_domains_do_not_pile_up_large_frames(monkeypatch):
-    monkeypatch.setattr(memory, "_MAX_SAMPLE_VALUES", 8 * 3 * 16 * 16)
+    monkeypatch.setattr(memory, "_MAX_SAMPLE_VALUES", 8 * 3 * 8 * 8)
     method = plus(work=3)
     for index in range(20):
         method(tinted(10, index))
@@ -215,8 +215,8 @@ def test_the_rounds_of_absent_domains_do_not_pile_up_large_frames(monkeypatch):
 
 
 def test_many_cameras_at_once_each_keep_a_window_of_small_images():
-    cameras = torch.stack([tinted(100, index) for index in range(14)], dim=1).flatten(0, 1)
-    played(method := plus(work=3, steps=0), cameras, 280)
+    cameras = torch.stack([tinted(100, index) for index in range(16)], dim=1).flatten(0, 1)
+    played(method := plus(work=3, steps=0), cameras, 320)
     assert held_images(method) > 14 * 96
 
 
