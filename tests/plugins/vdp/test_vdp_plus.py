@@ -214,10 +214,11 @@ def test_the_rounds_of_absent_domains_do_not_pile_up_large_frames(monkeypatch):
     assert held_images(method) <= 64
 
 
-def test_many_cameras_at_once_each_keep_a_window_of_small_images():
-    cameras = torch.stack([tinted(100, index) for index in range(16)], dim=1).flatten(0, 1)
-    played(method := plus(work=3, steps=0), cameras, 320)
-    assert held_images(method) > 14 * 96
+def test_many_cameras_each_keep_their_small_images_until_they_settle():
+    method = plus(work=20, steps=0)  # so that no round is left under way, holding them
+    for index in range(16):
+        method(tinted(90, index))
+    assert held_images(method) > 16 * 80
 
 
 def test_a_large_frame_is_learned_from_its_middle_unless_the_state_had_whole_ones(monkeypatch, tmp_path):

@@ -133,7 +133,27 @@ def test_a_masked_class_becomes_just_the_least_likely():
 )
 def test_varied_classes(counts, varied, model):
     logits = torch.eye(len(counts)).repeat_interleave(torch.tensor(counts), dim=0)
-    assert scorer_of(model).are_varied(Evidence(logits, logits[:, :0], [])) == varied
+    assert scorer_of(model).are_varied(Evidence(logits, logits[:, :0], []), 0.7) == varied
+
+
+def test_excitation_by_hand():
+    # The rows' mean squares are 1 and 9, about a mean of 5. Each is 1 from the mean row, whose logarithm is 0.
+    found = scores.excitation(torch.tensor([[1.0, -1], [3, -3]]))
+    assert found.tolist() == pytest.approx([math.log(5) + 1 / 5 - 1, math.log(5) + 9 / 5 - 1])
+
+
+def test_a_map_scores_its_pixels_information_at_any_size():
+    halves = torch.tensor([[[1.0, -1]], [[-1, 1]]])
+    information = scores.of_logits(halves.flatten(1).T)[0, 1]
+    large = 50 * halves.repeat_interleave(200, 1).repeat_interleave(200, 2)
+    for each in (halves, large):
+        torch.testing.assert_close(scores.of_map(each), information.expand(2))
+    assert scores.of_map(halves[..., :1]).tolist() == pytest.approx([0, 0], abs=1e-5)  # one class everywhere
+
+
+def test_boxes_by_hand():
+    found = [scores.of_boxes({"scores": torch.full((count,), 0.5)})[0].item() for count in (0, 1, 3)]
+    assert found == pytest.approx([0, (1 / 16 / 0.55 + 0.5 / 3) / 2, (3 / 16 / 1.55 + 0.5) / 2])
 
 
 # The steps.
