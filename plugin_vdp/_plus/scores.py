@@ -22,7 +22,8 @@ from shiftplug.toolkit import image_statistics, usual_std
 
 _MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
 _LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neither flat nor saturated
-_EXCITATION, _FRAME_INFORMATION = 0.2, 3  # weights at which a repair gains about as much in these as in alignment
+# Weights at which a repair gains about as much as in BatchNorm's inputs. LayerNorm hides half of a shift.
+_WITHOUT_BATCH_NORM, _EXCITATION, _FRAME_INFORMATION = 2, 0.2, 3
 _PIXELS = 2**12  # of a map, which are enough for its mean entropy
 _TOP_BOXES = 3  # most frames have this many objects
 _MANY_CLASSES = 50  # count as all of them: among so many, no class sets the images' statistics
@@ -71,6 +72,7 @@ class Scorer:
         certainty = of_logits(evidence.outputs) if self.task == "classification" else evidence.outputs
         if self.source and evidence.layers:
             alignment = -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
+            alignment = alignment if self.layers.norms else _WITHOUT_BATCH_NORM * alignment
         else:
             alignment = self._without_layers(evidence, certainty[:, 1])
         return torch.cat([alignment[:, None], certainty], dim=1)
