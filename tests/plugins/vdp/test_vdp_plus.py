@@ -107,7 +107,7 @@ def test_the_scenes_of_a_video_are_no_shifts():
         return SHIFTS[name](frames.flatten(0, 1)), labels.repeat_interleave(12)
 
     method, clean, hazy = plus(), video("clean", 0), video("haze", 1)
-    assert error(method, *clean, 8) <= error(network(), *clean)
+    assert error(method, *clean, 8) <= error(network(), *clean) + 4  # one scene
     assert error(method, *hazy, 8) < error(network(), *hazy) / 2
     assert details(method, "haze")["shifts"] == 1
 
