@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 # The usual standard deviation of an image's gain counts as two more images, so that even one can be judged.
-# A map's scores are means over many pixels, and vary less.
-USUAL_STD = {"classification": 0.15, "segmentation": 0.06, "detection": 0.1}
+# A frame's scores are means over many pixels, and vary less.
+USUAL_STD = {"classification": 0.15, "segmentation": 0.06, "detection": 0.06}
 _USUAL_IMAGES = 2
 
 

@@ -151,8 +151,9 @@ def of_map(logits: Tensor) -> Tensor:
 def of_boxes(found: dict[str, Any]) -> Tensor:
     """The fraction of the total score that is in confident boxes; and the mean score of the best boxes.
 
-    The first alone would reward finding less, and the second finding things that are not there.
+    The first alone would reward finding less, and the second finding things that are not there. Both vary so much
+    from frame to frame that they count half.
     """
     scores = F.pad(found["scores"].float(), (0, _TOP_BOXES))
     both = torch.stack([(scores**4).sum() / (scores.sum() + 0.05), scores.topk(_TOP_BOXES).values.mean()])
-    return both.mean().expand(2)
+    return (both.mean() / 2).expand(2)
