@@ -54,7 +54,7 @@ def _with_part(part: str, prompt: Prompt, sample: Tensor) -> Prompt:
     images = _latest(sample, _MAX_VALUES)
     match part:
         case "lost":
-            return prompt.replace(impulses=find_impulses(images, clipped=True))
+            return prompt.replace(impulses=find_impulses(images))
         case "pattern":
             return prompt.replace(pattern=find_pattern(sample))
         case "peaks":
@@ -65,9 +65,8 @@ def _with_part(part: str, prompt: Prompt, sample: Tensor) -> Prompt:
             return prompt if prompt.impulses is None else prompt.replace(impulses=None, denoise=True)
         case "stretch" | "whiten":
             theta, mean = theta_and_mean(prompt, images)
-            return prompt.replace(
-                theta=theta + (stretching if part == "stretch" else whitening)(prompt(images)), mean=mean
-            )
+            change = (stretching if part == "stretch" else whitening)(prompt(images))
+            return prompt.replace(theta=theta + change, mean=mean)
         case "whiten alone":  # under blur, a filter gains a little, and is in the way of sharpening
             bare = prompt.replace(filter=None, theta=None, mean=None)
             return prompt if bare.parts == prompt.parts else _with_part("whiten", bare, sample)

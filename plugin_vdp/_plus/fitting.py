@@ -1,9 +1,7 @@
 """The fitted candidates: a prompt's numbers, by gradients or by finite differences; and BatchNorm's statistics."""
 
 import math
-from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +11,11 @@ from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.options import Settings
 from plugin_vdp._plus.prompt import Prompt
 from plugin_vdp._plus.prompt.adjust import adjust, split
+from plugin_vdp._plus.rounds import Work
 from plugin_vdp._plus.scores import Evidence, Scorer, cross_entropy, probabilities
 
-T = TypeVar("T")
-# It yields the cost of each piece of work before it does it, in passes of one image; and each accepted correction.
-Work = Generator[int | Correction, None, T]
-
-GRADIENT_COST = 2  # passes
-_CONFIDENCE_WEIGHT, _DIVERSITY_WEIGHT = 1.4, 1.0  # in the loss, beside the distance from the source data
+_GRADIENT_COST = 2  # passes
+_ENTROPY_WEIGHT = 1.4  # in the loss, beside the distance from the source data
 _MAX_GRADIENT = 2  # times the median length, for one image's
 _DAMPING = 1.5  # times the usual size of a gradient: most directions have only noise, and would wander without it
 _STEP = 4.0  # a step's length for each unit of `lr`
@@ -90,8 +85,8 @@ class Fitter:
         """A row for each image. The loss is of the step's images so far, so they may come a few at a time."""
         earlier: Evidence | None = None
         gradients = []
-        for batch in images.split(max(self.piece // GRADIENT_COST, 1)):
-            yield GRADIENT_COST * len(batch)
+        for batch in images.split(max(self.piece // _GRADIENT_COST, 1)):
+            yield _GRADIENT_COST * len(batch)
             with torch.enable_grad():
                 thetas = theta.repeat(len(batch), 1).requires_grad_()
                 evidence = self.scorer.evidence(Correction(), adjust(batch, thetas, mean), depth=1)
@@ -103,21 +98,17 @@ class Fitter:
 
     def _loss(self, evidence: Evidence, varied: bool) -> Tensor:
         """The distance from the source data, plus the entropy; less that of the mean, if the classes are `varied`."""
-        distance, confidence = self.scorer.distance(evidence), self.scorer.scores(evidence)[:, 1].mean()
-        loss = (0 if distance is None else distance) - _CONFIDENCE_WEIGHT * confidence
-        if varied:
-            mean = probabilities(evidence.outputs).mean(0)
-            return loss - _DIVERSITY_WEIGHT * cross_entropy(mean, mean)
-        return loss
+        p = probabilities(evidence.outputs)
+        loss = self.scorer.distance(evidence) + _ENTROPY_WEIGHT * cross_entropy(p, p).mean()
+        return loss - cross_entropy(p.mean(0), p.mean(0)) if varied else loss
 
     def _finite_differences(self, images: Tensor, theta: Tensor, mean: Tensor, free: Tensor) -> Work[Tensor]:
         """SPSA (Spall, 1992): each image is shown with the numbers moved both ways along a random direction."""
         axes = directions(theta) * free
         signs = (2.0 * torch.randint(2, (len(images), len(axes)), generator=self.generator) - 1).to(axes)
         moves, pieces = _PROBE / math.sqrt(len(axes)) * signs @ axes, []
-        for batch, thetas in zip(
-            *(torch.cat(both).split(self.piece) for both in ([images] * 2, [theta + moves, theta - moves])), strict=True
-        ):
+        twice, moved = torch.cat([images, images]), torch.cat([theta + moves, theta - moves])
+        for batch, thetas in zip(twice.split(self.piece), moved.split(self.piece), strict=True):
             yield len(batch)
             pieces.append(self.scorer.evidence(Correction(), adjust(batch, thetas, mean)))
         scores = self.scorer.scores(sum(pieces[1:], pieces[0])) @ theta.new_tensor(_SPSA_WEIGHTS)

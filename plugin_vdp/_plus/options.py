@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, runtime_checkable
 
 from annotated_types import Ge, Gt, Interval
+from pydantic import BeforeValidator
 
 Part = Literal[
     "grey-world",
@@ -27,6 +28,8 @@ Part = Literal[
     "guard",
     "gradients",
 ]
+# A saved state may name the domain-agnostic prompt, which later ones lack anyway.
+_SAVED_PART = BeforeValidator(lambda part: None if part == "agnostic" else part)
 
 
 @runtime_checkable
@@ -41,13 +44,13 @@ class Images(Protocol):
 class Options:
     preset: Annotated[Literal["cifar", "imagenet"] | None, "Whose defaults; left out, image size chooses"] = None
     calibrate: Annotated[str | Path | Images | None, "Clean images, which a model without BatchNorm needs"] = None
-    steps: Annotated[int, Ge(0), "Gradient steps in each new domain"] = 16
+    steps: Annotated[int, Ge(0), "Gradient steps in each round of a classifier's domain"] = 16
     lr: Annotated[float | None, Ge(0), "Their first learning rate; left out, the preset's"] = None
-    window: Annotated[int | None, Ge(2), "Distinct images before the first step; left out, the preset's"] = None
+    window: Annotated[int | None, Ge(2), "Distinct images before anything is fitted; left out, the preset's"] = None
     work: Annotated[int, Ge(3), "The most passes of the model that learning adds to a frame; a gradient is two"] = 6
     threshold: Annotated[float, Gt(0), "The change in the input, in standard deviations, that is a shift"] = 0.5
     pool: Annotated[int, Interval(ge=1, le=1000), "The most domains that are remembered"] = 32
-    without: Annotated[Part | None, "A part to leave out, to see what it adds"] = None
+    without: Annotated[Part | None, _SAVED_PART, "A part to leave out, to see what it adds"] = None
 
 
 @dataclass(frozen=True, kw_only=True)

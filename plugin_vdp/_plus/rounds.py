@@ -3,13 +3,15 @@
 The work is a generator. It yields the cost of each piece before it does it, and each correction that it accepts.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from plugin_vdp._plus.correction import Correction
 
+T = TypeVar("T")
 Item = int | Correction
+Work = Generator[Item, None, T]  # a cost is in passes of one image through the model
 
 
 class _Progress:

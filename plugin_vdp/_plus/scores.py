@@ -46,6 +46,12 @@ class Evidence:
     def first(self, count: int) -> "Evidence":
         return Evidence(self.outputs[:count], self.moments[:count], self.layers)
 
+    def is_varied(self, fraction: float) -> bool:
+        """Whether the predictions are as varied as if this fraction of the classes were equally common."""
+        (images, classes), counts = self.outputs.shape, self.outputs.argmax(1).bincount()
+        chance_of_same_class = float((counts * (counts - 1)).sum()) / max(images * (images - 1), 1)
+        return chance_of_same_class * min(1 + fraction * (classes - 1), _MANY_CLASSES) <= 1
+
 
 class Scorer:
     """Runs the model, and scores its outputs. `reference` is the statistics of the source data; it may be empty."""
@@ -77,11 +83,11 @@ class Scorer:
             alignment = self._without_layers(evidence, certainty[:, 1])
         return torch.cat([alignment[:, None], certainty], dim=1)
 
-    def distance(self, evidence: Evidence) -> Tensor | None:
-        """Of the images together from the source data, if layers were measured."""
-        return (
-            self.source.distance(evidence.moments.mean(0), evidence.layers) if self.source and evidence.layers else None
-        )
+    def distance(self, evidence: Evidence) -> Tensor:
+        """Of the images together from the source data; 0 if no layer was measured."""
+        if self.source and evidence.layers:
+            return self.source.distance(evidence.moments.mean(0), evidence.layers)
+        return evidence.outputs.new_zeros(())
 
     def _without_layers(self, evidence: Evidence, information: Tensor) -> Tensor:
         """What stands in for alignment. A shift excites a model's features less, and in all images alike."""
@@ -95,19 +101,12 @@ class Scorer:
             alignment -= ((evidence.moments - mean).square() / variance).mean(1).log() / 2
         return alignment
 
-    def are_varied(self, evidence: Evidence, fraction: float) -> bool:
-        """Whether the predictions are as varied as if this fraction of the classes were equally common."""
-        (images, classes), counts = evidence.outputs.shape, evidence.outputs.argmax(1).bincount()
-        chance_of_same_class = float((counts * (counts - 1)).sum()) / max(images * (images - 1), 1)
-        return chance_of_same_class * min(1 + fraction * (classes - 1), _MANY_CLASSES) <= 1
-
 
 def centred(logits: Tensor) -> Tensor:
     """A masked class becomes just the least likely, or it would swamp the standard deviation."""
     masked = logits < _MASKED
-    logits = torch.where(
-        masked, logits.detach().masked_fill(masked, -_MASKED).amin(1, keepdim=True) - 1, logits
-    ).float()
+    lowest = logits.detach().masked_fill(masked, -_MASKED).amin(1, keepdim=True)
+    logits = torch.where(masked, lowest - 1, logits).float()
     return logits - logits.mean(1, keepdim=True)
 
 
@@ -143,9 +142,8 @@ def excitation(logits: Tensor) -> Tensor:
 def of_map(logits: Tensor) -> Tensor:
     """Its pixels' mean information serves as its confidence too: a frame shows several classes."""
     stride = max(int((logits[0].numel() / _PIXELS) ** 0.5), 1)
-    return (
-        of_logits(centred(logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T))[:, 1].mean().expand(2)
-    )
+    pixels = logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T
+    return of_logits(centred(pixels))[:, 1].mean().expand(2)
 
 
 def of_boxes(found: dict[str, Any]) -> Tensor:

@@ -17,11 +17,10 @@ _SEARCHED_SIDE, _SEARCHED_VALUES = 128, 2**16  # the middles of a few images are
 _MIN_PEAK_RATIO = 8  # times the median power at a frequency; a photograph's own coefficients seldom reach it
 
 
-def find_impulses(images: Tensor, *, clipped: bool = False) -> Tensor:
+def find_impulses(images: Tensor) -> Tensor:
     """For each level, the fraction of its pixels that are impulse noise; and last, a sound pixel's usual residual.
 
     Expectation maximisation of a mixture: a sound pixel is near its neighbours, and an impulse is independent of them.
-    If the images may be `clipped`, as a street's sky is, fewer of their black or white pixels need be impulses.
     """
     top, left = (max(side - _SEARCHED_SIDE, 0) // 2 for side in images.shape[2:])
     images = images[..., top : top + _SEARCHED_SIDE, left : left + _SEARCHED_SIDE]
@@ -34,8 +33,7 @@ def find_impulses(images: Tensor, *, clipped: bool = False) -> Tensor:
         scale = (residuals.abs() * is_sound).sum() / is_sound.sum().clamp(min=1) + 1e-3
         is_impulse = _posterior(residuals, fractions[levels], scale)
         fractions = is_impulse.flatten() @ members / counts
-    at_the_ends = _MIN_IMPULSES_IF_CLIPPED if clipped else _MIN_IMPULSES
-    least = F.pad(torch.full_like(fractions[2:], _MIN_IMPULSES), (1, 1), value=at_the_ends)
+    least = F.pad(torch.full_like(fractions[2:], _MIN_IMPULSES), (1, 1), value=_MIN_IMPULSES_IF_CLIPPED)
     return torch.cat([fractions * (fractions > least), scale[None]])
 
 

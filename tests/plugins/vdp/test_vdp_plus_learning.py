@@ -133,7 +133,7 @@ def test_a_masked_class_becomes_just_the_least_likely():
 )
 def test_varied_classes(counts, varied, model):
     logits = torch.eye(len(counts)).repeat_interleave(torch.tensor(counts), dim=0)
-    assert scorer_of(model).are_varied(Evidence(logits, logits[:, :0], []), 0.7) == varied
+    assert Evidence(logits, logits[:, :0], []).is_varied(0.7) == varied
 
 
 def test_excitation_by_hand():
