@@ -1,5 +1,6 @@
 """The acceptance test: a candidate must beat a simpler one, image by image, beyond sampling error."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from plugin_vdp._plus.scores import Evidence, Scorer
 # The usual standard deviation of an image's gain counts as two more images, so that even one can be judged.
 # A frame's scores are means over many pixels, and vary less.
 _USUAL_STD, _USUAL_STD_OF_FRAMES, _USUAL_IMAGES = 0.15, 0.06, 2
+_SEVERAL_CLASSES = 0.5, 6  # half of them, or six, are more than a few
+_MIN_COUNTED = 8  # images, which can show that the classes are few
 
 
 class Condition(NamedTuple):
@@ -25,21 +28,33 @@ class Condition(NamedTuple):
     margin: float = 0
 
 
+class Rule(NamedTuple):
+    """What one kind of candidate must show."""
+
+    always: Sequence[Condition]
+    among_few_classes: Sequence[Condition] = ()  # besides, if it predicts only a few
+
+
 # A filter also changes the colours and tones that tell classes apart. On a change of stain or style it raises
 # alignment by up to 0.1, and can do harm even if confidence rises.
 _ALIGNS = Condition(alignment=1, margin=0.15)
 # A model that was fine-tuned with frozen BatchNorm aligns with its pretraining, and only its confidence shows the harm.
 # Information counts a little, since a shifted model is often confident of one class.
 _STAYS_CONFIDENT = Condition(alignment=0.15, confidence=1, information=0.3)
+# Hiding how one class looks can gain this much alignment, and a shift may favour the very classes that are present.
+_BEYOND_A_CLASS = Condition(alignment=1, margin=0.4), Condition(confidence=1)
 # If there are only logits to go by: more contrast makes them larger, whether or not it helps.
 _LOGITS_ALONE = Condition(confidence=1, information=1)
+_NEVER = Condition(margin=math.inf)
 
-BETTER = (Condition(alignment=0.7, confidence=1),)  # the sum that follows the true error best
-REPAIR = (BETTER[0]._replace(margin=0.06), _STAYS_CONFIDENT)  # of a fault that the images show, so less will do
-FILTER = (_ALIGNS, _STAYS_CONFIDENT)
-REPLACEMENT = (_ALIGNS, *BETTER)  # of a filter that has passed, by a less simple one
-# Fitting raises alignment whether or not it helps, and can raise confidence by predicting one class.
-FITTED = (_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=0.05, information=1))
+BETTER = Rule([Condition(alignment=0.7, confidence=1)])  # the sum that follows the true error best
+REPAIR = Rule([Condition(alignment=1, margin=0.04), _STAYS_CONFIDENT])  # of a fault that the images show
+FILTER = Rule([_ALIGNS, _STAYS_CONFIDENT], _BEYOND_A_CLASS)
+WHITENING = Rule([Condition(alignment=1, margin=0.3), _STAYS_CONFIDENT], _BEYOND_A_CLASS)  # it gains 0.2 on a stain
+REPLACEMENT = Rule([_ALIGNS, *BETTER.always], _BEYOND_A_CLASS)  # of a filter that has passed, by whitening
+# Fitting raises alignment whether or not it helps. It can raise confidence by predicting one class, and among few
+# classes it can turn one into another.
+FITTED = Rule([_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=0.05, information=1)], [_NEVER])
 
 
 def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: float, usual_std: float) -> bool:
@@ -78,7 +93,7 @@ class Comparison:
         self,
         candidate: Correction,
         rival: Correction,
-        conditions: Sequence[Condition],
+        rule: Rule,
         *,
         standard_errors: float = 1,
         count: int | None = None,
@@ -86,8 +101,10 @@ class Comparison:
         """On the first `count` images. With negative `standard_errors`, whether it has a chance."""
         own, other = (yield from self.evidence(candidate, count)), (yield from self.evidence(rival, count))
         if not self.guarded:
-            conditions, standard_errors = BETTER, min(standard_errors, 0)
-        elif not self.scorer.reference.numel():
-            conditions = (*conditions, _LOGITS_ALONE)
-        usual_std = _USUAL_STD if self.scorer.task == "classification" else _USUAL_STD_OF_FRAMES
+            rule, standard_errors = BETTER, min(standard_errors, 0)
+        conditions, usual_std = [*rule.always], _USUAL_STD if self.scorer.classifies else _USUAL_STD_OF_FRAMES
+        if self.scorer.classifies and len(own) >= _MIN_COUNTED and not own.is_varied(*_SEVERAL_CLASSES):
+            conditions += rule.among_few_classes
+        if self.guarded and not self.scorer.reference.numel():
+            conditions.append(_LOGITS_ALONE)
         return passes(self.scorer.scores(own) - self.scorer.scores(other), conditions, standard_errors, usual_std)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.acceptance import FILTER, REPAIR, REPLACEMENT
+from plugin_vdp._plus.acceptance import FILTER, REPAIR, REPLACEMENT, WHITENING
 from plugin_vdp._plus.prompt import Prompt
 from plugin_vdp._plus.prompt.adjust import split, zero_theta
 from plugin_vdp._plus.prompt.denoise import PATCH
@@ -26,7 +26,7 @@ STAGES = (
     (_FILTERS, FILTER),
     (("stretch",), FILTER),
     (("whiten alone",), REPLACEMENT),
-    (("whiten",), FILTER),
+    (("whiten",), WHITENING),
     (("denoise",), REPAIR),
 )
 

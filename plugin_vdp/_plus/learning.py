@@ -1,13 +1,12 @@
 """One round of learning in a domain: candidates, cheapest first, each judged by the acceptance test."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, REPAIR, Comparison, Condition
+from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, REPAIR, Comparison, Rule
 from plugin_vdp._plus.candidates import STAGES, candidates
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.fitting import Fitter
@@ -15,7 +14,7 @@ from plugin_vdp._plus.options import Settings
 from plugin_vdp._plus.rounds import Work
 from plugin_vdp._plus.scores import Scorer
 
-_SOME_CLASSES, _MOST_CLASSES = 0.5, 0.7  # fractions of the classes, that a learned prompt and statistics need
+_MOST_CLASSES = 0.7, 50  # this fraction of them, or this many: then no class sets the images' statistics
 _NONE = Correction()
 
 
@@ -53,16 +52,16 @@ class Learner:
         """Add the best part of each stage, if it passes. On a tie, the earlier part wins."""
         test, best, tried = self._comparison(images[-self.settings.search_images :]), _NONE, set()
         has_a_chance = partial(test.passes, standard_errors=-2, count=self.settings.search_images // 4)
-        for parts, conditions in STAGES:
+        for parts, rule in STAGES:
             rival, wanted = best, [part for part in parts if part.split()[0] not in self.settings.without]
             if (turn := (parts[0], *(part for part in rival.prompt.parts if part not in parts))) in tried:
                 continue  # nothing else has changed since this stage's first turn
             tried.add(turn)
             for candidate in map(Correction, candidates(wanted, rival.prompt, images)):
                 if (
-                    (yield from has_a_chance(candidate, rival, conditions))
+                    (yield from has_a_chance(candidate, rival, rule))
                     and (yield from has_a_chance(candidate, best, BETTER))
-                    and (yield from test.passes(candidate, rival, conditions))
+                    and (yield from test.passes(candidate, rival, rule))
                     and (best is rival or (yield from test.passes(candidate, best, BETTER)))
                 ):
                     best = candidate
@@ -72,7 +71,7 @@ class Learner:
             return best
         # A few images can miss a real gain, so the earlier prompt goes only if they speak against it.
         earlier = Correction(earlier.prompt)
-        stays = yield from test.passes(earlier, _NONE, _conditions_of(earlier), standard_errors=-1)
+        stays = yield from test.passes(earlier, _NONE, _rule_for(earlier), standard_errors=-1)
         return earlier if stays and (yield from test.passes(earlier, best, BETTER, standard_errors=0)) else best
 
     def _confirmed(self, simple: Correction, held_out: Comparison) -> Work[Correction]:
@@ -80,20 +79,17 @@ class Learner:
         if simple.is_identity:
             return simple
         count = 2 * self.settings.search_images
-        holds = yield from held_out.passes(simple, _NONE, _conditions_of(simple), standard_errors=0, count=count)
+        holds = yield from held_out.passes(simple, _NONE, _rule_for(simple), standard_errors=0, count=count)
         return simple if holds else _NONE
 
     def _with_learned_prompt(
         self, fitter: Fitter, held_out: Comparison, simple: Correction, start: Correction
     ) -> Work[Correction]:
         """For masks and boxes, steps make a model more confident and no better."""
-        if not self.settings.steps or self.scorer.task != "classification":
+        if not self.settings.steps or not self.scorer.classifies:
             return simple
-        varied = (yield from held_out.evidence(simple)).is_varied(_MOST_CLASSES) or bool(start.tensors)
+        varied = (yield from held_out.evidence(simple)).is_varied(*_MOST_CLASSES) or bool(start.tensors)
         learned = Correction((yield from fitter.prompt(start.prompt, varied=varied)), simple=simple.prompt)
-        # Among few classes it may just have turned one into another, unless a fault was found without it.
-        if simple.is_identity and not (yield from held_out.evidence(learned)).is_varied(_SOME_CLASSES):
-            return simple
         return learned if (yield from _beats(learned, simple, start, held_out)) else simple
 
     def _with_statistics(
@@ -102,8 +98,8 @@ class Learner:
         """They erase what the images share. In frames, classes cannot be counted, so a fault must have been found."""
         if not self.scorer.layers.norms or "statistics" in self.settings.without:
             return best
-        if self.scorer.task == "classification":
-            is_safe = (yield from held_out.evidence(best)).is_varied(_MOST_CLASSES)
+        if self.scorer.classifies:
+            is_safe = (yield from held_out.evidence(best)).is_varied(*_MOST_CLASSES)
         else:
             is_safe = not simple.is_identity
         if not is_safe:
@@ -113,7 +109,7 @@ class Learner:
         return blended if passes and (yield from held_out.passes(blended, best, BETTER, standard_errors=0)) else best
 
 
-def _conditions_of(simple: Correction) -> Sequence[Condition]:
+def _rule_for(simple: Correction) -> Rule:
     return REPAIR if simple.prompt.filter is None and simple.prompt.theta is None else FILTER
 
 

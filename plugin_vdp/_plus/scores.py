@@ -26,7 +26,6 @@ _LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neith
 _WITHOUT_BATCH_NORM, _EXCITATION, _FRAME_INFORMATION = 2, 0.2, 3
 _PIXELS = 2**12  # of a map, which are enough for its mean entropy
 _TOP_BOXES = 3  # most frames have this many objects
-_MANY_CLASSES = 50  # count as all of them: among so many, no class sets the images' statistics
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,19 @@ class Evidence:
     def first(self, count: int) -> "Evidence":
         return Evidence(self.outputs[:count], self.moments[:count], self.layers)
 
-    def is_varied(self, fraction: float) -> bool:
-        """Whether the predictions are as varied as if this fraction of the classes were equally common."""
+    def is_varied(self, fraction: float, enough: int) -> bool:
+        """Whether the predictions are as varied as if a `fraction` of the classes, or `enough`, were equally common."""
         (images, classes), counts = self.outputs.shape, self.outputs.argmax(1).bincount()
         chance_of_same_class = float((counts * (counts - 1)).sum()) / max(images * (images - 1), 1)
-        return chance_of_same_class * min(1 + fraction * (classes - 1), _MANY_CLASSES) <= 1
+        return chance_of_same_class * min(1 + fraction * (classes - 1), enough) <= 1
 
 
 class Scorer:
     """Runs the model, and scores its outputs. `reference` is the statistics of the source data; it may be empty."""
 
     def __init__(self, model: nn.Module, layers: Layers, reference: Tensor, task: str) -> None:
-        self.model, self.layers, self.reference, self.task = model, layers, reference, task
+        self.model, self.layers, self.reference = model, layers, reference
+        self.classifies = task == "classification"
         self.source = Source(reference, layers.widths) if layers.watched else None
 
     def evidence(self, correction: Correction, images: Tensor, depth: float = LATE) -> Evidence:
@@ -65,7 +65,7 @@ class Scorer:
         images = correction.prompt(images)
         with self.layers.measuring(EARLY, depth) as found:
             output = correction.predict(self.model, images.to(self.model.get_buffer("mean")))
-        if self.task == "classification":
+        if self.classifies:
             outputs = centred(output)
         else:
             outputs = torch.stack([of_map(each) if isinstance(each, Tensor) else of_boxes(each) for each in output])
@@ -75,7 +75,7 @@ class Scorer:
 
     def scores(self, evidence: Evidence) -> Tensor:
         """(N, 3): each image's alignment, confidence and information."""
-        certainty = of_logits(evidence.outputs) if self.task == "classification" else evidence.outputs
+        certainty = of_logits(evidence.outputs) if self.classifies else evidence.outputs
         if self.source and evidence.layers:
             alignment = -(self.source.distance(evidence.moments, evidence.layers) + 1e-6).log()
             alignment = alignment if self.layers.norms else _WITHOUT_BATCH_NORM * alignment
@@ -91,7 +91,7 @@ class Scorer:
 
     def _without_layers(self, evidence: Evidence, information: Tensor) -> Tensor:
         """What stands in for alignment. A shift excites a model's features less, and in all images alike."""
-        if self.task == "classification":
+        if self.classifies:
             alignment = information + _EXCITATION * excitation(evidence.outputs)
         else:
             alignment = _FRAME_INFORMATION * information
