@@ -42,19 +42,21 @@ _ALIGNS = Condition(alignment=1, margin=0.15)
 # Information counts a little, since a shifted model is often confident of one class.
 _STAYS_CONFIDENT = Condition(alignment=0.15, confidence=1, information=0.3)
 # Hiding how one class looks can gain this much alignment, and a shift may favour the very classes that are present.
-_BEYOND_A_CLASS = Condition(alignment=1, margin=0.4), Condition(confidence=1)
+_BEYOND_A_CLASS = [Condition(alignment=0.25, confidence=1, margin=0.16)]
 # If there are only logits to go by: more contrast makes them larger, whether or not it helps.
 _LOGITS_ALONE = Condition(confidence=1, information=1)
 _NEVER = Condition(margin=math.inf)
 
 BETTER = Rule([Condition(alignment=0.7, confidence=1)])  # the sum that follows the true error best
-REPAIR = Rule([Condition(alignment=1, margin=0.04), _STAYS_CONFIDENT])  # of a fault that the images show
+REPAIR = Rule([Condition(alignment=1, confidence=0.5, margin=0.06), _STAYS_CONFIDENT])  # of a fault that the images show
 FILTER = Rule([_ALIGNS, _STAYS_CONFIDENT], _BEYOND_A_CLASS)
 WHITENING = Rule([Condition(alignment=1, margin=0.3), _STAYS_CONFIDENT], _BEYOND_A_CLASS)  # it gains 0.2 on a stain
 REPLACEMENT = Rule([_ALIGNS, *BETTER.always], _BEYOND_A_CLASS)  # of a filter that has passed, by whitening
 # Fitting raises alignment whether or not it helps. It can raise confidence by predicting one class, and among few
 # classes it can turn one into another.
 FITTED = Rule([_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=0.05, information=1)], [_NEVER])
+# If no simple candidate has passed, there may be no fault: under a harmless shift, fitting gains up to 0.2.
+FITTED_ALONE = FITTED._replace(always=[*FITTED.always, Condition(alignment=1, margin=0.22)])
 
 
 def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: float, usual_std: float) -> bool:

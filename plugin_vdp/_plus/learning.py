@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, REPAIR, Comparison, Rule
+from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, FITTED_ALONE, REPAIR, Comparison, Rule
 from plugin_vdp._plus.candidates import STAGES, candidates
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.fitting import Fitter
@@ -115,4 +115,5 @@ def _rule_for(simple: Correction) -> Rule:
 
 def _beats(fitted: Correction, simple: Correction, start: Correction, held_out: Comparison) -> Work[bool]:
     """If it refines a `start` that has passed before, it need not be beyond sampling error again."""
-    return held_out.passes(fitted, simple, FITTED, standard_errors=1 if start is simple else 0)
+    rule = FITTED_ALONE if simple.is_identity else FITTED
+    return held_out.passes(fitted, simple, rule, standard_errors=1 if start is simple else 0)
