@@ -48,7 +48,7 @@ _LOGITS_ALONE = Condition(confidence=1, information=1)
 _NEVER = Condition(margin=math.inf)
 
 BETTER = Rule([Condition(alignment=0.7, confidence=1)])  # the sum that follows the true error best
-REPAIR = Rule([Condition(alignment=1, confidence=0.5, margin=0.06), _STAYS_CONFIDENT])  # of a fault that the images show
+REPAIR = Rule([Condition(alignment=0.5, information=1, margin=0.03), _STAYS_CONFIDENT])  # of a fault that the images show
 FILTER = Rule([_ALIGNS, _STAYS_CONFIDENT], _BEYOND_A_CLASS)
 WHITENING = Rule([Condition(alignment=1, margin=0.3), _STAYS_CONFIDENT], _BEYOND_A_CLASS)  # it gains 0.2 on a stain
 REPLACEMENT = Rule([_ALIGNS, *BETTER.always], _BEYOND_A_CLASS)  # of a filter that has passed, by whitening
@@ -56,7 +56,8 @@ REPLACEMENT = Rule([_ALIGNS, *BETTER.always], _BEYOND_A_CLASS)  # of a filter th
 # classes it can turn one into another.
 FITTED = Rule([_ALIGNS, Condition(alignment=0.05, confidence=1), Condition(alignment=0.05, information=1)], [_NEVER])
 # If no simple candidate has passed, there may be no fault: under a harmless shift, fitting gains up to 0.2.
-FITTED_ALONE = FITTED._replace(always=[*FITTED.always, Condition(alignment=1, margin=0.22)])
+_SHOWS_A_FAULT = Condition(alignment=1, margin=0.22), Condition(alignment=0.1, confidence=1, margin=0.04)
+FITTED_ALONE = FITTED._replace(always=[*FITTED.always, *_SHOWS_A_FAULT])
 
 
 def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: float, usual_std: float) -> bool:

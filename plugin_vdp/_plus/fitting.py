@@ -16,6 +16,7 @@ from plugin_vdp._plus.scores import Evidence, Scorer, cross_entropy, probabiliti
 
 _GRADIENT_COST = 2  # passes
 _ENTROPY_WEIGHT = 1.4  # in the loss, beside the distance from the source data
+_LONE_ENTROPY_WEIGHT = 0.55  # with nothing to keep the classes varied, more leads to one class
 _MAX_GRADIENT = 2  # times the median length, for one image's
 _DAMPING = 1.5  # times the usual size of a gradient: most directions have only noise, and would wander without it
 _STEP = 4.0  # a step's length for each unit of `lr`
@@ -99,8 +100,10 @@ class Fitter:
     def _loss(self, evidence: Evidence, varied: bool) -> Tensor:
         """The distance from the source data, plus the entropy; less that of the mean, if the classes are `varied`."""
         p = probabilities(evidence.outputs)
-        loss = self.scorer.distance(evidence) + _ENTROPY_WEIGHT * cross_entropy(p, p).mean()
-        return loss - cross_entropy(p.mean(0), p.mean(0)) if varied else loss
+        distance, entropy = self.scorer.distance(evidence), cross_entropy(p, p).mean()
+        if varied:
+            return distance + _ENTROPY_WEIGHT * entropy - cross_entropy(p.mean(0), p.mean(0))
+        return distance + _LONE_ENTROPY_WEIGHT * entropy
 
     def _finite_differences(self, images: Tensor, theta: Tensor, mean: Tensor, free: Tensor) -> Work[Tensor]:
         """SPSA (Spall, 1992): each image is shown with the numbers moved both ways along a random direction."""

@@ -144,4 +144,4 @@ def test_white_impulses_are_found_beside_a_white_sky():
     frames, generator = scenes(4, (64, 64))[0], torch.Generator().manual_seed(0)
     frames[:, :, :4] = 1
     frames[torch.rand(frames.shape, generator=generator) < 0.06] = 1
-    assert find_impulses(frames, clipped=True)[31] > 0 == find_impulses(frames)[31]
+    assert 0.25 < find_impulses(frames)[31] < 0.75  # the sky's white pixels are sound

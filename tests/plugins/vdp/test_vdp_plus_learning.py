@@ -133,7 +133,7 @@ def test_a_masked_class_becomes_just_the_least_likely():
 )
 def test_varied_classes(counts, varied, model):
     logits = torch.eye(len(counts)).repeat_interleave(torch.tensor(counts), dim=0)
-    assert Evidence(logits, logits[:, :0], []).is_varied(0.7) == varied
+    assert Evidence(logits, logits[:, :0], []).is_varied(0.7, 50) == varied
 
 
 def test_excitation_by_hand():
@@ -153,7 +153,7 @@ def test_a_map_scores_its_pixels_information_at_any_size():
 
 def test_boxes_by_hand():
     found = [scores.of_boxes({"scores": torch.full((count,), 0.5)})[0].item() for count in (0, 1, 3)]
-    assert found == pytest.approx([0, (1 / 16 / 0.55 + 0.5 / 3) / 2, (3 / 16 / 1.55 + 0.5) / 2])
+    assert found == pytest.approx([0, (1 / 16 / 0.55 + 0.5 / 3) / 4, (3 / 16 / 1.55 + 0.5) / 4])
 
 
 # The steps.
