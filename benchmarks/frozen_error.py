@@ -25,6 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "checkpoint", "mean", "std", "data"):
         parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--clean", help="clean images, which only the frozen modules are given")
     parser.add_argument("--methods", nargs="+", default=["norm", "tent", "vdp-plus"])
     parser.add_argument("--domains", type=int, default=8, help="how many, from the first")
     parser.add_argument("--adapt", type=int, default=600, help="images of each domain")
@@ -48,6 +49,12 @@ def main() -> None:
             print(
                 f"{name:14}{domain:22} live {live[domain]:5.1f}  frozen {error(module, *tests[domain]):5.1f}",
                 flush=True,
+            )
+        if args.clean:
+            data = shiftplug.load_data(args.clean, split="test")
+            clean = data.batch(last := torch.arange(len(data))[-5 * args.test :]), data.labels[last], args.batch_size
+            print(
+                f"{name:14}{'clean':22} model {error(model, *clean):4.1f}  frozen {error(method.freeze(), *clean):5.1f}"
             )
 
 

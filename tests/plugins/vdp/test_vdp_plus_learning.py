@@ -49,15 +49,15 @@ def test_the_bound_by_hand(errors, bound, monkeypatch):
 
 
 def test_one_image_can_be_judged_and_a_tie_never_passes():
-    assert [passes(torch.full((1, 3), gain), acceptance.BETTER, 1, 0.1) for gain in (1.0, 0.01)] == [True, False]
-    for conditions in (acceptance.REPAIR, acceptance.FILTER, acceptance.FITTED, acceptance.BETTER):
-        assert not passes(torch.zeros(50, 3), conditions, 0, 0.1)
+    assert [passes(torch.full((1, 3), gain), acceptance.BETTER.always, 1, 0.1) for gain in (1.0, 0.01)] == [True, False]
+    for rule in (acceptance.REPAIR, acceptance.FILTER, acceptance.FITTED, acceptance.BETTER):
+        assert not passes(torch.zeros(50, 3), rule.always, 0, 0.1)
 
 
 @pytest.mark.parametrize("gains", [(0, 1, 1), (1, -1, 1), (1, 1, -1)], ids=str)
 def test_a_fitted_candidate_must_gain_in_each_score(gains):
-    assert passes(torch.ones(50, 3), acceptance.FITTED, 1, 0.1)
-    assert not passes(torch.tensor([gains] * 50).float(), acceptance.FITTED, 1, 0.1)
+    assert passes(torch.ones(50, 3), acceptance.FITTED.always, 1, 0.1)
+    assert not passes(torch.tensor([gains] * 50).float(), acceptance.FITTED.always, 1, 0.1)
 
 
 # The layers.
