@@ -23,6 +23,7 @@ STAGES = (
     (("pattern",), REPAIR),
     (("peaks",), REPAIR),
     (("denoise", "denoise alone"), REPAIR),
+    (("denoise brightened",), FILTER),
     (_FILTERS, FILTER),
     (("stretch",), FILTER),
     (("whiten alone",), REPLACEMENT),
@@ -63,6 +64,8 @@ def _with_part(part: str, prompt: Prompt, sample: Tensor) -> Prompt:
             return prompt.replace(denoise=True)
         case "denoise alone":  # filling what looks like impulses hides some of the noise from the denoiser
             return prompt if prompt.impulses is None else prompt.replace(impulses=None, denoise=True)
+        case "denoise brightened":  # a dark and noisy image may gain from neither alone
+            return prompt if prompt.filter or prompt.denoise else prompt.replace(denoise=True, filter="exposure")
         case "stretch" | "whiten":
             theta, mean = theta_and_mean(prompt, images)
             change = (stretching if part == "stretch" else whitening)(prompt(images))

@@ -22,7 +22,7 @@ _DAMPING = 1.5  # times the usual size of a gradient: most directions have only 
 _STEP = 4.0  # a step's length for each unit of `lr`
 _DECAY = 0.7  # of the rate, by the last step
 _PROBE = 0.7  # the length of a finite difference; a shorter one drowns in the rounding of int8
-_SPSA_WEIGHTS = (1.0, 0.0, 0.5)  # of the three scores; confidence alone would lead to one class
+_SPSA_WEIGHTS = (1.0, 0.0, 0.75)  # of the three scores; confidence alone would lead to one class
 _SPSA_STEP = 0.75  # of a gradient step, since it is noisier
 _STATISTICS_SHARE = 0.5  # of a domain's own BatchNorm statistics; the stored ones make up the rest
 

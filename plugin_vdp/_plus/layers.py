@@ -61,13 +61,17 @@ class Layers:
 
     @contextmanager
     def _hooked(self, indices: Sequence[int], watch: Callable[[int, Tensor], None]) -> Iterator[None]:
+        def show(index: int, features: Tensor) -> None:
+            if features.numel():  # a detector's head may get no boxes
+                watch(index, features)
+
         def hook(index: int) -> Any:
             layer = self.watched[index]
             if self.norms:
-                return layer.register_forward_pre_hook(lambda _, inputs: watch(index, inputs[0]))
+                return layer.register_forward_pre_hook(lambda _, inputs: show(index, inputs[0]))
             channels = -1 if isinstance(layer, nn.Linear) else 1
             # A copy, since an output is often changed in place before the backward pass.
-            return layer.register_forward_hook(lambda _, __, output: watch(index, output.clone().movedim(channels, 1)))
+            return layer.register_forward_hook(lambda _, __, output: show(index, output.clone().movedim(channels, 1)))
 
         with ExitStack() as hooks:
             for index in indices:

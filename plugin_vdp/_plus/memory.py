@@ -48,14 +48,14 @@ class Memory:
     def corrections(self) -> dict[int, Correction]:
         return {number: domain.correction for number, domain in self.domains.items()}
 
-    def observe(self, images: Tensor, threshold: float, pool: int) -> tuple["Memory", Tensor]:
+    def observe(self, images: Tensor, threshold: float, pool: int, dense: bool) -> tuple["Memory", Tensor]:
         """The memory with a batch in its domains, and the number of each image's domain."""
-        detector, numbers, serials = self.detector.observe(images, threshold, pool)
+        detector, numbers, serials = self.detector.observe(images, threshold, pool, dense=dense)
         domains = {number: self.domains.get(number, Domain()) for number in detector.numbers}
         if founded := [detector.members(number) for number in domains.keys() - self.domains.keys()]:
             for number in domains.keys() & self.domains.keys():
                 split_off = torch.isin(self.detector.members(number), torch.cat(founded))
-                if split_off.float().mean() > _MAX_SPLIT_OFF:
+                if split_off.sum() > _MAX_SPLIT_OFF * (self.detector.labels == number).sum():  # migrated rows count too
                     domains[number] = Domain(domains[number].correction)
         new = {serial: image.clone() for serial, image in zip(serials.tolist(), images, strict=True) if serial >= 0}
         return Memory(detector, domains, {**self.images, **new}), numbers

@@ -102,7 +102,8 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def _observed(self, frames: Tensor) -> tuple[Memory, Tensor]:
         """The memory with the frames in their domains, and the number of each one's domain."""
-        return self.memory.observe(frames, self.clean, self.options.threshold, self.options.pool)
+        dense = self._task != "classification"
+        return self.memory.observe(frames, self.clean, self.options.threshold, self.options.pool, dense)
 
     def _learned(self, memory: Memory, numbers: Tensor, chunk: int) -> Memory:
         """After at most `work` passes for each frame, on the batch's domains. Those that have had least come first."""
@@ -194,13 +195,21 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     @torch.no_grad()
     def _source_statistics(self, clean: Tensor | None = None) -> Tensor:
+        if clean is not None and self.model.task is None:
+            found = self.model.find_task_and_form(clean[:1].to(self.model.mean))
+            self.model.task = found[0] if found else None
         can_do_without = self._task == "classification" and (self.layers.norms or clean is not None)
         if self.layers.watched and not can_do_without:
             self._watch_frozen_batch_norms()
-        return stored_statistics(self.layers) if clean is None else measured_statistics(self.model, self.layers, clean)
+        if clean is None:
+            return stored_statistics(self.layers)
+        return measured_statistics(self.model, self.layers, self._middles(clean))
 
     def _clean_statistics(self, clean: Tensor) -> Tensor:
-        return image_statistics(middle_crop(clean, self._crop_for(clean.shape[1:]) or clean.shape[2:]).float())
+        return image_statistics(self._middles(clean).float())
+
+    def _middles(self, frames: Tensor) -> Tensor:
+        return middle_crop(frames, self._crop_for(frames.shape[1:]) or frames.shape[2:])
 
     def _watch_frozen_batch_norms(self) -> None:
         thaw_batch_norms(self.model)

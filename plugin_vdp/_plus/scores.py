@@ -23,7 +23,7 @@ from shiftplug.toolkit import image_statistics, usual_std
 _MASKED = -9000.0  # a logit below this is a mask, such as -1e4, -1e9 or -inf
 _LOGIT_STD = 2.5  # logits are standardised to this, at which a softmax is neither flat nor saturated
 # Weights at which a repair gains about as much as in BatchNorm's inputs. LayerNorm hides half of a shift.
-_WITHOUT_BATCH_NORM, _EXCITATION, _FRAME_INFORMATION = 2, 0.2, 3
+_WITHOUT_BATCH_NORM, _EXCITATION, _INFORMATION, _FRAME_INFORMATION = 2, 0.3, 1.5, 3
 _PIXELS = 2**12  # of a map, which are enough for its mean entropy
 _TOP_BOXES = 3  # most frames have this many objects
 
@@ -92,7 +92,7 @@ class Scorer:
     def _without_layers(self, evidence: Evidence, information: Tensor) -> Tensor:
         """What stands in for alignment. A shift excites a model's features less, and in all images alike."""
         if self.classifies:
-            alignment = information + _EXCITATION * excitation(evidence.outputs)
+            alignment = _INFORMATION * information + _EXCITATION * excitation(evidence.outputs)
         else:
             alignment = _FRAME_INFORMATION * information
         if evidence.moments.shape[1] == self.reference.shape[-1] > 0:  # there are clean images to compare with

@@ -56,7 +56,7 @@ class Memories(nn.Module):
     def shape_of(self, frames: Tensor) -> Shape:
         return frames.shape[1], *(self.crop or frames.shape[2:])
 
-    def observe(self, frames: Tensor, clean: Tensor, threshold: float, pool: int) -> tuple[Memory, Tensor]:
+    def observe(self, frames: Tensor, clean: Tensor, threshold: float, pool: int, dense: bool) -> tuple[Memory, Tensor]:
         """The memory for their shape with `frames` in it, and the number of each one's domain. Nothing is kept.
 
         A new memory begins with the domain of the clean images, if `clean` has their image statistics.
@@ -69,7 +69,7 @@ class Memories(nn.Module):
         if self.by_shape.keys() - {shape}:  # no two domains have one number
             created = max(each.detector.created for each in self.by_shape.values())
             memory = replace(memory, detector=replace(memory.detector, created=created))
-        return memory.observe(images, threshold, pool)
+        return memory.observe(images, threshold, pool, dense)
 
     def keep(self, frames: Tensor, memory: Memory, pool: int) -> None:
         """As the memory for the shape of `frames`. Of the others, the longest unused give way."""

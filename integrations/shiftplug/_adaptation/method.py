@@ -118,10 +118,6 @@ class Method(CheckedCalls):
         """
         return self.model
 
-    def frozen_examples(self, shape: tuple[int, ...]) -> list[Tensor]:
-        """Return made-up images of `shape` (C, H, W) that reach every part of the frozen module, to check a file on."""
-        return []
-
     def without_frames(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return `state`, a copy of the `state_dict()`, with no image of the stream in it. `save` writes that."""
         return state

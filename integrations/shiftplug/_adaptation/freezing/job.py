@@ -83,8 +83,6 @@ def write_frozen(
     if not method.batches:
         note("The state has met no images, so nothing that was learned is in the file")
     note("Exporting and checking; this can take a minute or two")
-    if method.batches and domain is None:
-        images = torch.stack([*images, *method.frozen_examples(shape)])
     metadata = _metadata(method, model.preprocessing, task) | {"output": output, "domain": domain}
     with _exporting(suffix, prompt_only=prompt_only):
         content = _content(module, example, suffix, list(shapes), json_safe(metadata))

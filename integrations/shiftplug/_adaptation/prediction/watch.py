@@ -25,7 +25,8 @@ class Watch:
         self.shape = self.shape or [images.shape[1], *crop_size(images.shape[2:], dense)]
         if images.shape[1] != self.shape[0]:
             images = images.mean(1, keepdim=True).expand(-1, self.shape[0], -1, -1)
-        before, self.domains = self.domains.shifts, self.domains.observe(middle_crop(images, self.shape[1:]))[0]
+        before = self.domains.shifts
+        self.domains = self.domains.observe(middle_crop(images, self.shape[1:]), dense=dense)[0]
         return self.domains, self.domains.shifts - before
 
     def as_tensors(self) -> dict[str, Tensor]:

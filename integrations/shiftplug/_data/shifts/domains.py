@@ -100,7 +100,9 @@ class Domains:
             return Router(self._on_cpu()._mixture()).to(self.means.device)
 
     @torch.no_grad()
-    def observe(self, images: Tensor, threshold: float = 0.5, pool: int = 32) -> tuple["Domains", Tensor, Tensor]:
+    def observe(
+        self, images: Tensor, threshold: float = 0.5, pool: int = 32, *, dense: bool = False
+    ) -> tuple["Domains", Tensor, Tensor]:
         """The detector after a batch; each image's domain, or -1; and its serial number, or -1 if it repeats a scene.
 
         Args:
@@ -108,19 +110,22 @@ class Domains:
             threshold: The change that is a shift, in standard deviations between images: the root mean square over
                 the decorrelated image statistics.
             pool: The most domains to remember, besides 0. A tiny one, or the longest unused, is forgotten first.
+            dense: They are frames for masks or boxes, which must be more alike to repeat a scene.
         """
         with without_autocast(images.device):
             rows, thumbnails = _scaled(image_statistics(images.float())), thumbnails_of(images.float())
-            domains, numbers, serials = self._on_cpu()._observe(rows, thumbnails, threshold, pool)
+            domains, numbers, serials = self._on_cpu()._observe(rows, thumbnails, threshold, pool, dense)
         return domains, numbers.to(images.device), serials.to(images.device)
 
-    def _observe(self, rows: Tensor, small: Tensor, threshold: float, pool: int) -> tuple["Domains", Tensor, Tensor]:
+    def _observe(
+        self, rows: Tensor, small: Tensor, threshold: float, pool: int, dense: bool
+    ) -> tuple["Domains", Tensor, Tensor]:
         domains, mixture = self, self._mixture(threshold)
         frames: list[Frame] = []
         scenes = Scenes(*(getattr(self, name) for name in Scenes._fields))
         for start in range(0, len(rows), _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            scenes, found = scenes.follow(small[chunk], rows[chunk], domains.arrivals, threshold)
+            scenes, found = scenes.follow(small[chunk], rows[chunk], domains.arrivals, threshold, dense)
             for _, group in groupby(found, key=lambda frame: frame.changed_from):
                 run = list(group)
                 mixture.add(rows[len(frames) : len(frames) + len(run)], run, domains.frames)

@@ -18,6 +18,7 @@ _FLAT = 1e-3  # a thumbnail with less contrast than this shows nothing, as under
 _SAME_SCENE = 0.55  # the least correlation of thumbnails, which lets the camera move a little
 _SAME_PICTURE = 0.8, 0.98  # the bounds of that for a change within a scene. It is high where different scenes are alike
 _REPEAT_RMS, _REPEAT_MAX = 0.55, 2.5  # usual standard deviations, which 99% of a swaying camera's frames stay within
+_DENSE_REPEAT_MAX = 1.0  # for masks and boxes. Street scenes are all alike, even in fog and out of it
 LASTING_FRAMES = 3  # that a scene must repeat to be steady, and that its change must last, so that a flash is none
 _SHORT_SCENE = 8  # frames. What follows so few is more likely a cut than a change of light
 
@@ -39,11 +40,13 @@ class Scenes(NamedTuple):
     steady: int  # how many of the latest frames were repeats
     changed: int  # how many of the latest frames showed the same picture with other image statistics
 
-    def follow(self, thumbnails: Tensor, rows: Tensor, serial: int, threshold: float) -> tuple["Scenes", list[Frame]]:
+    def follow(
+        self, thumbnails: Tensor, rows: Tensor, serial: int, threshold: float, dense: bool
+    ) -> tuple["Scenes", list[Frame]]:
         """The scenes after more frames, and what each frame is. The next distinct one gets `serial`."""
         known, steady, changed = len(self.thumbnails), self.steady, self.changed
         thumbnails, rows = torch.cat([self.thumbnails, thumbnails]), torch.cat([self.scene_statistics, rows])
-        repeated, altered = _compare(thumbnails, rows, threshold)
+        repeated, altered = _compare(thumbnails, rows, threshold, _DENSE_REPEAT_MAX if dense else _REPEAT_MAX)
         recent, last, frames = dict(enumerate(self.scene_serials.tolist())), known - 1, []
         for row in range(known, len(rows)):
             latest = next(reversed(recent), last)
@@ -92,7 +95,7 @@ def _same_picture(scenes: Tensor, steady: int) -> float:
     return float(((1 + (scenes @ scenes.T).tril(-1).max()) / 2).clamp(*_SAME_PICTURE))
 
 
-def _compare(thumbnails: Tensor, rows: Tensor, threshold: float) -> tuple[_Pairs, _Pairs]:
+def _compare(thumbnails: Tensor, rows: Tensor, threshold: float, most: float) -> tuple[_Pairs, _Pairs]:
     """Of the pairs of frames whose thumbnails are alike: those with the same image statistics, and those without."""
     correlations, flat = thumbnails @ thumbnails.T, thumbnails[:, -1] > _SAME_SCENE
     correlations = correlations.masked_fill(flat != flat[:, None], 1).tril(-1)  # a lens cap may hide any picture
@@ -102,7 +105,7 @@ def _compare(thumbnails: Tensor, rows: Tensor, threshold: float) -> tuple[_Pairs
     differences = (rows[later] - rows[earlier]).abs()
     # The last feature, for JPEG's blocks, jumps whenever an edge in the picture crosses their grid.
     rms = differences[:, :-1].square().mean(1).sqrt()
-    same = (rms < _REPEAT_RMS) & (differences.amax(1) < _REPEAT_MAX)
+    same = (rms < _REPEAT_RMS) & (differences.amax(1) < most)
     pairs = [
         *zip(zip(later.tolist(), earlier.tolist(), strict=True), correlations[later, earlier].tolist(), strict=True)
     ]
