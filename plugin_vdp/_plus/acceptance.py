@@ -48,9 +48,8 @@ _LOGITS_ALONE = Condition(confidence=1, information=1)
 _NEVER = Condition(margin=math.inf)
 
 BETTER = Rule([Condition(alignment=0.7, confidence=1)])  # the sum that follows the true error best
-REPAIR = Rule(
-    [Condition(alignment=0.5, information=1, margin=0.03), _STAYS_CONFIDENT]
-)  # of a fault that the images show
+# A repair undoes a fault that was measured in the images, so a smaller gain will do.
+REPAIR = Rule([Condition(alignment=0.5, information=1, margin=0.03), _STAYS_CONFIDENT])
 FILTER = Rule([_ALIGNS, _STAYS_CONFIDENT], _BEYOND_A_CLASS)
 WHITENING = Rule([Condition(alignment=1, margin=0.3), _STAYS_CONFIDENT], _BEYOND_A_CLASS)  # it gains 0.2 on a stain
 REPLACEMENT = Rule([_ALIGNS, *BETTER.always], _BEYOND_A_CLASS)  # of a filter that has passed, by whitening

@@ -240,3 +240,10 @@ def test_statistics_and_router_are_exported_for_any_batch_size(channels):
     module = Routing(observed(images)[0].router())
     program = torch.export.export(module, (images[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},))
     assert program.module()(images[::64]).tolist() == module(images[::64]).tolist() == [1, 2, 3]
+
+
+def test_frames_for_masks_must_be_more_alike_to_repeat_a_scene():
+    frame = blobs(1)
+    both = torch.cat([frame, frame + 0.1])  # 1.5 usual standard deviations of the difference between two channels
+    both[1, 1:] = frame[0, 1:]
+    assert [Domains.empty().observe(both, dense=dense)[2].tolist() for dense in (False, True)] == [[0, -1], [0, 1]]

@@ -131,7 +131,9 @@ def test_the_crop_is_the_whole_frame_if_that_is_small_or_the_model_needs_it(netw
 @pytest.mark.parametrize("model", [segmenter, detector])
 def test_clean_frames_get_the_models_own_output_and_no_frame_costs_more_than_work(model):
     method = shiftplug.adapt("vdp-plus", model(), calibrate=scenes(32, seed=2)[0], without="guard", work=3)
-    assert_same(played(method, FRAMES[:12]), played(shiftplug.adapt("source", model()), FRAMES[:12]))
+    assert all(method.inspect(frame[None])["prompted"].equal(frame[None]) for frame in FRAMES[:12])
+    # A thawed BatchNorm layer rounds otherwise than a frozen one.
+    torch.testing.assert_close(played(method, FRAMES[:12]), played(shiftplug.adapt("source", model()), FRAMES[:12]))
     passes = passes_of(method)
     for frame in 0.2 * scenes(60, seed=3)[0]:
         passes.clear()
@@ -145,3 +147,9 @@ def test_white_impulses_are_found_beside_a_white_sky():
     frames[:, :, :4] = 1
     frames[torch.rand(frames.shape, generator=generator) < 0.06] = 1
     assert 0.25 < find_impulses(frames)[31] < 0.75  # the sky's white pixels are sound
+
+
+def test_calibration_finds_a_detectors_task_and_its_frozen_batch_norm():
+    method = shiftplug.adapt("vdp-plus", detector(), calibrate=scenes(8, seed=2)[0])
+    assert method.model.task.name == "detection"
+    assert len(method.layers.norms) == len(shiftplug.adapt("vdp-plus", detector()).layers.norms) > 0

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plugin_vdp._plus import acceptance, fitting, scores
-from plugin_vdp._plus.acceptance import Condition, passes
+from plugin_vdp._plus.acceptance import Comparison, Condition, passes
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.layers import Layers, Source, moments, side_by_side, statistics_of
 from plugin_vdp._plus.options import PRESETS
@@ -181,3 +181,23 @@ def test_a_round_stops_at_its_budget_and_a_copy_replays_it():
     assert stopped.advanced(work, 5, "cpu")[1:] == (first, 1)  # having looked further has changed nothing
     assert (copy.deepcopy(stopped).advanced(work, 7, "cpu"), len(starts)) == ((None, second, 1), 2)
     assert (stopped.advanced(work, 7, "cuda"), len(starts)) == ((None, second, 1), 3)
+
+
+@pytest.mark.parametrize(("rule", "among_few"), [("REPAIR", True), ("FILTER", False), ("FITTED", False)])
+def test_a_moderate_gain_passes_among_few_classes_only_for_a_repair(rule, among_few, model, monkeypatch):
+    scorer, candidate, rival = scorer_of(model), Correction(), Correction()
+    monkeypatch.setattr(scorer, "scores", lambda evidence: evidence.moments)
+
+    def passed(predictions):
+        logits, gains = torch.eye(10)[predictions], torch.tensor([[0.3, 0.05, 0.05]] * 40)
+        found = {candidate: Evidence(logits, gains, []), rival: Evidence(logits, 0 * gains, [])}
+        return finished(Comparison(scorer, logits, 40, True, found).passes(candidate, rival, getattr(acceptance, rule)))
+
+    assert (passed(torch.arange(40) % 10), passed(torch.arange(40) % 2)) == (True, among_few)
+
+
+def test_a_layer_that_gets_no_rows_is_left_out():
+    head = torch.nn.Linear(3, 2)
+    with Layers(head).measuring() as found:
+        head(torch.empty(0, 3))
+    assert not found

@@ -10,9 +10,11 @@ from safetensors.torch import load_file
 
 from dense_nets import detector, segmenter
 from dense_nets import scenes as dense_scenes
+from plugin_vdp._plus.memory import SETTLED, Domain, Memory
 from plugin_vdp._plus.state import VERSION
 from shifted_scenes import details, domain, error, network, passes_of, played, without_batch_norm
 from shiftplug import Method, ShiftplugError, adapt
+from shiftplug.toolkit import Domains, image_statistics
 from support import FIXTURES, Net, assert_same, scenes, snapshot, write_folder
 
 QUICK = {"steps": 2, "window": 8, "without": "guard"}  # so that fitted corrections come early, and are kept
@@ -184,3 +186,17 @@ def test_version_5_opens_whole():
     assert (saved["memory.version"], details(method, "clean")["domain"]) == (5, 0)
     assert error(method.freeze(domain=1), *domain("sharp", seed=1)) < error(network(), *domain("sharp", seed=1)) / 2
     assert method(domain("sharp", 100, seed=1)[0]).isfinite().all()
+
+
+def test_a_migrated_domain_stays_settled_when_a_few_new_images_leave_it():
+    known = 0.2 * scenes(256, seed=1)[0] + 0.7
+    memory = Memory(Domains.known({1: image_statistics(known)}), {1: Domain(seen=SETTLED)})
+    for batch in (0.88 * (0.2 * scenes(64, seed=2)[0] + 0.7)).split(8):
+        memory, _ = memory.observe(batch, 0.5, 32, dense=False)
+    assert len(memory.domains) > 1
+    assert memory.domains[1].settled
+
+
+def test_a_state_that_left_out_the_domain_agnostic_prompt_loads():
+    path = FIXTURES / "release-33397c6" / "vdp-plus-settled.state"
+    assert Method.load(path, network(), without="agnostic").options.without is None
