@@ -268,7 +268,9 @@ def test_a_file_that_fails_replaces_nothing(model, cause, run):
 
 def test_bad_input_is_refused_in_one_line_before_the_export(run):
     day, night, *_ = conditions((3, 12, 12))
-    Settled(model := model_file(), [(night, {"exposure"}), (day, set())]).save("plus")
+    method = shiftplug.adapt("vdp-plus", model := model_file(), steps=0)
+    method(day), method(night)
+    method.save("plus")
     shiftplug.adapt("norm", model).save("fresh")
     export(classifier(3), day[:4], "four.onnx", free=False)
     shiftplug.adapt("source", shiftplug.load_model("four.onnx")).save("of-four")
@@ -276,7 +278,7 @@ def test_bad_input_is_refused_in_one_line_before_the_export(run):
         ("plus --out x.pt", "end in .onnx or .pt2"),
         ("absent --out x.onnx", "cannot read absent"),
         ("plus --out x.onnx --mean 0.5", "learned with the mean"),
-        ("plus --out x.onnx --domain 3", "choose one of 1, 2"),
+        ("plus --out x.onnx --domain 99", "choose one of 1, 2"),
         ("plus --out x.onnx --data absent.mp4", "does not exist"),
         ("fresh --out x.onnx", "give --size"),
         ("fresh --out x.onnx --prompt-only", "norm has no prompt"),
