@@ -101,7 +101,7 @@ def describe(theta: Tensor, mean: Tensor) -> list[str]:
         ("brightens", "darkens"): (brightness + 1 / 255) / (mean.mean() + 1 / 255),
         ("raises contrast", "lowers contrast"): coarse.exp(),
         ("sharpens", "softens"): (fine - coarse).exp(),
-        ("brightens the border", "darkens the border"): (1 + 2 * t["frame"][0]).clamp(min=0.01),
+        ("lightens border", "darkens border"): (1 + 2 * t["frame"][0]).clamp(min=0.01),
     }
     phrases = []
     for (up, down), factor in factors.items():
