@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.layers import Layers
 from plugin_vdp._plus.prompt import Prompt
-from shiftplug.toolkit import batch_norms
 
 _SETTLED = 6  # the number of that stage, in versions 3 and 4
 _MAX_DRAWN_ROWS = 256  # of image statistics for one domain, which is enough to stand for a Gaussian
@@ -32,11 +32,10 @@ class OldMemory:
 
 
 def migrated(saved: Mapping[str, Tensor], model: nn.Module) -> OldMemory:
-    """From the memory's tensors, without their prefix. It is on the CPU. A missing entry raises KeyError.
+    """From the memory's tensors, on the CPU and without their prefix. A missing entry raises KeyError.
 
     If the memory was learned with the model's frozen BatchNorm layers thawed, they must be thawed in `model` too.
     """
-    saved = {key: tensor.cpu() for key, tensor in saved.items()}
     version = int(saved.get("version", 1))
     read = _domain_of_version_3 if version >= 3 else _domain_of_version_1
     count = len({key.split(".")[1] for key in saved if key.startswith("domains.")})
@@ -79,10 +78,10 @@ def _batch_norm_tensors(rows: Tensor, model: nn.Module) -> dict[str, Tensor]:
     """From a row of means and one of variances, with the channels of all layers side by side."""
     if not len(rows):
         return {}
-    layers = [layer for layer in batch_norms(model) if layer.running_mean is not None]
+    names = Layers(model).norms
+    layers = [*names]
     if sum(layer.num_features for layer in layers) != rows.shape[1]:  # a classifier's frozen layers were left out
         layers = [layer for layer in layers if layer.track_running_stats]
-    names = {layer: name for name, layer in model.named_modules()}
     tensors: dict[str, Tensor] = {}
     for layer, (mean, variance) in zip(layers, rows.split([each.num_features for each in layers], dim=1), strict=True):
         tensors |= {f"{names[layer]}.running_mean": mean.clone(), f"{names[layer]}.running_var": variance.clone()}

@@ -1,7 +1,7 @@
 """The saved form of the memories. A change to any name here needs a new version, and a migration."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def as_tensors(by_shape: Mapping[Shape, Memory], prefix: str) -> dict[str, Tenso
     for index, (shape, memory) in enumerate(by_shape.items()):
         tree[index] = {
             "shape": shape,
-            "detector": {field.name: getattr(memory.detector, field.name) for field in fields(Domains)},
+            "detector": memory.detector.as_tensors(),
             "domains": {number: _domain_tree(domain) for number, domain in memory.domains.items()},
             "images": memory.images,
         }
@@ -74,9 +74,7 @@ def from_tensors(saved: Tensors, model: nn.Module) -> dict[Shape, Memory]:
 
 
 def _memory(saved: Tensors) -> Memory:
-    found = {field.name: saved[f"detector.{field.name}"] for field in fields(Domains)}
-    values: dict[str, Any] = {name: tensor if tensor.ndim else int(tensor) for name, tensor in found.items()}
-    detector = Domains(**values)
+    detector = Domains.from_tensors(saved, "detector.")
     domains = {number: _domain(_under(saved, f"domains.{number}")) for number in detector.numbers}
     images = {int(serial): image for serial, image in _under(saved, "images").items()}
     return Memory(detector, domains, dict(sorted(images.items())))

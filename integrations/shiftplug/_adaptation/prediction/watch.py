@@ -30,13 +30,8 @@ class Watch:
         return self.domains, self.domains.shifts - before
 
     def as_tensors(self) -> dict[str, Tensor]:
-        values = vars(self.domains) | {"shape": self.shape}
-        return {name: torch.as_tensor(value) for name, value in values.items()} if self.shape else {}
+        return self.domains.as_tensors() | {"shape": torch.tensor(self.shape)} if self.shape else {}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Watch":
-        if not tensors:
-            return cls()
-        values: dict[str, Any] = {name: value if value.ndim else int(value) for name, value in tensors.items()}
-        shape = values.pop("shape").tolist()
-        return cls(Domains(**values), shape)
+        return cls(Domains.from_tensors(tensors), tensors["shape"].tolist()) if tensors else cls()

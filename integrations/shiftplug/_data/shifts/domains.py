@@ -1,7 +1,7 @@
 """The detector: it gives each image of a stream to a domain, and counts the shifts from one domain to another."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import Any
 
@@ -80,6 +80,17 @@ class Domains:
             with without_autocast(rows.device):
                 mixture.refit(number)
         return replace(cls.empty()._with(mixture), created=max(statistics)) if statistics else cls.empty()
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> "Domains":
+        """The inverse of `as_tensors`, whose names follow `prefix` in `tensors`. A missing one raises KeyError."""
+        found = {field.name: tensors[prefix + field.name] for field in fields(cls)}
+        values: dict[str, Any] = {name: tensor if tensor.ndim else int(tensor) for name, tensor in found.items()}
+        return cls(**values)
+
+    def as_tensors(self) -> dict[str, Tensor]:
+        """Its fields by name, on the CPU, for a file."""
+        return {name: torch.as_tensor(value, device="cpu") for name, value in vars(self).items()}
 
     @property
     def numbers(self) -> list[int]:
