@@ -22,12 +22,14 @@ from shiftplug._data.shifts.statistics import crop_size, image_statistics, middl
 from shiftplug._models.backbone import Backbone, load_backbone, tiny_backbone
 from shiftplug._models.norm_layers import batch_norms, norm_parameters, thaw_batch_norms, use_batch_statistics
 from shiftplug._models.tasks import Task, Warp
+from shiftplug._reports.gain import Gain
 
 __all__ = [
     "FILTERS",
     "Backbone",
     "Backprop",
     "Domains",
+    "Gain",
     "Task",
     "Warp",
     "Whitening",

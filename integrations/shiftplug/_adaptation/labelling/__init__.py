@@ -1,0 +1,1 @@
+"""Choosing the frames that are worth labelling, and reading their labels."""
