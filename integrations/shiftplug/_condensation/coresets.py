@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._condensation.class_images import ClassImages
@@ -14,14 +13,12 @@ from shiftplug._condensation.networks.backprop import Backprop
 from shiftplug._condensation.networks.training import cached_convnet, steps_on_all, usual_epochs
 from shiftplug._condensation.provide import CLASS_ROWS, Run
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
-from shiftplug._core.random_state import derived_seed
+from shiftplug._data.central import central_rows, first_least, unit_length
 from shiftplug._data.disk_array import DiskArray, in_pieces, piece_rows, store_rows
 from shiftplug._models.backbone import Backbone
 
 Features = Tensor | DiskArray  # a row for each image of a class
-_K_MEANS_STARTS = 4
 
 
 def random(data: ClassImages, *, ipc: int, run: Run) -> CondensedSet:
@@ -67,38 +64,6 @@ def forgetting(data: ClassImages, *, ipc: int, run: Run, epochs: int | None) -> 
     return _by_convnet(data, run, epochs, lambda _, forgotten: most_forgotten(forgotten, ipc))
 
 
-def central_rows(features: Tensor | Sequence[Tensor], count: int, *, seed: int = 0) -> Tensor:
-    """The rows nearest to the k-means centres of the features, once each row is scaled to unit length.
-
-    Args:
-        features: A row for each image, (N, width); or one such tensor for each of several backbones.
-        count: How many centres, and so rows. With 1, the centre is the mean.
-        seed: Of the k-means starts.
-
-    Returns:
-        `count` different rows, on the CPU. That of the largest cluster comes first.
-
-    Example:
-        >>> central_rows(torch.tensor([[1.0, 0.0], [5.0, 5.0], [0.0, 1.0]]), 1)
-        tensor([1])
-    """
-    points = unit_length(features, count)
-    if count == 1:
-        return _first_least((points - points.mean(0)).norm(dim=1))
-
-    from scipy.optimize import linear_sum_assignment  # these are slow to import
-    from sklearn.cluster import KMeans
-    from sklearn.exceptions import ConvergenceWarning
-
-    precise = points.double().numpy()
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # equal images give equal centres
-        clusters = KMeans(count, n_init=_K_MEANS_STARTS, random_state=derived_seed(seed)).fit(precise)
-    ties = 1e-12 * torch.arange(len(points)).double().numpy()  # a cluster of two gives its first, on any device
-    rows = torch.from_numpy(linear_sum_assignment(clusters.transform(precise).T ** 2 + ties)[1])
-    sizes = torch.from_numpy(clusters.labels_).long().bincount(minlength=count)
-    return rows[sizes.argsort(descending=True, stable=True)]
-
-
 def herded_rows(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
     """The rows that herding takes, once each is scaled to unit length. Together they have nearly the mean of all.
 
@@ -121,13 +86,13 @@ def herd(features: Features, ipc: int) -> Tensor:
     mean, chosen = _mean(features), torch.zeros(0, dtype=torch.long)
     for k in range(1, ipc + 1):
         distances = _distances(features, k * mean - features[chosen].sum(0))
-        chosen = torch.cat([chosen, _first_least(distances.index_fill(0, chosen, torch.inf))])
+        chosen = torch.cat([chosen, first_least(distances.index_fill(0, chosen, torch.inf))])
     return chosen
 
 
 def farthest_first(features: Features, ipc: int) -> Tensor:
     """The nearest to the mean, then always the farthest from those chosen."""
-    chosen, nearest = _first_least(_distances(features, _mean(features))), torch.tensor(torch.inf)
+    chosen, nearest = first_least(_distances(features, _mean(features))), torch.tensor(torch.inf)
     for _ in range(1, ipc):
         nearest = nearest.minimum(_distances(features, features[chosen[-1:]]))
         chosen = torch.cat([chosen, nearest.index_fill(0, chosen, -1).argmax()[None]])
@@ -150,19 +115,6 @@ def class_features(backbones: Sequence[Backbone], data: ClassImages, label: int)
         for each, pieces in zip(backbones, found, strict=True):
             pieces.append(each.embed(images).cpu())
     return [torch.cat(pieces) for pieces in found]
-
-
-def unit_length(features: Tensor | Sequence[Tensor], count: int) -> Tensor:
-    """Rows of length 1, to take `count` of. Several backbones' features are concatenated, with equal weight."""
-    parts = [features] if isinstance(features, Tensor) else features
-    if whole_number("count", count) > len(parts[0]):
-        raise ShiftplugError(f"cannot take {count} different rows of {len(parts[0])}")
-    return torch.cat([F.normalize(part.detach().cpu().float()) for part in parts], dim=1) / len(parts) ** 0.5
-
-
-def _first_least(distances: Tensor) -> Tensor:
-    """The row of the least, as a tensor (1,). Two images are equally far from their mean; rounding must not choose."""
-    return (distances <= distances.min() * (1 + 1e-4)).nonzero()[0]
 
 
 def _mean(features: Features) -> Tensor:

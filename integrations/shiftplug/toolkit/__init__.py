@@ -4,7 +4,7 @@ from shiftplug._adaptation.augment import cotta_augment, cotta_view
 from shiftplug._adaptation.baselines.filters import FILTERS
 from shiftplug._adaptation.method import task_of
 from shiftplug._adaptation.presets import choose_preset
-from shiftplug._condensation.coresets import central_rows, herded_rows
+from shiftplug._condensation.coresets import herded_rows
 from shiftplug._condensation.moments import denormalize, normalize
 from shiftplug._condensation.networks.architectures import build_network, network_factory
 from shiftplug._condensation.networks.augment import draw_dsa, may_flip, warp_cutmix
@@ -15,6 +15,7 @@ from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.plugins.options import check_options
 from shiftplug._core.random_state import global_generators, seeded
 from shiftplug._core.runtime import without_autocast
+from shiftplug._data.central import central_rows
 from shiftplug._data.sample import sample_images
 from shiftplug._data.shifts.dct import cached_constant, dct, dct_bands, dct_frequencies, dct_matrix, inverse_dct
 from shiftplug._data.shifts.domains import Domains
