@@ -23,6 +23,7 @@ __all__ = [
     "load_data",
     "load_domains",
     "load_model",
+    "pick",
     "predict",
     "provide",
     "score",

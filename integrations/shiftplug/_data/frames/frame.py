@@ -45,6 +45,7 @@ class Frame:
     place: Place
     read: Callable[[], Pixels]  # it may raise UnreadableFrame
     ends_batch: bool | None = None  # None unless it came in a batch
+    count: int = 1  # a damaged stretch of a video stands for more
 
 
 def pixels_of(image: Image.Image, to: Preprocessing, range_of: Callable[[Values], Range]) -> Pixels:
@@ -58,7 +59,7 @@ def unreadable(file: str | None, number: int, why: str, count: int = 1) -> Frame
         error.count = count
         raise error
 
-    return Frame(Place(file, number), read)
+    return Frame(Place(file, number), read, count=count)
 
 
 @dataclass(frozen=True)
