@@ -13,12 +13,20 @@ from torch import Tensor
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.annotations.mapping import IGNORED, MappingLike, read_mapping
 from shiftplug._data.labels import class_name, is_label, is_wnid
+from shiftplug._data.spellings import normalised_text
+from shiftplug._data.tables.cells import is_plain_name
 
 Outputs = dict[int, int]  # the data's label for each output that has one
 Trial = Counter[tuple[int, int]]  # how often the model gave a label (or IGNORED) an output, on a few images
 
 # Detectors in YOLO's tradition spell these of COCO's classes as PASCAL VOC does.
 _SPELLINGS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+
+
+class NoOutput(ShiftplugError):
+    """The data has a class that the model lacks."""
+
+    problem: str  # the message without its advice
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,13 @@ def match_classes(data: DataClasses, model: ModelClasses, class_map: MappingLike
         ways.append(f"leave them unscored with {flag}")
     elif data.task == "detection" and outputs:
         ways.append(f"count their objects as missed with {_flag(outputs)}")
-    raise ShiftplugError(
+    problem = (
         f"no output stands for the data's {short_list(repr(data.names[label]) for label in missing)} "
-        f"({why if class_map is None else 'the class map gives none'}); {', or '.join(ways) or 'correct the labels'}"
+        f"({why if class_map is None else 'the class map gives none'})"
     )
+    error = NoOutput(f"{problem}; {', or '.join(ways) or 'correct the labels'}")
+    error.problem = problem
+    raise error
 
 
 def as_outputs(labels: Tensor, own: Sequence[str], classes: Sequence[str], present: Sequence[int]) -> Tensor:
@@ -91,6 +102,22 @@ def as_outputs(labels: Tensor, own: Sequence[str], classes: Sequence[str], prese
 def has_words(names: Iterable[str]) -> bool:
     """transformers calls classes without names LABEL_0, LABEL_1, ..."""
     return not all(is_label(name.removeprefix("LABEL_")) for name in names)
+
+
+def class_spellings(names: Sequence[str], count: int) -> list[str]:
+    """How a table of labels spells each of `count` outputs: by its name, or else by its number.
+
+    A name that two outputs share, or that a spreadsheet or our reader would misread, is "output 517: crane".
+    """
+    if not has_words(names):
+        numbers = [str(int(name.removeprefix("LABEL_"))) for name in names]
+        return numbers if len(set(numbers)) == count else list(map(str, range(count)))
+    keys = [normalised_text(name) if len(name) > 1 else name for name in names]
+    uses = Counter(keys)
+    return [
+        name if uses[key] == 1 and is_plain_name(name) else f"output {output}: {' '.join(name.split())}".strip()
+        for output, (name, key) in enumerate(zip(names, keys, strict=True))
+    ]
 
 
 def _as_asked(class_map: MappingLike, data: DataClasses, model: ModelClasses) -> Outputs:

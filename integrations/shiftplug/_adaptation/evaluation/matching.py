@@ -54,9 +54,16 @@ def model_classes(model: object, output: Any) -> ModelClasses:
 
 
 def match_labels(
-    domains: Sequence[StreamDomain], model: ModelClasses, predict: Predict, class_map: MappingLike | None, keep: object
+    domains: Sequence[StreamDomain],
+    model: ModelClasses,
+    predict: Predict | None,
+    class_map: MappingLike | None,
+    keep: object = None,
 ) -> tuple[list[StreamDomain], Tensor]:
-    """The domains with a classifier's outputs for labels; and for each output, the label that it predicts."""
+    """The domains with a classifier's outputs for labels; and for each output, the label that it predicts.
+
+    Without `predict`, labels that lack class 0 are not suspected of counting from 1.
+    """
     shared = shared_numbers(map(_folders, domains))  # each may have been opened alone
     found = [replace(each, data=each.data.renumbered(shared)) if each.data.numbers else each for each in domains]
     merged = torch.arange(count := model.count or 0)
@@ -105,7 +112,7 @@ def match_targets(
 
 
 def _matched(
-    domains: Sequence[StreamDomain], model: ModelClasses, predict: Predict, class_map: Any, keep: object = None
+    domains: Sequence[StreamDomain], model: ModelClasses, predict: Predict | None, class_map: Any, keep: object = None
 ) -> Iterator[tuple[dict[int, StreamDomain], dict[int, str], Outputs]]:
     """Domains that number their classes alike are matched together. Each such group, its names, and its outputs."""
     groups: dict[object, dict[int, StreamDomain]] = {}
@@ -128,7 +135,7 @@ def _matched(
         yield group, dict(data.names), outputs
 
 
-def _classes_of(domains: Sequence[StreamDomain], predict: Predict, keep: object) -> DataClasses:
+def _classes_of(domains: Sequence[StreamDomain], predict: Predict | None, keep: object) -> DataClasses:
     first, task = domains[0].data, domains[0].task
     classes, occurring = max((domain.data.classes for domain in domains), key=len), cache(partial(_occurring, domains))
     names = dict(enumerate(classes))
@@ -150,7 +157,8 @@ def _classes_of(domains: Sequence[StreamDomain], predict: Predict, keep: object)
     def occurs(label: int) -> bool:
         return classes[label] in kept and label in occurring()
 
-    return DataClasses(names, occurs, task, bool(first.numbers), partial(_trial, domains, predict), leave_out)
+    trial = partial(_trial, domains, predict) if predict else None
+    return DataClasses(names, occurs, task, bool(first.numbers), trial, leave_out)
 
 
 def _folders(domain: StreamDomain) -> list[str]:

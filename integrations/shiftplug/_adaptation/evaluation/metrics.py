@@ -48,6 +48,7 @@ BoxTally = tuple[dict[str, list[Any]], dict[str, list[Any]]]  # a frame's boxes,
 _NAMES = {"mAP": "map", "mAP50": "map_50", "mAP75": "map_75"}
 _NAMES |= {f"mAP {area}": f"map_{area}" for area in ("small", "medium", "large")}
 _TRUTH = ("boxes", "labels", "iscrowd", "area")
+_LEAST_SCORE, _LEAST_IOU = 0.5, 0.5  # in one frame's F1. `predict` shows the same boxes, by default.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class BoxScoring:
     class_map: ClassMap
     packages = ("torchmetrics", "faster_coco_eval")
     unit = "object"
+    frame_measure = "1 - F1 of a frame's boxes"
 
     def prediction(self, output: Boxes, input_size: Sequence[int], target: Boxes) -> Boxes:
         boxes, scores, labels = (output[key].detach().cpu() for key in DETECTION_KEYS)
@@ -87,6 +89,25 @@ class BoxScoring:
         if not any(self.is_labelled(truth) for _, truth in tallies):
             return None
         return percent(_known(_evaluate(tallies, by_class=False)["map"]))
+
+    @staticmethod
+    def frame_error(prediction: Boxes, target: Boxes) -> float:
+        """As in COCO, the highest scores are matched first, and a box in a crowd of its class counts for nothing."""
+        from torchvision.ops import box_area, box_iou  # slow to import
+
+        order = prediction["scores"].argsort(descending=True, stable=True)
+        order = order[prediction["scores"][order] >= _LEAST_SCORE]
+        boxes, truth, crowd = prediction["boxes"][order], target["boxes"].double(), target["iscrowd"].bool()
+        ious = box_iou(boxes, truth).nan_to_num() * (prediction["labels"][order, None] == target["labels"])
+        inside = ious / (1 + ious) * (1 + box_area(truth) / box_area(boxes)[:, None])  # intersection over own area
+        missed, hits, false = ~crowd, 0, 0
+        for iou, covered in zip(ious, inside, strict=True):
+            if (iou[missed] >= _LEAST_IOU).any():
+                missed[(iou * missed).argmax()], hits = False, hits + 1
+            elif not (covered[crowd] >= _LEAST_IOU).any():
+                false += 1
+        mistakes = false + int(missed.sum())
+        return mistakes / max(2 * hits + mistakes, 1)
 
     @staticmethod
     def is_labelled(target: Boxes) -> bool:
@@ -143,6 +164,7 @@ class MaskScoring:
     class_map: ClassMap
     packages = ("torchmetrics",)
     unit = "labelled pixel"
+    frame_measure = "1 - mean IoU of a frame"
 
     def prediction(self, output: Tensor, input_size: Sequence[int], target: Tensor) -> Tensor:
         outputs = self.class_map.outputs
@@ -170,6 +192,14 @@ class MaskScoring:
 
     def main(self, tallies: Sequence[MaskTally]) -> float | None:
         return self.figures(tallies).overall["mIoU"]
+
+    @staticmethod
+    def frame_error(prediction: Tensor, target: Tensor) -> float:
+        """Only the classes in `target` count: one stray pixel of another would halve the mean of a plain frame."""
+        prediction, target = prediction[target != IGNORED], target[target != IGNORED]
+        true = target.bincount()
+        right, predicted = (each.bincount(minlength=len(true)) for each in (target[prediction == target], prediction))
+        return 1 - float((right.double() / (true + predicted[: len(true)] - right))[true > 0].mean())
 
     @staticmethod
     def is_labelled(target: Tensor) -> bool:

@@ -205,9 +205,9 @@ def open_stream(
         raise ShiftplugError("domains must be a non-empty mapping from names to Datasets; see load_domains")
     protocol, seed, count = settings.protocol, settings.seed, len(domains)
     clean_settings = replace(settings, protocol="continual", rounds=None, concentration=None)
-    opened, samples, output = _open_domains(method, domains, settings)
+    opened, samples, output = open_domains(method, domains, settings)
     if clean is not None:  # it is relabelled and cut with the domains, and set apart below
-        clean_domains, clean_samples, _ = _open_domains(method, {"clean": clean}, clean_settings)
+        clean_domains, clean_samples, _ = open_domains(method, {"clean": clean}, clean_settings)
         opened += clean_domains
     task, known = task_of(method, output), model_classes(classifier_in(method), output)
 
@@ -255,7 +255,7 @@ def open_stream(
     return stream
 
 
-def _open_domains(
+def open_domains(
     method: Method, domains: Mapping[str, Data], settings: StreamSettings
 ) -> tuple[list[StreamDomain], dict[str, Tensor], Any]:
     """The domains as the model takes them, an image of each shape, and the method's output for one of those."""

@@ -25,6 +25,7 @@ from shiftplug._data.tables.rows import DELIMITERS, IsKey, key_counts, read_tabl
 _ONE_HOT = {"": False, "0": False, "false": False, "1": True, "true": True}
 _SEPARATORS = (*DELIMITERS, str.split, lambda line: line.rsplit(maxsplit=1))  # the last is for `my photo.jpg 3`
 _ROW_NUMBERS = ("", "index", "unnamed0", "row", "no")
+HAS_GUESSES = "the column guess has a model's predictions, which are never read as labels"
 
 
 class NoLabelColumn(ShiftplugError):
@@ -54,6 +55,7 @@ class LabelTable:
         most_images = [at for at, count in counts.items() if count == max(counts.values())]
         self.file_columns = best_places(table.header, [usual], counts) or most_images
         self.has_endings = any(looks_like_a_file(cell) for at in self.file_columns for cell in table.column(at))
+        self.guesses = best_places(table.header, [{"guess"}])  # as `pick` writes them
         self.names_its_labels = bool(best_places(table.header, LABEL_COLUMNS))
 
     def columns(self) -> Columns:
@@ -63,6 +65,8 @@ class LabelTable:
         split, domain = next(iter(splits), None), next(iter(best_places(table.names, DOMAIN_COLUMNS, free)), None)
         if self.options.label_column is not None:
             label = choose_column(table.names, self.options.label_column, "--label-column", str(self.path))
+            if label in self.guesses:
+                raise ShiftplugError(f"in {self.path}, {HAS_GUESSES}; fill in the column label")
             return Columns(file, [label], None, *(None if at == label else at for at in (split, domain)))
         labels, names = self._label_columns([at for at in free if at not in (split, domain)])
         return Columns(file, labels, names, split, domain)
@@ -89,6 +93,8 @@ class LabelTable:
             numbers = [at for at in alike if 2 * sum(map(is_label, cells[at])) > sum(map(bool, cells[at]))]
             names = [at for at in alike if at not in numbers]
             return [(numbers or names)[0]], names[0] if numbers and names else None
+        if self.guesses:
+            return [], None
         other = best_places(header, [OTHER_COLUMNS.union(*FILE_COLUMNS)], free)
         free = [at for at in self._without_row_numbers(free) if at not in other]
         free = [at for at in free if len(set(cells[at])) < max(len(cells[at]), 20)]  # or each image is a class
@@ -124,6 +130,11 @@ class LabelTable:
         return f"{self.path.name}, one-hot" if columns.labels else f"their folders, as {self.path.name} lists them"
 
     def why_no_labels(self) -> str:
+        if self.guesses and self.names_its_labels:
+            return (
+                f"the column label of {self.path} is still empty; fill it in, or label the frames on the page beside "
+                "it and replace it with the table that the page saves, which may still be in your Downloads folder"
+            )
         columns = f"; its columns are {short_list(self.table.header, 10)}" if self.table.header else ""
         return f"{self.path} lists images but no labels{columns}; --label-column names the column that has them"
 

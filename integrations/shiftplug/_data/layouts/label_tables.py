@@ -9,7 +9,7 @@ from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._data.class_lists import CLASS_LISTS, files_called, read_class_list
 from shiftplug._data.image_set import Findings
 from shiftplug._data.labels import class_name, is_label
-from shiftplug._data.layouts.label_columns import LabelTable, NoLabelColumn
+from shiftplug._data.layouts.label_columns import HAS_GUESSES, LabelTable, NoLabelColumn
 from shiftplug._data.layouts.listing import NOT_CHOSEN, NOT_IMAGES, Folder
 from shiftplug._data.parts import Group, Part, ReadOptions, table_part
 from shiftplug._data.readers.pictures import FileSet
@@ -34,6 +34,7 @@ class LabelledFiles:
         self._tables: dict[Group, dict[str, Path]] = defaultdict(dict)  # by how each labels the group
         self._names: dict[str, str] = {}  # of numbered classes
         self._split_indexes: dict[str, ImageIndex] = {}
+        self._notes: tuple[str, ...] = ()
 
     @property
     def has_labels(self) -> bool:
@@ -104,6 +105,8 @@ class LabelledFiles:
                 rows.append((line, file, group, name, table.label(columns.labels, cells, line)))
             labels = clean_labels([row[-1] for row in rows], lambda at: f"line {rows[at][0]}")
         how = table.describe(columns)
+        if table.guesses:
+            self._notes = (HAS_GUESSES,)
         earlier = set() if own_split or columns.split is not None else set(self.labels)
         for (line, file, group, name, _), label in zip(rows, labels, strict=True):
             if (before := self.labels.get(file)) not in (None, label) and label is not None:
@@ -162,7 +165,7 @@ class LabelledFiles:
         for group, labels in self._groups.items():
             if files := sorted(file for file, label in labels.items() if label is not None):
                 lost = Counter({NO_LABEL: len(labels) - len(files)}) + (Counter() if found else skipped)
-                findings = Findings(f"images labelled by {' and '.join(self._tables[group])}", lost)
+                findings = Findings(f"images labelled by {' and '.join(self._tables[group])}", lost, notes=self._notes)
                 read = partial(self._read, files, source, findings)
                 found.append(table_part(read, group, filter(None, labels.values())))
         return found

@@ -81,6 +81,12 @@ def plain_label(cell: str) -> str:
     return str(int(whole[1])) if whole and len(cell) < 40 else class_name(cell)
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether a class's name stays what it is, in a spreadsheet and in `clean_labels`."""
+    starts_with_a_word = re.match(r"[^\W\d_]|\d+[ -]?[^\W\d_]{2}", name) and not SPREADSHEET_ERROR.fullmatch(name)
+    return bool(starts_with_a_word) and name.isprintable() and name not in _MISSING
+
+
 def _usual_spellings(commonest_first: Iterable[str]) -> dict[str, str]:
     """`Cat` and `cat` are one class. Single letters are not, since `A` and `a` are classes of handwriting."""
     first: dict[str, str] = {}

@@ -1,0 +1,204 @@
+"""The few frames that a person has labelled, read for a method that learns from them."""
+
+import os
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from shiftplug._adaptation.evaluation.domains import load_domains
+from shiftplug._adaptation.evaluation.frame_hashes import frame_hash
+from shiftplug._adaptation.evaluation.matching import match_labels, match_targets, model_classes
+from shiftplug._adaptation.evaluation.metrics import SCORINGS, MaskScoring
+from shiftplug._adaptation.evaluation.protocols import StreamDomain
+from shiftplug._adaptation.evaluation.stream import StreamSettings, open_domains
+from shiftplug._adaptation.inference import try_method
+from shiftplug._adaptation.method import Method, served_tasks, task_of
+from shiftplug._adaptation.model_copy import find_task
+from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.files import PathLike
+from shiftplug._core.limits import check_memory
+from shiftplug._core.random_state import seeded
+from shiftplug._data.annotations import MappingLike
+from shiftplug._data.class_matching import ModelClasses, NoOutput, class_spellings
+from shiftplug._data.datasets import Data, as_image_set
+from shiftplug._data.image_set import ImageSet
+from shiftplug._data.layouts.label_columns import HAS_GUESSES
+from shiftplug._data.layouts.layout import read_layout
+from shiftplug._data.parts import ReadOptions
+from shiftplug._models.tasks import CLASSIFICATION
+
+MAX_LABELLED = 1024
+
+Frame = tuple[StreamDomain, int]  # and its row there
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A few different frames with their labels, as `read_labelled` gives them.
+
+    Attributes:
+        images: A float (C, H, W) tensor on the CPU for each frame, as the model takes it. A classifier's have one size.
+        labels: A classifier's right output for each frame, (N,). With masks or boxes, they are all 0.
+        hashes: An int64 for each frame, (N,). `evaluate` leaves out the frames that a method's buffer
+            `labelled_hashes` lists.
+        measure: What `errors` gives, in a few words.
+
+    Example:
+        >>> labelled = read_labelled((images[:4], labels[:4]), shiftplug.adapt("source", model))
+        >>> labelled.measure, labelled.errors(0, torch.eye(3)[labelled.labels[0]])
+        ('error', 0.0)
+    """
+
+    images: list[Tensor] = field(repr=False)
+    labels: Tensor
+    hashes: Tensor = field(repr=False)
+    measure: str
+    _errors: Sequence[Callable[[Any], float]] = field(repr=False)
+
+    def errors(self, row: int, output: Any) -> float:
+        """Return the error of `output`, one frame's logits, map of logits or boxes, from 0 to 1.
+
+        For a mask, it is 1 less the mean IoU of the classes in the label. For boxes, it is 1 less the F1 of those
+        that score at least 0.5, at an IoU of 0.5.
+        """
+        return self._errors[row](output)
+
+
+def read_labelled(data: PathLike | Data, method: Method, *, class_map: MappingLike | None = None) -> Labelled:
+    """Read from 2 to 1,024 labelled frames for a method, and match their classes with its model's outputs.
+
+    It may be called in `__init__`. Rows with no label are skipped, and a frame that comes twice is kept once.
+
+    Args:
+        data: The folder that `pick` wrote, or its table; what `load_data` reads; a Dataset; or `(images, labels)`,
+            with outputs or class names for labels. For masks or boxes, what `load_domains` reads.
+        method: Only its model is run. That model's `task` and `output_form` are known afterwards.
+        class_map: The data's class for each of the model's outputs, as in `evaluate`.
+
+    Returns:
+        A `Labelled`.
+
+    Example:
+        >>> labelled = read_labelled((images[:3], [2, 1, 2]), shiftplug.adapt("source", model))
+        >>> labelled.labels, labelled.images[0].shape
+        (tensor([2, 1, 2]), torch.Size([3, 8, 8]))
+    """
+    alone = cast(Method, ModelAlone(method))
+    opened, _, output = open_domains(alone, _sets_in(data), StreamSettings(protocol="video"))
+    opened = [replace(domain, rows=domain.rows.sort().values) for domain in opened]
+    task, known = task_of(method, output), model_classes(method.model, output)
+
+    def predict(images: Tensor) -> Any:
+        return try_method(alone, {opened[0].name: images})
+
+    for domain in opened:
+        if task == CLASSIFICATION and not (domain.data.preprocessing.size or domain.data.uniform_size()):
+            raise ShiftplugError("the labelled frames differ in size, and the model states none; give it a size")
+        domain.data.check(domain.rows)
+    merged = None
+    try:
+        with seeded(0):
+            if task != CLASSIFICATION:
+                maps = match_targets(opened, known, predict, class_map)
+                opened = [replace(one, scoring=SCORINGS[task](each)) for one, each in zip(opened, maps, strict=True)]
+            elif HAS_GUESSES in opened[0].data.findings.notes and class_map is None:
+                opened, merged = match_labels([_by_name(opened[0])], _as_picked(known), None, None)
+            else:  # a pair's numbers are outputs; other data may count from 1, which a trial of the model shows
+                opened, merged = match_labels(opened, known, None if type(data) is tuple else predict, class_map)
+    except NoOutput as error:
+        way_out = "correct that label" + ", or leave it empty" * (task == CLASSIFICATION)
+        raise ShiftplugError(f"{error.problem}; {way_out}, or give the option class_map") from error
+    except ShiftplugError as error:
+        raise ShiftplugError(str(error).replace("--class-map", "the option class_map")) from error
+    return gather([(domain, row) for domain in opened for row in domain.rows.tolist()], merged, predict)
+
+
+def gather(frames: Sequence[Frame], merged: Tensor | None, predict: Callable[[Tensor], Any]) -> Labelled:
+    """Read `frames`, whose classes have been matched. `merged` has the label that each output predicts."""
+    kept: dict[int, tuple[Frame, Tensor]] = {}  # by hash
+    values = 0
+    for domain, row in frames:
+        if domain.task == "segmentation" and not MaskScoring.is_labelled(domain.target(row)):
+            continue
+        with seeded(0):  # a user's Dataset may draw random numbers
+            image = domain.data.batch(torch.tensor([row]))[0].cpu()
+        values += image.numel()
+        check_memory((values,), "the labelled frames", "give fewer, or give the model a size")
+        first, _ = kept.setdefault(frame_hash(image), ((domain, row), image))
+        if first[0].data.labels[first[1]] != domain.data.labels[row]:
+            both = f"{_title(*first)} and {_title(domain, row)}"
+            raise ShiftplugError(f"{both} are the same frame, with different labels; correct one")
+    if len(kept) < 2:
+        raise ShiftplugError(f"it takes at least 2 different labelled frames, not {len(kept)}; label more, such as 32")
+
+    labels, errors = [], list[Callable[[Any], float]]()
+    for (domain, row), image in kept.values():
+        label = int(domain.data.labels[row])
+        if domain.scoring:
+            errors.append(partial(_dense_error, domain, row, image.shape[1:]))
+        else:
+            outputs = [label] if merged is None else (merged == label).nonzero().flatten().tolist()
+            if len(outputs) > 1:  # the class has several, and the model's own choice among them is right
+                label = outputs[int(predict(image[None])[0, outputs].argmax())]
+            errors.append(partial(_class_error, outputs))
+        labels.append(label)
+    measure = scoring.frame_measure if (scoring := frames[0][0].scoring) else "error"
+    return Labelled([image for _, image in kept.values()], torch.tensor(labels), torch.tensor([*kept]), measure, errors)
+
+
+class ModelAlone(nn.Module):
+    """A method's model in the method's place, since calling the method would end its `__init__` early."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__()
+        self.model = method.model
+        self._find_task = partial(find_task, method, method.provenance["method"], served_tasks(method))
+
+    def predict(self, images: Tensor) -> Any:
+        self._find_task(images.shape[1:])
+        return self.model(images.to(self.model.mean))
+
+
+def _sets_in(data: Any) -> dict[str, ImageSet]:
+    if isinstance(data, str | os.PathLike):
+        layout = read_layout(data, ReadOptions(), None)
+        sets = load_domains(data) if layout.task else {layout.source: layout.open_split("train")}
+        _check_count(sum(map(len, sets.values())))
+        return sets
+    labels = data[1] if isinstance(data, tuple) and len(data) == 2 else data
+    _check_count(len(labels) if isinstance(labels, Sized) and getattr(labels, "ndim", 1) else 0)  # before it is read
+    return {"the labelled frames": as_image_set(data)}
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_LABELLED:
+        raise ShiftplugError(f"{count:,} frames are labelled, and the limit is {MAX_LABELLED:,}; give fewer")
+
+
+def _by_name(domain: StreamDomain) -> StreamDomain:
+    """In the table of `pick`, even a number is a class's name."""
+    data = domain.data
+    return replace(domain, data=data.renumbered({data.classes[label]: label for label in data.labels.tolist()}))
+
+
+def _as_picked(model: ModelClasses) -> ModelClasses:
+    return replace(model, names=class_spellings(model.names, model.count or 0), ids=model.ids or model.names)
+
+
+def _title(domain: StreamDomain, row: int) -> str:
+    files = domain.data.files_of(torch.tensor([row]))
+    return files[1][0] if files else f"image {row}"
+
+
+def _class_error(right: Sequence[int], logits: Tensor) -> float:
+    return float(int(logits.argmax()) not in right)
+
+
+def _dense_error(domain: StreamDomain, row: int, input_size: Sequence[int], output: Any) -> float:
+    scoring: Any = domain.scoring
+    target = domain.target(row)
+    return float(scoring.frame_error(scoring.prediction(output, input_size, target), target))
