@@ -52,6 +52,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     reference: Tensor  # the means and variances of the source data: in the layers, or else of its image statistics
     clean: Tensor  # the image statistics of each image of `calibrate`
+    image_domains: list[int | None]  # of the latest batch, for the rows of `shiftplug.predict`
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         self.options = check_options(Options, options)
@@ -82,23 +83,24 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     # The algorithm.
 
     def step(self, images: Tensor) -> Any:
-        output, memory = self._adapted(images)
+        output, memory, numbers = self._adapted(images)
         self.memory.keep(images, memory, self.options.pool)
+        self.image_domains = [number if number in memory.domains else None for number in numbers.tolist()]
         return output
 
     def classify(self, images: Tensor) -> Any:
         return self._adapted(images)[0]
 
     @torch.no_grad()
-    def _adapted(self, frames: Tensor) -> tuple[Any, Memory]:
-        """The logits or boxes, and the memory after this batch. Nothing is kept, so an exception loses nothing."""
+    def _adapted(self, frames: Tensor) -> tuple[Any, Memory, Tensor]:
+        """The output, the new memory, and each frame's domain. Nothing is kept, so an exception loses nothing."""
         if self.loaded_from is not None:
             then, now = self.loaded_from["model"]["preprocessing"]["size"], self.model.preprocessing.size
             self.memory.require_learned_size(frames, same_scale=tuple(then or ()) == (now or ()))
         memory, numbers = self._observed(frames)
         with without_autocast(frames.device):
             memory = self._learned(memory, numbers, chunk_size(self.memory.shape_of(frames), frames.device))
-        return self._predicted(frames, numbers, memory), memory
+        return self._predicted(frames, numbers, memory), memory, numbers
 
     def _observed(self, frames: Tensor) -> tuple[Memory, Tensor]:
         """The memory with the frames in their domains, and the number of each one's domain."""
@@ -142,19 +144,26 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     @property
     def domains(self) -> Domains | None:
         """The detector of shifts that saw the latest batch."""
-        memories = [*self.memory.by_shape.values()] if hasattr(self, "memory") else []
-        return memories[-1].detector if memories else None
+        return self._detectors[-1] if self._detectors else None
+
+    @property
+    def shifts(self) -> int:
+        """How many it has counted."""
+        return sum(detector.shifts for detector in self._detectors)
+
+    @property
+    def _detectors(self) -> list[Domains]:
+        return [each.detector for each in self.memory.by_shape.values()] if hasattr(self, "memory") else []
 
     def describe(self, images: Tensor) -> dict[str, Any]:
         memory, numbers = self._observed(images)
         before = self.memory.by_shape.get(self.memory.shape_of(images))
         known = before.domains if before else {}
         found = [number if number in known else None for number in numbers.tolist()]
-        detectors = [each.detector for each in self.memory.by_shape.values()]
         details = {
             "prompted": prompt_each(images.float(), numbers, memory.corrections),
-            "shifts": sum(detector.shifts for detector in detectors),
-            "domains": sum(number != CLEAN for detector in detectors for number in detector.numbers),
+            "shifts": self.shifts,
+            "domains": sum(number != CLEAN for detector in self._detectors for number in detector.numbers),
             "image_domains": found,
         }
         if not (commonest := Counter(number for number in found if number is not None).most_common(1)):

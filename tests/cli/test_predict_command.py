@@ -313,7 +313,7 @@ def pinned_job(frames, **keywords):
 PINNED_FRAMES = torch.arange(12 * 16.0).view(12, 1, 4, 4) % 7 / 7
 
 
-@pytest.mark.parametrize(("version", "kept"), [(1, 0), (2, 4), (3, 4)])
+@pytest.mark.parametrize(("version", "kept"), [(1, 0), (3, 4)])
 def test_a_saved_checkpoint_ends_as_an_unbroken_run(version, kept):
     """Version 1 has no checksum of its frames, so it starts again."""
     out = Path(f"predictions-v{version}.csv")

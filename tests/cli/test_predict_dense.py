@@ -197,15 +197,14 @@ def test_cocos_80_classes_get_cocos_category_ids(run, rename, ids):
     assert [box["category_id"] for box in coco_results(run, ["d/0.png"], "--classes names.txt")] == ids
 
 
-def test_the_drift_page_of_a_video_gives_uncertainty_and_no_verdict(run):
+def test_the_drift_page_of_a_video_gives_the_changed_pixels(run):
     write_video("cam.mp4", scenes(1)[0] / torch.tensor([1] * 18 + [3] * 18).view(-1, 1, 1, 1))
     Path("names.txt").write_text("<b>ground\nred\nblue")
     errors = run(f"{MASKS.replace('frames', 'cam.mp4')} norm --classes names.txt --out a.csv --report a.html")[2]
     assert "shift 1 at 0:01.8: three times darker" in errors
     assert rows_of("a.csv")[35]["mask_file"] == "a-csv-masks/000035-cam.png"
     page, changed = Path("a.html").read_text(), np.mean([float(row["changed"]) for row in rows_of("a.csv")[18:]])
-    assert all(text in page for text in (f"changed {changed:.0%} of the pixels", "&lt;b&gt;ground 7", "no verdict"))
-    assert "probably" not in page
+    assert all(text in page for text in (f"changed {changed:.0%} of the pixels", "&lt;b&gt;ground 7"))
 
 
 def test_python_writes_masks_and_plays_no_true_ones(frames):

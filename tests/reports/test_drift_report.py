@@ -1,4 +1,4 @@
-"""The drift report: its words, its shifts, its evidence, and the page in a browser."""
+"""The drift report: its words, its shifts, its gain, and the page in a browser."""
 
 import json
 import os
@@ -9,16 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from sklearn.metrics import cohen_kappa_score
 from torchvision.transforms.v2.functional import gaussian_blur
 
 import shiftplug
 from shiftplug._data.frames.frame import Place
 from shiftplug._reports.drift import log as logs
 from shiftplug._reports.drift.changes import describe_change, measure
-from shiftplug._reports.drift.evidence import Agreement, Evidence, Predictions
-from shiftplug._reports.drift.log import FrameTimes
+from shiftplug._reports.drift.log import FrameTimes, Predictions
 from shiftplug._reports.drift.page import Subject, shifts_in_words, write_page
+from shiftplug._reports.gain import Gain
 from shiftplug.toolkit import Domains
 from support import Net, scenes
 from videos import camera
@@ -67,14 +66,15 @@ def test_the_way_back_is_said_too(photographs):
 def logged(images, name="cam.mp4", batch_size=7):
     """Ten frames a second."""
     log, domains = logs.DriftLog(pictures=True), Domains.empty()
+
+    def inspect(frames):
+        return {"prompted": (2 * frames).clamp(0, 1), "summary": name}
+
     for batch in images.split(batch_size):
         places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
-        answers = [Predictions(p.number % 2, 0, p.number % 2, 1, 0.9, 0.5) for p in places]
+        predictions = [Predictions(name, name, place.number % 2) for place in places]
         before, domains = domains.shifts, domains.observe(batch)[0]
-        prompted = (2 * batch).clamp(0, 1)
-        log.add(
-            places, batch, answers, {"method": 0.01}, domains, domains.shifts - before, prompted=prompted, summary=name
-        )
+        log.add(places, batch, predictions, {"method": 0.01}, domains, domains.shifts - before, inspect)
     return log
 
 
@@ -162,10 +162,10 @@ def test_the_log_and_the_page_do_not_grow(monkeypatch):
     for periods in (8, 16):
         log = logged(period.repeat(periods, 1, 1, 1), batch_size=120)
         sizes.append(len(json.dumps(asdict(log))))
-    write_page(log, Subject("", "mine", "net", [], True, 0), "a.html")
+    write_page(log, Subject("", "mine", "net", True, 0), "a.html")
     page = Path("a.html").read_text()
     assert sizes[1] < 1.05 * sizes[0]
-    assert (page.count('class="shift"'), page.count("<section"), "<h1>31 shifts" in page) == (31, 4, True)
+    assert (page.count('class="shift"'), page.count('class="part"'), "<h1>31 shifts" in page) == (31, 4, True)
 
 
 def test_percentiles_come_from_a_histogram():
@@ -176,33 +176,43 @@ def test_percentiles_come_from_a_histogram():
     assert found == pytest.approx((0.1005, 0.1, 0.198, 0.2), rel=0.015)
 
 
-def test_kappa_is_cohens():
-    first, agreement = torch.randint(4, (200,)), Agreement()
-    second = torch.where(torch.rand(200) < 0.6, first, torch.randint(5, (200,)))
-    for pair in zip(first.tolist(), second.tolist(), strict=True):
-        agreement.add(*pair)
-    assert agreement.kappa == pytest.approx(cohen_kappa_score(first, second))
+class Counting(shiftplug.Method):
+    """It predicts class 0, and its gain is the number of its batches."""
+
+    def classify(self, images):
+        return torch.eye(3)[[0] * len(images)]
+
+    def describe(self, images):
+        return {"gain": Gain(32, 40, 40 - self.batches, -2, 31, 8, "class 0")}
 
 
-def test_a_verdict_needs_both_figures_and_several_scenes():
-    def verdict(answers, shots=100, confidence=0.9):
-        evidence = Evidence()
-        for n in range(100):
-            evidence.add(Predictions(*answers(n % 4), confidence, 0.5))
-        return evidence.verdict(shots)
+def test_the_page_has_the_gain_after_the_latest_batch_and_the_changed_predictions():
+    model = Net().eval()
+    model.register_forward_hook(lambda _, inputs, __: torch.eye(3)[(inputs[0].mean((1, 2, 3)) > 0.5).long()])
+    frames = [torch.full((3, 16, 16), level) for level in (0.49, 0.49, 0.49, 0.51) * 3]
+    list(shiftplug.predict(Counting(model), frames, model=model, batch_size=4, report="a.html"))
+    page = Path("a.html").read_text()
+    assert all(text in page for text in ("40% before, 37% after", "-2 to +31", "8 more labels", "changed 25% of the"))
+    assert "shiftplug pick" not in page
 
-    assert verdict(lambda n: (n, 0, n, 0)) == "helps"  # a constant answer agrees with itself only by chance
-    assert verdict(lambda n: (0, n, 0, n), confidence=0.4) == "harms"
-    assert verdict(lambda n: (0, n, 0, n)) == "unclear"  # a method that has collapsed to one class is sure of it
-    assert verdict(lambda n: (n, 0, n, 0), confidence=0.4) == "unclear"
-    assert verdict(lambda n: (n, 3 - n, n, 3 - n)) == "unclear"
-    assert verdict(lambda n: (n, n, n, 0)) == "unchanged"
-    assert verdict(lambda n: (n, 0, n, 0), shots=1) == "too little"
+
+@pytest.mark.parametrize(("name", "asks"), [("source", False), ("gamma", True)])
+def test_a_method_that_adapts_without_labels_is_sent_to_pick(name, asks):
+    list(shiftplug.predict(shiftplug.adapt(name, Net()), camera(4), report="a.html"))
+    assert ("shiftplug pick" in Path("a.html").read_text()) == asks
+
+
+@pytest.mark.parametrize(("report", "inspected"), [(None, []), ("a.html", [1] * 4)])
+def test_only_the_examples_and_the_gain_are_inspected(report, inspected, monkeypatch):
+    method, sizes = shiftplug.adapt("vdp-plus", Net()), []
+    monkeypatch.setattr(method, "describe", lambda images: sizes.append(len(images)) or {})
+    rows = list(shiftplug.predict(method, camera(40), report=report))
+    assert (sizes, {row["domain"] for row in rows}) == (inspected, {1})
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (20, 1, 2, 5), (20, 3, 8, 300)])
 def test_black_frames_of_any_shape_get_a_page(shape):
-    write_page(logged(torch.zeros(shape)), Subject("", "mine", "net", [], False, 0), "a.html")
+    write_page(logged(torch.zeros(shape)), Subject("", "mine", "net", False, 0), "a.html")
     page = Path("a.html").read_text()
     assert ("<h1>No shift" in page, "nan" in page, "Adapting" in page) == (True, False, False)
 
@@ -221,7 +231,7 @@ def browser():
 def test_the_page_in_a_browser(browser):
     name = '<script>document.title = "ran"</script>&amp;{{ 1 + 1 }}"' + "x" * 200 + "\udce9"
     log = logged(lit(torch.cat([scenes(80, side=32)[0], camera(120)]), (1, 150), (1 / 3, 50)), name)
-    write_page(log, Subject(name, "mine", name, [name, name], True, 2), "a.html")
+    write_page(log, Subject(name, "mine", name, True, 2, gain=Gain(32, 40, 25, -2, 31, 8, name)), "a.html")
     page, events, address = browser.new_page(), [], Path("a.html").absolute().as_uri()
     page.on("request", lambda request: events.append(request.url))
     page.on("console", lambda message: events.append(message.text))

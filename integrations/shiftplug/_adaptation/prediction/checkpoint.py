@@ -97,7 +97,7 @@ def save_checkpoint(
 ) -> None:
     tensors = method._learned_tensors() if isinstance(method, Method) else method.state_dict()
     tensors = tensors | {_WATCH + name: value for name, value in watch.as_tensors().items()}
-    fields = {"run": run, "position": asdict(at), "log": _LOG.dump_python(log, by_alias=True)}
+    fields = {"run": run, "position": asdict(at), "log": _LOG.dump_python(log)}
     write_tensors(path, FORMAT, VERSION, tensors, fields, private=True)
 
 
@@ -119,16 +119,7 @@ def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple
             watched = {key.removeprefix(_WATCH): tensors.pop(key) for key in [*tensors] if key.startswith(_WATCH)}
             method.reset()
             method.load_state_dict(method.state_dict() | tensors)
-            return Position(**fields["position"]), _read_log(fields["log"]), Watch.from_tensors(watched)
+            return Position(**fields["position"]), _LOG.validate_python(fields["log"]), Watch.from_tensors(watched)
     raise ShiftplugError(
         f"{path} is of a run that differs in its {' and '.join(other)}; restore that to go on, or {START_AGAIN}"
     )
-
-
-def _read_log(saved: dict[str, Any] | None) -> DriftLog | None:
-    """Version 2 has the squared lengths of the scenes, in place of their number."""
-    for part in saved["parts"] if saved else ():
-        for totals in (part["totals"], part["earlier"] or {}):
-            if squared_lengths := totals.get("squared_lengths"):
-                totals["scenes"] = round(totals["frames"] ** 2 / squared_lengths)
-    return _LOG.validate_python(saved)

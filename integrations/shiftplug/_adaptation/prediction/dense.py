@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shiftplug._data.frames.frame import Sides
-from shiftplug._models.tasks import DETECTION, SEGMENTATION
-from shiftplug._reports.drift.evidence import DensePredictions, Predictions
+from shiftplug._models.tasks import SEGMENTATION
+from shiftplug._reports.drift.log import Predictions
 
 _SAME_OBJECT = 0.5  # intersection over union
 _NAMED_CLASSES = 3  # in the words for a frame
@@ -19,7 +19,7 @@ Found = dict[str, Tensor]
 
 class Reading(NamedTuple):
     columns: dict[str, Any]
-    evidence: Predictions | DensePredictions  # for the drift report
+    predictions: Predictions  # for the drift report
 
 
 def read_mask(logits: Tensor, source: Tensor, size: Sides, name: Callable[[int], str]) -> Reading:
@@ -32,12 +32,11 @@ def read_mask(logits: Tensor, source: Tensor, size: Sides, name: Callable[[int],
         counts = labels.flatten().bincount()
         largest = counts.argsort(descending=True, stable=True)[:_NAMED_CLASSES].tolist()
         return ", ".join(
-            f"{_worded(name(label))} {counts[label] / labels.numel():.0%}" for label in largest if counts[label]
+            f"{worded(name(label))} {counts[label] / labels.numel():.0%}" for label in largest if counts[label]
         )
 
-    uncertainties = (float(SEGMENTATION.uncertainty(each)) for each in (logits, source))
     columns = {"mask": mask, "mask_file": None, "confidence": round(confidence, 4), "changed": round(changed, 4)}
-    return Reading(columns, DensePredictions(in_words(own), in_words(baseline), changed, *uncertainties))
+    return Reading(columns, Predictions(in_words(own), in_words(baseline), changed))
 
 
 def read_boxes(
@@ -60,16 +59,15 @@ def read_boxes(
 
     def in_words(labels: Tensor) -> str:
         counts = Counter(labels.tolist()).most_common()
-        words = [f"{_worded(name(label))} ({count})" for label, count in counts[:_NAMED_CLASSES]]
+        words = [f"{worded(name(label))} ({count})" for label, count in counts[:_NAMED_CLASSES]]
         return ", ".join(words + ["and more"] * (len(counts) > _NAMED_CLASSES)) or "no box"
 
     changed, classes = _unmatched_fraction(own, baseline), list(map(name, kept["labels"].tolist()))
-    words = in_words(own["labels"]), in_words(baseline["labels"])
-    evidence = DensePredictions(*words, changed, *DETECTION.uncertainty([found, source]).tolist())
-    return Reading(kept | {"boxes": boxes, "classes": classes, "changed": round(changed, 4)}, evidence)
+    predictions = Predictions(in_words(own["labels"]), in_words(baseline["labels"]), changed)
+    return Reading(kept | {"boxes": boxes, "classes": classes, "changed": round(changed, 4)}, predictions)
 
 
-def _worded(name: str) -> str:
+def worded(name: str) -> str:
     return f"class {name}" if name.isdecimal() else name
 
 

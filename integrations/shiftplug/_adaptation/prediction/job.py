@@ -40,6 +40,7 @@ from shiftplug._data.frames.paths import Playlist
 from shiftplug._models.tasks import SEGMENTATION, Task
 from shiftplug._reports.drift.log import DriftLog
 from shiftplug._reports.drift.page import shifts_in_words
+from shiftplug._reports.gain import Gain
 
 SAVE_SECONDS = 60.0
 
@@ -74,6 +75,7 @@ class Outcome:
     shifts: list[str] | None  # such as "0:06.0: three times darker"; None without a report
     signal: int | None  # that stopped it
     masks: Path | None
+    gain: Gain | None
 
 
 class PredictionJob:
@@ -207,4 +209,4 @@ class PredictionJob:
     def _outcome(self, signal: int | None) -> Outcome:
         shifts = None if self.predictor.log is None else shifts_in_words(self.predictor.log)
         masks = None if self.predictor.masks is None else self.predictor.masks.path
-        return Outcome(self.position.rows, self.predictor.unreadable, shifts, signal, masks)
+        return Outcome(self.position.rows, self.predictor.unreadable, shifts, signal, masks, self.predictor.gain())

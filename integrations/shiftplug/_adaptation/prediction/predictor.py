@@ -28,9 +28,9 @@ from shiftplug._models.classifier import describe_model
 from shiftplug._models.norm_layers import batch_norms, choose_statistics
 from shiftplug._models.outputs import OutputForm, says_multi_label
 from shiftplug._models.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, Task, detached
-from shiftplug._reports.drift.evidence import Predictions, second_view
-from shiftplug._reports.drift.log import DriftLog
+from shiftplug._reports.drift.log import DriftLog, Predictions
 from shiftplug._reports.drift.page import Subject, write_page
+from shiftplug._reports.gain import Gain
 
 _THRESHOLD = 0.5  # the default least score of a box
 _WARNED_FRAMES = 20  # a broken camera would otherwise fill a log
@@ -88,7 +88,7 @@ class Predictor:
         self.task: Task | None = None
         self.masks: MaskFolder | None = None
         self.predicted = self.unreadable = self._skips = 0
-        self._shape: torch.Size | None = None
+        self._tried: Tensor | None = None  # the latest frame that the model was tried on
         if (task := self._task_before_any_frame()) is not None:
             self._set_task(task)
             self.preprocessing = self.preprocessing if task == CLASSIFICATION else self.preprocessing.uncropped()
@@ -116,7 +116,7 @@ class Predictor:
         needs = self.task == CLASSIFICATION and getattr(self.method, "needs_shuffled_batches", False)
         if needs and not self.options.allow_ordered:
             raise ShiftplugError(
-                f"{self._subject('').method} needs shuffled batches, and does harm on a video, on frames of one scene, "
+                f"{self._method_name} needs shuffled batches, and does harm on a video, on frames of one scene, "
                 "or on one subfolder after another; choose another method, or insist with --allow-ordered "
                 "(allow_ordered=True)"
             )
@@ -137,11 +137,11 @@ class Predictor:
         return BATCH_SIZE if self.task == CLASSIFICATION else 1
 
     def _meet(self, place: Place, image: Tensor) -> None:
-        if self._shape is None or (image.shape != self._shape and self.task == CLASSIFICATION):
+        if self._tried is None or (image.shape != self._tried.shape and self.task == CLASSIFICATION):
             task = task_of(self.method, self._try(place, image))
             if self.task is None:
                 self._set_task(task)
-            self._shape, self.watch.method_shifts = image.shape, inspect(self.method, image[None]).get("shifts")
+            self._tried = image.clone()
 
     def _try(self, place: Place, image: Tensor) -> Any:
         try:
@@ -159,11 +159,10 @@ class Predictor:
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
         """A row for each frame. The method adapts to the batch."""
-        seconds = {"reading": batch.seconds}
+        seconds, shifts = {"reading": batch.seconds}, getattr(self.method, "shifts", None)
         fewer = f"lower --batch-size from {len(batch.images)}, or " if len(batch.images) > 1 else ""
         with explain_out_of_memory(f"{fewer}give a smaller --size"):
             images = batch.images.to(device_of(self.method))
-            views = self._second_views(images)  # before the state moves on
             try:
                 output, seconds["method"] = timed(partial(self._output, self.method, images), images.device)
             except (RuntimeError, ValueError, AssertionError):
@@ -172,24 +171,23 @@ class Predictor:
             source = output
             if self.source is not None:
                 source, seconds["source"] = timed(partial(self._output, self.source, images), images.device)
-            details = inspect(self.method, images)
             check_not_nan(output, f"at frame {batch.places[0].number}")
             if self.task == CLASSIFICATION:
-                readings = self._read_classes(output, source, views)
+                readings = self._read_classes(output, source)
             else:
                 readings = [self._read_frame(batch, row, output[row], source[row]) for row in range(len(images))]
         if self.log is not None:
             self.log.add(
                 batch.places,
                 batch.images,
-                [reading.evidence for reading in readings],
+                [reading.predictions for reading in readings],
                 seconds,
-                *self.watch.observe(self.method, details, images, dense=self.task != CLASSIFICATION),
-                prompted=details.get("prompted"),
-                summary=str(details.get("summary", "")),
+                *self.watch.observe(self.method, shifts, images, dense=self.task != CLASSIFICATION),
+                partial(inspect, self.method),
             )
         self.predicted += len(readings)
-        return [_row(batch.places[row], reading.columns, details, row) for row, reading in enumerate(readings)]
+        domains = getattr(self.method, "image_domains", None) or [None] * len(readings)
+        return list(map(_row, batch.places, readings, domains))
 
     def _output(self, method: Method, images: Tensor) -> Any:
         """On the CPU: class scores, a map of logits, or boxes."""
@@ -202,21 +200,13 @@ class Predictor:
         form = getattr(getattr(method, "model", None), "output_form", None) or OutputForm(binary=output.shape[1] == 1)
         return form.to_logits(output.float().cpu())
 
-    def _second_views(self, images: Tensor) -> list[list[int]] | None:
-        """The method's and the source model's labels for a second view, if the drift report needs them."""
-        if self.log is None or self.task != CLASSIFICATION:
-            return None
-        view, methods = second_view(images), filter(None, (self.method, self.source))
-        with torch.no_grad():
-            labels = [class_scores(each, each.predict(view)).argmax(1).tolist() for each in methods]
-        return [labels[0], labels[-1]]
-
-    def _read_classes(self, scores: Tensor, source: Tensor, views: list[list[int]] | None) -> list[dense.Reading]:
-        labels = [each.argmax(1).tolist() for each in (scores, source)]
-        readings = []
-        for each in map(Predictions, *labels, *(views or labels), self._confidences(scores), self._confidences(source)):
-            columns = {"label": each.label, "class": self._name(each.label), "confidence": round(each.confidence, 4)}
-            readings.append(dense.Reading(columns | {"source_label": each.source_label}, each))
+    def _read_classes(self, scores: Tensor, source: Tensor) -> list[dense.Reading]:
+        labels, readings = [each.argmax(1).tolist() for each in (scores, source)], []
+        for label, source_label, confidence in zip(*labels, self._confidences(scores), strict=True):
+            columns = {"label": label, "class": self._name(label), "confidence": round(confidence, 4)}
+            words, source_words = (dense.worded(self._name(each)) for each in (label, source_label))
+            predictions = Predictions(words, source_words, float(label != source_label))
+            readings.append(dense.Reading(columns | {"source_label": source_label}, predictions))
         return readings
 
     def _confidences(self, scores: Tensor) -> list[float]:
@@ -241,22 +231,27 @@ class Predictor:
     def _name(self, label: int) -> str:
         return self.classes[label] if 0 <= label < len(self.classes) else str(label)
 
+    def gain(self) -> Gain | None:
+        """What the method's labels say of the stream so far, if it has any."""
+        found = None if self._tried is None else inspect(self.method, self._tried[None]).get("gain")
+        return found if isinstance(found, Gain) else None
+
     def write_report(self, data: str) -> None:
-        if self.options.report is not None and self.log is not None and self.log.frames:
-            write_page(self.log, self._subject(data), self.options.report)
+        if self.options.report is None or self.log is None or not self.log.frames:
+            return
+        model = short_path(getattr(self.method, "provenance", {}).get("model", {}).get("spec", ""))
+        adapts, task = self.source is not None, self.task or CLASSIFICATION
+        subject = Subject(data, self._method_name, model, adapts, self.unreadable, task.name, self.gain())
+        write_page(self.log, subject, self.options.report)
 
-    def _subject(self, data: str) -> Subject:
-        made_by = getattr(self.method, "provenance", {})
-        name, model = made_by.get("method", type(self.method).__name__), made_by.get("model", {}).get("spec", "")
-        task = self.task or CLASSIFICATION
-        return Subject(data, name, short_path(model), self.classes, self.source is not None, self.unreadable, task.name)
+    @property
+    def _method_name(self) -> str:
+        return getattr(self.method, "provenance", {}).get("method", type(self.method).__name__)
 
 
-def _row(place: Place, columns: dict[str, Any], details: dict[str, Any], row: int) -> dict[str, Any]:
-    domains = details.get("image_domains")
-    domain = None if domains is None or domains[row] is None else int(domains[row])
+def _row(place: Place, reading: dense.Reading, domain: int | None) -> dict[str, Any]:
     seconds = None if place.seconds is None else round(place.seconds, 6)
-    return {"file": place.file, "frame": place.number, **columns, "domain": domain, "time": seconds}
+    return {"file": place.file, "frame": place.number, **reading.columns, "domain": domain, "time": seconds}
 
 
 def _is_one_scene(images: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The detector of shifts that the drift report reads: the method's own if it has one, so that the two agree."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ from shiftplug._data.shifts.statistics import crop_size, middle_crop
 class Watch:
     domains: Domains = field(default_factory=Domains.empty)  # for a method that has none
     shape: list[int] = field(default_factory=list)  # that every frame is brought to for it
-    method_shifts: int | None = None  # the method's count before the next batch
 
-    def observe(self, method: Method, details: dict[str, Any], images: Tensor, dense: bool) -> tuple[Domains, int]:
-        """The detector after a batch that `method` has adapted to and inspected, and the shifts that it counted."""
-        if isinstance(domains := getattr(method, "domains", None), Domains) and "shifts" in details:
-            before, self.method_shifts = self.method_shifts or 0, details["shifts"]
-            return domains, max(details["shifts"] - before, 0)
+    def observe(self, method: Method, shifts_before: int | None, images: Tensor, dense: bool) -> tuple[Domains, int]:
+        """The detector after a batch that `method` has adapted to, and the shifts that it counted.
+
+        `shifts_before` is the method's attribute `shifts` before the batch, if it has one.
+        """
+        if isinstance(domains := getattr(method, "domains", None), Domains) and shifts_before is not None:
+            return domains, max(cast(int, method.shifts) - shifts_before, 0)
         self.shape = self.shape or [images.shape[1], *crop_size(images.shape[2:], dense)]
         if images.shape[1] != self.shape[0]:
             images = images.mean(1, keepdim=True).expand(-1, self.shape[0], -1, -1)

@@ -4,19 +4,17 @@ import base64
 import copy
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Any
 
 from PIL import Image
-from pydantic import Field
 from torch import Tensor
 
 from shiftplug._data.frames.frame import Place
 from shiftplug._data.shifts.domains import Domains
 from shiftplug._data.shifts.scenes import LASTING_FRAMES
 from shiftplug._reports.drift.changes import Totals, describe_change, measure
-from shiftplug._reports.drift.evidence import DenseEvidence, DensePredictions, Evidence, Predictions
 
 MAX_PARTS = 40  # on the page: the first, and the latest
 
@@ -26,7 +24,14 @@ _MAX_PENDING = 1024  # frames; a shift can be placed this far back
 _EXAMPLE_EVERY = 16  # frames
 _PICTURE_SIDE = 224
 
-_Predicted = Annotated[Predictions | DensePredictions, Field(alias="answers")]  # its key in a checkpoint
+
+@dataclass(frozen=True)
+class Predictions:
+    """For one frame, with the method and with the model alone."""
+
+    words: str  # a class; or for a mask or boxes, such as "road 40%, sky 20%"
+    source_words: str
+    changed: float  # the fraction of the pixels or the boxes; for a class, 0 or 1
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Example:
     """One frame as the model was given it. Pictures are `data:` addresses, or empty if none were asked for."""
 
     place: Place
-    predictions: _Predicted
+    predictions: Predictions
     plain: str
     prompted: str | None  # None if the prompt left it alone, or if there is no prompt
     summary: str  # the method's own words
@@ -95,7 +100,7 @@ class _Sample:
     place: Place
     measures: list[float]
     cut: bool  # it begins a scene
-    predictions: _Predicted
+    changed: float
     example: Example | None
 
 
@@ -109,9 +114,8 @@ class Part:
     earlier: Totals | None = None  # of the part before
     frame_before: list[float] | None = None  # the measures of its last frame
     totals: Totals = field(default_factory=Totals)
-    evidence: Evidence = field(default_factory=Evidence)
+    changed: float = 0.0  # the sum over its frames
     example: Example | None = None  # the latest, whose prompt has had the longest to settle
-    dense_evidence: DenseEvidence = field(default_factory=DenseEvidence)
 
     @property
     def change(self) -> str:
@@ -141,30 +145,27 @@ class DriftLog:
         self,
         places: Sequence[Place],
         images: Tensor,
-        predictions: Sequence[Predictions | DensePredictions],
+        predictions: Sequence[Predictions],
         seconds: dict[str, float],
         domains: Domains,
         shifts: int,
-        *,
-        prompted: Tensor | None = None,
-        summary: str = "",
+        inspect: Callable[[Tensor], Mapping[str, Any]],
     ) -> None:
-        """A batch. `domains` is the detector after it, and `shifts` how many that counted in it."""
+        """A batch. `domains` is the detector after it, and `shifts` how many that counted in it.
+
+        `inspect` is the method's. It is called only for the frames that are kept as examples.
+        """
         for name, taken in seconds.items():
             self.times.setdefault(name, FrameTimes()).add(taken, len(images))
-        self.has_prompt |= prompted is not None
         self.parts = self.parts or [Part(0, places[0], places[0])]
-        measured = [measure(image[None])[0].tolist() for image in images]  # a large batch at once takes much memory
-        for row, (place, measures, predicted) in enumerate(zip(places, measured, predictions, strict=True)):
+        for place, image, predicted in zip(places, images, predictions, strict=True):
+            measures = measure(image[None])[0].tolist()  # a large batch at once takes much memory
             example = None
             if self.frames % _EXAMPLE_EVERY == 0:
-                same = prompted is None or bool((prompted[row].cpu() - images[row]).abs().max() < 1 / 255)
-                draw = _picture if self.pictures else lambda _: ""
-                after = None if same or prompted is None else draw(prompted[row])
-                example = Example(place, predicted, draw(images[row]), after, summary)
+                example = self._example(place, image, predicted, inspect(image[None]))
             self.several_files |= place.file != self.parts[0].first.file
             self.timeline.add(place, [*measures, predicted.changed, seconds["method"] / len(images)])
-            self.pending.append(_Sample(place, measures, False, predicted, example))
+            self.pending.append(_Sample(place, measures, False, predicted.changed, example))
             self.frames += 1
 
         ages = domains.frames - domains.frame_indices[domains.serials >= 0]
@@ -180,6 +181,14 @@ class DriftLog:
         log = copy.deepcopy(self)
         log._settle(len(log.pending))
         return log
+
+    def _example(self, place: Place, image: Tensor, predicted: Predictions, details: Mapping[str, Any]) -> Example:
+        draw, after = _picture if self.pictures else lambda _: "", None
+        if (prompted := details.get("prompted")) is not None:
+            self.has_prompt = True
+            if (prompted[0].cpu() - image).abs().max() >= 1 / 255:
+                after = draw(prompted[0])
+        return Example(place, predicted, draw(image), after, str(details.get("summary", "")))
 
     def _begin_part(self, frames: int) -> None:
         """Of the latest `frames`, or of as many as can still be moved."""
@@ -199,10 +208,7 @@ class DriftLog:
         part, samples, self.pending = self.parts[-1], self.pending[:count], self.pending[count:]
         for sample in samples:
             part.totals.add(sample.measures, sample.cut)
-            if isinstance(sample.predictions, Predictions):
-                part.evidence.add(sample.predictions)
-            else:
-                part.dense_evidence.add(sample.predictions)
+            part.changed += sample.changed
             part.last, part.example = sample.place, sample.example or part.example
 
 

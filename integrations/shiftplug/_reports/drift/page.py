@@ -10,9 +10,9 @@ from typing import Any
 from shiftplug._core.errors import ShiftplugError, printable
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._data.frames.frame import Place
-from shiftplug._reports.drift import evidence
 from shiftplug._reports.drift.changes import MEASURES
 from shiftplug._reports.drift.log import DriftLog, Part
+from shiftplug._reports.gain import Gain
 
 _MAX_TEXT = 300  # characters, of any one name
 _OUTPUTS = {"classification": "predictions", "segmentation": "pixels", "detection": "boxes"}
@@ -25,10 +25,10 @@ class Subject:
     data: str
     method: str
     model: str
-    classes: Sequence[str]
     adapts: bool
     unreadable: int
     task: str = "classification"
+    gain: Gain | None = None
 
 
 def check_page_name(path: PathLike) -> None:
@@ -48,7 +48,6 @@ def write_page(log: DriftLog, subject: Subject, path: PathLike) -> None:
     jinja.filters |= {
         "place": lambda place: _place(place, log),
         "percent": lambda frame: f"{100 * frame / log.frames:.2f}%",
-        "class": lambda label: subject.classes[label] if label < len(subject.classes) else f"class {label}",
         "count": _count,
         "ms": _milliseconds,
     }
@@ -59,10 +58,8 @@ def write_page(log: DriftLog, subject: Subject, path: PathLike) -> None:
         parts=parts,
         labelled=_with_room(parts, log.frames),
         lanes=_lanes(log, subject),
-        dense=subject.task != "classification",
         outputs=_OUTPUTS[subject.task],
         ticks=_ticks(log),
-        evidence=evidence,
     )
     write_atomically(path, page.encode())
 
