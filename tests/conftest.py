@@ -25,6 +25,15 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_configure():
+    """TorchScript knows operators by their ids, but torch frees one that gains an overload, as in FX quantisation.
+
+    A layer's attribute that is later given the same id is then taken for that operator. So they are kept alive.
+    """
+    register, kept = torch.jit._builtins._register_builtin, []
+    torch.jit._builtins._register_builtin = lambda operator, name: kept.append(operator) or register(operator, name)
+
+
 def pytest_collection_finish():
     gc.freeze()  # each run of a sweep collects garbage, which would walk all of PyTorch's objects every time
 
