@@ -11,6 +11,7 @@ from torch import nn
 
 from shiftplug._adaptation.corruptions.formulas import CorruptedSet
 from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS
+from shiftplug._adaptation.evaluation.left_out import require_labels
 from shiftplug._adaptation.evaluation.protocols import CLIP_FRAMES
 from shiftplug._adaptation.evaluation.stream import Stream, StreamSettings, open_stream
 from shiftplug._adaptation.evaluation.sweep import Domains, Extras, MethodConfig, Run, StreamData, Sweep
@@ -100,12 +101,13 @@ def _with_defaults(data: StreamData) -> StreamData:
 def suitable(
     configs: Sequence[MethodConfig], model: nn.Module, stream: Stream, device: torch.device, say: Say
 ) -> list[MethodConfig]:
-    """Without the methods that refuse the model. One that was given options is meant to run, so it stays."""
+    """Without the methods that refuse the model, or lack labels. One that was given options is meant to run."""
     kept = []
     for config in configs:
         try:
             if not config.options:
-                try_method(config.build(model, stream.settings.seed, device), stream.samples)
+                try_method(method := config.build(model, stream.settings.seed, device), stream.samples)
+                require_labels(method, stream)
             kept.append(config)
         except Exception as error:
             say(f"Left out {config.name}: {describe_error(error)}")
@@ -124,9 +126,11 @@ class Benchmark:
         extras: Extras,
         folder: Path,
         processes: ProcessGroup,
+        bar: ProgressBar,
     ) -> None:
         by_seed = [stream for kinds in zip(*streams.values(), strict=True) for stream in kinds]
-        self.sweep, self.processes = Sweep(configs, model, by_seed, device, extras, folder), processes
+        self.sweep, self.processes = Sweep(configs, model, by_seed, device, extras, bar, folder), processes
+        streams = {name: self.sweep.streams[place :: len(streams)] for place, name in enumerate(streams)}
         self.descriptions = {name: _describe(own[0]) for name, own in streams.items()}
         self._kinds = {id(stream): name for name, own in streams.items() for stream in own}
         self.runs = list({self._title(run): run for run in self.sweep.runs}.values())  # two spellings make one row
@@ -214,4 +218,5 @@ def _describe(stream: Stream) -> str:
         words += f" at severity {origin['severity']}"
     elif count == 1 and protocol in ("continual", "video"):
         words = short_path(origin["source"])
-    return f"{words}, {stream.images:,} images in batches of {stream.batch_size}"
+    left_out = f", without {stream.images_left_out:,} that were labelled" * bool(stream.images_left_out)
+    return f"{words}, {stream.images:,} images in batches of {stream.batch_size}{left_out}"

@@ -16,7 +16,8 @@ from shiftplug._reports.records import ReportFields, all_alike
 from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, marks, model_identity, with_versus_source
 
 _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
-_OPTIONAL = ("rounds", "keep_classes", "earlier_batches", "concentration", "shuffle", "shuffle_domains")
+_OPTIONAL = {"rounds", "keep_classes", "earlier_batches", "concentration", "shuffle", "shuffle_domains"}
+_OPTIONAL |= {"without_labelled"}
 _PER_RUN = ("sha256", "set_sha256", "seed", "severity", "source")  # of a domain's origin
 
 
@@ -151,6 +152,7 @@ def _conditions(report: ReportFields) -> dict[str, Any]:
         "severity": _severity(report),
         **{name: protocol.get(name, _USUAL.get(name)) for name in ("rounds", "batch_size", "limit", "views")},
         "keep_classes": f"[{','.join(kept)}]" if isinstance(kept, list) else kept,
+        "without_labelled": "left_out" in protocol or None,
         "earlier_batches": protocol.get("earlier_batches") or 0,
         "hardware": report.provenance.get("hardware"),
     }
@@ -179,11 +181,12 @@ def _images_seen(report: ReportFields) -> Any:
         (protocol, order if protocol == "drift" else None) if own_images else None,
         labels,
         shuffled,
+        report.provenance.get("protocol", {}).get("left_out_sha256"),
     )
 
 
 def _gain(group: Sequence[ReportFields], sources: Sequence[ReportFields]) -> float | None:
-    """Seeds that draw classes see different images, so `source` must have run on each draw."""
+    """Seeds that draw classes or pick frames see different images, so `source` must have run on each draw."""
     seen, seeds = [_images_seen(report) for report in group], [_run(report)[1] for report in group]
     alike = [source for source in sources if _images_seen(source) in seen]
     if not all(each in map(_images_seen, alike) for each in seen):

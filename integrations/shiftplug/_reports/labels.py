@@ -17,10 +17,12 @@ def method_labels(methods: Sequence[tuple[str, Record]]) -> list[str]:
 
 
 def method_label(name: str, own: Record, namesakes: Sequence[Record]) -> str:
-    """With what differs from the published method, and the options in which its `namesakes` differ."""
+    """With what differs from the published method, and the options in which its `namesakes` differ, and its labels."""
     options, nondefault = own.get("options", {}), own.get("nondefault", {})
     shown = {key: options.get(key) for key in varying([each.get("options", {}) for each in namesakes])} | nondefault
-    return " ".join([name, *as_settings(shown, shown), *([f"({own['variant']})"] if own.get("variant") else [])])
+    variant = [f"({own['variant']})"] if own.get("variant") else []
+    labels = [f"[uses {own['labels']} labels]"] if own.get("labels") else []
+    return " ".join([name, *as_settings(shown, shown), *variant, *labels])
 
 
 def method_identity(provenance: Record) -> dict[str, Any]:

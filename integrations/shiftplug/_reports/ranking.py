@@ -1,7 +1,7 @@
 """The benchmark's table: a row for each method, ranked by its mean gain over `source` and by its worst harm."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shiftplug._reports.comparison import is_regenerated, legend_of, subject_of, title_of
@@ -43,7 +43,9 @@ class Ranking(Table):
 def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
     """`methods` include `source`, and all have every stream and seed. `streams` has a description of each."""
     source = next(runs for runs in methods.values() if is_source(next(iter(runs.values()))[0]))
-    order = sorted(methods, key=lambda method: -statistics.fmean(_gains(methods[method], source)))
+    uses_labels = {method: "labels" in next(iter(runs.values()))[0].provenance for method, runs in methods.items()}
+    order = sorted(methods, key=lambda each: (uses_labels[each], -statistics.fmean(_gains(methods[each], source))))
+    ranked = len(order) - sum(uses_labels.values())
     gains = [_gains(methods[method], source) for method in order]
     mean_gains = list(map(statistics.fmean, gains))
     harms, harm_places, harm_marks = zip(*(_worst_harm(methods[method], source) for method in order), strict=True)
@@ -55,16 +57,17 @@ def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
     columns = [
         *(replace(each, group="streams") for each in errors),
         Column("gain", mean_gains, "+z.1f", [statistics.stdev(each) if len(set(each)) > 1 else None for each in gains]),
-        Column("gain rank", _ranks(-gain for gain in mean_gains), "d"),
+        Column("gain rank", _ranks([-gain for gain in mean_gains], ranked), "d"),
         Column("worst harm", harms, ".1f", marks=harm_marks),
         Column("worst harm on", harm_places),
-        Column("harm rank", _ranks(harms), "d"),
+        Column("harm rank", _ranks(harms, ranked), "d"),
         *measures,
     ]
     caption = [
         subject_of(next((runs[0] for runs in source.values() if is_regenerated(runs[0])), first)),
         *(f"{name}: {text}" for name, text in streams.items()),
         "one seed" if seeds == 1 else f"mean and standard deviation of {seeds} seeds",
+        *["methods that use labels come last, and are not ranked"] * (ranked < len(order)),
     ]
     legend = legend_of(first, harm_marks)
     return Ranking(title_of(first), [Column("method", order)], columns, "; ".join(caption), legend, lead)
@@ -87,7 +90,7 @@ def _worst_harm(runs: Runs, source: Runs) -> tuple[float, str, str]:
     return max(harms, key=lambda harm: harm[0])
 
 
-def _ranks(costs: Iterable[float]) -> list[int]:
-    """The lowest is first. Those that print alike share a rank."""
-    shown = [round(cost, 1) for cost in costs]
-    return [1 + sum(other < own for other in shown) for own in shown]
+def _ranks(costs: Sequence[float], count: int) -> list[int | None]:
+    """Of the first `count`. The lowest is first, and those that print alike share a rank."""
+    shown = [round(cost, 1) for cost in costs[:count]]
+    return [1 + sum(other < round(own, 1) for other in shown) if row < count else None for row, own in enumerate(costs)]

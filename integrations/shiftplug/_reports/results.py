@@ -87,7 +87,7 @@ class Report(ReportFields):
         if stream_key(source) != stream_key(self):
             raise ShiftplugError(
                 "source ran on another stream or model; give both the same domains, protocol, classes, limit, views "
-                "and seed"
+                "and seed, and give source leave_out=method if the method uses labels"
             )
         return compared(self, source)
 

@@ -2,7 +2,7 @@
 
 # ruff: noqa: B008 - a group of flags is immutable, so it may be a default
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -55,7 +55,7 @@ from shiftplug.cli._overwriting import Files, same_file
 
 if TYPE_CHECKING:
     from shiftplug._adaptation.benchmark import Benchmark
-    from shiftplug._adaptation.evaluation.sweep import MethodConfig, StreamData
+    from shiftplug._adaptation.evaluation.sweep import MethodConfig, StreamData, Sweep
 
 _MAX_RUNS = 10_000
 _LISTED_SHIFTS = 10
@@ -124,6 +124,14 @@ def _check_count(runs: int) -> None:
         raise ShiftplugError(f"that is more than {_MAX_RUNS:,} runs; give fewer methods, values or seeds")
 
 
+def _say_left_out(sweep: "Sweep", say: Callable[[str], None]) -> None:
+    streams = [stream for stream in sweep.streams if stream.left_out]
+    for name, sets in (("stream", streams), ("clean set", [stream.clean for stream in streams if stream.clean])):
+        if counts := sorted({each.images_left_out for each in sets}):
+            span = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+            say(f"Labelled images in the {name}, which no method is scored on: {span}")
+
+
 def evaluate(
     *,
     method: Annotated[Names, names("NAMES", "Methods to compare, such as source,norm,vdp.")],
@@ -190,7 +198,7 @@ def evaluate(
     clean = data.clean_set()
     streams = [open_stream(source, data.domains(level, each.seed), each, clean) for level, each in conditions]
     extras = Extras(stream.predictions, state.save_state, prompt_plot, prediction_plot)
-    sweep = Sweep(configs, classifier, streams, on, extras)
+    sweep = Sweep(configs, classifier, streams, on, extras, progress_bar)
     files.check(sweep.check_predictions(), inputs)
 
     domains = {domain.name: domain.data for domain in streams[0].domains}
@@ -201,6 +209,7 @@ def evaluate(
     for seed, subset in {each.settings.seed: each.subset for each in streams if each.subset}.items():
         if subset.drawn:
             note(f"Classes drawn with seed {seed}: {short_list(subset.names, 15)}")
+    _say_left_out(sweep, note)
     reports = []
     for report, cached in sweep.run_all(progress_bar):
         if cached:
@@ -268,12 +277,14 @@ def benchmark(
         opened = open_streams(streams, shiftplug.Method(classifier).to(on), data, video, severity, skewed, say)
         first = next(iter(opened.values()))[0]
         configs = configs if method else suitable(configs, classifier, first, on, say)
-        job = Benchmark(configs, classifier, opened, on, Extras(stream.predictions), out / "cells", processes)
+        extras = Extras(stream.predictions)
+        job = Benchmark(configs, classifier, opened, on, extras, out / "cells", processes, progress_bar)
         files.check(job.sweep.check_predictions(), inputs)
         if classifier.assumed:
             say(classifier.assumed)
         if not processes.rank:
             show_sets(stream.data, {domain.name: domain.data for domain in first.domains})
+        _say_left_out(job.sweep, say)
         job.find_finished(progress_bar)
         say(
             f"{len(job.runs):,} runs (methods: {len(configs)}, streams: {len(opened)}, seeds: {seeds}), "
@@ -327,7 +338,7 @@ def predict(
     run: Run = Run(),
     files: Files = Files(),
 ) -> int:
-    """Predict each frame of a video or a folder, and adapt without labels.
+    """Predict each frame of a video or a folder, and adapt as it goes.
 
     Rows are written as they come. The same command resumes an interrupted run; --overwrite starts it again.
     """
@@ -395,6 +406,8 @@ def predict(
         note(f"Drift report: {report}")
         for shift in outcome.shifts[-_LISTED_SHIFTS:] or ["no shift"]:
             note(f"  {shift}")
+    for line in str(outcome.gain or "").splitlines():
+        note(line)
     if outcome.signal is None:
         return 0
     note("Stopped; the same command goes on from here" if to_file else "Stopped")

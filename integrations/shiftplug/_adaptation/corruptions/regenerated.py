@@ -131,7 +131,8 @@ class Regenerated(CorruptedSet):
 
     def cached(self, rows: Tensor) -> bool:
         """Whether `rows` are in the store. If so, they are read from there from now on."""
-        self._cached = self._store.entries.get(self._key(rows))
+        if not self._holds(rows):
+            self._cached = self._store.entries.get(self._key(rows))
         return self._cached is not None
 
     def cache(self, rows: Tensor) -> None:
@@ -143,11 +144,14 @@ class Regenerated(CorruptedSet):
             raise ShiftplugError(f"{cause}; SHIFTPLUG_CACHE names another folder") from error
         self.cached(rows)
 
+    def _holds(self, rows: Tensor) -> bool:
+        return self._cached is not None and bool(torch.isin(rows, self._cached.rows).all())
+
     def _key(self, rows: Tensor) -> Hashable:
         return self.corruption, self.severity, self.clean_identity(rows)
 
     def read(self, rows: Tensor) -> Tensor:
-        if self._cached is not None and torch.isin(rows, self._cached.rows).all():
+        if self._cached is not None and self._holds(rows):
             images = self._store.read(self._cached, rows)
         else:
             images = self._made(rows)

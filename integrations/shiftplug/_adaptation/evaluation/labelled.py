@@ -1,5 +1,6 @@
 """The few frames that a person has labelled, read for a method that learns from them."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field, replace
@@ -10,10 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.evaluation.domains import load_domains
-from shiftplug._adaptation.evaluation.frame_hashes import frame_hash
-from shiftplug._adaptation.evaluation.matching import match_labels, match_targets, model_classes
+from shiftplug._adaptation.evaluation.matching import (
+    ScoredOutputs,
+    match_labels,
+    match_targets,
+    model_classes,
+    scored_outputs,
+)
 from shiftplug._adaptation.evaluation.metrics import SCORINGS, MaskScoring
-from shiftplug._adaptation.evaluation.protocols import StreamDomain
+from shiftplug._adaptation.evaluation.protocols import Frame, StreamDomain
 from shiftplug._adaptation.evaluation.stream import StreamSettings, open_domains
 from shiftplug._adaptation.inference import try_method
 from shiftplug._adaptation.method import Method, served_tasks, task_of
@@ -33,8 +39,6 @@ from shiftplug._models.tasks import CLASSIFICATION
 
 MAX_LABELLED = 1024
 
-Frame = tuple[StreamDomain, int]  # and its row there
-
 
 @dataclass(frozen=True)
 class Labelled:
@@ -46,6 +50,7 @@ class Labelled:
         hashes: An int64 for each frame, (N,). `evaluate` leaves out the frames that a method's buffer
             `labelled_hashes` lists.
         measure: What `errors` gives, in a few words.
+        allowed: None, unless `evaluate` scores with `score_on="present"`: then the outputs that may be predicted.
 
     Example:
         >>> labelled = read_labelled((images[:4], labels[:4]), shiftplug.adapt("source", model))
@@ -57,6 +62,7 @@ class Labelled:
     labels: Tensor
     hashes: Tensor = field(repr=False)
     measure: str
+    allowed: Tensor | None = field(repr=False)
     _errors: Sequence[Callable[[Any], float]] = field(repr=False)
 
     def errors(self, row: int, output: Any) -> float:
@@ -114,11 +120,19 @@ def read_labelled(data: PathLike | Data, method: Method, *, class_map: MappingLi
         raise ShiftplugError(f"{error.problem}; {way_out}, or give the option class_map") from error
     except ShiftplugError as error:
         raise ShiftplugError(str(error).replace("--class-map", "the option class_map")) from error
-    return gather([(domain, row) for domain in opened for row in domain.rows.tolist()], merged, predict)
+    scored = None if merged is None else scored_outputs(opened, merged, None)
+    return gather([(domain, row) for domain in opened for row in domain.rows.tolist()], scored, predict)
 
 
-def gather(frames: Sequence[Frame], merged: Tensor | None, predict: Callable[[Tensor], Any]) -> Labelled:
-    """Read `frames`, whose classes have been matched. `merged` has the label that each output predicts."""
+def frame_hash(image: Tensor) -> int:
+    """Of a CHW image of bytes, or of floats rounded to bytes. It fits an int64."""
+    pixels = image if image.dtype == torch.uint8 else (image.float().clamp(0, 1) * 255).round().byte()
+    digest = hashlib.sha256(str(tuple(image.shape)).encode() + pixels.cpu().numpy().tobytes())
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def gather(frames: Sequence[Frame], scored: ScoredOutputs | None, predict: Callable[[Tensor], Any]) -> Labelled:
+    """Read `frames`, whose classes have been matched."""
     kept: dict[int, tuple[Frame, Tensor]] = {}  # by hash
     values = 0
     for domain, row in frames:
@@ -141,13 +155,14 @@ def gather(frames: Sequence[Frame], merged: Tensor | None, predict: Callable[[Te
         if domain.scoring:
             errors.append(partial(_dense_error, domain, row, image.shape[1:]))
         else:
-            outputs = [label] if merged is None else (merged == label).nonzero().flatten().tolist()
+            errors.append(partial(_class_error, label, scored))
+            outputs = [label] if scored is None else (scored.labels == label).nonzero().flatten().tolist()
             if len(outputs) > 1:  # the class has several, and the model's own choice among them is right
                 label = outputs[int(predict(image[None])[0, outputs].argmax())]
-            errors.append(partial(_class_error, outputs))
         labels.append(label)
     measure = scoring.frame_measure if (scoring := frames[0][0].scoring) else "error"
-    return Labelled([image for _, image in kept.values()], torch.tensor(labels), torch.tensor([*kept]), measure, errors)
+    images, allowed = [image for _, image in kept.values()], scored.present if scored and scored.masked else None
+    return Labelled(images, torch.tensor(labels), torch.tensor([*kept]), measure, allowed, errors)
 
 
 class ModelAlone(nn.Module):
@@ -194,8 +209,8 @@ def _title(domain: StreamDomain, row: int) -> str:
     return files[1][0] if files else f"image {row}"
 
 
-def _class_error(right: Sequence[int], logits: Tensor) -> float:
-    return float(int(logits.argmax()) not in right)
+def _class_error(label: int, scored: ScoredOutputs | None, logits: Tensor) -> float:
+    return float((scored.scored(logits[None].cpu()) if scored else logits).argmax() != label)
 
 
 def _dense_error(domain: StreamDomain, row: int, input_size: Sequence[int], output: Any) -> float:

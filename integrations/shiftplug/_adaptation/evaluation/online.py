@@ -11,6 +11,13 @@ from torch import Tensor
 
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
 from shiftplug._adaptation.evaluation.counting import ErrorCounter, MetricCounter, Reader
+from shiftplug._adaptation.evaluation.left_out import (
+    known_hashes,
+    label_record,
+    labels_wanted,
+    reveal_labels,
+    without_labelled,
+)
 from shiftplug._adaptation.evaluation.peak_memory import PeakMemory
 from shiftplug._adaptation.evaluation.protocols import Segment
 from shiftplug._adaptation.evaluation.record import check_predictions, hashes_of, save_predictions, surroundings
@@ -53,6 +60,7 @@ def evaluate(
     class_map: MappingLike | None = None,
     views: int = 1,
     clean: Data | None = None,
+    leave_out: Method | None = None,
     predictions: PathLike | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
@@ -60,7 +68,8 @@ def evaluate(
 ) -> Report:
     """Run a method on a stream, and measure its online error: each batch is predicted before it is learned from.
 
-    The method goes on from its present state, and is left adapted. It never sees the labels.
+    The method goes on from its present state, and is left adapted. It never sees the labels that it is scored on:
+    frames that were labelled for it are left out. If it has the option `labels`, they are first picked from the stream.
     Segmentation is measured by mIoU and Dice, and detection by COCO's mAP; they need `shiftplug[metrics]`.
 
     Args:
@@ -85,6 +94,7 @@ def evaluate(
         views: 2 averages each image's logits with those of its mirror image.
         clean: Labelled clean images, to measure forgetting. They are predicted before the first domain and after each,
             and are never learned from. `limit` and `keep_classes` apply to them too.
+        leave_out: Another method, whose labelled frames are left out too, so that both are scored on the same images.
         predictions: An .npz file for every image's logits, label and domain, if the model is a classifier.
         seed: Shuffles folders, and arrays that are sorted by class. It also draws the classes to keep.
         device: Where to move the method. Left out, it stays where it is.
@@ -121,6 +131,12 @@ def evaluate(
     if predictions is not None:
         check_predictions(stream, predictions)
     stream.cache(no_progress)
+    known, wanted = known_hashes(method) | known_hashes(leave_out), labels_wanted(method)
+    if labels_wanted(leave_out) and leave_out is not method:
+        raise ShiftplugError("the method of leave_out has no labels yet; evaluate it first")
+    if known or wanted:
+        stream = without_labelled(stream, known, [wanted], method, device_of(method))
+        stream.cache(no_progress)
     return run_stream(method, stream, progress or no_progress, predictions=predictions)
 
 
@@ -134,6 +150,7 @@ def run_stream(
 ) -> Report:
     """`watcher` is shown the last whole batch of each segment."""
     hashes = hashes or hashes_of(method)
+    reveal_labels(method, stream)
     protocol = stream.record() | {"earlier_batches": getattr(method, "batches", None)}
     run = _Run(method, stream, keeps_logits=predictions is not None)
     clean_errors, clean_record = [], {}
@@ -152,7 +169,7 @@ def run_stream(
             measure_forgetting(segment.name)
 
     made_by = getattr(method, "provenance", {"method": type(method).__name__})
-    record = {"hashes": hashes, "data": run.reader.record(), "protocol": protocol} | clean_record
+    record = {"hashes": hashes, "data": run.reader.record(), "protocol": protocol} | clean_record | label_record(method)
     provenance = without_paths(made_by | record | surroundings(stream, run.device))
     if predictions is not None and isinstance(run.counter, ErrorCounter):
         save_predictions(predictions, stream, torch.cat(run.counter.logits), provenance)

@@ -74,6 +74,9 @@ class StreamDomain:
         return key_digest(digests)
 
 
+Frame = tuple[StreamDomain, int]  # and its row there
+
+
 @dataclass(frozen=True)
 class Segment:
     """A part of the stream that no batch reaches across."""
@@ -89,7 +92,7 @@ class Segment:
     def batches(self, size: int) -> int:
         return -(-len(self.rows) // size)
 
-    def image(self, place: int) -> tuple[StreamDomain, int]:
+    def image(self, place: int) -> Frame:
         """The domain and the row of the image at `place`."""
         return self.domains[int(self.owners[place])], int(self.rows[place])
 

@@ -1,8 +1,8 @@
 """Builds the stream that a method is evaluated on, and refuses beforehand one that could not be run."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -19,13 +19,14 @@ from shiftplug._adaptation.evaluation.matching import (
     scored_outputs,
 )
 from shiftplug._adaptation.evaluation.metrics import SCORINGS, require_packages
-from shiftplug._adaptation.evaluation.protocols import PROTOCOLS, Segment, StreamDomain, arrange, transitions
+from shiftplug._adaptation.evaluation.protocols import PROTOCOLS, Frame, Segment, StreamDomain, arrange, transitions
 from shiftplug._adaptation.inference import classifier_in, try_method, with_class_scores
 from shiftplug._adaptation.method import Method, task_of
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.limits import check_memory
 from shiftplug._core.random_state import seeded
+from shiftplug._core.records import fingerprint
 from shiftplug._core.runtime import Progress
 from shiftplug._data.annotations import MappingLike
 from shiftplug._data.datasets import Data, as_image_set
@@ -105,6 +106,8 @@ class Stream:
     subset: ClassSubset | None
     domain_order: Sequence[int] | None  # if they were shuffled
     clean: "Stream | None" = None  # predicted after each segment, and never learned from
+    left_out: Sequence[Tensor] = ()  # each domain's rows that are not scored, because they were labelled
+    picked: Mapping[int, Sequence[Frame]] = field(default_factory=dict)  # to be labelled, by how many were asked for
 
     @property
     def images(self) -> int:
@@ -117,6 +120,32 @@ class Stream:
     @property
     def rounds(self) -> int:
         return self.settings.rounds or 1
+
+    @property
+    def images_left_out(self) -> int:
+        return sum(map(len, self.left_out))
+
+    def arranged(self) -> "Stream":
+        """With the segments that the protocol makes of its domains."""
+        ordered = [self.domains[index] for index in self.domain_order or range(len(self.domains))]
+        with seeded(self.settings.seed, 2):
+            segments = arrange(self.settings.protocol, ordered, self.rounds, self.settings.concentration)
+        return replace(self, segments=segments)
+
+    def without(self, labelled: Sequence[Collection[int]]) -> "Stream":
+        """`labelled` has rows for each domain, and then for any clean set."""
+        domains, left_out = [], []
+        for domain, rows in zip(self.domains, labelled, strict=False):
+            if (gone := torch.isin(domain.rows, torch.tensor([*rows], dtype=torch.long))).all():
+                raise ShiftplugError(
+                    f"every image of {domain.name!r} was labelled, and those are never scored; evaluate on others"
+                )
+            domains.append(replace(domain, rows=domain.rows[~gone]))
+            left_out.append(domain.rows[gone].sort().values)
+            if domain.scoring:
+                _require_targets(self.task, domains[-1])
+        clean = self.clean and self.clean.without(labelled[-1:])
+        return replace(self, domains=domains, left_out=left_out, clean=clean).arranged()
 
     def images_by_domain(self) -> dict[str, int]:
         counts = Counter[str]()
@@ -145,6 +174,10 @@ class Stream:
         if self.domain_order:
             record["domain_order"] = [domain.name for domain in ordered]
         record |= {name: value for name in ("concentration", "shuffle") if (value := getattr(settings, name))}
+        if self.images_left_out:
+            record |= {"left_out": self.images_left_out, "left_out_sha256": fingerprint(self.left_out)}
+        if self.clean and self.clean.images_left_out:
+            record["clean_left_out"] = self.clean.images_left_out
         if scoring := self.domains[0].scoring:
             record["class_map"] = scoring.class_map.record()
         return record | (self.subset.record() if self.subset else {}) | (self.outputs.record() if self.outputs else {})
@@ -244,13 +277,10 @@ def open_stream(
 
     with seeded(seed, 4):
         order = torch.randperm(count).tolist() if settings.shuffle_domains else None
-    with seeded(seed, 2):
-        ordered = [opened[index] for index in order or range(count)]
-        segments = arrange(protocol, ordered, settings.rounds or 1, settings.concentration)
-    stream = Stream(settings, task, batch_size, opened[:count], segments, samples, classes, outputs, subset, order)
+    stream = Stream(settings, task, batch_size, opened[:count], (), samples, classes, outputs, subset, order).arranged()
     if clean is not None:
         apart = replace(stream, settings=clean_settings, domains=opened[count:], samples=clean_samples)
-        stream = replace(stream, clean=replace(apart, segments=arrange("continual", apart.domains), domain_order=None))
+        stream = replace(stream, clean=replace(apart, domain_order=None).arranged())
     stream.check()
     return stream
 

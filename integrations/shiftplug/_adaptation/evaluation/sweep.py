@@ -11,6 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation.evaluation.domains import load_domains
+from shiftplug._adaptation.evaluation.left_out import (
+    known_hashes,
+    label_record,
+    labels_wanted,
+    picked_digest,
+    require_labels,
+    without_labelled,
+)
 from shiftplug._adaptation.evaluation.online import run_stream
 from shiftplug._adaptation.evaluation.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.previews import FrameAlbum, preview_prompt
@@ -164,6 +172,7 @@ class Sweep:
         streams: Sequence[Stream],
         device: torch.device,
         extras: Extras,
+        bar: ProgressBar,
         folder: Path | None = None,
     ) -> None:
         if any(stream.settings.protocol == "reset" for stream in streams) and any(config.state for config in configs):
@@ -176,11 +185,14 @@ class Sweep:
         self._read: dict[int, dict[str, Any]] = {}  # by stream
         self._made_by: dict[tuple[int, int], Any] = {}  # by config and seed
         self._previews: dict[str, dict[str, PromptPreview]] = {}  # by method and domain, from each method's first run
-        self._album = None if extras.prediction_plot is None else FrameAlbum(streams[0], model)
+        self._labelled, self._wanted = set[int](), set[int]()  # hashes of frames, and counts to pick, of all methods
 
         records, hashes, prompts = zip(*map(self._try, configs), strict=True)
         if extras.prompt_plot is not None and not any(prompts):
             raise ShiftplugError("--prompt-plot needs a method that has a prompt")
+        if self._labelled or any(self._wanted):
+            self.streams = streams = [self._without_labelled(stream, bar) for stream in streams]
+        self._album = None if extras.prediction_plot is None else FrameAlbum(streams[0], model)
         methods: list[Any] = list(zip(configs, method_labels(records), hashes, prompts, strict=True))
         self.runs = [Run(config, stream, *facts) for stream in streams for config, *facts in methods]
 
@@ -193,9 +205,18 @@ class Sweep:
             raise ShiftplugError(f"{config.name} does not derive from shiftplug.Method, so its state cannot be saved")
         self._identify(config, stream.settings.seed, method)
         try_method(method, stream.samples)  # at which it settles its options
-        record = without_paths(method.provenance) | {"hashes": hashes}
+        require_labels(method, stream)
+        self._labelled |= known_hashes(method)
+        self._wanted.add(labels_wanted(method))
+        record = without_paths(method.provenance) | {"hashes": hashes} | label_record(method)
         has_prompt = is_ours and "prompted" in inspect(method, next(iter(stream.samples.values())))
         return (config.name, record), hashes, has_prompt
+
+    def _without_labelled(self, stream: Stream, bar: ProgressBar) -> Stream:
+        """What any method has a label for is left out for all, so that they are compared on the same images."""
+        with bar("Regenerating") as progress:
+            stream.cache(progress)
+        return without_labelled(stream, self._labelled, self._wanted, self.model, self.device)
 
     def check_predictions(self) -> list[Path]:
         """Gives the files that a run would replace, other than its own from before."""
@@ -277,6 +298,7 @@ class Sweep:
         stream = run.stream
         domains = [*stream.domains, *(stream.clean.domains if stream.clean else ())]
         data = [[domain.name, without_paths(domain.data.origin), domain.set_sha256] for domain in domains]
+        data += [[picked_digest(stream)]] if stream.picked else []
         scored = stream.outputs and stream.outputs.present.tolist()
         machine = surroundings(stream, self.device)
         machine = machine["versions"] if self._any_hardware else machine
