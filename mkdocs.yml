@@ -33,6 +33,7 @@ nav:
       - adaptation/evaluate.md
       - adaptation/benchmark.md
       - adaptation/predict.md
+      - adaptation/pick.md
       - adaptation/freeze.md
       - adaptation/segmentation-detection.md
   - Methods:

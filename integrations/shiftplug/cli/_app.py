@@ -14,6 +14,7 @@ from shiftplug.cli._condensation import compare, condense, export, score
 from shiftplug.cli._config import read_config
 from shiftplug.cli._output import note
 from shiftplug.cli._overwriting import holding_outputs
+from shiftplug.cli._pick import pick
 from shiftplug.cli._tools import check, demo, inspect, plugins, report, tta
 
 # A flag that means something else in other commands, and the flag to use here
@@ -35,7 +36,7 @@ app = App(
     exit_on_error=False,
     suppress_keyboard_interrupt=False,
 )
-_COMMANDS: list[Callable[..., int | None]] = [demo, plugins, inspect, evaluate, benchmark, predict, freeze]
+_COMMANDS: list[Callable[..., int | None]] = [demo, plugins, inspect, evaluate, benchmark, predict, pick, freeze]
 _COMMANDS += [condense, score, compare, export, report, check]
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)

@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from os.path import dirname
@@ -104,6 +104,14 @@ class Playlist:
             with suppress(UnreadableFrame):
                 frame.read()
         return chain.from_iterable(part.frames(to) for part in self.parts)
+
+    def frames_at(self, places: Collection[Place], to: Preprocessing) -> Iterator[Frame]:
+        """Read some frames again. No other file is opened, and no video is decoded beyond the last of them."""
+        counts = Counter(place.file for place in places)
+        for part in self.parts:
+            for number, file in enumerate([part.name] if isinstance(part, Video) else part.files):
+                frames = part.frames(to) if isinstance(part, Video) else frames_in_image(file, number, to, part.ranges)
+                yield from islice((frame for frame in frames if frame.place in places), counts[file])
 
     def summary(self) -> list[tuple[str, str]]:
         """Rows of a label and a text."""
