@@ -12,9 +12,11 @@ from PIL import Image
 import dense_nets
 import shiftplug
 from shiftplug import ShiftplugError
+from shiftplug._adaptation.benchmark import suitable
 from shiftplug._adaptation.evaluation import sweep
 from shiftplug._adaptation.evaluation.labelled import read_labelled
 from shiftplug._adaptation.evaluation.metrics import BoxScoring, MaskScoring
+from shiftplug._adaptation.evaluation.stream import StreamSettings, open_stream
 from shiftplug._data.class_matching import class_spellings
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.classifier import Classifier
@@ -317,3 +319,10 @@ def test_a_benchmark_ranks_only_methods_without_labels(asking, run, monkeypatch)
 def test_a_method_that_lacks_labels_is_refused_before_any_run(asking, run):
     status, _, err = run(f"{EVALUATE} source,asking")
     assert (status, "asking needs labels" in err, Path("r.json").exists()) == (1, True, False)
+
+
+def test_a_benchmark_leaves_out_a_method_that_lacks_labels(asking, model):
+    stream, said = open_stream(source(), {"day": (IMAGES, LABELS)}, StreamSettings()), []
+    configs = [sweep.MethodConfig(name) for name in ("source", "asking")]
+    assert suitable(configs, model, stream, torch.device("cpu"), said.append) == configs[:1]
+    assert said == ["Left out asking: asking needs labels"]

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -134,14 +135,12 @@ def frame_hash(image: Tensor) -> int:
 def gather(frames: Sequence[Frame], scored: ScoredOutputs | None, predict: Callable[[Tensor], Any]) -> Labelled:
     """Read `frames`, whose classes have been matched."""
     kept: dict[int, tuple[Frame, Tensor]] = {}  # by hash
-    values = 0
     for domain, row in frames:
         if domain.task == "segmentation" and not MaskScoring.is_labelled(domain.target(row)):
             continue
         with seeded(0):  # a user's Dataset may draw random numbers
             image = domain.data.batch(torch.tensor([row]))[0].cpu()
-        values += image.numel()
-        check_memory((values,), "the labelled frames", "give fewer, or give the model a size")
+        check_memory((len(frames), *image.shape), "the labelled frames", "give fewer, or give the model a size")
         first, _ = kept.setdefault(frame_hash(image), ((domain, row), image))
         if first[0].data.labels[first[1]] != domain.data.labels[row]:
             both = f"{_title(*first)} and {_title(domain, row)}"
@@ -181,11 +180,14 @@ class ModelAlone(nn.Module):
 def _sets_in(data: Any) -> dict[str, ImageSet]:
     if isinstance(data, str | os.PathLike):
         layout = read_layout(data, ReadOptions(), None)
+        if not layout.labelled:
+            raise ShiftplugError(f"{data} has no labels, masks or COCO JSON: {layout.parts[0].unlabelled}")
         sets = load_domains(data) if layout.task else {layout.source: layout.open_split("train")}
         _check_count(sum(map(len, sets.values())))
         return sets
     labels = data[1] if isinstance(data, tuple) and len(data) == 2 else data
-    _check_count(len(labels) if isinstance(labels, Sized) and getattr(labels, "ndim", 1) else 0)  # before it is read
+    with suppress(TypeError):  # what has no length is refused below
+        _check_count(len(labels))
     return {"the labelled frames": as_image_set(data)}
 
 

@@ -58,7 +58,7 @@ def without_labelled(
 def reveal_labels(method: Any, stream: Stream) -> None:
     """Give a method that wants labels those of the frames that were picked for it, and no others."""
     if count := labels_wanted(method):
-        alone = ModelAlone(method)
+        alone: Any = ModelAlone(method)
         method.learn_labels(gather(stream.picked[count], stream.outputs, lambda each: try_method(alone, {"": each})))
 
 
