@@ -62,11 +62,13 @@ def main(data: str) -> None:
     warnings.simplefilter("ignore")
     images = shiftplug.load_data(data).images[:4000] / 255
     large = F.interpolate(images[:256], 224, mode="bicubic").clamp(0, 1)
+    stills = (images[:25].repeat_interleave(160, dim=0) + 0.02 * torch.randn_like(images)).clamp(0, 1)
     small_model, large_model = ResNet20().eval(), resnet18().eval()
     with tempfile.TemporaryDirectory() as folder:
         shots = ((large[n // 32] + 0.03 * torch.randn(3, 224, 224)).clamp(0, 1) for n in range(256))
         cases: dict[str, tuple[nn.Module, Tensor | Path]] = {
             "ResNet-20, 4,000 images": (small_model, images),
+            "ResNet-20, 25 still shots of 160 frames with noise": (small_model, stills),
             "ResNet-18, 256 images": (large_model, large),
             "ResNet-18, a video of 8 still shots with noise": (large_model, write_video(Path(folder, "a.mp4"), shots)),
         }

@@ -63,7 +63,7 @@ def pick(
     if picker.predictor.task == CLASSIFICATION:
         note(f"Open {out / PAGE} to label them, and save its file as {out / TABLE}; or fill in that column `label`.")
     elif picker.predictor.task == SEGMENTATION:
-        note(f"Save a PNG of class numbers for each, with the same name and size, as {out / 'masks' / '001.png'}.")
+        note(f"Save a PNG of class numbers for each, of the same name and size, such as {out / 'masks' / '001.png'}.")
     else:
         note(f"Save their boxes in COCO's format, as {out / 'annotations.json'}.")
     given = [*vars(model).items(), *(("data", each) for each in data), ("pixel-range", pixel_range), ("root", run.root)]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shiftplug._adaptation.baselines.source import Source
-from shiftplug._adaptation.inference import check_not_nan, device_of
+from shiftplug._adaptation.inference import check_not_nan
 from shiftplug._adaptation.labelling.choice import most_worth_labelling
 from shiftplug._adaptation.labelling.pick_duplicates import Thumbnails
 from shiftplug._adaptation.method import Method, class_logits, class_scores
@@ -163,7 +163,7 @@ class Picker:
 
     def _features_and_logits(self, images: Tensor, place: Place) -> tuple[Tensor, Tensor | None]:
         """On the CPU, from one pass."""
-        features, output = features_and_logits(self.source, images.to(device_of(self.source)))
+        features, output = features_and_logits(self.source, images.to(self.source.model.mean.device))
         check_not_nan(output, f"at frame {place.number}")
         if self.predictor.task == CLASSIFICATION:
             logits = class_logits(self.source, class_scores(self.source, output)).float().cpu()

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _SIDE = 32  # of a thumbnail
-_BLOCKS = (1, 2, 4, 8)  # cells each way. Noise averages out over a block, and a faint change of a large area does not
+_BLOCKS = (8, 4, 2, 1)  # cells each way. Noise averages out over a block, and a faint change of a large area does not
 _NOISE_LIMIT = 7.0  # standard deviations, which noise does not reach in any cell of thousands of frames
 _MOST_NOISE = 0.15  # the standard deviation of a pixel; more than that is content
-_FLICKER = 0.25  # of the thumbnails' standard deviation, so that dark frames are told apart too
+_FLICKER = 0.25  # of a thumbnail's standard deviation, so that dark frames are told apart too
 _AT_ONCE = 128  # thumbnails
 
 
@@ -34,12 +34,13 @@ class Thumbnails:
         return torch.cat([thumbnail.new_zeros(0, dtype=torch.bool), *(self._repeats(thumbnail, p) for p in parts)])
 
     def _repeats(self, thumbnail: Tensor, others: Tensor) -> Tensor:
-        change = others - thumbnail
+        change = others.sub_(thumbnail)
+        flicker = _FLICKER * thumbnail.std((1, 2), correction=0).mean() + 1 / 255
         # Second differences of white noise have twice its standard deviation, and those of content have little.
-        noise = (change.diff(dim=2).diff(dim=3).abs().mean((1, 2, 3)) * math.sqrt(math.pi / 2) / 2).nan_to_num()
-        contrast = torch.minimum(others.std((2, 3), correction=0), thumbnail.std((1, 2), correction=0)).mean(1)
+        noise = (change.diff(dim=2).diff(dim=3).abs_().mean((1, 2, 3)) * math.sqrt(math.pi / 2) / 2).nan_to_num()
         same = noise <= self.most_noise
         for block in (each for each in _BLOCKS if each <= self.side):
-            largest = F.avg_pool2d(change[same], block).abs().amax((1, 2, 3))
-            same[same.clone()] = largest <= (_NOISE_LIMIT * noise / block + _FLICKER * contrast + 1 / 255)[same]
+            rows = same.nonzero()[:, 0]
+            largest = F.avg_pool2d(change[rows], block).abs_().amax((1, 2, 3))
+            same[rows] = largest <= _NOISE_LIMIT * noise[rows] / block + flicker
         return same
