@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -16,7 +17,7 @@ import shiftplug
 from dense_nets import scenes as dense_scenes
 from shiftplug._adaptation.evaluation.labelled import read_labelled
 from shiftplug._data.frames.iterables import frames_in
-from support import Net, assert_same, scenes
+from support import PAGES, Net, assert_same, scenes
 from videos import as_arrays, write_video
 
 MODEL = "--model support:Net --checkpoint net.pt"
@@ -229,3 +230,12 @@ def test_odd_names_stay_text_and_reach_the_right_output(opened):
     assert saved(page) == ["output 1: crane", 'a "b", c', "output 4: =cmd", "Éa"]
     model = shiftplug.load_model("nets.py:build", checkpoint="net.pt", classes="names.json")
     assert read_labelled("out", shiftplug.Method(model)).labels.tolist() == [1, 2, 4, 8]
+
+
+def test_the_commands_of_the_manual_run(run):
+    Path("nets.py").write_text("from support import Net as build")
+    Path("net.pt").rename("best.pt")
+    Path("clean").mkdir()
+    Image.new("RGB", (16, 16)).save("clean/0.png")
+    commands = re.findall("^shiftplug (pick .*)", PAGES["pick.md"].read_text(), re.M)
+    assert ([run(command)[0] for command in commands], len(table("to-label/labels.csv"))) == ([0, 0], 13)
