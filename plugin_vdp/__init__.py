@@ -1,6 +1,6 @@
 """Visual Domain Prompt (Gan et al., AAAI 2023): a frozen classifier, and a prompt learned on its input.
 
-`VDP` is the paper's method, and `VDPPlus` is ours.
+`VDP` is the paper's method. `VDPPlus` and `FewLabels` are ours.
 """
 
 import lazy_loader as _lazy_loader
@@ -8,4 +8,4 @@ import lazy_loader as _lazy_loader
 # __init__.pyi says where each name is. It is imported on first use, so that listing plugins imports no torch.
 __getattr__, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
 
-__all__ = ["VDP", "VDPPlus"]
+__all__ = ["VDP", "FewLabels", "VDPPlus"]

@@ -37,8 +37,3 @@ def measured_statistics(model: Any, layers: Layers, clean: Tensor) -> Tensor:
         for index, moments in found.items():
             totals[index] += side_by_side({index: moments}, len(chunk)).sum(0)
     return statistics_of(torch.cat(totals, dim=1) / len(clean))
-
-
-def make_room_for_clean(method: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A hook for loading. The state may have been calibrated on another number of images, or on none."""
-    method.clean = state[f"{prefix}clean"].to(method.clean, copy=True)

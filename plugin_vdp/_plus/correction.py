@@ -24,6 +24,9 @@ class Correction:
     def is_identity(self) -> bool:
         return self.prompt.is_identity and not self.tensors
 
+    def summary(self) -> str:
+        return self.prompt.summary() + ("; own statistics" if self.tensors else "")
+
     def run(self, model: nn.Module, images: Tensor) -> Any:
         """The model's logits, maps or boxes. It holds the tensors meanwhile, so no other thread may use it."""
         return self.predict(model, self.prompt(images))

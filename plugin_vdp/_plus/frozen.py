@@ -118,12 +118,7 @@ class _Group(nn.Module):
         routed = [Correction(), *corrections.values()]
         self.steps = [each.prompt.steps(shape, torch.device("cpu")) for each in routed]
         self.changed_layers = {name.rpartition(".")[0] for each in routed for name in each.tensors}
-        norms = set(batch_norms(model))
-        self.norms = {
-            name: torch.stack([_scale_and_shift(layer, name, each.tensors) for each in routed])
-            for name, layer in model.named_modules()
-            if name in self.changed_layers and layer in norms
-        }
+        self.norms = norm_tables(model, routed)
 
     def forward(self, model: nn.Module, images: Tensor) -> Any:
         if not self.corrections:
@@ -139,7 +134,7 @@ class _Group(nn.Module):
             return self.corrections[1].predict(model, prompted.to(images.dtype))
         if others := self.changed_layers - self.norms.keys():
             raise ShiftplugError(f"a file cannot change the layer {min(others)} from image to image; give --domain")
-        with _NormsByRoute(model, self.norms, routes) if self.norms else nullcontext():
+        with NormsByRoute(model, self.norms, routes) if self.norms else nullcontext():
             return model(prompted.to(images.dtype))
 
     def _routes_of(self, images: Tensor) -> Tensor:
@@ -171,6 +166,16 @@ def _step_where_needed(name: str, steps: Sequence[Steps], images: Tensor, routes
     return torch.cond(needs.sum() > 0, take, skip, (images, needs, rows, *tables))
 
 
+def norm_tables(model: nn.Module, routed: Sequence[Correction]) -> dict[str, Tensor]:
+    """For each BatchNorm layer that a correction changes, its scale and shift under each: (routes, 2, channels)."""
+    changed, norms = {name.rpartition(".")[0] for each in routed for name in each.tensors}, set(batch_norms(model))
+    return {
+        name: torch.stack([_scale_and_shift(layer, name, each.tensors) for each in routed])
+        for name, layer in model.named_modules()
+        if name in changed and layer in norms
+    }
+
+
 def _scale_and_shift(layer: Any, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     """What a BatchNorm layer does to each channel, with these replacements: (2, channels)."""
 
@@ -182,7 +187,7 @@ def _scale_and_shift(layer: Any, name: str, tensors: Mapping[str, Tensor]) -> Te
     return torch.stack([scale, value("bias") - value("running_mean") * scale])
 
 
-class _NormsByRoute(TorchFunctionMode):
+class NormsByRoute(TorchFunctionMode):
     """BatchNorm with each image's own tensors, in one pass. It also reaches a subclass with a `forward` of its own."""
 
     def __init__(self, model: nn.Module, tables: Mapping[str, Tensor], routes: Tensor) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plugin_vdp._plus.calibration import CALIBRATION_IMAGES, make_room_for_clean, measured_statistics, stored_statistics
+from plugin_vdp._plus.calibration import CALIBRATION_IMAGES, measured_statistics, stored_statistics
 from plugin_vdp._plus.correction import prompt_each, run_each
 from plugin_vdp._plus.frozen import frozen
 from plugin_vdp._plus.layers import Layers
@@ -170,12 +170,12 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             return details | {"domain": None, "stage": None, "settled": False, "summary": "no domain yet"}
         domain = known[number := commonest[0][0]]
         settled = domain.settled or number == CLEAN
-        summary = "like the clean images" if number == CLEAN else domain.correction.prompt.summary()
+        summary = "like the clean images" if number == CLEAN else domain.correction.summary()
         return details | {
             "domain": number,
             "stage": "settled" if settled else "learning" if domain.round else "collecting",
             "settled": settled,
-            "summary": f"domain {number}; {summary}" + ("; own statistics" if domain.correction.tensors else ""),
+            "summary": f"domain {number}; {summary}",
         }
 
     def build_frozen(self, *, domain: int | None = None, prompt_only: bool = False) -> nn.Module:
@@ -198,7 +198,6 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             self.register_calibration("clean", clean, CALIBRATION_IMAGES, self._clean_statistics)
         if not hasattr(self, "clean"):
             self.register_constant("clean", partial(torch.empty, 0))
-        self.register_load_state_dict_pre_hook(make_room_for_clean)
         if self.layers.watched and self.reference.shape[-1] not in (0, sum(self.layers.widths)):  # as it was saved
             self._watch_frozen_batch_norms()
 

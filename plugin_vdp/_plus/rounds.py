@@ -14,6 +14,15 @@ Item = int | Correction
 Work = Generator[Item, None, T]  # a cost is in passes of one image through the model
 
 
+def finished(work: Work[T]) -> T:
+    """Its result, with no budget."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
+
+
 class _Progress:
     """A generator, with what it has yielded. It cannot be copied or saved, so a copy is empty, and replays the work."""
 

@@ -31,29 +31,29 @@ def as_tensors(by_shape: Mapping[Shape, Memory], prefix: str) -> dict[str, Tenso
             "domains": {number: _domain_tree(domain) for number, domain in memory.domains.items()},
             "images": memory.images,
         }
-    return _flat(tree, prefix)
+    return flat(tree, prefix)
 
 
 def _domain_tree(domain: Domain) -> dict[str, Any]:
-    tree = {"seen": domain.seen, "latest": domain.latest, **_correction_tree(domain.correction)}
+    tree = {"seen": domain.seen, "latest": domain.latest, **correction_tree(domain.correction)}
     if work := domain.round:
         counts = work.piece, work.position, work.next_cost
-        tree["round"] = {"serials": work.serials, "counts": counts, **_correction_tree(work.earlier)}
+        tree["round"] = {"serials": work.serials, "counts": counts, **correction_tree(work.earlier)}
     return tree
 
 
-def _correction_tree(correction: Correction) -> dict[str, Any]:
+def correction_tree(correction: Correction) -> dict[str, Any]:
     tree: dict[str, Any] = {"prompt": correction.prompt.tensors(), "tensors": correction.tensors}
     if correction.simple is not None:  # it may be the identity, which has no tensors
         tree |= {"fitted": True, "simple": correction.simple.tensors()}
     return tree
 
 
-def _flat(tree: Mapping[Any, Any], prefix: str) -> dict[str, Tensor]:
+def flat(tree: Mapping[Any, Any], prefix: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
-            tensors |= _flat(value, f"{prefix}{name}.")
+            tensors |= flat(value, f"{prefix}{name}.")
         else:
             tensors[f"{prefix}{name}"] = torch.as_tensor(value, device="cpu").clone().contiguous()
     return tensors
@@ -68,32 +68,32 @@ def from_tensors(saved: Tensors, model: nn.Module) -> dict[Shape, Memory]:
     if version < VERSION:
         return _from_old(migrated(saved, model))
     by_shape: dict[Shape, Memory] = {}
-    while own := _under(saved, str(len(by_shape))):
+    while own := under(saved, str(len(by_shape))):
         by_shape[tuple(own["shape"].tolist())] = _memory(own)
     return by_shape
 
 
 def _memory(saved: Tensors) -> Memory:
     detector = Domains.from_tensors(saved, "detector.")
-    domains = {number: _domain(_under(saved, f"domains.{number}")) for number in detector.numbers}
-    images = {int(serial): image for serial, image in _under(saved, "images").items()}
+    domains = {number: _domain(under(saved, f"domains.{number}")) for number in detector.numbers}
+    images = {int(serial): image for serial, image in under(saved, "images").items()}
     return Memory(detector, domains, dict(sorted(images.items())))
 
 
 def _domain(saved: Tensors) -> Domain:
-    domain = Domain(_correction(saved), int(saved["seen"]), int(saved["latest"]))
-    if work := _under(saved, "round"):
+    domain = Domain(correction_from(saved), int(saved["seen"]), int(saved["latest"]))
+    if work := under(saved, "round"):
         serials, counts = tuple(work["serials"].tolist()), work["counts"].tolist()
-        return replace(domain, round=Round(serials, _correction(work), *counts))
+        return replace(domain, round=Round(serials, correction_from(work), *counts))
     return domain
 
 
-def _correction(saved: Tensors) -> Correction:
-    simple = Prompt.from_tensors(_under(saved, "simple")) if "fitted" in saved else None
-    return Correction(Prompt.from_tensors(_under(saved, "prompt")), _under(saved, "tensors"), simple)
+def correction_from(saved: Tensors) -> Correction:
+    simple = Prompt.from_tensors(under(saved, "simple")) if "fitted" in saved else None
+    return Correction(Prompt.from_tensors(under(saved, "prompt")), under(saved, "tensors"), simple)
 
 
-def _under(saved: Tensors, name: str) -> dict[str, Tensor]:
+def under(saved: Tensors, name: str) -> dict[str, Tensor]:
     start = f"{name}."
     return {key.removeprefix(start): value for key, value in saved.items() if key.startswith(start)}
 

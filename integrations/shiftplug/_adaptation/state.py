@@ -271,9 +271,9 @@ class LearnedState(nn.Module):
         for path, module in self.named_modules():
             for name, buffer in () if module in in_model else list(module._buffers.items()):
                 saved = state_dict.get(prefix + f"{path}.{name}".lstrip("."))
-                fixed = module is self and name in self._constant_names
-                if saved is not None and not fixed and (buffer is None or buffer.shape != saved.shape):
-                    dtype = precision if saved.is_floating_point() else saved.dtype
+                if saved is not None and (buffer is None or buffer.shape != saved.shape):
+                    is_constant = module is self and name in self._constant_names
+                    dtype = precision if saved.is_floating_point() and not is_constant else saved.dtype
                     module._buffers[name] = self._anchor.new_empty(saved.shape, dtype=dtype)
 
 

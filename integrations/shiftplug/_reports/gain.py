@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+_MANY = 0.1
+
 
 @dataclass(frozen=True)
 class Gain:
     """The error before and after adapting, from labelled frames. `str` gives it in words.
 
-    A method puts one under "gain" in what `describe` returns. The commands then print it, and the drift report shows it.
+    A method puts one under "gain" in what `describe` returns. `predict` then prints it, and the drift report shows it.
 
     Args:
         labels: How many frames were labelled.
@@ -19,6 +21,7 @@ class Gain:
             nothing was changed; and None if the gain is too small to show.
         choice: What the labels chose, such as "gamma, and a corrected last layer". Empty for the model alone.
         measure: What `before` and `after` are.
+        unlike: The fraction of the stream that was unlike any labelled frame. The figures do not hold for that.
 
     Example:
         >>> print(Gain(32, before=40.0, after=25.0, low=-2.0, high=31.0, more_labels=8, choice="gamma"))
@@ -35,8 +38,13 @@ class Gain:
     more_labels: int | None
     choice: str
     measure: str = "error"
+    unlike: float = 0.0
 
     def __str__(self) -> str:
+        unlike = f"\n{self.unlike:.0%} of the frames were unlike any labelled one, and got the model alone."
+        return self._figures() + (unlike if self.unlike >= _MANY else "")
+
+    def _figures(self) -> str:
         if not self.choice:
             return (
                 f"{self.labels} labels found nothing clearly better than the model alone, so it is unchanged.\n"

@@ -2,6 +2,7 @@
 
 from shiftplug._adaptation.augment import cotta_augment, cotta_view
 from shiftplug._adaptation.baselines.filters import FILTERS
+from shiftplug._adaptation.evaluation.labelled import MAX_LABELLED, Labelled, read_labelled
 from shiftplug._adaptation.method import task_of
 from shiftplug._adaptation.presets import choose_preset
 from shiftplug._condensation.coresets import herded_rows
@@ -27,10 +28,12 @@ from shiftplug._reports.gain import Gain
 
 __all__ = [
     "FILTERS",
+    "MAX_LABELLED",
     "Backbone",
     "Backprop",
     "Domains",
     "Gain",
+    "Labelled",
     "Task",
     "Warp",
     "Whitening",
@@ -60,6 +63,7 @@ __all__ = [
     "norm_parameters",
     "normalize",
     "pack",
+    "read_labelled",
     "sample_images",
     "seeded",
     "task_of",

@@ -138,7 +138,8 @@ class Prompt:
 def _run(steps: Steps, images: Tensor) -> Tensor:
     if not steps:
         return images
-    chunks = list(images.split(max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images.shape[1:].numel(), 1)))
+    size = max((_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // images.shape[1:].numel(), 1)
+    chunks = [images] if torch.compiler.is_compiling() else list(images.split(size))
     with without_autocast(images.device):  # half precision would add noise for the gains to amplify
         for index, chunk in enumerate(chunks):
             for name, arguments in steps.items():

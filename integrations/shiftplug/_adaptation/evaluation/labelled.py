@@ -39,6 +39,11 @@ from shiftplug._data.parts import ReadOptions
 from shiftplug._models.tasks import CLASSIFICATION
 
 MAX_LABELLED = 1024
+"""The most frames that may be labelled for a method.
+
+>>> MAX_LABELLED
+1024
+"""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,136 @@
+"""From labelled frames to a choice: each front is tried with a head, and the best is fitted to all the labels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugin_vdp._few_labels.corrected import Choice
+from plugin_vdp._few_labels.estimate import Errors
+from plugin_vdp._few_labels.features import Scaler, features_and_output, statistics_of
+from plugin_vdp._few_labels.gate import Gate, joined
+from plugin_vdp._few_labels.head import STRENGTH, STRENGTH_ON_LOGITS, Head
+from plugin_vdp._few_labels.trial import Trial, choose, cross_validated, errors_of_choice, trial_of
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.frozen import NormsByRoute, norm_tables
+from plugin_vdp._plus.shapes import chunk_size
+from shiftplug import ShiftplugError
+from shiftplug.toolkit import Labelled
+
+_SHIFT = 11  # a second view of a frame is moved by this part of its side. A mirror image may be of another class
+_NONE = Correction()
+
+
+@dataclass(frozen=True)
+class Learner:
+    model: Any
+    labelled: Labelled
+
+    def choice(self, fronts: Iterable[tuple[str, Correction]], clean: Sequence[Tensor]) -> Choice:
+        frames, named = self.labelled.images, [("", _NONE), ("", _NONE), *fronts]
+        passes = {front: self._pass(front, frames) for _, front in named[1:]}
+        trials = [self._trial(*passes[_NONE], 0), *(self._trial(*each, self._strength) for each in passes.values())]
+        best = choose(trials, torch.ones(len(frames), dtype=torch.bool, device="cpu"))
+        (name, front), before, held_out = named[best], trials[0].errors, errors_of_choice(trials)
+
+        parts, outputs = passes[front]
+        scaler = Scaler.fit(parts)
+        own = scaler(parts)
+        head, features = self._head(front, scaler, own, outputs) if self._classifies and best else (None, own)
+        fitted, changed = held_out, 1.0
+        if head is not None:
+            corrected = head(own @ features.T, outputs)
+            fitted = self._errors(corrected)
+            changed = float((corrected.argmax(1) != passes[_NONE][1].argmax(1)).float().mean())
+        words = " and ".join(filter(None, [name, "a correction of the logits" if head else ""]))
+
+        gate = Gate.around(self._statistics(frames))
+        if clean and words:
+            of_clean, of_labelled = self._statistics(clean), gate.statistics
+            if front.is_identity:
+                of_clean, of_labelled = joined(of_clean, scaler(self._pass(_NONE, clean)[0])), joined(of_labelled, own)
+            gate, passed = gate.without(of_clean, of_labelled, changed)
+            held_out, fitted = held_out.where(passed, before), fitted.where(passed, before)
+        nearest = (F.normalize(own) @ F.normalize(own).T).fill_diagonal_(-1).amax(1)
+        return Choice(
+            words=words,
+            measure=self.labelled.measure,
+            shape=tuple(frames[0].shape),
+            front=front,
+            last_layer=self._last_layer,
+            scaler=scaler,
+            features=features,
+            head=head,
+            gate=gate,
+            errors=Errors(before, held_out, fitted, nearest),
+        )
+
+    def _trial(self, parts: list[Tensor], outputs: Tensor, strength: float) -> Trial:
+        if not self._classifies:
+            return Trial(outputs, outputs, torch.zeros_like(outputs))
+        features = Scaler.fit(parts)(parts)
+        logits = cross_validated(features @ features.T, outputs, self.labelled.labels, strength)
+        return trial_of(logits, self.labelled.labels, self._errors(logits))
+
+    def _head(self, front: Correction, scaler: Scaler, own: Tensor, logits: Tensor) -> tuple[Head | None, Tensor]:
+        """Fitted to two views of each frame, and the features of those. None if the model is good enough."""
+        labels = self.labelled.labels
+        if not Head.fit(own @ own.T, logits, labels, self._strength).coefficients.any():
+            return None, own
+        parts, others = self._pass(front, [_shifted(frame) for frame in self.labelled.images])
+        features, logits = (torch.stack(pair, 1).flatten(0, 1) for pair in ((own, scaler(parts)), (logits, others)))
+        return Head.fit(features @ features.T, logits, labels, self._strength), features
+
+    def _pass(self, front: Correction, frames: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """On the CPU: the parts of the features; and a classifier's logits, or else each labelled frame's error."""
+        tables, parts, outputs = norm_tables(self.model, [front]), [], list[Tensor]()
+        for images in self._batches(frames):
+            statistics, routes = statistics_of(images), images.new_zeros(len(images), dtype=torch.long)
+            with NormsByRoute(self.model, tables, routes) if tables else nullcontext():
+                found, output = features_and_output(self.model, front.prompt(images), statistics, self._last_layer)
+            parts.append([part.cpu() for part in found])
+            outputs.append(output.float().cpu() if self._classifies else self._errors(output, len(outputs)))
+        if not all(part.isfinite().all() for found in parts for part in found):
+            raise ShiftplugError("the model's output is NaN on the labelled frames; check its weights")
+        joint = torch.cat(outputs)
+        if (allowed := self.labelled.allowed) is not None:
+            joint = torch.full_like(joint, -torch.inf).index_copy(1, allowed, joint[:, allowed])
+        return [torch.cat(pieces) for pieces in zip(*parts, strict=True)], joint
+
+    def _batches(self, frames: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Frames with masks or boxes may differ in size, so they come one at a time."""
+        size = chunk_size(frames[0].shape, self.model.mean.device) if self._classifies else 1
+        for start in range(0, len(frames), size):
+            yield torch.stack([*frames[start : start + size]]).to(self.model.mean)
+
+    def _statistics(self, frames: Sequence[Tensor]) -> Tensor:
+        return torch.cat([statistics_of(images).cpu() for images in self._batches(frames)])
+
+    def _errors(self, outputs: Any, first: int = 0) -> Tensor:
+        return torch.tensor([self.labelled.errors(*each) for each in enumerate(outputs, first)], device="cpu")
+
+    @property
+    def _classifies(self) -> bool:
+        return self.model.task.name == "classification"
+
+    @property
+    def _strength(self) -> float:
+        return STRENGTH if self._last_layer else STRENGTH_ON_LOGITS
+
+    @cached_property
+    def _last_layer(self) -> bool:
+        """Whether it is a classifier that ends in a linear layer, which can be reached."""
+        with suppress(ShiftplugError):
+            return self._classifies and self.model.features(next(self._batches(self.labelled.images[:1]))) is not None
+        return False
+
+
+def _shifted(frame: Tensor) -> Tensor:
+    """Resizing would smooth noise, so it is only moved."""
+    height, width = frame.shape[1:]
+    return F.pad(frame, (width // _SHIFT, 0, height // _SHIFT, 0), mode="reflect")[:, :height, :width]
