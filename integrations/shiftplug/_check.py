@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from shiftplug._adaptation import contract as method_contract
+from shiftplug._adaptation.contract_stream import contrary_labels
 from shiftplug._adaptation.method import adapt
 from shiftplug._condensation import contract as provider_contract
 from shiftplug._condensation.provide import provide
@@ -46,7 +48,7 @@ def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Ite
     subject: Any
     if entry.kind == "method":
         lines = method_contract.LINES
-        subject = method_contract.MethodUnderTest(partial(adapt, entry.full_name, **options), device)
+        subject = method_contract.MethodUnderTest(partial(_with_labels, entry.full_name, options), device)
     else:
         lines = provider_contract.LINES
         subject = provider_contract.ProviderUnderTest(partial(provide, entry.full_name, **options), device)
@@ -63,6 +65,14 @@ def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Ite
         except Exception as error:
             verdict = Verdict(promise, "failed", describe_error(error) + _where(error, factory))
         yield verdict
+
+
+def _with_labels(name: str, options: Mapping[str, Any], model: nn.Module, seed: int) -> Any:
+    """A method that waits for labels gets some that go against the model, so that it has something to learn."""
+    method: Any = adapt(name, model, seed=seed, **options)
+    if hasattr(method, "learn_labels") and not len(method.labelled_hashes):
+        method.learn_labels(contrary_labels(method.model))
+    return method
 
 
 def _where(error: Exception, factory: Any) -> str:

@@ -7,9 +7,10 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from shiftplug.toolkit import MAX_LABELLED, Gain
+from shiftplug.toolkit import Gain
 
 _MAX_FITTED = 0.368  # Efron's (1983) weight of the error on the training data
+_MAX_NEEDED = 10  # times as many labels; a larger forecast is mostly noise
 _LARGE_GAIN = 0.2  # in a frame's mask or boxes. A classifier's prediction gains or loses 1
 
 
@@ -29,18 +30,19 @@ class Errors:
         is a cluster's centre, so one that is held out is further from any label than the stream's frames are, and gains
         less. Its error is therefore moved towards the fitted one, by the fraction of that distance that they lack.
         """
-        weights = (counts + 1) / (counts + 1).sum()
-        apart = weights @ self.nearest
-        near = (cosines + self.nearest.sum()) / (counts + 1).sum()
-        after = self.held_out.lerp(self.fitted, ((near - apart) / (1 - apart + 1e-6)).clamp(0, _MAX_FITTED))
-        count, before = len(weights), 100 * float(weights @ self.before)
+        weights, count = (counts + 1) / (counts + 1).sum(), len(counts)
+        before = 100 * float(weights @ self.before)
         if not choice:
             return Gain(count, before, before, 0.0, 0.0, 0, choice, measure)
-        gain = 100 * float(weights @ (self.before - after))
+        apart, near = weights @ self.nearest, (cosines + self.nearest.sum()) / (counts + 1).sum()
+        fraction = float(((near - apart) / (1 - apart + 1e-6)).clamp(0, _MAX_FITTED))
+        held_out, fitted = (before - 100 * float(weights @ errors) for errors in (self.held_out, self.fitted))
+        gain = held_out + fraction * (fitted - held_out)
         half = 100 * half_width(self.before - self.held_out, weights, 1 if measure == "error" else _LARGE_GAIN)
+        unknown = 0 if counts.any() else _MAX_FITTED * max(fitted - held_out, 0)  # until there is a stream
         needed = count * (half / gain) ** 2 if gain else math.inf
-        more = 0 if half < abs(gain) else math.ceil(needed - count) + 1 if needed < MAX_LABELLED else None
-        return Gain(count, before, before - gain, gain - half, gain + half, more, choice, measure)
+        more = 0 if half < abs(gain) else math.floor(needed - count) + 1 if needed < _MAX_NEEDED * count else None
+        return Gain(count, before, before - gain, gain - half, gain + half + unknown, more, choice, measure)
 
 
 def half_width(gains: Tensor, weights: Tensor, large: float) -> float:

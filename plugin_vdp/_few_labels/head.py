@@ -8,7 +8,8 @@ from torch import Tensor
 
 # The inverse of the penalty, for each unit of error. Logits are few numbers, so a fit to them is soon wrong everywhere.
 STRENGTH, STRENGTH_ON_LOGITS = 200, 15
-_USUAL_ERROR = 0.1  # on the labelled frames. Up to this, a correction breaks as many predictions as it mends
+# Up to this error, with this many frames more, a correction breaks as many predictions as it mends.
+_USUAL_ERROR, _CHANCE_ERRORS = 0.05, 1.6
 _BIAS = 0.05  # the square of a constant feature. More would suppress the classes that have no label
 _WRONG_LABELS = 0.05  # the fraction that is expected
 _STEPS, _MOMENTUM = 40, 0.85
@@ -37,7 +38,7 @@ class Head:
         """
         views = len(logits) // len(labels)
         temperature, targets = best_temperature(logits[::views], labels), F.one_hot(labels, logits.shape[1]).float()
-        error = float((logits[::views].argmax(1) != labels).float().mean())
+        error = (int((logits[::views].argmax(1) != labels).sum()) - _CHANCE_ERRORS) / len(labels)
         if (strength := strength * (error - _USUAL_ERROR) / views**0.5) < 1e-3:
             return cls(temperature, torch.zeros_like(logits), targets.amax(0))
         kernel, prior = strength * (products + _BIAS), logits / temperature

@@ -26,7 +26,7 @@ class Gain:
     Example:
         >>> print(Gain(32, before=40.0, after=25.0, low=-2.0, high=31.0, more_labels=8, choice="gamma"))
         32 labels chose gamma.
-        Cross-validated error: 40% before, 25% after. Gain: +15 points (90% interval: -2 to +31).
+        Cross-validated error on them: 40% before, 25% after. Gain: +15 points (90% interval: -2 to +31).
         About 8 more labels would settle whether it helps.
     """
 
@@ -58,7 +58,7 @@ class Gain:
             verdict = f"About {self.more_labels} more labels would settle whether it helps."
         return (
             f"{self.labels} labels chose {self.choice}.\n"
-            f"Cross-validated {self.measure}: {self.before:.0f}% before, {self.after:.0f}% after. "
+            f"Cross-validated {self.measure} on them: {self.before:.0f}% before, {self.after:.0f}% after. "
             f"Gain: {self.before - self.after:+.0f} points (90% interval: {self.low:+.0f} to {self.high:+.0f}).\n"
             f"{verdict}"
         )
