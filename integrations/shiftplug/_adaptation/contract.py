@@ -124,7 +124,10 @@ def labels(subject: MethodUnderTest) -> None:
 
 def learns(subject: MethodUnderTest) -> None:
     """It learns from a stream that drifts, so that the lines below test what it has learned"""
-    if subject.learns_after is None:
+    if hasattr(method := subject.adapted(), "learn_labels"):
+        images = subject.long_stream()[0]
+        require(not method(images).equal(subject.model()(images)), "the labels changed none of its logits")
+    elif subject.learns_after is None:
         raise Inconclusive(
             f"the check could not make it learn: {sum(map(len, subject.long_stream()))} shifted images changed none "
             "of its logits. If it should learn, give it options with -o that make it start sooner"
