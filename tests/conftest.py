@@ -109,6 +109,17 @@ def reference():
 
 
 @pytest.fixture
+def browser():
+    if (program := shutil.which("chromium")) is None:
+        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--no-first-run", *offline])
+
+
+@pytest.fixture
 def install(tmp_path, monkeypatch):
     """Lays out a distribution as pip would, with one plugin module, and makes the registry look again."""
 

@@ -2,10 +2,8 @@
 
 import csv
 import json
-import os
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -140,17 +138,6 @@ def test_masks_and_boxes_that_are_saved_as_it_says_are_read(run, task):
         coco = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "red"}]}
         Path("out/annotations.json").write_text(json.dumps(coco))
     assert list(map(len, shiftplug.load_domains("out").values())) == [2]
-
-
-@pytest.fixture
-def browser():
-    if (program := shutil.which("chromium")) is None:
-        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip)("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--no-first-run", *offline])
 
 
 @pytest.fixture

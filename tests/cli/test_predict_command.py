@@ -176,7 +176,7 @@ def write(path, text):
 @pytest.mark.parametrize(
     ("change", "flags", "why"),
     [
-        (lambda: None, "-o lr=0.1", "differs in its options;"),
+        (lambda: None, "-o lr=0.1", "differs in its options (or"),
         (lambda: shutil.copy("frames/0.png", "frames/3.png"), "", "the first 4 frames are not those in a.csv"),
         (lambda: shutil.copy("frames/0.png", "frames/2.png"), "", "the first 4 frames are not those in a.csv"),
         (lambda: Path("frames/4.png").unlink(), "", "the first 4 frames are not those in a.csv"),
@@ -215,7 +215,7 @@ def test_a_run_does_not_go_on_once_a_file_that_an_option_names_has_changed(run, 
     at_batch(2, crash)
     run(command)
     shutil.copy("frames/0.png", "clean/ant/1.png")
-    assert "differs in its options;" in run(command)[2]
+    assert "differs in its options (or" in run(command)[2]
 
 
 def test_frames_after_the_checkpoint_may_change_and_a_folder_may_grow(run, at_batch):

@@ -1,9 +1,7 @@
 """The drift report: its words, its shifts, its gain, and the page in a browser."""
 
 import json
-import os
 import re
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -215,17 +213,6 @@ def test_black_frames_of_any_shape_get_a_page(shape):
     write_page(logged(torch.zeros(shape)), Subject("", "mine", "net", False, 0), "a.html")
     page = Path("a.html").read_text()
     assert ("<h1>No shift" in page, "nan" in page, "Adapting" in page) == (True, False, False)
-
-
-@pytest.fixture
-def browser():
-    if (program := shutil.which("chromium")) is None:
-        (pytest.fail if os.environ.get("SHIFTPLUG_REQUIRE_DATA") else pytest.skip)("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--no-first-run", *offline])
 
 
 def test_the_page_in_a_browser(browser):

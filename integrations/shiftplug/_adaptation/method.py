@@ -216,11 +216,17 @@ class Method(CheckedCalls):
     def load(cls, path: PathLike, model: nn.Module, /, **options: Any) -> "Method":
         """Return the method that `save` wrote to `path`. `model` must be the one that it began with.
 
-        `options` replace the saved ones. A method that is not registered is loaded through its own class.
+        `options` replace the saved ones; a method that learns from labels takes none. A method that is not registered
+        is loaded through its own class.
         """
         with read_tensors(path, FORMAT, VERSION, ["provenance"]) as (learned, fields):
             saved = fields["provenance"]
             _check_same_model(saved["model"], describe_model(model, saved["model"]))
+            if options and "labelled_hashes" in learned:
+                raise ShiftplugError(
+                    f"it has what was learned from its labels, which {' and '.join(options)} would not change; leave "
+                    "out the options, or learn afresh without the state"
+                )
             owner = saved.get("owner", "").partition(" ")[0]
             arguments = model, saved["seed"], saved["options"] | options, learned
             name = f"{owner}:{saved['method']}".lstrip(":")

@@ -31,7 +31,7 @@ def _last_linear(network: nn.Module, images: Tensor) -> tuple[_Call | None, Any]
     last: dict[int, _Call] = {}  # by the width of the output, since an auxiliary head may run after the classifier
 
     def note(layer: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if inputs and output.numel() == len(images) * output.shape[-1]:
+        if inputs and output.numel() == images.shape[0] * output.shape[-1]:
             last[output.shape[-1]] = _Call(layer, inputs[0], output)
 
     with ExitStack() as hooks:
@@ -48,8 +48,8 @@ def _is_binary(network: nn.Module) -> bool:
 
 def features_and_logits(network: nn.Module, images: Tensor) -> tuple[Tensor | None, Tensor]:
     """From one pass: the input of the last `nn.Linear` that gave the logits, or None if none did; and the logits."""
-    call, logits = _last_linear(network, images)
-    return None if call is None else call.features.reshape(len(images), -1), logits
+    call, logits = _last_linear(network, images)  # neither takes `len(images)`, which would fix an export's batch size
+    return None if call is None else call.features.reshape(images.shape[0], -1), logits
 
 
 @torch.no_grad()
@@ -135,7 +135,7 @@ def _find_head(network: nn.Module, images: Tensor) -> str | None:
     def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if inputs and isinstance(layer, nn.Conv2d) and output.ndim == 4:  # SqueezeNet's has a ReLU before the pooling
             results.extend((name, each.mean((2, 3))) for each in (output, output.relu()))
-        elif inputs and output.numel() == len(images) * output.shape[-1]:
+        elif inputs and output.numel() == images.shape[0] * output.shape[-1]:
             results.append((name, output.reshape(len(images), -1).clone()))
 
     with ExitStack() as hooks:

@@ -58,7 +58,7 @@ class BoxScoring:
     class_map: ClassMap
     packages = ("torchmetrics", "faster_coco_eval")
     unit = "object"
-    frame_measure = "1 - F1 of a frame's boxes"
+    frame_measure = "error (1 - F1 of a frame's boxes)"
 
     def prediction(self, output: Boxes, input_size: Sequence[int], target: Boxes) -> Boxes:
         boxes, scores, labels = (output[key].detach().cpu() for key in DETECTION_KEYS)
@@ -164,7 +164,7 @@ class MaskScoring:
     class_map: ClassMap
     packages = ("torchmetrics",)
     unit = "labelled pixel"
-    frame_measure = "1 - mean IoU of a frame"
+    frame_measure = "error (1 - mean IoU of a frame)"
 
     def prediction(self, output: Tensor, input_size: Sequence[int], target: Tensor) -> Tensor:
         outputs = self.class_map.outputs

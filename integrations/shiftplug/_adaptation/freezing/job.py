@@ -80,7 +80,7 @@ def write_frozen(
         given = module(example)
     shapes = {name: tuple(each.shape[1:]) for name, each in (given if batch else {output: given}).items()}
 
-    if not method.batches:
+    if not (method.batches or len(getattr(method, "labelled_hashes", ()))):
         note("The state has met no images, so nothing that was learned is in the file")
     note("Exporting and checking; this can take a minute or two")
     metadata = _metadata(method, model.preprocessing, task) | {"output": output, "domain": domain}

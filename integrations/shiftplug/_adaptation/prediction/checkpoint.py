@@ -120,6 +120,7 @@ def load_checkpoint(path: Path, run: Mapping[str, Any], method: Method) -> tuple
             method.reset()
             method.load_state_dict(method.state_dict() | tensors)
             return Position(**fields["position"]), _LOG.validate_python(fields["log"]), Watch.from_tensors(watched)
+    differences = " and ".join(other).replace("options", "options (or the files that they name)")
     raise ShiftplugError(
-        f"{path} is of a run that differs in its {' and '.join(other)}; restore that to go on, or {START_AGAIN}"
+        f"{path} is of a run that differs in its {differences}; restore that to go on, or {START_AGAIN}"
     )

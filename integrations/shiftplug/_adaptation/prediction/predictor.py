@@ -142,6 +142,8 @@ class Predictor:
             if self.task is None:
                 self._set_task(task)
             self._tried = image.clone()
+            if len(getattr(self.method, "labelled_hashes", [0])) == 0:
+                self.method(image[None])  # it has no labels, and refuses in its own words before any file is replaced
 
     def _try(self, place: Place, image: Tensor) -> Any:
         try:
