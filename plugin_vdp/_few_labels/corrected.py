@@ -27,9 +27,9 @@ _WATCHING_LAYERS = threading.RLock()  # a hook would also catch another thread's
 
 class Pass(NamedTuple):
     output: Any
-    images: Tensor  # as the model was given them
     features: Tensor
     is_near: Tensor  # to a labelled frame
+    applies: Tensor  # the choice: the frame is near, and not like the clean images
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Choice:
             if self.head is not None:
                 corrected = self.head(features @ self.features.to(features).T, output)
                 output = torch.where(applies[:, None], corrected.to(output.dtype), output)
-        return Pass(output, images, features, self.gate.is_near(statistics))
+        return Pass(output, features, self.gate.is_near(statistics), applies)
 
     def fronted(self, images: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
         """The images, behind the front's prompt where it applies; and where that is."""

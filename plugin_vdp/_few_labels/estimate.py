@@ -7,7 +7,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from shiftplug.toolkit import Gain
+from shiftplug.toolkit import MAX_LABELLED, Gain
 
 _MAX_FITTED = 0.368  # Efron's (1983) weight of the error on the training data
 _MAX_NEEDED = 10  # times as many labels; a larger forecast is mostly noise
@@ -34,15 +34,22 @@ class Errors:
         before = 100 * float(weights @ self.before)
         if not choice:
             return Gain(count, before, before, 0.0, 0.0, 0, choice, measure)
-        apart, near = weights @ self.nearest, (cosines + self.nearest.sum()) / (counts + 1).sum()
-        fraction = float(((near - apart) / (1 - apart + 1e-6)).clamp(0, _MAX_FITTED))
+        of_held_out, of_stream = weights @ self.nearest, (cosines + self.nearest.sum()) / (counts + 1).sum()
+        fraction = float(((of_stream - of_held_out) / (1 - of_held_out + 1e-6)).clamp(0, _MAX_FITTED))
         held_out, fitted = (before - 100 * float(weights @ errors) for errors in (self.held_out, self.fitted))
         gain = held_out + fraction * (fitted - held_out)
         half = 100 * half_width(self.before - self.held_out, weights, 1 if measure == "error" else _LARGE_GAIN)
         unknown = 0 if counts.any() else _MAX_FITTED * max(fitted - held_out, 0)  # until there is a stream
-        needed = count * (half / gain) ** 2 if gain else math.inf
-        more = 0 if half < abs(gain) else math.floor(needed - count) + 1 if needed < _MAX_NEEDED * count else None
-        return Gain(count, before, before - gain, gain - half, gain + half + unknown, more, choice, measure)
+        low, high = max(gain - half, -100.0), min(gain + half + unknown, 100.0)
+        return Gain(count, before, before - gain, low, high, more_labels(count, gain, half), choice, measure)
+
+
+def more_labels(count: int, gain: float, half: float) -> int | None:
+    """That would take the interval clear of zero, since it narrows as the root of their number. None if too many."""
+    if half < abs(gain):
+        return 0
+    needed = count * (half / gain) ** 2 if gain else math.inf
+    return math.floor(needed - count) + 1 if needed < min(_MAX_NEEDED * count, MAX_LABELLED) else None
 
 
 def half_width(gains: Tensor, weights: Tensor, large: float) -> float:

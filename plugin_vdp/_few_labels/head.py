@@ -24,7 +24,7 @@ class Head:
     has_label: Tensor  # for each class, 1 or 0
 
     def __call__(self, products: Tensor, logits: Tensor) -> Tensor:
-        """The labels say nothing of a class that they lack, so a confident prediction of one stands."""
+        """The labels say nothing of a class that they lack, so a prediction of one stands if it is still confident."""
         prior = logits.float() / self.temperature.to(products)
         p = prior.softmax(1)
         stands = (p * (1 - self.has_label.to(p))).amax(1, keepdim=True) > 0.5
@@ -38,8 +38,7 @@ class Head:
         """
         views = len(logits) // len(labels)
         temperature, targets = best_temperature(logits[::views], labels), F.one_hot(labels, logits.shape[1]).float()
-        error = (int((logits[::views].argmax(1) != labels).sum()) - _CHANCE_ERRORS) / len(labels)
-        if (strength := strength * (error - _USUAL_ERROR) / views**0.5) < 1e-3:
+        if not (strength := strength * excess_error(logits[::views], labels) / views**0.5):
             return cls(temperature, torch.zeros_like(logits), targets.amax(0))
         kernel, prior = strength * (products + _BIAS), logits / temperature
         targets = targets.repeat_interleave(views, 0)
@@ -50,10 +49,16 @@ class Head:
         for step in range(_STEPS):
             p = (prior + kernel @ ahead).softmax(1)
             own = (p * targets).sum(1, keepdim=True)
-            is_right = (1 - _WRONG_LABELS) * own / likelihood(own, p.shape[1])  # the chance that the label is
+            is_right = (1 - _WRONG_LABELS) * own / likelihood(own, p.shape[1])  # the chance of each label
             found, before = ahead + inverse @ (is_right * (targets - p) - ahead), found
             ahead = found + min(step / (step + 3), _MOMENTUM) * (found - before)
         return cls(temperature, strength * found, targets.amax(0))
+
+
+def excess_error(logits: Tensor, labels: Tensor) -> float:
+    """The error above that at which a correction begins to pay; or 0."""
+    excess = (int((logits.argmax(1) != labels).sum()) - _CHANCE_ERRORS) / len(labels) - _USUAL_ERROR
+    return excess if excess > 1e-9 else 0  # rounding must not decide, as it would for 2 errors in 8
 
 
 def likelihood(probability: Tensor, classes: int) -> Tensor:

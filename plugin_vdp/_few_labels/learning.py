@@ -1,5 +1,6 @@
 """From labelled frames to a choice: each front is tried with a head, and the best is fitted to all the labels."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from plugin_vdp._few_labels.corrected import Choice
 from plugin_vdp._few_labels.estimate import Errors
 from plugin_vdp._few_labels.features import Scaler, features_and_output, statistics_of
 from plugin_vdp._few_labels.gate import Gate, joined
-from plugin_vdp._few_labels.head import STRENGTH, STRENGTH_ON_LOGITS, Head
+from plugin_vdp._few_labels.head import STRENGTH, STRENGTH_ON_LOGITS, Head, excess_error
 from plugin_vdp._few_labels.trial import Trial, choose, cross_validated, errors_of_choice, trial_of
 from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.frozen import NormsByRoute, norm_tables
@@ -24,6 +25,10 @@ from shiftplug.toolkit import Labelled
 
 _SHIFT = 11  # a second view of a frame is moved by this part of its side. A mirror image may be of another class
 _NONE = Correction()
+_ONE_CLASS = (
+    "all the labels are of one class, so few-labels learns to predict it for any similar frame; "
+    "if other classes can appear, label some frames of them too"
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class Learner:
     labelled: Labelled
 
     def choice(self, fronts: Iterable[tuple[str, Correction]], clean: Sequence[Tensor]) -> Choice:
-        frames, named = self.labelled.images, [("", _NONE), ("", _NONE), *fronts]
+        frames = self.labelled.images
+        named = [("", _NONE), ("", _NONE), *fronts]  # as `choose` takes them: the model alone, then just a head
         passes = {front: self._pass(front, frames) for _, front in named[1:]}
         trials = [self._trial(*passes[_NONE], 0), *(self._trial(*each, self._strength) for each in passes.values())]
         best = choose(trials, torch.ones(len(frames), dtype=torch.bool, device="cpu"))
@@ -52,7 +58,7 @@ class Learner:
         gate = Gate.around(self._statistics(frames))
         if clean and words:
             of_clean, of_labelled = self._statistics(clean), gate.statistics
-            if front.is_identity:
+            if front.is_identity:  # so the choice is a head, and the model is a classifier
                 of_clean, of_labelled = joined(of_clean, scaler(self._pass(_NONE, clean)[0])), joined(of_labelled, own)
             gate, passed = gate.without(of_clean, of_labelled, changed)
             held_out, fitted = held_out.where(passed, before), fitted.where(passed, before)
@@ -80,8 +86,10 @@ class Learner:
     def _head(self, front: Correction, scaler: Scaler, own: Tensor, logits: Tensor) -> tuple[Head | None, Tensor]:
         """Fitted to two views of each frame, and the features of those. None if the model is good enough."""
         labels = self.labelled.labels
-        if not Head.fit(own @ own.T, logits, labels, self._strength).coefficients.any():
+        if not excess_error(logits, labels):
             return None, own
+        if len(labels.unique()) == 1:
+            warnings.warn(_ONE_CLASS, stacklevel=1)
         parts, others = self._pass(front, [_shifted(frame) for frame in self.labelled.images])
         features, logits = (torch.stack(pair, 1).flatten(0, 1) for pair in ((own, scaler(parts)), (logits, others)))
         return Head.fit(features @ features.T, logits, labels, self._strength), features

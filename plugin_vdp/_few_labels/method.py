@@ -52,6 +52,7 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
     choice_bytes: Tensor
     counts: Tensor  # of the stream's frames that are nearest to each labelled one. The last are those near none
     cosines: Tensor  # the sum of their cosines with it
+    left_alone: Tensor  # how many of the stream's frames the gate has turned away
     choice: Choice | None
     tables: dict[str, Tensor]
 
@@ -61,7 +62,8 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
         self.provenance["method"] = "few-labels"
         thaw_batch_norms(self.model)  # so that a detector's may get the frames' statistics
         self.register_buffer("counts", self.model.mean.new_zeros(MAX_LABELLED + 1, dtype=torch.long))
-        self.register_buffer("cosines", self.model.mean.new_zeros((), dtype=torch.long))
+        for name in ("cosines", "left_alone"):
+            self.register_buffer(name, self.counts.new_zeros(()))
         learned = cache(self._from_options)  # it is not called if a loaded file has these, so the frames may be gone
         self.register_constant("labelled_hashes", lambda: learned()[0])
         self.register_constant("choice_bytes", lambda: learned()[1])
@@ -124,6 +126,7 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
             cosines, nearest = (F.normalize(found.features) @ F.normalize(own).T).max(1)
         self.counts = self.counts + F.one_hot(nearest.where(found.is_near, MAX_LABELLED), MAX_LABELLED + 1).sum(0)
         self.cosines = self.cosines + (_UNIT * cosines * found.is_near).round().long().sum()
+        self.left_alone = self.left_alone + (~found.applies).sum()
         return found.output
 
     def classify(self, images: Tensor) -> Any:
@@ -139,7 +142,7 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
         if (choice := self.choice) is None:
             return None
         counts = self.counts.cpu().float()
-        own, unlike = counts[: len(self.labelled_hashes)], float(counts[-1] / counts.sum().clamp(min=1))
+        own, unlike = counts[: len(self.labelled_hashes)], int(self.left_alone) / max(int(self.counts.sum()), 1)
         return replace(choice.errors.gain(own, int(self.cosines) / _UNIT, choice.words, choice.measure), unlike=unlike)
 
     def describe(self, images: Tensor) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The options of `few-labels`. Imports no torch."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,6 +9,7 @@ from annotated_types import Ge
 
 from plugin_vdp._plus.options import Images
 
+ClassMap = str | Path | Mapping[Any, Any] | Sequence[Any]
 Front = Literal["auto", "nothing", "grey-world", "auto-contrast", "gamma", "clahe", "vdp-plus", "statistics"]
 
 
@@ -16,7 +18,7 @@ class Options:
     labelled: Annotated[str | Path | Images | None, "The folder of `shiftplug pick`, or other labelled frames"] = None
     labels: Annotated[int | None, Ge(2), "For evaluate: pick this many frames, and take their labels"] = None
     calibrate: Annotated[str | Path | Images | None, "Clean images, whose predictions are to stay"] = None
-    class_map: Annotated[Any, "The labels' class for each of the model's outputs, as in evaluate"] = None
+    class_map: Annotated[ClassMap | None, "The labels' class for each of the model's outputs, as in evaluate"] = None
     front: Annotated[Front, "What the labels may put in front of the model; auto tries them all"] = "auto"
 
     def __post_init__(self) -> None:

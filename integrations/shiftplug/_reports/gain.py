@@ -21,7 +21,8 @@ class Gain:
             nothing was changed; and None if the gain is too small to show.
         choice: What the labels chose, such as "gamma, and a corrected last layer". Empty for the model alone.
         measure: What `before` and `after` are.
-        unlike: The fraction of the stream that was unlike any labelled frame. The figures do not hold for that.
+        unlike: The fraction of the stream that got the model alone, since it was unlike any labelled frame, or like
+            the clean images. It gained nothing.
 
     Example:
         >>> print(Gain(32, before=40.0, after=25.0, low=-2.0, high=31.0, more_labels=8, choice="gamma"))
@@ -41,8 +42,12 @@ class Gain:
     unlike: float = 0.0
 
     def __str__(self) -> str:
-        unlike = f"\n{self.unlike:.0%} of the frames were unlike any labelled one, and got the model alone."
-        return self._figures() + (unlike if self.unlike >= _MANY else "")
+        if self.unlike < _MANY:
+            return self._figures()
+        return (
+            f"{self._figures()}\n{self.unlike:.0%} of the frames got the model alone, "
+            "since they were unlike any labelled one, or like the clean images."
+        )
 
     def _figures(self) -> str:
         if not self.choice:
@@ -51,7 +56,8 @@ class Gain:
                 f"Its {self.measure} on them: {self.before:.0f}%. More labels may find a smaller gain."
             )
         if self.more_labels == 0:
-            verdict = "It helps." if self.low > 0 else "It does harm."
+            verdict = "It helps" if self.low > 0 else "It does harm"
+            verdict += "." if self.unlike < _MANY else " on frames like the labelled ones."
         elif self.more_labels is None:
             verdict = "The gain is too small for a few more labels to show."
         else:
@@ -59,6 +65,6 @@ class Gain:
         return (
             f"{self.labels} labels chose {self.choice}.\n"
             f"Cross-validated {self.measure} on them: {self.before:.0f}% before, {self.after:.0f}% after. "
-            f"Gain: {self.before - self.after:+.0f} points (90% interval: {self.low:+.0f} to {self.high:+.0f}).\n"
+            f"Gain: {self.before - self.after:+z.0f} points (90% interval: {self.low:+z.0f} to {self.high:+z.0f}).\n"
             f"{verdict}"
         )
