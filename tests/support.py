@@ -16,10 +16,11 @@ from PIL import Image
 from torch import nn
 
 import shiftplug
+from shiftplug._adaptation.contract_stream import contrary_labels
 from shiftplug._check import options_for
 from shiftplug._core.plugins.contract import snapshot as snapshot
 from shiftplug._core.plugins.registry import registry
-from shiftplug.toolkit import seeded
+from shiftplug.toolkit import read_labelled, seeded
 
 TESTS = Path(__file__).parent
 ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
@@ -174,9 +175,30 @@ def drifting(count=25):
 
 def evaluated(name, model, domains, protocol="continual", seed=0, **options):
     """What every host must agree with: the report of `evaluate` in batches of eight, and each batch's logits."""
-    method = shiftplug.adapt(name, model, seed=seed, **options)
+    method = taught(shiftplug.adapt(name, model, seed=seed, **options), next(iter(domains.values()))[0])
     logits = watched(method)
     return shiftplug.evaluate(method, domains, batch_size=8, protocol=protocol), logits
+
+
+def made_up_labels(images):
+    """24 frames like the stream's `images`, but none of them. The brighter half is class 2, and the rest class 0."""
+    images = images / 255 if images.dtype == torch.uint8 else images.cpu()
+    frames = torch.cat([images.roll(shift, 3) for shift in range(1, 5)])[:24]
+    brightness = frames.mean((1, 2, 3))
+    return frames, 2 * (brightness > brightness.median()).long()
+
+
+def taught(method, images):
+    """The method; with labels for a stream like `images`, if it waits for some."""
+    if hasattr(method, "learn_labels") and not len(method.labelled_hashes):
+        output = method.model(images[:2].to(method.model.mean))
+        if isinstance(output, torch.Tensor) and output.ndim <= 2:
+            frames, labels = made_up_labels(images)
+            labels = labels // 2 if output.numel() <= 4 else labels  # a binary model
+            method.learn_labels(read_labelled((frames, labels), method))
+        else:
+            method.learn_labels(contrary_labels(method.model))
+    return method
 
 
 def watched(method):

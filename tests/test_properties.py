@@ -12,7 +12,7 @@ from PIL import Image
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._reports.results import read_results
-from support import FIXTURES, METHODS, Net, assert_same, batches, briefly, snapshot, toy_data, write_folder
+from support import FIXTURES, METHODS, Net, assert_same, batches, briefly, snapshot, taught, toy_data, write_folder
 
 NAMES = st.text(st.characters(categories=["L", "N"], include_characters=" =-+'"), min_size=1, max_size=8)
 
@@ -110,7 +110,11 @@ def test_whatever_a_host_does_a_method_is_a_function_of_its_batches_since_the_la
     name, tmp_path_factory, actions
 ):
     model, (images,), file = Net().eval(), batches(1), tmp_path_factory.getbasetemp() / "state"
-    method, plain = shiftplug.adapt(name, model, **briefly(name)), shiftplug.adapt(name, model, **briefly(name))
+
+    def build():
+        return taught(shiftplug.adapt(name, model, **briefly(name)), images)
+
+    method, plain = build(), build()
     for step, action in enumerate([3, *actions[:8], 2]):
         batch = images.roll(step, 0)
         if isinstance(action, int):
@@ -119,7 +123,7 @@ def test_whatever_a_host_does_a_method_is_a_function_of_its_batches_since_the_la
             method.predict(batch)
         elif action == "reset":
             method.reset()
-            plain = shiftplug.adapt(name, model, **briefly(name))
+            plain = build()
         elif action == "nan":
             with pytest.raises(ValueError, match="NaN"):
                 method(batch * torch.nan)

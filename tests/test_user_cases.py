@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 import shiftplug
-from support import METHODS, Net, assert_same, batches, drifting, scenes, toy_data, write_folder
+from support import METHODS, Net, assert_same, batches, drifting, scenes, taught, toy_data, write_folder
 
 BRIEFLY = {"dc-fast": "-o iterations=1", "dc": "-o iterations=1 -o outer=2 -o inner=1"}
 UNGUARDED = {  # an untrained network is sure of no image, and nothing can help it
@@ -57,7 +57,7 @@ def test_a_method_adapts_or_refuses_and_never_drops_out(name, norm):
     network[5].register_forward_hook(lambda layer, given, made: assert_same(made, given[0]))
     stream = [0.3 * scenes(16, seed=seed)[0] for seed in range(4)]
     try:
-        method = shiftplug.adapt(name, network, **UNGUARDED.get(name, {}))
+        method = taught(shiftplug.adapt(name, network, **UNGUARDED.get(name, {})), stream[0])
     except shiftplug.ShiftplugError:
         assert not isinstance(network[1], nn.BatchNorm2d)
     else:

@@ -14,13 +14,13 @@ from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._adaptation.freezing.latest_statistics import WINDOW
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import FILTERS, batch_norms, use_batch_statistics
-from support import Net, assert_same, batches, briefly, snapshot
+from support import Net, assert_same, batches, briefly, snapshot, taught
 
 NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 
 
 def adapted(name, model, stream, **options):
-    method = adapt(name, model, **briefly(name) | options)
+    method = taught(adapt(name, model, **briefly(name) | options), stream[0])
     for images in stream:
         method(images)
     return method
@@ -43,7 +43,7 @@ def test_it_is_a_plain_module_and_begins_as_the_model(name, model):
     assert_same((snapshot(frozen), pickle.loads(pickle.dumps(frozen))(second)), (before, output))
     halved = adapted(name, model, [first]).half().freeze()(second.half())
     assert halved.dtype == torch.float16
-    near(halved.float(), output, atol=0.1)
+    near(halved.float(), output, atol=0.5 if name == "few-labels" else 0.1)  # it magnifies these nearly equal features
 
 
 @pytest.mark.parametrize(

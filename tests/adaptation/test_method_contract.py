@@ -12,11 +12,12 @@ from torch.nn.utils import prune
 import shiftplug
 from shiftplug._adaptation import contract
 from shiftplug._adaptation.method import served_tasks
+from shiftplug._check import _with_labels
 from shiftplug._core.plugins.contract import Inconclusive
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import use_batch_statistics
-from support import Net, assert_same, batches, briefly, snapshot
+from support import Net, assert_same, batches, briefly, snapshot, taught
 
 ENTRIES = {entry.name: entry for entry in registry().entries if entry.kind == "method"}
 WITH_PRESETS = [name for name, entry in ENTRIES.items() if "preset" in list_options(entry.options)]
@@ -44,7 +45,7 @@ class Trained(shiftplug.Method):
 
 def quickly(name, **options):
     options = briefly(name) | options
-    return lambda model, **given: shiftplug.adapt(name, model, **options, **given)
+    return lambda model, **given: taught(shiftplug.adapt(name, model, **options, **given), *batches(1))
 
 
 BUILDERS = {name: quickly(name) for name in ENTRIES} | {
@@ -67,7 +68,8 @@ CASES = [
 
 @functools.cache
 def under_test(name, device, task="classification"):
-    return contract.MethodUnderTest(BUILDERS[name], device, task)
+    build = functools.partial(_with_labels, name, {}) if name == "few-labels" else BUILDERS[name]  # as `check` does
+    return contract.MethodUnderTest(build, device, task)
 
 
 @pytest.fixture(params=[*BUILDERS, "vdp-plus, learning at each batch"])
@@ -173,7 +175,8 @@ def test_options_are_keyword_only_typed_and_checked(name, model):
 def test_results_record_what_made_them(name, model):
     entry = ENTRIES[name]
     domains = {"one": (batches(1)[0], [0, 1, 2, 0, 1, 2])}
-    record = shiftplug.evaluate(shiftplug.adapt(name, model, seed=7), domains, batch_size=4).provenance
+    method = taught(shiftplug.adapt(name, model, seed=7), *batches(1))
+    record = shiftplug.evaluate(method, domains, batch_size=4).provenance
     assert json.loads(json.dumps(record)) == record
     assert (record["method"], record["seed"]) == (entry.name, 7)
     assert record["options"].keys() == list_options(entry.options).keys()
@@ -189,7 +192,7 @@ def test_results_record_what_made_them(name, model):
 def test_which_methods_need_shuffled_batches(model):
     methods = {name: shiftplug.adapt(name, model) for name in ENTRIES}
     safe = {name for name, method in methods.items() if not method.needs_shuffled_batches}
-    assert safe == {"source", "lame", "rotta", "vptta", "vdp-plus", *shiftplug.toolkit.FILTERS}
+    assert safe == {"source", "lame", "rotta", "vptta", "vdp-plus", "few-labels", *shiftplug.toolkit.FILTERS}
     assert Trained(model).needs_shuffled_batches
     assert not shiftplug.adapt("vdp", model, statistics="stored").needs_shuffled_batches
     assert not shiftplug.adapt("norm", nn.BatchNorm2d(3), task="segmentation").needs_shuffled_batches

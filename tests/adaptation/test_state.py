@@ -17,7 +17,7 @@ from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug.toolkit import seeded
-from support import TESTS, Net, assert_same, batches, briefly, scenes, snapshot, write_folder
+from support import TESTS, Net, assert_same, batches, briefly, scenes, snapshot, taught, write_folder
 
 NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
 WITHOUT_A_MEMORY = [name for name in NAMES if name not in ("rotta", "vdp-plus")]  # of frames, which no file holds
@@ -27,7 +27,8 @@ WITHOUT_A_MEMORY = [name for name in NAMES if name not in ("rotta", "vdp-plus")]
     ("name", "seen"), [*product(["eata", "rotta", "vdp-plus"], [0]), *product(WITHOUT_A_MEMORY, [3])]
 )
 def test_it_continues_identically_and_resets_to_the_source(name, seen, model, device, tmp_path):
-    stream, first = batches(5, device=device), adapt(name, model, seed=4, **briefly(name)).to(device)
+    stream = batches(5, device=device)
+    first = taught(adapt(name, model, seed=4, **briefly(name)), stream[0]).to(device)
     logits = [first(images) for images in stream[:seen]]
     first.save(tmp_path / "state")
     second = Method.load(tmp_path / "state", model).to(device)
@@ -42,7 +43,7 @@ def test_it_continues_in_another_process(tmp_path):
     model, stream = load_model("support:Net"), batches(4)
     expected = {}
     for name in WITHOUT_A_MEMORY:
-        method = adapt(name, model, **({"threshold": 0, "lr": 0.1} if name == "vdp" else {}))
+        method = taught(adapt(name, model, **({"threshold": 0, "lr": 0.1} if name == "vdp" else {})), stream[0])
         for images in stream[:2]:
             method(images)
         method.save(tmp_path / name)

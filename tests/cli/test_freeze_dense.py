@@ -16,7 +16,7 @@ from shiftplug._adaptation.freezing.export import OneFrameDetector
 from shiftplug._adaptation.freezing.job import write_frozen
 from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
-from support import FIXTURES, METHODS
+from support import FIXTURES, METHODS, taught
 from videos import as_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:.*can run code")
@@ -52,7 +52,7 @@ SERVED = [
 
 @pytest.mark.parametrize(("name", "task"), SERVED)
 def test_the_module_predicts_each_frame_on_its_own_at_any_size(name, task):
-    method = shiftplug.adapt(name, segmenter() if task == "segmentation" else detector())
+    method = taught(shiftplug.adapt(name, segmenter() if task == "segmentation" else detector()), IMAGES)
     method(IMAGES)
     frozen, other = method.freeze(), scenes(2, (24, 64))[0]
     assert_close(frozen(IMAGES)[1:2], frozen(IMAGES[1:2]), atol=1e-3, rtol=1e-3)

@@ -12,7 +12,7 @@ from shiftplug._adaptation.contract_stream import MODELS, classifier, dense_stre
 from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import Backprop, build_network, pack, seeded
-from support import assert_same, briefly, toy_data, toy_test
+from support import assert_same, briefly, taught, toy_data, toy_test
 
 METHODS, PROVIDERS = ([e.name for e in registry().entries if e.kind == kind] for kind in ("method", "provider"))
 
@@ -50,7 +50,7 @@ def test_odd_sides_are_packed_there(fake):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_learns_there_what_it_does_on_the_cpu(name, fake, tmp_path):
     options, stream = briefly(name), drifting_stream()[:4]
-    here, there = (shiftplug.adapt(name, classifier(3).to(on), **options) for on in ("cpu", fake))
+    here, there = (taught(shiftplug.adapt(name, classifier(3).to(on), **options), stream[0]) for on in ("cpu", fake))
     for images in stream[:2]:
         logits = there(images)
         assert logits.device == fake
@@ -75,6 +75,16 @@ def test_vdp_plus_moves_there_in_the_middle_of_a_round_and_fits_there(without, f
     assert error(method, images[60:], labels[60:]) < 40
 
 
+@pytest.mark.parametrize("front", ["nothing", "clahe", "vdp-plus", "statistics"])
+def test_few_labels_chooses_each_front_there_and_is_frozen_there(front, fake):
+    (images, labels), clean = domain("haze", 96), domain("clean", 16, seed=1)[0]
+    options = {"labelled": (images[:32], labels[:32]), "calibrate": clean, "front": front}
+    method = shiftplug.adapt("few-labels", network().to(fake), **options)
+    assert (method.gain.choice == "a correction of the logits") == (front == "nothing")
+    assert error(method, images[32:], labels[32:]) < 60 < error(network(), images[32:], labels[32:])
+    assert_same(method.freeze()(images.to(fake)).cpu(), method(images).cpu())
+
+
 @pytest.mark.parametrize(
     ("name", "task"),
     [
@@ -86,8 +96,9 @@ def test_vdp_plus_moves_there_in_the_middle_of_a_round_and_fits_there(without, f
 )
 def test_a_method_finds_there_the_masks_and_boxes_that_it_does_on_the_cpu(name, task, fake):
     options = briefly(name) | {"vptta": {"neighbours": 2}, "cotta": {"augmentations": 3}}.get(name, {})
-    here, there = (shiftplug.adapt(name, MODELS[task](3).to(on), **options) for on in ("cpu", fake))
-    for images in dense_stream()[:2]:
+    stream = dense_stream()[:2]
+    here, there = (taught(shiftplug.adapt(name, MODELS[task](3).to(on), **options), stream[0]) for on in ("cpu", fake))
+    for images in stream:
         output = tree_map(torch.Tensor.cpu, there(images))
         torch.testing.assert_close(output, here(images), atol=1e-2, rtol=0)
 

@@ -6,14 +6,14 @@ import pytest
 
 import shiftplug
 from shiftplug.hosts.argparse import add_method_arguments
-from support import METHODS, assert_same, drifting, evaluated, snippets, watched
+from support import METHODS, assert_same, drifting, evaluated, snippets, taught, watched
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_gives_the_error_of_evaluate(name, example):
     (model, domains), parser = drifting(), argparse.ArgumentParser()
     build = add_method_arguments(parser)
-    method = build(parser.parse_args(["--method", name]), model, seed=3)
+    method = taught(build(parser.parse_args(["--method", name]), model, seed=3), domains["dim"][0])
     logits, (report, expected) = watched(method), evaluated(name, model, domains, seed=3)
     assert shiftplug.evaluate(method, domains, batch_size=8).errors == report.errors
     assert_same(logits, expected)

@@ -7,7 +7,19 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import shiftplug
-from support import METHODS, PROVIDERS, assert_same, briefly, drifting, evaluated, host, snippets, toy_data, watched
+from support import (
+    METHODS,
+    PROVIDERS,
+    assert_same,
+    briefly,
+    drifting,
+    evaluated,
+    host,
+    snippets,
+    taught,
+    toy_data,
+    watched,
+)
 
 CondensedBuffer = host("avalanche").CondensedBuffer
 
@@ -61,7 +73,8 @@ def test_the_buffer_holds_what_provide_gives(name, example):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_strategy_evaluates_a_method_to_the_error_of_evaluate(name, example):
     model, domains = drifting()
-    method, (report, expected) = shiftplug.adapt(name, model), evaluated(name, model, domains)
+    method = taught(shiftplug.adapt(name, model), domains["dim"][0])
+    report, expected = evaluated(name, model, domains)
     stream = benchmark_from_datasets(test=[experience(*pair).dataset for pair in domains.values()]).test_stream
     logits, results = watched(method), naive(method).eval(stream)
     errors = [100 - 100 * value for key, value in results.items() if key.startswith("Top1_Acc_Exp")]

@@ -18,6 +18,7 @@ from support import (
     evaluated,
     host,
     snippets,
+    taught,
     toy_data,
     write_folder,
 )
@@ -67,7 +68,7 @@ def photos(tmp_path):
 def test_test_and_predict_give_the_error_of_evaluate(name, protocol, trainer, example):
     model, domains = drifting()
     report, expected = evaluated(name, model, domains, protocol)
-    module = ours.AdaptingModule(shiftplug.adapt(name, model), reset=protocol == "reset")
+    module = ours.AdaptingModule(taught(shiftplug.adapt(name, model), domains["dim"][0]), reset=protocol == "reset")
     results = trainer.test(module, [DataLoader(TensorDataset(*pair), 8) for pair in domains.values()], verbose=False)
     errors = [result[f"test_error/dataloader_idx_{index}"] for index, result in enumerate(results)]
     assert errors == pytest.approx(list(report.errors.values()), abs=1e-4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shiftplug
-from support import METHODS, assert_same, drifting, evaluated, host, snippets, watched
+from support import METHODS, assert_same, drifting, evaluated, host, snippets, taught, watched
 
 ours = host("robustbench")
 robustbench = sys.modules["robustbench"]
@@ -36,7 +36,8 @@ def test_one_import_makes_robustbench_importable():
 @pytest.mark.parametrize("name", METHODS)
 def test_clean_accuracy_gives_the_error_of_evaluate(name, example):
     model, domains = drifting()
-    method, (report, expected) = shiftplug.adapt(name, model), evaluated(name, model, domains)
+    method = taught(shiftplug.adapt(name, model), domains["dim"][0])
+    report, expected = evaluated(name, model, domains)
     logits = watched(method)
     errors = {key: 100 - 100 * robustbench.utils.clean_accuracy(method, *pair, 8) for key, pair in domains.items()}
     assert errors == pytest.approx(report.errors)

@@ -6,7 +6,7 @@ from torch import nn
 
 import dense_nets
 import shiftplug
-from support import METHODS, assert_same, batches, drifting, evaluated, host, snippets
+from support import METHODS, assert_same, batches, drifting, evaluated, host, snippets, taught
 
 ours = host("torch_ttt")
 
@@ -25,6 +25,7 @@ def test_an_engine_gives_the_error_of_evaluate(name, mode, engine):
         evaluated(name, model, domains),
         engine(f"shiftplug:{name}" if name in ("tent", "eata", "deyo") else name)(model),
     )
+    taught(built.method, domains["dim"][0])
     with mode():
         logits = {key: [built(batch)[0] for batch in images.split(8)] for key, (images, _) in domains.items()}
     errors = {key: 4 * int((torch.cat(logits[key]).argmax(1) != domains[key][1]).sum()) for key in domains}

@@ -19,7 +19,7 @@ from tta_stand_in import write_checkout
 import shiftplug
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.classifier import Classifier
-from support import METHODS, evaluated, scenes, snippets
+from support import METHODS, evaluated, made_up_labels, scenes, snippets
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -80,7 +80,10 @@ def agree(launched, expected):
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in ("norm", "vptta")])  # no BatchNorm
 def test_gives_the_error_of_evaluate(name, launch, job, example):
-    options = {"calibrate": "clean.npz"} if name == "vdp-plus" else {}  # from our folder, not the host's
+    frames, labels = made_up_labels(job[2]["fog"][0])
+    np.savez("labelled.npz", images=frames, labels=labels)  # in our folder, not the host's
+    labelled = {"labelled": "labelled.npz", "front": "gamma"}  # trying vdp-plus would add its logits to the list
+    options = {"vdp-plus": {"calibrate": "clean.npz"}, "few-labels": labelled}.get(name, {})
     given = " ".join(f"-o {key}={value}" for key, value in options.items())
     agree(launch(f"--method {name} {given}"), evaluated(name, *job[1:], seed=1, **options))
 

@@ -14,7 +14,7 @@ from shiftplug import ShiftplugError, adapt, load_model
 from shiftplug._adaptation.evaluation.previews import preview_prompt
 from shiftplug._adaptation.method import class_scores
 from shiftplug.toolkit import FILTERS
-from support import METHODS, TESTS, Net, assert_same, batches, briefly, drifting, snapshot
+from support import METHODS, TESTS, Net, assert_same, batches, briefly, drifting, snapshot, taught
 
 SPEC = f"{TESTS / 'support.py'}:Net"
 OURS = [name for name in METHODS if name != "tint"]
@@ -38,7 +38,7 @@ def trained():
 
 
 def adapted(name, model, stream):
-    method = adapt(name, model, **briefly(name))
+    method = taught(adapt(name, model, **briefly(name)), stream[0])
     return method, torch.cat([method(images) for images in stream])
 
 
@@ -56,6 +56,7 @@ def test_a_last_layer_of_one_output_serves_as_one_of_two_does(name, trained):
 def test_one_logit_adapts_as_the_two_classes_and_stays_one_logit(name, trained):
     model, stream = trained
     two = adapted(name, Ending(model, lambda x: torch.stack([0 * x[:, 0], x[:, 0]], 1)), stream)[1]
+    two = two - two[:, :1]  # a method may move both
     for end, form in (
         (lambda x: x[:, :1], two[:, 1:]),
         (lambda x: x[:, :1].squeeze(), two[:, 1:]),
@@ -131,7 +132,7 @@ def test_a_multi_label_model_is_refused_by_the_methods_that_take_a_softmax(name,
         return
     for multi_label, cause in ((Ending(model, torch.sigmoid), "ends in a sigmoid"), (says_so, "says so")):
         with pytest.raises(ShiftplugError, match=rf"multi-label \(it {cause}\)"):
-            adapt(name, multi_label)(images)
+            taught(adapt(name, multi_label), images)(images)
 
 
 def never(*_):
@@ -232,7 +233,7 @@ def test_a_normalising_layer_counts_as_a_mean_only_if_it_comes_first():
 @pytest.mark.parametrize("name", [None, *OURS])
 def test_a_batch_of_another_shape_is_refused_by_name(name):
     model, (images,) = load_model(SPEC, mean=0.5), batches(1)
-    call = adapt(name, model, **briefly(name)) if name else model
+    call = taught(adapt(name, model, **briefly(name)), images) if name else model
     for wrong, cause in (
         (images.permute(0, 2, 3, 1), "looks NHWC"),
         (images[:, :1], "has 1 channel, but the model takes 3"),
