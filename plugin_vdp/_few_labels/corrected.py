@@ -28,8 +28,8 @@ _WATCHING_LAYERS = threading.RLock()  # a hook would also catch another thread's
 class Pass(NamedTuple):
     output: Any
     features: Tensor
-    is_near: Tensor  # to a labelled frame
-    applies: Tensor  # the choice: the frame is near, and not like the clean images
+    in_reach: Tensor  # of each labelled frame
+    applies: Tensor  # the choice: the frame is in reach of any, and not like the clean images
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class Choice:
             if self.head is not None:
                 corrected = self.head(features @ self.features.to(features).T, output)
                 output = torch.where(applies[:, None], corrected.to(output.dtype), output)
-        return Pass(output, features, self.gate.is_near(statistics), applies)
+        return Pass(output, features, self.gate.in_reach(statistics), applies)
 
     def fronted(self, images: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
         """The images, behind the front's prompt where it applies; and where that is."""
-        applies = self.gate.is_near(statistics)
+        applies = self.gate.in_reach(statistics).any(1)
         if self.front.is_identity:
             return images, applies
         applies = applies & self.gate.is_shifted(statistics)

@@ -25,8 +25,9 @@ class Gate:
         nearest = _distances(statistics, statistics).fill_diagonal_(torch.inf).amin(1)
         return cls(statistics, (_REACH * nearest.quantile(0.9)).clamp(min=_MIN_REACH), statistics.new_empty(0))
 
-    def is_near(self, statistics: Tensor) -> Tensor:
-        return _distances(statistics, self.statistics.to(statistics)).amin(1) < self.reach.to(statistics)
+    def in_reach(self, statistics: Tensor) -> Tensor:
+        """Whether each frame is near each labelled one: (frames, labels)."""
+        return _distances(statistics, self.statistics.to(statistics)) < self.reach.to(statistics)
 
     def is_shifted(self, rows: Tensor) -> Tensor:
         """`rows` are image statistics, or those of `joined`."""

@@ -123,9 +123,12 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
         found, count = self._run(self.choice, images), len(self.labelled_hashes)
         own = self.choice.features[:: len(self.choice.features) // count].to(found.features)
         with without_autocast(images.device):
-            cosines, nearest = (F.normalize(found.features) @ F.normalize(own).T).max(1)
-        self.counts = self.counts + F.one_hot(nearest.where(found.is_near, MAX_LABELLED), MAX_LABELLED + 1).sum(0)
-        self.cosines = self.cosines + (_UNIT * cosines * found.is_near).round().long().sum()
+            cosines = F.normalize(found.features) @ F.normalize(own).T
+        if not self.choice.front.is_identity:  # a repaired frame must not add its weight to a label that needed none
+            cosines = cosines.where(found.in_reach, -1)
+        (cosines, nearest), is_near = cosines.max(1), found.in_reach.any(1)
+        self.counts = self.counts + F.one_hot(nearest.where(is_near, MAX_LABELLED), MAX_LABELLED + 1).sum(0)
+        self.cosines = self.cosines + (_UNIT * cosines * is_near).round().long().sum()
         self.left_alone = self.left_alone + (~found.applies).sum()
         return found.output
 

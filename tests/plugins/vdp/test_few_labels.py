@@ -177,7 +177,8 @@ def test_the_error_moves_towards_the_fitted_one_as_the_stream_is_nearer_to_the_l
 @pytest.mark.parametrize(("spacing", "reach"), [(2, 12), (0.1, 1)])
 def test_the_gate_reaches_three_times_as_far_as_the_labelled_frames_are_apart(spacing, reach):
     gate = Gate.around(spacing * torch.arange(5.0)[:, None].repeat(1, 2))  # distances are mean squares
-    assert gate.is_near(-(reach**0.5) * torch.tensor([[0.99, 0.99], [1.01, 1.01]])).tolist() == [True, False]
+    found = gate.in_reach(-(reach**0.5) * torch.tensor([[0.99, 0.99], [1.01, 1.01]]))
+    assert found.tolist() == [[True] + [False] * 4, [False] * 5]
 
 
 def test_the_gate_puts_its_plane_half_way_to_the_clean_images():
@@ -211,6 +212,14 @@ def test_the_stream_changes_the_weights_and_no_prediction():
     played(method, STREAM[0][STREAM[1] % 3 > 0].repeat(3, 1, 1, 1))
     assert gain.before < 40 < 70 < method.gain.before
     assert_same(method(unswapped), first)
+
+
+def test_repaired_frames_give_their_weight_to_the_labels_of_their_own_condition():
+    """Behind the filter, a hazy frame has the features of a clean one."""
+    labelled = tuple(torch.cat([clean[:24], hazy[:8]]) for clean, hazy in zip(CLEAN, HAZE, strict=True))
+    method = fitted(labelled, front="auto-contrast")
+    played(method, HAZE[0][32:])
+    assert (method.gain.choice, method.gain.before > 60) == ("the filter auto-contrast", True)
 
 
 def test_the_interval_holds_the_true_gain_of_picked_frames():
