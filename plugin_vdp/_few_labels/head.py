@@ -1,5 +1,6 @@
 """A linear correction of a classifier's logits, fitted to a few labels."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ STRENGTH, STRENGTH_ON_LOGITS = 200, 15
 _USUAL_ERROR, _CHANCE_ERRORS = 0.05, 1.6
 _BIAS = 0.05  # the square of a constant feature. More would suppress the classes that have no label
 _WRONG_LABELS = 0.05  # the fraction that is expected
+_MAX_TEMPERATURE = 2  # on a mix of conditions, a higher one throws away what the model knows of the mild ones
 _STEPS, _MOMENTUM = 40, 0.85
 
 
@@ -68,6 +70,6 @@ def likelihood(probability: Tensor, classes: int) -> Tensor:
 
 def best_temperature(logits: Tensor, labels: Tensor) -> Tensor:
     """The most probable one, under a log-normal prior."""
-    logs = torch.linspace(-1.5, 4, 23, device="cpu")
+    logs = torch.linspace(-1.5, math.log(_MAX_TEMPERATURE), 10, device="cpu")
     own = torch.stack([(logits / each).softmax(1).gather(1, labels[:, None])[:, 0] for each in logs.exp()])
     return logs[(likelihood(own, logits.shape[1]).log().sum(1) - logs.square() / 2).argmax()].exp()

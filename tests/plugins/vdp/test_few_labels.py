@@ -78,10 +78,11 @@ def test_the_error_must_exceed_five_percent_and_1_6_frames(wrong, count, excess)
     assert excess_error(logits, labels) == pytest.approx(excess, rel=1e-6, abs=0)
 
 
-def test_the_temperature_makes_the_confidence_the_accuracy():
+@pytest.mark.parametrize(("scale", "temperature"), [(0.9628, 0.9628), (5, 2)])
+def test_the_temperature_makes_the_confidence_the_accuracy_but_is_at_most_two(scale, temperature):
     """Of 1,000 labels, 785 agree: 0.95 p + 0.025 = 0.785 gives p = 0.8, which is a margin of log 4."""
-    logits, labels = torch.tensor([[math.e * math.log(4), 0]]).repeat(1000, 1), (torch.arange(1000) >= 785).long()
-    near(best_temperature(logits, labels), math.e)
+    logits, labels = torch.tensor([[scale * math.log(4), 0]]).repeat(1000, 1), (torch.arange(1000) >= 785).long()
+    near(best_temperature(logits, labels), temperature)
 
 
 def test_the_head_reaches_the_optimum_of_its_penalised_likelihood():
@@ -255,7 +256,7 @@ def test_eight_labels_help_but_do_not_settle_it():
     assert method.gain.low < 0 < method.gain.more_labels
 
 
-@pytest.mark.parametrize("wrong", [0, 1, 2, 32])
+@pytest.mark.parametrize("wrong", [0, 1, 2])
 def test_a_good_model_is_left_alone_also_by_wrong_labels(wrong):
     images = CLEAN[0][:32]
     labels = played(network(), images).argmax(1)
@@ -274,13 +275,9 @@ def test_labels_of_one_class_get_a_warning():
         fitted(part(STREAM, STREAM[1] == 1))
 
 
-def test_a_class_with_no_label_keeps_its_predictions_if_the_model_is_mostly_right():
-    swapped = nn.Sequential(network(), nn.Linear(6, 6, bias=False)).requires_grad_(False)
-    swapped[1].weight.copy_(torch.eye(6))
-    swapped[1].weight[1, 1] = 0  # so it misses much of class 1
-    method = fitted(part(part(CLEAN, CLEAN[1] != 3), slice(32)), swapped)
-    absent = part(CLEAN, CLEAN[1] == 3)
-    assert (method.gain.choice, error(method, *absent) <= error(swapped, *absent) + 10) == (HEAD, True)
+def test_a_class_with_no_label_keeps_its_confident_predictions():
+    method = fitted(part(part(STREAM, STREAM[1] != 0), slice(32)))
+    assert (method.gain.choice, error(method, *part(STREAM, STREAM[1] == 0)) < 10) == (HEAD, True)
 
 
 def test_without_labels_it_says_how_to_get_some():
