@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from shiftplug._adaptation.baselines.source import Source
 from shiftplug._adaptation.inference import check_not_nan
-from shiftplug._adaptation.labelling.choice import most_worth_labelling
 from shiftplug._adaptation.labelling.pick_duplicates import Thumbnails
 from shiftplug._adaptation.method import Method, class_logits, class_scores
 from shiftplug._adaptation.prediction.predictor import PredictOptions, Predictor
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.runtime import Progress, choose_device, explain_out_of_memory, no_progress
+from shiftplug._data.central import central_rows
 from shiftplug._data.frames.frame import Frame, Pixels, Place
 from shiftplug._data.frames.iterables import frames_in
 from shiftplug._data.parts import ReadOptions
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
     index: int  # type: ignore[assignment]  # in the stream, with the frames that could not be read
     place: Place
     features: Tensor
-    logits: Tensor | None  # a classifier's
+    logits: Tensor | None  # a classifier's, for its guess
     thumbnail: Tensor
 
 
@@ -124,9 +124,7 @@ class Picker:
     def _most_worth(self, pool: Sequence[Candidate], kept: Sequence[Candidate], count: int) -> list[int]:
         """Of a choice that is large enough to include the `kept` frames, the `count` rows that are least like them."""
         features = torch.stack([each.features for each in pool])
-        logits = [each.logits for each in pool if each.logits is not None]
-        total = min(len(kept) + count, len(pool))
-        rows = most_worth_labelling(features, torch.stack(logits) if logits else None, total, self.seed)
+        rows = central_rows(features, min(len(kept) + count, len(pool)), seed=self.seed)
         if kept:
             likeness = F.normalize(features[rows]) @ F.normalize(torch.stack([each.features for each in kept])).T
             rows = rows[likeness.amax(1).argsort(stable=True)[:count]]
