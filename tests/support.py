@@ -16,8 +16,7 @@ from PIL import Image
 from torch import nn
 
 import shiftplug
-from shiftplug._adaptation.contract_stream import contrary_labels
-from shiftplug._check import options_for
+from shiftplug._check import contrary_labels, options_for
 from shiftplug._core.plugins.contract import snapshot as snapshot
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import read_labelled, seeded

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shiftplug._adaptation import contract as method_contract
-from shiftplug._adaptation.contract_stream import contrary_labels
+from shiftplug._adaptation.contract_stream import CLASSES, drifting_stream
+from shiftplug._adaptation.evaluation.labelled import Labelled
 from shiftplug._adaptation.method import adapt
 from shiftplug._condensation import contract as provider_contract
 from shiftplug._condensation.provide import provide
@@ -73,6 +74,21 @@ def _with_labels(name: str, options: Mapping[str, Any], model: nn.Module, seed: 
     if hasattr(method, "learn_labels") and not len(method.labelled_hashes):
         method.learn_labels(contrary_labels(method.model))
     return method
+
+
+@torch.no_grad()
+def contrary_labels(model: Any) -> Labelled:
+    """For some images of the stream, the class after the model's own. Any mask or box counts as half right."""
+    images = drifting_stream()[0][:, : model.preprocessing.channels]
+    output = model(images.to(model.mean))
+    classifies = isinstance(output, Tensor) and output.ndim == 2
+    labels = (output.argmax(1).cpu() + 1) % CLASSES if classifies else images.new_zeros(len(images), dtype=torch.long)
+
+    def error(label: int, found: Any) -> float:
+        return float(found.argmax() != label) if classifies else 0.5
+
+    errors = [partial(error, label) for label in labels.tolist()]
+    return Labelled(list(images), labels, torch.arange(len(images)), "error", None, errors)
 
 
 def _where(error: Exception, factory: Any) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 
 import shiftplug
 from shiftplug import ShiftplugError
-from support import METHODS, Net, drifting, scenes
+from support import METHODS, Net, drifting, scenes, taught
 from videos import camera
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -24,7 +24,7 @@ def column(rows, name):
 def test_labels_are_the_methods_and_source_labels_the_untouched_models(name):
     model, domains = drifting(16)
     images = domains["dim"][0]
-    method = shiftplug.adapt(name, model, **{"lr": 0.1} if name == "tent" else {})
+    method = taught(shiftplug.adapt(name, model, **{"lr": 0.1} if name == "tent" else {}), domains["noisy"][0])
     method(domains["noisy"][0])  # so its own copy of the model has changed
     twin = copy.deepcopy(method)
     rows = list(shiftplug.predict(method, images, batch_size=8, report="drift.html"))

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._adaptation.evaluation.labelled import Labelled
 from shiftplug._core.random_state import new_generator, seeded
 from shiftplug._core.runtime import gradients_enabled
 
@@ -42,21 +41,6 @@ def drifting_stream() -> list[Tensor]:
 def dense_stream() -> list[Tensor]:
     """A few frames of each of those domains."""
     return [batch[:4].clone() for batch in drifting_stream()[::4]]
-
-
-@torch.no_grad()
-def contrary_labels(model: Any) -> Labelled:
-    """For some images of the stream, the class after the model's own. Any mask or box counts as half right."""
-    images = drifting_stream()[0][:, : model.preprocessing.channels]
-    output = model(images.to(model.mean))
-    classifies = isinstance(output, Tensor) and output.ndim == 2
-    labels = (output.argmax(1).cpu() + 1) % CLASSES if classifies else images.new_zeros(len(images), dtype=torch.long)
-
-    def error(label: int, found: Any) -> float:
-        return float(found.argmax() != label) if classifies else 0.5
-
-    errors = [functools.partial(error, label) for label in labels.tolist()]
-    return Labelled(list(images), labels, torch.arange(len(images)), "error", None, errors)
 
 
 def classifier(channels: int) -> nn.Module:
