@@ -55,6 +55,7 @@ nav:
       - methods/vptta.md
       - methods/vdp.md
       - methods/vdp-plus.md
+      - methods/few-labels.md
   - Condensation:
       - condensation/condense.md
       - condensation/score.md

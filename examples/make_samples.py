@@ -5,7 +5,9 @@ python examples/make_samples.py samples
     nets.py, best.pt    a small classifier of handwritten digits, and its weights
     digits/             labelled digits, in train/ and val/
     camera.mp4          a camera that sees digits, and whose light fails half-way; it needs shiftplug[video]
-    labelled/           other digits in that bad light, with their labels
+    askew.mp4           the same digits, from a camera that is mounted askew
+    truth.csv           the digit in each frame of those videos
+    later/              other digits from the askew camera, with their labels
 
 The digits come with scikit-learn, and are by Alpaydin and Kaynak.
 """
@@ -20,6 +22,7 @@ import torch.nn.functional as F
 from PIL import Image
 from sklearn.datasets import load_digits
 from torch import Tensor
+from torchvision.transforms.v2.functional import InterpolationMode, rotate
 
 NETS = """from torch import nn
 
@@ -49,6 +52,10 @@ def in_bad_light(images: Tensor) -> Tensor:
     return 0.25 * images + 0.002 * torch.randn_like(images[:, :1])
 
 
+def askew(images: Tensor) -> Tensor:
+    return rotate(images, 35, InterpolationMode.BILINEAR)
+
+
 def write_model(out: Path, images: Tensor, labels: Tensor) -> None:
     (out / "nets.py").write_text(NETS)
     network = runpy.run_path(str(out / "nets.py"))["build"]()
@@ -76,17 +83,21 @@ def main(out: Path) -> None:
     digits, order = load_digits(), torch.randperm(1797)
     grey = F.interpolate(torch.tensor(digits.images / 16).float()[order, None], SIDE, mode="bilinear")
     images, labels = grey.repeat(1, 3, 1, 1), torch.tensor(digits.target)[order]
-    train, val, filmed, labelled = torch.arange(len(images)).split([1100, 300, 200, 197])
+    train, val, filmed, later = torch.arange(len(images)).split([1100, 300, 200, 197])
 
     for folder, rows in {"digits/train": train, "digits/val": val}.items():
         write_classes(out / folder, images[rows], labels[rows])
-    write_classes(out / "labelled", in_bad_light(images[labelled]), labels[labelled])
+    write_classes(out / "later", askew(images[later]), labels[later])
     write_model(out, images[train], labels[train])
     if find_spec("av") is None:
-        print('Left out camera.mp4: pip install ".[video]"')
+        print('Left out the videos: pip install ".[video]"')
     else:
-        good, bad = images[filmed].repeat_interleave(FRAMES_A_DIGIT, dim=0).chunk(2)
+        frames = filmed.repeat_interleave(FRAMES_A_DIGIT)
+        good, bad = images[frames].chunk(2)
         write_video(out / "camera.mp4", torch.cat([good, in_bad_light(bad)]))
+        write_video(out / "askew.mp4", askew(images[frames]))
+        rows = [f"{frame},{label}\n" for frame, label in enumerate(labels[frames].tolist())]
+        (out / "truth.csv").write_text("".join(["frame,label\n", *rows]))
     print(f"Wrote the sample files in {out}")
 
 

@@ -138,6 +138,7 @@ def python_of(_files, monkeypatch):
     vit = Net()
     vit[1], vit[7] = torch.nn.GroupNorm(1, 8), torch.nn.LayerNorm(8)
     scope = {"shiftplug": shiftplug, "model": Net(), "vit": vit, "images": batches(1, 32)[0], "train": toy_data()}
+    scope["labels"] = torch.arange(32) % 3
     scope["test_images"] = toy_data()[0] / 255
     shiftplug.provide("dc-fast", toy_data()).save("small.safetensors")
 
@@ -170,6 +171,11 @@ def test_the_compare_page_prints_its_verdict(python_of, capsys):
 def test_the_vdp_plus_page_describes_its_first_domain(python_of, capsys):
     assert python_of("vdp-plus.md").method.provenance["options"]["calibrate"] == "clean/"
     assert capsys.readouterr().out.startswith("domain 1; ")
+
+
+def test_the_few_labels_page_prints_the_gain(python_of, capsys):
+    left = python_of("few-labels.md")
+    assert capsys.readouterr().out.startswith(f"{len(left.rows)} labels ")
 
 
 def test_the_condensation_page_shards_in_one_process_too(python_of):

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import timm
 from filelock import FileLock
@@ -68,6 +69,8 @@ def follow(samples, shortened, tmp_path, monkeypatch, capsys):
         else:
             shortly = SHORTLY.get(" ".join(words[:2]), SHORTLY.get(words[0], "")) if shortened else ""
             assert main([*words, *shortly.split()]) == 0, capsys.readouterr().err
+            if words[0] == "pick":
+                label_as_the_reader_would(Path(words[-1], "labels.csv"))
 
     def follow(page):
         printed, text = [], PAGES[page].read_text().replace("\\\n", "")
@@ -90,6 +93,21 @@ def follow(samples, shortened, tmp_path, monkeypatch, capsys):
 
     yield follow
     registry.cache_clear()
+
+
+def true_labels(table):
+    return pd.read_csv("truth.csv", index_col="frame").label[table.frame].to_numpy()
+
+
+def label_as_the_reader_would(file):
+    table = pd.read_csv(file)
+    table.assign(label=true_labels(table)).to_csv(file, index=False)
+
+
+def errors_in(file):
+    """Of the model alone, and of the method, in percent."""
+    table = pd.read_csv(file)
+    return [100 * (table[column] != true_labels(table)).mean() for column in ("source_label", "label")]
 
 
 def unfolded(lines):
@@ -132,11 +150,14 @@ def test_a_line_that_was_not_printed_is_noticed():
 
 
 def test_the_camera(follow):
-    predicted, measured, _, served = follow("camera.md")
-    assert "shift 1 at 0:08.0" in predicted
-    source, adapted = (figures(measured, name)[0] for name in ("source", "vdp-plus"))
-    assert adapted < 10 < source
-    assert int(served.split()[0]) > 0.9 * 197
+    _, predicted, _, served, unlabelled = follow("camera.md")
+    before, after = errors_in("askew.csv")
+    low, high = map(float, re.search(rf"interval: ({NUMBER}) to ({NUMBER})", predicted).groups())
+    assert 0 < low < before - after < high
+    assert int(served.split()[0]) > 0.75 * 197
+    assert "shift 1 at 0:08.0" in unlabelled
+    before, after = errors_in("camera.csv")
+    assert after < 10 < 30 < before
 
 
 def test_choosing_a_method(follow):
