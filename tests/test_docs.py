@@ -23,7 +23,7 @@ from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import app
 from shiftplug.toolkit import FILTERS
-from support import PAGES, ROOT, Net, batches, toy_data, toy_test, write_folder
+from support import PAGES, ROOT, Net, batches, scenes, toy_data, toy_test, write_folder
 
 SHORTLY = {
     "evaluate": "--limit 4 --size 32 --seeds 1",
@@ -53,6 +53,9 @@ def _files(run, cache, monkeypatch):
     for folder in ("photos/train", "photos/val", "val", "drift/day1", "drift/day2", "clean", "frames"):
         images = toy_test if folder == "photos/val" else toy_data
         write_folder(Path(folder), *images(2 + len(folder) // 3, (3, 32, 32)), wnids)
+    night = (255 * scenes(60, side=32)[0].clamp(0, 1)).byte(), torch.arange(60) % 3  # `pick` needs distinct ones
+    write_folder(Path("night"), *night, wnids)
+    write_folder(Path("to-label"), *(each[:6] for each in night), wnids)
     Path("nets.py").write_text("from support import Net as build, Net as resnet20")
     for name in ("best.pt", "resnet20.pt"):
         torch.save(Net().state_dict(), name)
@@ -90,6 +93,8 @@ def test_the_commands_run(page, run):
         shortly = SHORTLY.get(words[0], "")
         if words[0] == "score" and "--backbone" in words:
             shortly = "--size 32 --limit 4"
+        if "labels=8,32" in words:
+            shortly = "--size 32 --seeds 1"
         if "dc-pretrained" in words:
             shortly += " -o backbone_size=32 -o view_images=1"
         shortly += " --steps 1" * ("fine-tune" in words)

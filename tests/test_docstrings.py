@@ -28,7 +28,7 @@ HOSTS = {
     "tta": ["launch"],
 }
 MODULES = shiftplug, shiftplug.toolkit, plugin_dc, plugin_vdp
-WITHOUT_DOCSTRING = "hookimpl", "FILTERS"
+WITHOUT_DOCSTRING = "hookimpl", "FILTERS", "MAX_LABELLED"
 NAMES = [f"{module.__name__}.{name}" for module in MODULES for name in module.__all__ if name not in WITHOUT_DOCSTRING]
 NAMES += [f"shiftplug.hosts.{module}.{name}" for module, names in HOSTS.items() for name in names]
 

@@ -85,7 +85,7 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
         return 0 if self.choice else self.options.labels or 0
 
     def learn_labels(self, labelled: Labelled) -> None:
-        """Learn from these frames, in place of any earlier ones."""
+        """Learn from the `labelled` frames, in place of any earlier ones."""
         self.choice_bytes = self._learned(labelled).to(self.counts.device)
         self.labelled_hashes = labelled.hashes.to(self.counts.device)
         _unpack(self)
