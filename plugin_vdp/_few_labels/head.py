@@ -39,7 +39,8 @@ class Head:
         Each of the `labels` may have several rows: views of its frame, the frame itself first.
         """
         views = len(logits) // len(labels)
-        temperature, targets = best_temperature(logits[::views], labels), F.one_hot(labels, logits.shape[1]).float()
+        temperature = best_temperature(logits[::views], labels, capped=strength > 0)
+        targets = F.one_hot(labels, logits.shape[1]).float()
         if not (strength := strength * excess_error(logits[::views], labels) / views**0.5):
             return cls(temperature, torch.zeros_like(logits), targets.amax(0))
         kernel, prior = strength * (products + _BIAS), logits / temperature
@@ -68,8 +69,9 @@ def likelihood(probability: Tensor, classes: int) -> Tensor:
     return (1 - _WRONG_LABELS) * probability + _WRONG_LABELS / classes
 
 
-def best_temperature(logits: Tensor, labels: Tensor) -> Tensor:
-    """The most probable one, under a log-normal prior."""
-    logs = torch.linspace(-1.5, math.log(_MAX_TEMPERATURE), 10, device="cpu")
+def best_temperature(logits: Tensor, labels: Tensor, capped: bool = True) -> Tensor:
+    """The most probable one, under a log-normal prior. Only with no cap can the model alone explain random labels."""
+    top, steps = (math.log(_MAX_TEMPERATURE), 10) if capped else (4, 23)
+    logs = torch.linspace(-1.5, top, steps, device="cpu")
     own = torch.stack([(logits / each).softmax(1).gather(1, labels[:, None])[:, 0] for each in logs.exp()])
     return logs[(likelihood(own, logits.shape[1]).log().sum(1) - logs.square() / 2).argmax()].exp()

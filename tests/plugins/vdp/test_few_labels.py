@@ -256,7 +256,7 @@ def test_eight_labels_help_but_do_not_settle_it():
     assert method.gain.low < 0 < method.gain.more_labels
 
 
-@pytest.mark.parametrize("wrong", [0, 1, 2])
+@pytest.mark.parametrize("wrong", [0, 1, 2, 32])
 def test_a_good_model_is_left_alone_also_by_wrong_labels(wrong):
     images = CLEAN[0][:32]
     labels = played(network(), images).argmax(1)

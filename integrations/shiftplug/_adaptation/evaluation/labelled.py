@@ -72,7 +72,7 @@ class Labelled:
     _errors: Sequence[Callable[[Any], float]] = field(repr=False)
 
     def errors(self, row: int, output: Any) -> float:
-        """Return the error of `output`, one frame's logits, map of logits or boxes, from 0 to 1.
+        """Return the error of `output`, the logits, map of logits or boxes of the frame `row`, from 0 to 1.
 
         For a mask, it is 1 less the mean IoU of the classes in the label. For boxes, it is 1 less the F1 of those
         that score at least 0.5, at an IoU of 0.5.
