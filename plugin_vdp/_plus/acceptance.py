@@ -67,10 +67,14 @@ def passes(gains: Tensor, conditions: Sequence[Condition], standard_errors: floa
     `gains` (N, 3) are a candidate's scores less its rival's, for each image.
     """
     table = gains.new_tensor(conditions)
-    weighted, count = gains @ table[:, :3].T, len(gains)
-    squares = (weighted - weighted.mean(0)).square().sum(0) + _USUAL_IMAGES * usual_std**2
-    standard_error = torch.sqrt(squares / (count - 1 + _USUAL_IMAGES) / count)
-    return bool((weighted.mean(0) - standard_errors * standard_error > table[:, 3]).all())
+    return bool((lower_bound(gains @ table[:, :3].T, standard_errors, usual_std) > table[:, 3]).all())
+
+
+def lower_bound(gains: Tensor, standard_errors: float, usual_std: float) -> Tensor:
+    """Of the mean of the rows."""
+    count, mean = len(gains), gains.mean(0)
+    squares = (gains - mean).square().sum(0) + _USUAL_IMAGES * usual_std**2
+    return mean - standard_errors * torch.sqrt(squares / (count - 1 + _USUAL_IMAGES) / count)
 
 
 @dataclass(frozen=True)

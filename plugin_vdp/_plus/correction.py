@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,13 +18,15 @@ class Correction:
     prompt: Prompt = field(default_factory=Prompt)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by their names in the model
     simple: Prompt | None = None  # if it was fitted: the simple prompt that it has beaten, and must go on beating
+    fault: str = ""  # in words, if it was chosen on a rehearsal of one
 
     @property
     def is_identity(self) -> bool:
         return self.prompt.is_identity and not self.tensors
 
     def summary(self) -> str:
-        return self.prompt.summary() + ("; own statistics" if self.tensors else "")
+        tensors = "; refitted convolutions" if self.fault else "; own statistics"
+        return self.prompt.summary() + (tensors if self.tensors else "")
 
     def run(self, model: nn.Module, images: Tensor) -> Any:
         """The model's logits, maps or boxes. It holds the tensors meanwhile, so no other thread may use it."""
@@ -35,8 +36,11 @@ class Correction:
         """The same, for images that have been through the prompt."""
         if not self.tensors:
             return model(prompted)
-        tensors = {name: tensor.to(attrgetter(name)(model)) for name, tensor in self.tensors.items()}
+        tensors = {name: tensor.to(prompted) for name, tensor in self.tensors.items()}
         return torch.func.functional_call(model, tensors, (prompted,), tie_weights=False)
+
+
+NONE = Correction()
 
 
 def prompt_each(images: Tensor, numbers: Tensor, corrections: Mapping[int, Correction]) -> Tensor:

@@ -96,6 +96,12 @@ class Source:
         shift = (mean - source_mean) * source_variance.rsqrt()
         return (shift.abs() + ((variance + floor) / source_variance).log().abs() / 2) @ weight
 
+    def standardised(self, moments: Tensor, layers: Sequence[int]) -> Tensor:
+        """The means and standard deviations as one row, in the source data's. Each layer has the same length."""
+        _, source_variance, _, weight = self._table(tuple(layers))
+        mean, variance = statistics_of(moments).unbind(-2)
+        return (torch.stack([mean, variance.sqrt()], dim=-2) * (weight / source_variance).sqrt()).flatten(-2)
+
     def _table(self, layers: tuple[int, ...]) -> Tensor:
         if layers not in self._tables:
             columns = []

@@ -1,21 +1,25 @@
 """One round of learning in a domain: candidates, cheapest first, each judged by the acceptance test."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, FITTED_ALONE, REPAIR, Comparison, Rule
 from plugin_vdp._plus.candidates import STAGES, candidates
-from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.correction import NONE, Correction
 from plugin_vdp._plus.fitting import Fitter
 from plugin_vdp._plus.options import Settings
+from plugin_vdp._plus.prompt import Prompt
+from plugin_vdp._plus.prompt.repair import wiener_gains
+from plugin_vdp._plus.refit import refit
+from plugin_vdp._plus.rehearsal import Rehearsal, faults_in, rehearsed
 from plugin_vdp._plus.rounds import Work
 from plugin_vdp._plus.scores import Scorer
 
 _MOST_CLASSES = 0.7, 50  # this fraction of them, or this many: then no class sets the images' statistics
-_NONE = Correction()
+_GOOD_ENOUGH = 0.985  # agreement, beyond which a refit has nothing to gain
+_KEPT_PROMPT = 0.4  # of the lost agreement. A prompt that wins back less is only in the refit's way
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,49 @@ class Learner:
     scorer: Scorer
     settings: Settings
     piece: int  # the most passes in one piece of work
+    clean: Tensor  # the images of `calibrate`, as bytes, if there are any of the domain's size
 
-    def round(self, images: Tensor, earlier: Correction, generator: torch.Generator, *, fit: bool) -> Work[None]:
+    def round(self, images: Tensor, earlier: Correction, generator: Generator, *, fit: bool) -> Work[None]:
         """On a domain's latest `images`. Its `earlier` correction is in use until another is yielded."""
+        if earlier.fault and not len(self.clean):  # it was loaded without them, and nothing else can judge it
+            return
+        if faults := faults_in(images, self.clean, self.scorer.classifies):
+            words = str(faults[0])
+            if words == earlier.fault and (earlier.simple is not None or not fit):
+                return
+            count = min(self.settings.rehearsed_images, len(self.clean) // 3)
+            clean = (self.clean / 255).to(images.device)
+            faulty = rehearsed(clean, faults, generator)
+            test = Rehearsal(self.scorer, clean[:count], faulty[:count], self.piece)
+            if (yield from test.explains(images)):
+                best = yield from self._rehearsed(test, images, earlier, clean[count:], faulty[count:], generator)
+                yield replace(best, simple=best.prompt if fit else None, fault=words)
+                return
+        if earlier.fault:
+            earlier = Correction(earlier.prompt)
+            yield earlier
+        yield from self._without_rehearsal(images, earlier, generator, fit)
+
+    def _rehearsed(
+        self, test: Rehearsal, images: Tensor, earlier: Correction, clean: Tensor, faulty: Tensor, generator: Generator
+    ) -> Work[Correction]:
+        """The simple prompt or Wiener's filter; then the refit, behind that or alone. Both are fitted to the pairs."""
+        best = yield from self._search(images, earlier, test)
+        if not self.settings.without & {"wiener", "peaks"}:
+            wiener = Correction(Prompt(wiener=wiener_gains(clean, faulty)))
+            has_a_chance = yield from test.passes(wiener, best, REPAIR, standard_errors=-2, count=len(test.clean) // 4)
+            best = wiener if has_a_chance and (yield from test.passes(wiener, best, REPAIR)) else best
+        if not earlier.tensors:
+            yield best
+        before, after = (yield from test.scores(NONE)).mean(), (yield from test.scores(best)).mean()
+        if after > _GOOD_ENOUGH or not self.scorer.layers.watched or "refit" in self.settings.without:
+            return best
+        prompt = best.prompt if after - before > _KEPT_PROMPT * (1 - before) else Prompt()
+        tensors = yield from refit(self.scorer.model, clean, prompt(faulty), self.piece, generator)
+        refitted = Correction(prompt, tensors)
+        return refitted if tensors and (yield from test.passes(refitted, best, BETTER)) else best
+
+    def _without_rehearsal(self, images: Tensor, earlier: Correction, generator: Generator, fit: bool) -> Work[None]:
         if not fit:
             simple = yield from self._search(images, earlier)
             yield simple
@@ -48,10 +92,11 @@ class Learner:
     def _comparison(self, images: Tensor) -> Comparison:
         return Comparison(self.scorer, images, self.piece, guarded="guard" not in self.settings.without)
 
-    def _search(self, images: Tensor, earlier: Correction) -> Work[Correction]:
+    def _search(self, images: Tensor, earlier: Correction, rehearsal: Rehearsal | None = None) -> Work[Correction]:
         """Add the best part of each stage, if it passes. On a tie, the earlier part wins."""
-        test, best, tried = self._comparison(images[-self.settings.search_images :]), _NONE, set()
+        test, best, tried = rehearsal or self._comparison(images[-self.settings.search_images :]), NONE, set()
         has_a_chance = partial(test.passes, standard_errors=-2, count=self.settings.search_images // 4)
+        passes = partial(test.passes, count=self.settings.search_images)
         for parts, rule in STAGES:
             rival, wanted = best, [part for part in parts if part.split()[0] not in self.settings.without]
             if (turn := (parts[0], *(part for part in rival.prompt.parts if part not in parts))) in tried:
@@ -61,8 +106,8 @@ class Learner:
                 if (
                     (yield from has_a_chance(candidate, rival, rule))
                     and (yield from has_a_chance(candidate, best, BETTER))
-                    and (yield from test.passes(candidate, rival, rule))
-                    and (best is rival or (yield from test.passes(candidate, best, BETTER)))
+                    and (yield from passes(candidate, rival, rule))
+                    and (best is rival or (yield from passes(candidate, best, BETTER)))
                 ):
                     best = candidate
             if earlier.is_identity:
@@ -71,16 +116,16 @@ class Learner:
             return best
         # A few images can miss a real gain, so the earlier prompt goes only if they speak against it.
         earlier = Correction(earlier.prompt)
-        stays = yield from test.passes(earlier, _NONE, _rule_for(earlier), standard_errors=-1)
-        return earlier if stays and (yield from test.passes(earlier, best, BETTER, standard_errors=0)) else best
+        stays = yield from passes(earlier, NONE, _rule_for(earlier), standard_errors=-1)
+        return earlier if stays and (yield from passes(earlier, best, BETTER, standard_errors=0)) else best
 
     def _confirmed(self, simple: Correction, held_out: Comparison) -> Work[Correction]:
         """The best of a dozen candidates may have been lucky, so it must hold up on other images."""
         if simple.is_identity:
             return simple
         count = 2 * self.settings.search_images
-        holds = yield from held_out.passes(simple, _NONE, _rule_for(simple), standard_errors=0, count=count)
-        return simple if holds else _NONE
+        holds = yield from held_out.passes(simple, NONE, _rule_for(simple), standard_errors=0, count=count)
+        return simple if holds else NONE
 
     def _with_learned_prompt(
         self, fitter: Fitter, held_out: Comparison, simple: Correction, start: Correction

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -57,6 +58,9 @@ class Memory:
                 split_off = torch.isin(self.detector.members(number), torch.cat(founded))
                 if split_off.sum() > _MAX_SPLIT_OFF * (self.detector.labels == number).sum():  # migrated rows count too
                     domains[number] = Domain(domains[number].correction)
+            for gone, number in product(self.domains.keys() - domains.keys(), domains.keys() - self.domains.keys()):
+                if torch.isin(detector.members(number), self.detector.members(gone)).float().mean() > _MAX_SPLIT_OFF:
+                    domains[number] = self.domains[gone]  # it was cut and joined again, and so has a new number
         new = {serial: image.clone() for serial, image in zip(serials.tolist(), images, strict=True) if serial >= 0}
         return Memory(detector, domains, {**self.images, **new}), numbers
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,17 +18,19 @@ from plugin_vdp._plus.layers import Layers
 from plugin_vdp._plus.learning import Learner
 from plugin_vdp._plus.memory import CLEAN, SETTLED, Domain, Memory
 from plugin_vdp._plus.options import FOR_FRAMES, PRESETS, Options
+from plugin_vdp._plus.rehearsal import MIN_CLEAN
 from plugin_vdp._plus.rounds import Item, Round
 from plugin_vdp._plus.scores import Scorer
 from plugin_vdp._plus.shapes import Memories, chunk_size, crop_for
 from plugin_vdp._plus.state import Shape
-from shiftplug import Method
+from shiftplug import Method, ShiftplugError
 from shiftplug.toolkit import (
     Domains,
     check_options,
     choose_preset,
     image_statistics,
     middle_crop,
+    sample_images,
     thaw_batch_norms,
     without_autocast,
 )
@@ -60,6 +63,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         self.layers = Layers(self.model, black_box=self.model.opaque or self.options.without == "gradients")
         self.provenance |= {"method": "vdp-plus", "options": self._recorded_options()}
         self._calibrate(self.options.calibrate)
+        self._clean_by_shape: dict[Shape, Tensor] = {}  # no part of the state, so no file can hold them
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label("vdp-plus")
@@ -127,7 +131,12 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def _work(self, memory: Memory, number: int, domain: Domain, work: Round) -> Iterator[Item]:
         images = torch.stack([memory.images[serial].to(self.model.mean.device) for serial in work.serials])
-        learner = Learner(Scorer(self.model, self.layers, self.reference, self._task), self.settings, work.piece)
+        learner = Learner(
+            Scorer(self.model, self.layers, self.reference, self._task),
+            self.settings,
+            work.piece,
+            self._clean_images(tuple(images.shape[1:])),
+        )
         generator = torch.Generator().manual_seed(hash((self.seed, number, domain.latest)) % 2**63)
         return learner.round(images, work.earlier, generator, fit=domain.seen >= self.settings.window)
 
@@ -167,7 +176,13 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             "image_domains": found,
         }
         if not (commonest := Counter(number for number in found if number is not None).most_common(1)):
-            return details | {"domain": None, "stage": None, "settled": False, "summary": "no domain yet"}
+            return details | {
+                "domain": None,
+                "stage": None,
+                "fault": None,
+                "settled": False,
+                "summary": "no domain yet",
+            }
         domain = known[number := commonest[0][0]]
         settled = domain.settled or number == CLEAN
         summary = "like the clean images" if number == CLEAN else domain.correction.summary()
@@ -175,6 +190,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             "domain": number,
             "stage": "settled" if settled else "learning" if domain.round else "collecting",
             "settled": settled,
+            "fault": domain.correction.fault or None,
             "summary": f"domain {number}; {summary}",
         }
 
@@ -195,7 +211,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         if clean is None:
             self.register_constant("reference", self._source_statistics)
         elif self.register_calibration("reference", clean, CALIBRATION_IMAGES, self._source_statistics):
-            self.register_calibration("clean", clean, CALIBRATION_IMAGES, self._clean_statistics)
+            self.register_calibration("clean", clean, SETTLED, self._clean_statistics)
         if not hasattr(self, "clean"):
             self.register_constant("clean", partial(torch.empty, 0))
         if self.layers.watched and self.reference.shape[-1] not in (0, sum(self.layers.widths)):  # as it was saved
@@ -215,6 +231,20 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def _clean_statistics(self, clean: Tensor) -> Tensor:
         return image_statistics(self._middles(clean).float())
+
+    def _clean_images(self, shape: Shape) -> Tensor:
+        """Those of `calibrate`, as bytes of this shape, to rehearse on; or none. A loaded state's may be gone."""
+        if shape not in self._clean_by_shape:
+            images = torch.empty(0, device="cpu")
+            if self.options.calibrate is not None and "rehearsal" not in self.settings.without:
+                size = self.model.preprocessing.size or (self.memory.frame_shape if self.memory.crop else shape)[1:]
+                count = self.settings.rehearsed_images + self.settings.refit_images
+                with suppress(ShiftplugError):
+                    found = sample_images(self.options.calibrate, self.model, count, size=(size[0], size[1]))
+                    images = middle_crop(found.cpu(), shape[1:])
+            is_usable = len(images) >= MIN_CLEAN and images.shape[1:] == shape
+            self._clean_by_shape = {shape: (255 * images).round().byte() if is_usable else images[:0]}
+        return self._clean_by_shape[shape]
 
     def _middles(self, frames: Tensor) -> Tensor:
         return middle_crop(frames, self._crop_for(frames.shape[1:]) or frames.shape[2:])

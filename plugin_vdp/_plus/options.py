@@ -24,6 +24,9 @@ Part = Literal[
     "tone",
     "frame",
     "statistics",
+    "rehearsal",
+    "wiener",
+    "refit",
     "blend",
     "guard",
     "gradients",
@@ -63,14 +66,44 @@ class Settings:
     test_images: int  # that a fitted one is tested on, and that statistics are measured on
     step_images: int  # in a gradient step
     probes: int  # images in a step by finite differences
+    rehearsed_images: int  # clean ones that a candidate is tested on
+    refit_images: int  # the most that the refit and Wiener's filter are fitted to
     depth: float = 1  # the fraction of the BatchNorm layers, from the first, that may get a domain's statistics
     steps: int = 0
     without: frozenset[str] = frozenset()
 
 
 PRESETS = {
-    "cifar": Settings(lr=0.2, window=96, search_images=16, test_images=96, step_images=16, probes=48),
-    "imagenet": Settings(lr=0.07, window=32, search_images=16, test_images=32, step_images=4, probes=8),
+    "cifar": Settings(
+        lr=0.2,
+        window=96,
+        search_images=16,
+        test_images=96,
+        step_images=16,
+        probes=48,
+        rehearsed_images=32,
+        refit_images=128,
+    ),
+    "imagenet": Settings(
+        lr=0.07,
+        window=32,
+        search_images=16,
+        test_images=32,
+        step_images=4,
+        probes=8,
+        rehearsed_images=12,
+        refit_images=64,
+    ),
 }
 # For masks and boxes. A few frames show few things, which the statistics of later layers would erase.
-FOR_FRAMES = Settings(lr=0, window=4, search_images=4, test_images=4, step_images=1, probes=1, depth=1 / 8)
+FOR_FRAMES = Settings(
+    lr=0,
+    window=4,
+    search_images=4,
+    test_images=4,
+    step_images=1,
+    probes=1,
+    rehearsed_images=4,
+    refit_images=12,
+    depth=1 / 8,
+)

@@ -46,6 +46,8 @@ def correction_tree(correction: Correction) -> dict[str, Any]:
     tree: dict[str, Any] = {"prompt": correction.prompt.tensors(), "tensors": correction.tensors}
     if correction.simple is not None:  # it may be the identity, which has no tensors
         tree |= {"fitted": True, "simple": correction.simple.tensors()}
+    if correction.fault:
+        tree["fault"] = torch.tensor([*correction.fault.encode()], dtype=torch.uint8)
     return tree
 
 
@@ -90,7 +92,8 @@ def _domain(saved: Tensors) -> Domain:
 
 def correction_from(saved: Tensors) -> Correction:
     simple = Prompt.from_tensors(under(saved, "simple")) if "fitted" in saved else None
-    return Correction(Prompt.from_tensors(under(saved, "prompt")), under(saved, "tensors"), simple)
+    fault = bytes(saved["fault"].tolist()).decode() if "fault" in saved else ""
+    return Correction(Prompt.from_tensors(under(saved, "prompt")), under(saved, "tensors"), simple, fault)
 
 
 def under(saved: Tensors, name: str) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ from shiftplug._data.preprocessing import Preprocessing, Size, as_size
 from shiftplug._data.spellings import VIDEO_ENDINGS, ending
 
 _MOST_FRAMES = 10_000  # of a video, that are decoded
+_ALWAYS_ROOM, _MOST_VALUES = 64, 2**25
 
 
 def sample_images(data: Any, model: nn.Module, count: int, *, seed: int = 0, size: Size | None = None) -> Tensor:
@@ -36,7 +37,7 @@ def sample_images(data: Any, model: nn.Module, count: int, *, seed: int = 0, siz
         data: A folder of images, a video, an array of images, a Dataset, or what `load_data` reads, of which the
             training split.
         model: Its `preprocessing`, if it has one, gives the size.
-        count: The most images to draw.
+        count: The most images to draw. Beyond 64, it draws no more than fit in 128 MB.
         seed: The same seed gives the same images. The global generators are seeded only to read a user's Dataset.
         size: One side, or height and width, in place of the model's.
 
@@ -55,7 +56,12 @@ def sample_images(data: Any, model: nn.Module, count: int, *, seed: int = 0, siz
     may_draw = not isinstance(data, Tensor | np.ndarray | str | os.PathLike | tuple | ImageSet)  # a user's Dataset
     with seeded(seed) if may_draw else nullcontext():
         images = _opened(data).for_model(wanted)
-        return images.batch(torch.randperm(len(images), generator=None if may_draw else new_generator(seed))[:count])
+        rows = torch.randperm(len(images), generator=None if may_draw else new_generator(seed))[:count]
+        return images.batch(rows[: _room(images.batch(rows[:1]))] if count > _ALWAYS_ROOM else rows)
+
+
+def _room(image: Tensor) -> int:
+    return max(_MOST_VALUES // image.numel(), _ALWAYS_ROOM)
 
 
 def _is_video(path: Path) -> bool:
@@ -74,6 +80,7 @@ def _sample_frames(video: PathLike, to: Preprocessing, count: int, generator: to
         if place < count:
             with suppress(UnreadableFrame):
                 drawn[place] = frame.read().image
+                count = min(count, _room(drawn[place]))
     if not drawn:
         raise ShiftplugError(f"{video} has no frame that can be read")
     return stacked(list(drawn.values()), str(video))

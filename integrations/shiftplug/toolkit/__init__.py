@@ -2,6 +2,7 @@
 
 from shiftplug._adaptation.augment import cotta_augment, cotta_view
 from shiftplug._adaptation.baselines.filters import FILTERS
+from shiftplug._adaptation.corruptions.estimate import Estimate, estimate_fault
 from shiftplug._adaptation.evaluation.labelled import MAX_LABELLED, Labelled, read_labelled
 from shiftplug._adaptation.method import task_of
 from shiftplug._adaptation.presets import choose_preset
@@ -32,6 +33,7 @@ __all__ = [
     "Backbone",
     "Backprop",
     "Domains",
+    "Estimate",
     "Gain",
     "Labelled",
     "Task",
@@ -52,6 +54,7 @@ __all__ = [
     "dct_matrix",
     "denormalize",
     "draw_dsa",
+    "estimate_fault",
     "global_generators",
     "herded_rows",
     "image_statistics",

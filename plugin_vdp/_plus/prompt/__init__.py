@@ -11,7 +11,7 @@ from torch import Tensor
 from plugin_vdp._plus.prompt.adjust import apply_tables, describe, tables_of
 from plugin_vdp._plus.prompt.denoise import PATCH, denoise
 from plugin_vdp._plus.prompt.exposure import brighten, stretch_levels
-from plugin_vdp._plus.prompt.repair import damp_peaks, fill_impulses, remove_pattern
+from plugin_vdp._plus.prompt.repair import fill_impulses, remove_pattern, scale_spectrum
 from shiftplug import ShiftplugError
 from shiftplug.toolkit import FILTERS, without_autocast
 
@@ -21,7 +21,8 @@ Steps = dict[str, tuple[Tensor, ...]]  # for each step that is taken, its argume
 STEPS: dict[str, Callable[..., Tensor]] = {
     "impulses": fill_impulses,
     "pattern": remove_pattern,
-    "peaks": damp_peaks,
+    "peaks": scale_spectrum,
+    "wiener": scale_spectrum,
     "denoise": denoise,
     **FILTERS,
     "exposure": brighten,
@@ -32,6 +33,7 @@ _WORDS = {
     "impulses": "fills impulse noise",
     "pattern": "removes a fixed pattern",
     "peaks": "damps interference",
+    "wiener": "restores the spectrum",
     "denoise": "denoises",
     "exposure": "brightens",
     "levels": "stretches levels",
@@ -46,6 +48,7 @@ class Prompt:
     impulses: Tensor | None = None  # from `find_impulses`
     pattern: Tensor | None = None  # from `find_pattern`; it is removed only at the size that it was found at
     peaks: Tensor | None = None  # from `find_peaks`; likewise
+    wiener: Tensor | None = None  # from `wiener_gains`; likewise
     denoise: bool = False
     filter: str | None = None  # a name in `FILTERS`, or "exposure" or "levels"
     theta: Tensor | None = None
@@ -69,6 +72,7 @@ class Prompt:
             "impulses": self.impulses is not None,
             "pattern": self.pattern is not None,
             "peaks": self.peaks is not None,
+            "wiener": self.wiener is not None,
             "denoise": self.denoise,
             self.filter: True,
             "theta": self.theta is not None and bool(self.theta.any()),
@@ -96,7 +100,7 @@ class Prompt:
         steps: Steps = {name: () for name in self.parts if name != "theta"}
         if self.impulses is not None:
             steps["impulses"] = (self.impulses.to(device)[None],)
-        for name, found in (("pattern", self.pattern), ("peaks", self.peaks)):
+        for name, found in (("pattern", self.pattern), ("peaks", self.peaks), ("wiener", self.wiener)):
             if found is not None and found.shape[-3:] == tuple(shape):
                 steps[name] = (found.to(device).reshape(1, *shape),)
             else:
@@ -130,7 +134,7 @@ class Prompt:
         name = bytes(saved["filter"].tolist()).decode() if "filter" in saved else None
         if name is not None and name not in STEPS:
             raise ShiftplugError(f"its prompt has the filter {name!r}, which this release lacks; upgrade")
-        names = ("impulses", "pattern", "peaks", "theta", "mean")
+        names = ("impulses", "pattern", "peaks", "wiener", "theta", "mean")
         tensors = {key: saved[key].to(torch.float32, copy=True) for key in names if key in saved}
         return cls(denoise="denoise" in saved, filter=name, **tensors)
 

@@ -14,6 +14,7 @@ _LEVELS = 32  # of a pixel's value; pure black and pure white each have their ow
 _MIN_IMPULSES = 0.75  # a level is filled if this fraction of its pixels is unrelated to their neighbours
 _MIN_IMPULSES_IF_CLIPPED = 0.25  # at black and white, where a clipped sky or shadow has many sound pixels too
 _SEARCHED_SIDE, _SEARCHED_VALUES = 128, 2**16  # the middles of a few images are enough to find impulse noise
+_WIENER_BINS, _WIENER_FLOOR = 64, 0.002  # a coefficient under the floor is left alone: the estimate may be wrong there
 _MIN_PEAK_RATIO = 8  # times the median power at a frequency; a photograph's own coefficients seldom reach it
 
 
@@ -88,5 +89,16 @@ def find_peaks(images: Tensor) -> Tensor:
     return ((_MIN_PEAK_RATIO * usual + 1e-12) / (power + 1e-12)).clamp(max=1)
 
 
-def damp_peaks(images: Tensor, gains: Tensor) -> Tensor:
+def wiener_gains(clean: Tensor, faulty: Tensor) -> Tensor:
+    """The gain for each DCT coefficient (C, H, W) that best turns the `faulty` images back into the `clean` ones."""
+    wanted, found = dct(clean), dct(faulty)
+    reach = min(clean.shape[2:]) // _WIENER_BINS  # neighbours are pooled, since a few large images are few samples
+    shared, power = (
+        F.avg_pool2d((each * found).mean(0), 2 * reach + 1, 1, reach, count_include_pad=False) + _WIENER_FLOOR**2
+        for each in (wanted, found)
+    )
+    return shared / power
+
+
+def scale_spectrum(images: Tensor, gains: Tensor) -> Tensor:
     return inverse_dct(dct(images) * gains)

@@ -1,0 +1,140 @@
+"""Estimates the fault that makes clean images look like some frames, by a greedy search over its operations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shiftplug._adaptation.corruptions.faults import JPEG_BLOCK, OPERATIONS, Fault
+from shiftplug._data.shifts.dct import dct
+from shiftplug._data.shifts.gaussian import Gaussian
+from shiftplug._data.shifts.statistics import image_statistics, usual_std
+
+Strengths = Mapping[str, float]
+
+_SIDE = 64  # of a crop
+_CLEAN_CROPS, _FRAME_CROPS = 32, 96
+_BINS = 8  # of the spectrum each way, which show where a blur's response has its zeros
+_USUAL_SLOPE, _USUAL_FLAT, _USUAL_GROWTH = 0.3, 0.05, 0.2  # standard deviations of the extra features
+_PRECISION = 2  # a feature is trusted to this much less than in finding shifts, where a flicker must not count
+_BY_CHANCE = 0.15  # of distance, which another choice of subjects can give
+_MAX_LEFT = 0.75  # of the distance, after one more operation
+_MAX_OPERATIONS = 4
+_STEPS = 1.5, 1.2, 1.08  # factors of a strength
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What `estimate_fault` found.
+
+    Attributes:
+        faults: The best first, then those that fit nearly as well. Each is a function of CPU images and a generator,
+            and `str` gives it in words. The list is empty if the frames look clean.
+        distance: What the best leaves unexplained: the mean square difference of a feature, in its standard deviations.
+
+    Example:
+        >>> estimate_fault(images, images).faults
+        []
+    """
+
+    faults: list[Fault]
+    distance: float
+
+
+def estimate_fault(clean: Tensor, frames: Tensor, seed: int = 0) -> Estimate:
+    """Find what to do to clean images, so that they have the image statistics of some frames.
+
+    Args:
+        clean: Floats (N, C, H, W) on the CPU, of at least 16 pixels a side.
+        frames: Others of that size.
+        seed: Of the crops and the noise.
+
+    Returns:
+        An `Estimate`.
+
+    Example:
+        >>> clean = torch.nn.functional.interpolate(torch.rand(64, 3, 4, 4), 16, mode="bilinear")
+        >>> print(estimate_fault(clean, clean + 0.05 * torch.randn_like(clean)).faults[0])
+        noisy
+    """
+    crops, seen = _crops(clean, _CLEAN_CROPS, seed), _crops(frames, _FRAME_CROPS, seed)
+    target, colours = Gaussian.fit(_features(seen)), colour_map(clean, frames)
+    known: dict[tuple[tuple[str, float], ...], float] = {}
+
+    def distance(strengths: Strengths) -> float:
+        if (key := tuple((name, round(value, 4)) for name, value in strengths.items())) not in known:
+            images = Fault(strengths, colours)(crops, torch.Generator().manual_seed(seed), frames.shape[2:])
+            known[key] = float(target.distance(_features(images).mean(0)))
+        return known[key]
+
+    def refined(strengths: Strengths, steps: Sequence[float]) -> Strengths:
+        for step, name in ((step, name) for step in steps for name in strengths):
+            nearby = ({**strengths, name: strengths[name] * factor} for factor in (step, 1 / step))
+            strengths = min([strengths, *nearby], key=distance)
+        return strengths
+
+    best: Strengths = {}
+    by_chance = _BY_CHANCE + 1 / len(seen)
+    while len(best) < _MAX_OPERATIONS and (goal := min(distance(best) - by_chance, _MAX_LEFT * distance(best))) > 0:
+        tried = sorted((min(_with(best, name), key=distance) for name in OPERATIONS if name not in best), key=distance)
+        tried = sorted((refined(each, _STEPS[:1]) for each in tried[:4]), key=distance)
+        if distance(found := min((refined(each, _STEPS) for each in tried[:2]), key=distance)) > goal:
+            break
+        best = found
+    least = distance(best)
+    nearby = (
+        dict(key) for key in sorted(known, key=known.__getitem__) if key and known[key] < 2 * least + _BY_CHANCE / 3
+    )
+    others = (each for each in nearby if len(each) <= len(best))
+    return Estimate([Fault(each, colours) for each in (best, *others)] if best else [], least)
+
+
+def _with(strengths: Strengths, name: str) -> list[Strengths]:
+    """With this operation at each of its first strengths, in place of any other of its kind."""
+    others = {key: value for key, value in strengths.items() if OPERATIONS[key].kind != OPERATIONS[name].kind}
+    return [others | {name: each} for each in OPERATIONS[name].strengths]
+
+
+def colour_map(clean: Tensor, frames: Tensor) -> Tensor:
+    """The affine map that moves colours least, and gives them the frames' mean and covariance (Pitié, 2007)."""
+
+    def moments(images: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = F.adaptive_avg_pool2d(images, 8).transpose(0, 1).flatten(1)  # so that noise and blur hardly count
+        return pixels.mean(1), pixels.cov().reshape(len(pixels), -1) + 1e-5 * torch.eye(len(pixels), device="cpu")
+
+    def power(matrix: Tensor, exponent: float) -> Tensor:
+        values, vectors = torch.linalg.eigh(matrix)
+        return vectors * values.clamp(min=1e-12) ** exponent @ vectors.T
+
+    (mean, covariance), (new_mean, new_covariance) = moments(clean), moments(frames)
+    root, inverse = power(covariance, 0.5), power(covariance, -0.5)
+    matrix = inverse @ power(root @ new_covariance @ root, 0.5) @ inverse
+    return torch.cat([matrix, (new_mean - matrix @ mean)[:, None]], dim=1)
+
+
+def _crops(images: Tensor, count: int, seed: int) -> Tensor:
+    """`count` of them, or up to that many images if those are small. The same seed gives the same places."""
+    height, width = (min(side, _SIDE) for side in images.shape[2:])
+    if images.shape[2:] == (height, width):
+        return images[-count:]
+    draws = torch.rand(_FRAME_CROPS, 2, generator=torch.Generator().manual_seed(seed), device="cpu")[:count]
+    room = draws.new_tensor([images.shape[2] - height, images.shape[3] - width])
+    places = enumerate(((draws * (room // JPEG_BLOCK + 1)).long() * JPEG_BLOCK).tolist())
+    return torch.stack([images[row % len(images), :, y : y + height, x : x + width] for row, (y, x) in places])
+
+
+def _features(images: Tensor) -> Tensor:
+    """The image statistics; a finer spectrum; how many rows and columns repeat; and how noise grows with brightness."""
+    statistics, grey = image_statistics(images), images.mean(1)
+    levels = (F.adaptive_avg_pool2d(dct(grey[:, None]).square(), _BINS)[:, 0] + 1e-6).log() / 2
+    slopes = [
+        line[:, 1:].diff(dim=1) / _USUAL_SLOPE for line in (levels[:, 0], levels[..., 0], levels.diagonal(0, 1, 2))
+    ]
+    edges = grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)
+    flat = [(each < each.mean(1, keepdim=True) / 10).float().mean(1, keepdim=True) / _USUAL_FLAT for each in edges]
+    detail, tone = images.diff(dim=2).diff(dim=3).abs().mean(1).flatten(1), grey[:, 1:, 1:].flatten(1)
+    growth = F.cosine_similarity(tone - tone.mean(1, keepdim=True), detail)[:, None] / _USUAL_GROWTH
+    usual = usual_std(statistics.shape[1], images.device)
+    return _PRECISION * torch.cat([statistics / usual, *slopes, *flat, growth], dim=1)

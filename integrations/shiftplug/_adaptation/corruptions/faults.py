@@ -1,0 +1,202 @@
+"""A camera's fault as a few operations, each with a strength: optics, resampling, tone, colour, noise, compression.
+
+They act on whole batches of float CPU images, so that a search can try a hundred of them in a second.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
+from shiftplug._adaptation.corruptions import filters, formulas
+
+JPEG_BLOCK = 16  # its largest, for colour
+_CLOUDS = 8  # of fog; each image gets a part of one
+_STREAK_DEGREES = range(-45, 46, 15)  # a shaken camera's direction changes from frame to frame
+
+
+class Draws(NamedTuple):
+    generator: Generator
+    size: tuple[int, ...]  # of the whole frames, if the images are crops of them
+    colours: Tensor | None  # (C, C + 1): an affine map of colours
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device="cpu")
+
+    def below(self, limit: int, count: int) -> list[int]:
+        return torch.randint(limit, (count,), generator=self.generator, device="cpu").tolist()
+
+
+def _convolved(images: Tensor, kernels: Tensor) -> Tensor:
+    """With one square kernel (1, 1, K, K), or one for each image."""
+    reach, (height, width) = kernels.shape[-1] // 2, images.shape[2:]
+    padded = F.pad(images, (reach,) * 4, mode="reflect" if reach < min(height, width) else "replicate")
+    product = torch.fft.rfft2(padded) * torch.fft.rfft2(kernels.float(), padded.shape[2:])
+    return torch.fft.irfft2(product, padded.shape[2:])[..., -height:, -width:]
+
+
+def _point(reach: int) -> filters.Array:
+    return np.pad(np.ones((1, 1, 1)), ((reach, reach), (reach, reach), (0, 0)))
+
+
+def _blur(images: Tensor, sigma: float, _: Any = None) -> Tensor:
+    return _convolved(
+        images, torch.from_numpy(filters.gaussian(_point(math.ceil(3 * sigma)), sigma))[None, None, ..., 0]
+    )
+
+
+def _defocus(images: Tensor, radius: float, _: Draws) -> Tensor:
+    disk = torch.from_numpy(filters.disk(radius, 0.1))
+    margin = max(len(disk) // 2 - math.ceil(radius), 0)
+    return _convolved(images, F.pad(disk, (-margin,) * 4)[None, None])
+
+
+def _streak(degrees: int, images: Tensor, sigma: float, draws: Draws) -> Tensor:
+    kernels = _streaks(degrees, sigma)
+    return _convolved(images, kernels[draws.below(len(kernels), len(images))])
+
+
+@functools.lru_cache(maxsize=32)
+def _streaks(degrees: int, sigma: float) -> Tensor:
+    radius = math.ceil(1.5 * sigma)
+    kernels = [filters.streak(_point(2 * radius), radius, sigma, degrees + turn) for turn in _STREAK_DEGREES]
+    return torch.from_numpy(np.stack(kernels))[:, None, ..., 0]
+
+
+def _pixelate(images: Tensor, level: float, _: Draws) -> Tensor:
+    """As `formulas.pixelate`, into blocks of 1 + `level` pixels: each pixel becomes its block's mean."""
+
+    def means(side: int) -> Tensor:
+        blocks = ((torch.arange(side, device="cpu") + 0.5) * max(int(side / (1 + level)), 1) / side).long()
+        return F.normalize((blocks[:, None] == blocks).float(), p=1)
+
+    return means(images.shape[2]) @ images @ means(images.shape[3])
+
+
+def _jpeg(images: Tensor, step: float, _: Draws) -> Tensor:
+    """`step` scales the standard's table of quantisation, as libjpeg's quality does. One tall picture is faster."""
+    quality, count, height = max(round(50 / step if step > 1 else 100 - 50 * step), 1), len(images), images.shape[2]
+    tall = F.pad(images, (0, 0, 0, -height % JPEG_BLOCK), mode="replicate").permute(0, 2, 3, 1).flatten(0, 1)
+    compressed = formulas.jpeg_compression(tall.numpy(), np.random.default_rng(0), quality)
+    return (
+        torch.from_numpy(compressed)
+        .float()
+        .view(count, -1, *tall.shape[1:])[:, :height]
+        .permute(0, 3, 1, 2)
+        .contiguous()
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _clouds(height: int, width: int) -> Tensor:
+    rng = np.random.default_rng(0)
+    return torch.from_numpy(np.stack([filters.plasma(height, width, 1.7, rng)[..., 0] for _ in range(_CLOUDS)])).float()
+
+
+def _fog(images: Tensor, thickness: float, draws: Draws) -> Tensor:
+    clouds, (count, _, height, width) = _clouds(*draws.size), images.shape
+    places = zip(*(draws.below(limit, count) for limit in clouds.shape), strict=True)
+    fog = torch.stack([clouds[cloud].roll((down, across), (0, 1))[:height, :width] for cloud, down, across in places])
+    return (images + thickness * fog[:, None]) / (1 + thickness)
+
+
+def _lift(images: Tensor, rise: float, _: Draws) -> Tensor:
+    """As `formulas.brightness`."""
+    value = images.amax(1, keepdim=True) + 1e-6
+    return (images + 1e-6) / value * (value + rise).clamp(max=1)
+
+
+def _about(dims: tuple[int, ...], sign: int, images: Tensor, level: float, _: Draws) -> Tensor:
+    return images.mean(dims, keepdim=True).lerp(images, math.exp(sign * level))
+
+
+def _gains(logs: tuple[float, ...], images: Tensor, level: float, _: Draws) -> Tensor:
+    return images * (level * images.new_tensor(logs[: images.shape[1]])).exp()[:, None, None]
+
+
+def _recolour(images: Tensor, level: float, draws: Draws) -> Tensor:
+    assert draws.colours is not None
+    return images.lerp(F.conv2d(images, draws.colours[:, :-1, None, None], draws.colours[:, -1]), level)
+
+
+def _coarse_noise(images: Tensor, std: float, draws: Draws) -> Tensor:
+    noise = _blur(draws.normal(*images.shape), 0.8)
+    return images + std * noise / noise.std()
+
+
+def _impulses(images: Tensor, fraction: float, draws: Draws) -> Tensor:
+    draw = torch.rand(images.shape, generator=draws.generator, device="cpu")
+    return torch.where(draw < fraction, (draw < fraction / 2).float(), images)
+
+
+class Operation(NamedTuple):
+    words: str
+    apply: Callable[[Tensor, float, Draws], Tensor]
+    strengths: tuple[float, ...]  # that a search begins with
+    kind: str  # a fault has at most one operation of a kind
+
+
+_p = functools.partial
+
+# In the order in which a camera does them. Saved states hold these names.
+OPERATIONS = {
+    "fog": Operation("foggy", _fog, (0.6, 2), "haze"),
+    "haze": Operation("hazy", lambda x, level, _: (x + level) / (1 + level), (0.3, 1.2), "haze"),
+    "blur": Operation("blurred", _blur, (0.6, 1.2, 3), "optics"),
+    "defocus": Operation("out of focus", _defocus, (1.5, 4), "optics"),
+    "streak": Operation("blurred by motion", _p(_streak, 0), (2, 6), "optics"),
+    "upright streak": Operation("blurred by motion", _p(_streak, 90), (2, 6), "optics"),
+    "sharpen": Operation("sharpened", lambda x, level, _: x + level * (x - _blur(x, 1)), (1.5,), "optics"),
+    "recolour": Operation("different in colour", _recolour, (1,), "colours"),
+    "darken": Operation("darker", _p(_gains, (-1, -1, -1)), (0.5, 1.6), "gain"),
+    "brighten": Operation("brighter", _p(_gains, (1, 1, 1)), (0.4,), "gain"),
+    "lift": Operation("washed out", _lift, (0.25,), "curve"),
+    "deepen": Operation("darker in the shadows", lambda x, level, _: x ** (1 + level), (1,), "curve"),
+    "lighten": Operation("lighter in the shadows", lambda x, level, _: x ** (1 / (1 + level)), (0.7,), "curve"),
+    "flatten": Operation("lower in contrast", _p(_about, (2, 3), -1), (0.6, 1.7), "contrast"),
+    "harden": Operation("higher in contrast", _p(_about, (2, 3), 1), (0.5,), "contrast"),
+    "fade": Operation("paler", _p(_about, (1,), -1), (0.7, 4), "saturation"),
+    "saturate": Operation("stronger in colour", _p(_about, (1,), 1), (0.6,), "saturation"),
+    "redden": Operation("redder", _p(_gains, (1, 0, -1)), (0.2,), "warmth"),
+    "cool": Operation("bluer", _p(_gains, (-1, 0, 1)), (0.2,), "warmth"),
+    "green": Operation("greener", _p(_gains, (-0.5, 1, -0.5)), (0.15,), "tint"),
+    "purple": Operation("more purple", _p(_gains, (0.5, -1, 0.5)), (0.15,), "tint"),
+    "pixelate": Operation("pixelated", _pixelate, (0.2, 0.6, 2), "size"),
+    "shot noise": Operation(
+        "noisy", lambda x, std, d: x + std * (2 * x).sqrt() * d.normal(*x.shape), (0.03, 0.1), "shot"
+    ),
+    "noise": Operation("noisy", lambda x, std, d: x + std * d.normal(*x.shape), (0.02, 0.08, 0.2), "noise"),
+    "grey noise": Operation("noisy", lambda x, std, d: x + std * d.normal(*x[:, :1].shape), (0.05,), "noise"),
+    "coarse noise": Operation("grainy", _coarse_noise, (0.05,), "noise"),
+    "impulses": Operation("speckled with impulse noise", _impulses, (0.02, 0.08), "impulses"),
+    "jpeg": Operation("compressed as JPEG", _jpeg, (0.5, 1.3, 4), "compression"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """What a camera has done to clean images. Calling it on some does the same, and `str` says it in words."""
+
+    strengths: Mapping[str, float] = field(default_factory=dict)  # by the names in `OPERATIONS`, the plainest first
+    colours: Tensor | None = None  # for "recolour"
+
+    def __call__(self, images: Tensor, generator: Generator, size: tuple[int, ...] | None = None) -> Tensor:
+        """`images` are floats on the CPU. They may be crops of frames of `size`."""
+        draws = Draws(generator, size or tuple(images.shape[2:]), self.colours)
+        for name in (name for name in OPERATIONS if name in self.strengths):
+            images = OPERATIONS[name].apply(images, self.strengths[name], draws).clamp(0, 1)
+        return (255 * images).round() / 255
+
+    def __str__(self) -> str:
+        def words(name: str) -> str:
+            is_gain = OPERATIONS[name].kind == "gain"
+            return f"{float(f'{math.exp(self.strengths[name]):.2g}'):g} times " * is_gain + OPERATIONS[name].words
+
+        *others, last = dict.fromkeys(map(words, self.strengths)) or ["like the clean images"]
+        return " and ".join(filter(None, [", ".join(others), last]))

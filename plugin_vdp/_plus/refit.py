@@ -1,0 +1,155 @@
+"""Refits the early convolutions in closed form, so that faulty images give the outputs that clean ones gave."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor, nn
+
+from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.rounds import Work
+
+_DEPTH = 0.7  # of the convolutions, from the first. Later ones have too few positions for their many weights
+_MAX_INPUTS, _MAX_VALUES = 1500, 2**24  # of one output; and in all the layers' Gram matrices, which take 64 MB
+_POSITIONS = 2**15  # that a layer is fitted on, over all the images
+_MAX_PAIRS = 64  # in one pass
+# The penalty towards the present weights, in the inputs' variance: its floor, and its factor on inputs per position.
+_MIN_PENALTY, _PENALTY = 0.003, 4
+_GROWTH = 1.5  # the weights are solved for whenever there are this many times as many images
+
+
+class _Done(Exception):
+    """Ends a pass after the last layer that is refitted."""
+
+
+def refit(model: Any, clean: Tensor, faulty: Tensor, piece: int, generator: Generator) -> Work[dict[str, Tensor]]:
+    """Weights and biases, by their names in the model; none if it has no convolution to refit.
+
+    It takes the pairs a few at a time, so its memory does not grow with their number. Each layer is solved before the
+    faulty images pass it, so later layers learn what earlier ones have left.
+    """
+    yield 1
+    if not (layers := {name: _Regression(layer) for name, layer in _convolutions(model, clean[:1]).items()}):
+        return {}
+    tensors = {f"{name}.{key}": value for name, own in layers.items() for key, value in own.tensors.items()}
+    size, solved, regressions = min(max(piece // 2, 1), _MAX_PAIRS), 0, [*layers.values()]
+    for start in range(0, len(clean), size):
+        end = min(start + size, len(clean))
+        yield 2 * (end - start)
+        positions = math.ceil(_POSITIONS * (end - start) / len(clean))
+        note = partial(_Regression.note, count=positions, generator=generator)
+        _run(model, {}, clean[start:end], regressions, note, before=False)
+        solved = end if end == len(clean) or end >= _GROWTH * solved else solved
+        # The earlier pairs met worse weights in the layers before, so they count less.
+        fit = partial(_Regression.fit, weight=end / len(clean), solve=solved == end)
+        _run(model, tensors, faulty[start:end], regressions, fit, before=True)
+    return {name: value.float() for name, value in tensors.items()}
+
+
+def _run(
+    model: Any,
+    tensors: dict[str, Tensor],
+    images: Tensor,
+    regressions: list["_Regression"],
+    watch: Callable[["_Regression", Tensor], None],
+    *,
+    before: bool,
+) -> None:
+    """As far as the last of the layers, and shows each one's output, or its input `before` it."""
+
+    def hook(own: _Regression, _: nn.Module, inputs: tuple[Tensor, ...], output: Any = None) -> None:
+        watch(own, inputs[0] if before else output)
+        if own is regressions[-1]:
+            raise _Done
+
+    with ExitStack() as hooks, suppress(_Done):
+        for own in regressions:
+            register: Any = own.layer.register_forward_pre_hook if before else own.layer.register_forward_hook
+            hooks.enter_context(register(partial(hook, own)))
+        Correction(tensors=tensors).predict(model, images.to(model.mean))
+
+
+class _Regression:
+    """Ridge regression from a convolution's patches to its outputs, for each group of its channels."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        self.layer, weight = layer, layer.weight.detach()
+        bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().clone()
+        self.tensors = {"weight": weight.clone(), "bias": bias}
+        self.present = (
+            weight.float().movedim(1, 3).flatten(1).unflatten(0, (layer.groups, -1)).mT
+        )  # (groups, inputs, outputs)
+        self.sums: list[Any] = [0] * 6
+        self.rows = 0
+
+    def note(self, output: Tensor, count: int, generator: Generator) -> None:
+        """Keep the clean `output` at `count` positions: one in each stretch, so that none comes twice."""
+        shape = torch.Size([len(output), *output.shape[2:]])
+        count = min(count, shape.numel())
+        starts = torch.arange(count + 1, device="cpu") * shape.numel() // count
+        places = starts[:-1] + torch.randint(2**30, (count,), generator=generator, device="cpu") % starts.diff()
+        self.positions = image, down, across = torch.unravel_index(places.to(output.device), shape)
+        self.outputs = output[image, :, down, across].float().unflatten(1, (self.layer.groups, -1)).transpose(0, 1)
+
+    def fit(self, features: Tensor, weight: float, solve: bool) -> None:
+        """Add the faulty `features` at those positions."""
+        x, y = _patches(self.layer, features, *self.positions).float(), self.outputs
+        terms = x.shape[1], *(each.sum(1, keepdim=True) for each in (x, y, y.square())), x.mT @ x, x.mT @ y
+        self.sums = [total + weight * term for total, term in zip(self.sums, terms, strict=True)]
+        self.rows += x.shape[1]
+        if solve:
+            self._solve()
+
+    def _solve(self) -> None:
+        x, y, yy, xx, xy = (each / self.sums[0] for each in self.sums[1:])  # the means
+        covariance, shared = xx - x.mT @ x, xy - x.mT @ y
+        inputs = covariance.shape[1]
+        variance = covariance.diagonal(0, 1, 2).mean(1)[:, None, None] + 1e-4 * x.square().mean(2, keepdim=True)
+        penalty = variance * (_MIN_PENALTY + _PENALTY * inputs / self.rows) + 1e-12
+        root, failed = torch.linalg.cholesky_ex((covariance + penalty * torch.eye(inputs, device=x.device)).cpu())
+        weights = torch.cholesky_solve((shared + penalty * self.present).cpu(), root).to(x.device)
+        kept = (covariance @ weights * weights).sum(1, keepdim=True)
+        weights *= ((yy - y.square() + 1e-12) / (kept + 1e-12)).clamp(1, 4).sqrt()  # a regression shrinks its outputs
+        if not failed.any() and weights.isfinite().all():
+            channels_last = self.tensors["weight"].movedim(1, 3)
+            channels_last.copy_(weights.mT.reshape(channels_last.shape))
+            self.tensors["bias"].copy_((y - x @ weights).flatten())
+
+
+def _convolutions(model: Any, image: Tensor) -> dict[str, nn.Conv2d]:
+    """The plain ones that run once, in their order, as far as the limits allow."""
+    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)}
+    calls = Counter[Any]()
+    with ExitStack() as hooks:
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(lambda layer, *_: calls.update([layer])))
+        model(image.to(model.mean))
+    chosen, values = {}, 0
+    for layer in [*calls][: math.ceil(_DEPTH * len(calls))]:
+        inputs = layer.weight[0].numel()
+        if inputs > _MAX_INPUTS or (values := values + layer.groups * inputs**2) > _MAX_VALUES:
+            break
+        is_plain = type(layer).forward is nn.Conv2d.forward and "weight" in dict(layer.named_parameters(recurse=False))
+        if is_plain and calls[layer] == 1 and not isinstance(layer.padding, str):
+            chosen[names[layer]] = layer
+    return chosen
+
+
+def _patches(layer: nn.Conv2d, features: Tensor, image: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    """What the layer reads for these positions of its output: (groups, positions, kernel x channels of a group)."""
+    top, left = (int(each) for each in layer.padding)
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    pixels = F.pad(features, (left, left, top, top), mode).permute(0, 2, 3, 1)  # a pixel's channels are copied at once
+    height, width = pixels.shape[1:3]
+    rows, columns = (
+        step * torch.arange(size, device=down.device)
+        for size, step in zip(layer.kernel_size, layer.dilation, strict=True)
+    )
+    corners = (image * height + down * layer.stride[0]) * width + across * layer.stride[1]
+    found = pixels.flatten(0, 2).index_select(0, (corners[:, None, None] + rows[:, None] * width + columns).flatten())
+    return found.view(len(corners), len(rows) * len(columns), layer.groups, -1).permute(2, 0, 1, 3).flatten(2)

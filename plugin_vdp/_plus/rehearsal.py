@@ -1,0 +1,135 @@
+"""With clean images: imitate the stream's fault on them, and judge a correction by whether their predictions return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugin_vdp._plus.acceptance import BETTER, Rule, lower_bound
+from plugin_vdp._plus.correction import NONE, Correction
+from plugin_vdp._plus.layers import side_by_side
+from plugin_vdp._plus.prompt.denoise import noise_level
+from plugin_vdp._plus.rounds import Work
+from plugin_vdp._plus.scores import Scorer, centred, pixels_of
+from shiftplug.toolkit import estimate_fault
+
+MIN_CLEAN = 12  # images: a third is held out
+_MIN_FRAMES, _MIN_SIDE = 8, 16  # a frame for masks or boxes gives many crops, so one will do
+_MAX_DISTANCE = 0.35  # a right estimate leaves up to 0.3 where only one class is shown
+_MAX_PATTERN = 2  # times the noise in the mean of the rehearsed images. A fixed pattern passes for noise in any one
+_CHECKED_DEPTH = 0.6  # later layers mostly say which classes are present
+# Squared distances in the early layers, over the variance between images: what one class, or one scene, can add.
+_OTHER_SUBJECTS, _OTHER_SCENE = 0.45, 2.5
+_USUAL_LEFT, _MAX_LEFT = 0.15, 0.55  # of the frames' distance from the clean images
+_MARGIN, _USUAL_STD = 0.01, 0.03  # of a gain in agreement
+_GROUP = 4  # images that get the same fault
+
+
+def faults_in(frames: Tensor, clean: Tensor, classifies: bool) -> list[Any]:
+    """Those that give the `clean` bytes the frames' image statistics, the best first. None, if no fault does."""
+    if not len(clean) or min(frames.shape[2:]) < _MIN_SIDE or (classifies and len(frames) < _MIN_FRAMES):
+        return []
+    estimate = estimate_fault(clean / 255, frames.cpu())
+    return estimate.faults if estimate.distance < _MAX_DISTANCE + 1 / max(len(frames), _MIN_FRAMES) else []
+
+
+def rehearsed(clean: Tensor, faults: Sequence[Any], generator: torch.Generator) -> Tensor:
+    """Each few images get one of the `faults`, since a single wrong estimate would flatter itself."""
+    groups = clean.cpu().split(_GROUP)
+    chosen = torch.randint(len(faults), (len(groups),), generator=generator, device="cpu").tolist()
+    return torch.cat([faults[index](group, generator) for index, group in zip(chosen, groups, strict=True)]).to(
+        clean.device
+    )
+
+
+def agreement(outputs: list[Any], clean: list[Any]) -> Tensor:
+    """Of each image's output with its clean one, up to 1. The logits' cosine tells far more than their argmax."""
+    if not isinstance(outputs[0], Tensor):
+        return torch.stack(list(map(_of_boxes, outputs, clean)))
+    rows = (torch.stack(own) if own[0].ndim == 1 else torch.cat([*map(pixels_of, own)]) for own in (outputs, clean))
+    own, other = map(centred, rows)
+    return F.cosine_similarity(own, other).view(len(outputs), -1).mean(1)
+
+
+def _of_boxes(output: dict[str, Tensor], clean: dict[str, Tensor]) -> Tensor:
+    """A soft F1: boxes of one class match by their IoU, and the confident ones count most. No boxes match no boxes."""
+    from torchvision.ops import box_iou  # slow to import
+
+    weights, others = (F.pad(each["scores"].float() ** 4, (0, 1), value=0.01) for each in (output, clean))
+    overlaps = box_iou(output["boxes"].float(), clean["boxes"].float()) * (output["labels"][:, None] == clean["labels"])
+    matches = torch.block_diag(overlaps, overlaps.new_ones(1, 1)) * torch.minimum(weights[:, None], others)
+    return 2 * matches.amax(0).sum() / (weights.sum() + others.sum())
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Stands in for a `Comparison`. Its score is agreement, on `clean` images that nothing is fitted to."""
+
+    scorer: Scorer
+    clean: Tensor
+    images: Tensor  # the same, rehearsed
+    piece: int
+    _outputs: dict[Correction | None, list[Any]] = field(default_factory=dict)  # None: of the clean images
+
+    def explains(self, frames: Tensor) -> Work[bool]:
+        """Whether the model's early layers find `frames` far nearer to the rehearsed images than to the clean ones.
+
+        Their distance from the rehearsed ones may also be that of other subjects, such as a single class.
+        """
+        frames = frames[-len(self.images) :]
+        own, imitated = (
+            noise_level(each.mean(0, keepdim=True)).mean() for each in (frames, self.images[: len(frames)])
+        )
+        if self.scorer.classifies and own > _MAX_PATTERN * imitated:
+            return False
+        if not self.scorer.source:  # a black box shows no layers
+            return True
+        clean = yield from self._moments(self.clean, self._outputs.setdefault(None, []))
+        rehearsed = yield from self._moments(self.images, self._outputs.setdefault(NONE, []))
+        real = yield from self._moments(frames, [])
+        spread = rehearsed.var(0).sum()
+        shift, left = ((real.mean(0) - each.mean(0)).square().sum() / spread for each in (clean, rehearsed))
+        left = left - 1 / len(real) - 1 / len(rehearsed)  # which sampling gives
+        subjects = _OTHER_SUBJECTS if self.scorer.classifies else _OTHER_SCENE
+        return bool(left < min(_MAX_LEFT * shift, subjects + _USUAL_LEFT * shift))
+
+    def _moments(self, images: Tensor, outputs: list[Any]) -> Work[Tensor]:
+        """A row for each image: its channels' means and standard deviations, in those of the source data."""
+        rows, model, source = [], self.scorer.model, self.scorer.source
+        assert source is not None
+        for batch in images.split(self.piece):
+            yield len(batch)
+            with self.scorer.layers.measuring(0, _CHECKED_DEPTH) as found:
+                outputs += list(model(batch.to(model.get_buffer("mean"))))
+            rows.append(source.standardised(side_by_side(found, len(batch)), [*found]))
+        return torch.cat(rows)
+
+    def _output_of(self, correction: Correction | None, count: int) -> Work[list[Any]]:
+        found, model = self._outputs.setdefault(correction, []), self.scorer.model
+        while len(found) < count:
+            batch = (self.clean if correction is None else self.images)[len(found) : count][: self.piece]
+            yield len(batch)
+            prompted = (correction or NONE).prompt(batch).to(model.get_buffer("mean"))
+            found += list((correction or NONE).predict(model, prompted))
+        return found[:count]
+
+    def scores(self, correction: Correction, count: int | None = None) -> Work[Tensor]:
+        count = len(self.images[:count])
+        own, clean = (yield from self._output_of(correction, count)), (yield from self._output_of(None, count))
+        return agreement(own, clean)
+
+    def passes(
+        self,
+        candidate: Correction,
+        rival: Correction,
+        rule: Rule,
+        *,
+        standard_errors: float = 1,
+        count: int | None = None,
+    ) -> Work[bool]:
+        """The acceptance test. Agreement needs no rule of its own for each kind of candidate, only a margin."""
+        gains = (yield from self.scores(candidate, count)) - (yield from self.scores(rival, count))
+        return bool(lower_bound(gains, standard_errors, _USUAL_STD) > (0 if rule is BETTER else _MARGIN))
