@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,12 @@ _POSITIONS = 2**15  # that a layer is fitted on, over all the images
 _MAX_PAIRS = 64  # in one pass
 # The penalty towards the present weights, in the inputs' variance: its floor, and its factor on inputs per position.
 _MIN_PENALTY, _PENALTY = 0.003, 4
+_MAX_VARIANCE_GAIN = 4
 _GROWTH = 1.5  # the weights are solved for whenever there are this many times as many images
 
 
-class _Done(Exception):
-    """Ends a pass after the last layer that is refitted."""
+class _Done(BaseException):
+    """Ends a pass after the last layer that is refitted. It is no `Exception`, which a model might catch."""
 
 
 def refit(model: Any, clean: Tensor, faulty: Tensor, piece: int, generator: Generator) -> Work[dict[str, Tensor]]:
@@ -37,68 +38,68 @@ def refit(model: Any, clean: Tensor, faulty: Tensor, piece: int, generator: Gene
     if not (layers := {name: _Regression(layer) for name, layer in _convolutions(model, clean[:1]).items()}):
         return {}
     tensors = {f"{name}.{key}": value for name, own in layers.items() for key, value in own.tensors.items()}
-    size, solved, regressions = min(max(piece // 2, 1), _MAX_PAIRS), 0, [*layers.values()]
+    size, solved = min(max(piece // 2, 1), _MAX_PAIRS), 0
     for start in range(0, len(clean), size):
         end = min(start + size, len(clean))
         yield 2 * (end - start)
         positions = math.ceil(_POSITIONS * (end - start) / len(clean))
-        note = partial(_Regression.note, count=positions, generator=generator)
-        _run(model, {}, clean[start:end], regressions, note, before=False)
-        solved = end if end == len(clean) or end >= _GROWTH * solved else solved
+        with _watching(layers, partial(_Regression.note, count=positions, generator=generator), before=False):
+            model(clean[start:end].to(model.mean))
+        if solve := end == len(clean) or end >= _GROWTH * solved:
+            solved = end
         # The earlier pairs met worse weights in the layers before, so they count less.
-        fit = partial(_Regression.fit, weight=end / len(clean), solve=solved == end)
-        _run(model, tensors, faulty[start:end], regressions, fit, before=True)
+        with _watching(layers, partial(_Regression.fit, weight=end / len(clean), solve=solve), before=True):
+            Correction(tensors=tensors).predict(model, faulty[start:end].to(model.mean))
     return {name: value.float() for name, value in tensors.items()}
 
 
-def _run(
-    model: Any,
-    tensors: dict[str, Tensor],
-    images: Tensor,
-    regressions: list["_Regression"],
-    watch: Callable[["_Regression", Tensor], None],
-    *,
-    before: bool,
-) -> None:
-    """As far as the last of the layers, and shows each one's output, or its input `before` it."""
+@contextmanager
+def _watching(layers: dict[str, "_Regression"], watch: Callable[..., None], *, before: bool) -> Iterator[None]:
+    """Shows each layer's input `before` it runs, or else its input and output. A pass ends at the last of them."""
+    *_, last = layers.values()
 
-    def hook(own: _Regression, _: nn.Module, inputs: tuple[Tensor, ...], output: Any = None) -> None:
-        watch(own, inputs[0] if before else output)
-        if own is regressions[-1]:
+    def hook(own: _Regression, _: nn.Module, inputs: tuple[Tensor, ...], *output: Tensor) -> None:
+        watch(own, inputs[0], *output)
+        if own is last:
             raise _Done
 
     with ExitStack() as hooks, suppress(_Done):
-        for own in regressions:
+        for own in layers.values():
             register: Any = own.layer.register_forward_pre_hook if before else own.layer.register_forward_hook
             hooks.enter_context(register(partial(hook, own)))
-        Correction(tensors=tensors).predict(model, images.to(model.mean))
+        yield
 
 
 class _Regression:
-    """Ridge regression from a convolution's patches to its outputs, for each group of its channels."""
+    """Ridge regression from a convolution's patches, x, to its outputs, y, for each group of its channels."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
-        self.layer, weight = layer, layer.weight.detach()
+        self.layer = layer
+        self.original = weight = layer.weight.detach()
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().clone()
-        self.tensors = {"weight": weight.clone(), "bias": bias}
-        self.present = (
-            weight.float().movedim(1, 3).flatten(1).unflatten(0, (layer.groups, -1)).mT
-        )  # (groups, inputs, outputs)
-        self.sums: list[Any] = [0] * 6
+        self.tensors = {"weight": weight.clone(), "bias": bias}  # solving writes to them, in the middle of a pass
+        self.sums: list[Any] = [0] * 6  # weighted: of 1, x, y, y squared, and the products of x with x and with y
         self.rows = 0
+        self.noted: tuple[torch.Size, tuple[Tensor, ...], Tensor] | None = None
 
-    def note(self, output: Tensor, count: int, generator: Generator) -> None:
+    def note(self, features: Tensor, output: Tensor, count: int, generator: Generator) -> None:
         """Keep the clean `output` at `count` positions: one in each stretch, so that none comes twice."""
         shape = torch.Size([len(output), *output.shape[2:]])
-        count = min(count, shape.numel())
+        if not (count := min(count, shape.numel())):
+            return
         starts = torch.arange(count + 1, device="cpu") * shape.numel() // count
         places = starts[:-1] + torch.randint(2**30, (count,), generator=generator, device="cpu") % starts.diff()
-        self.positions = image, down, across = torch.unravel_index(places.to(output.device), shape)
-        self.outputs = output[image, :, down, across].float().unflatten(1, (self.layer.groups, -1)).transpose(0, 1)
+        positions = image, down, across = torch.unravel_index(places.to(output.device), shape)
+        y = output[image, :, down, across].float().unflatten(1, (self.layer.groups, -1)).transpose(0, 1)
+        self.noted = features.shape, positions, y
 
     def fit(self, features: Tensor, weight: float, solve: bool) -> None:
-        """Add the faulty `features` at those positions."""
-        x, y = _patches(self.layer, features, *self.positions).float(), self.outputs
+        """Add the faulty `features` at those positions. A detector's head may get other boxes, which make no pairs."""
+        noted, self.noted = self.noted, None
+        if noted is None or noted[0] != features.shape:
+            return
+        _, positions, y = noted
+        x = _patches(self.layer, features, *positions).float()
         terms = x.shape[1], *(each.sum(1, keepdim=True) for each in (x, y, y.square())), x.mT @ x, x.mT @ y
         self.sums = [total + weight * term for total, term in zip(self.sums, terms, strict=True)]
         self.rows += x.shape[1]
@@ -106,15 +107,20 @@ class _Regression:
             self._solve()
 
     def _solve(self) -> None:
+        """The bias is not penalised. If there is no finite solution, the tensors stay as they are."""
         x, y, yy, xx, xy = (each / self.sums[0] for each in self.sums[1:])  # the means
-        covariance, shared = xx - x.mT @ x, xy - x.mT @ y
-        inputs = covariance.shape[1]
+        covariance, cross_covariance = xx - x.mT @ x, xy - x.mT @ y
+        groups, inputs, outputs = cross_covariance.shape
+        original = self.original.float().movedim(1, 3).reshape(groups, outputs, inputs).mT
+        # Some of the mean square counts too: a covariance far below it is only rounding.
         variance = covariance.diagonal(0, 1, 2).mean(1)[:, None, None] + 1e-4 * x.square().mean(2, keepdim=True)
         penalty = variance * (_MIN_PENALTY + _PENALTY * inputs / self.rows) + 1e-12
+        # On the CPU, since not every device has Cholesky's factorisation.
         root, failed = torch.linalg.cholesky_ex((covariance + penalty * torch.eye(inputs, device=x.device)).cpu())
-        weights = torch.cholesky_solve((shared + penalty * self.present).cpu(), root).to(x.device)
-        kept = (covariance @ weights * weights).sum(1, keepdim=True)
-        weights *= ((yy - y.square() + 1e-12) / (kept + 1e-12)).clamp(1, 4).sqrt()  # a regression shrinks its outputs
+        weights = torch.cholesky_solve((cross_covariance + penalty * original).cpu(), root).to(x.device)
+        # A regression shrinks its outputs, and the later layers expect their variance.
+        wanted, found = yy - y.square(), (covariance @ weights * weights).sum(1, keepdim=True)
+        weights *= ((wanted + 1e-12) / (found + 1e-12)).clamp(1, _MAX_VARIANCE_GAIN).sqrt()
         if not failed.any() and weights.isfinite().all():
             channels_last = self.tensors["weight"].movedim(1, 3)
             channels_last.copy_(weights.mT.reshape(channels_last.shape))
@@ -122,7 +128,10 @@ class _Regression:
 
 
 def _convolutions(model: Any, image: Tensor) -> dict[str, nn.Conv2d]:
-    """The plain ones that run once, in their order, as far as the limits allow."""
+    """The plain ones that run once, in their order, as far as the limits allow.
+
+    One that standardises or normalises its weights, or pads for itself, is not the linear map that is fitted.
+    """
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)}
     calls = Counter[Any]()
     with ExitStack() as hooks:
@@ -135,16 +144,24 @@ def _convolutions(model: Any, image: Tensor) -> dict[str, nn.Conv2d]:
         if inputs > _MAX_INPUTS or (values := values + layer.groups * inputs**2) > _MAX_VALUES:
             break
         is_plain = type(layer).forward is nn.Conv2d.forward and "weight" in dict(layer.named_parameters(recurse=False))
-        if is_plain and calls[layer] == 1 and not isinstance(layer.padding, str):
+        if is_plain and calls[layer] == 1:
             chosen[names[layer]] = layer
     return chosen
 
 
+def _padding(layer: nn.Conv2d) -> list[int]:
+    """Left, right, top and bottom."""
+    if layer.padding == "same":
+        totals = [step * (size - 1) for size, step in zip(layer.kernel_size, layer.dilation, strict=True)]
+    else:
+        totals = [0, 0] if layer.padding == "valid" else [2 * int(each) for each in layer.padding]
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+
+
 def _patches(layer: nn.Conv2d, features: Tensor, image: Tensor, down: Tensor, across: Tensor) -> Tensor:
     """What the layer reads for these positions of its output: (groups, positions, kernel x channels of a group)."""
-    top, left = (int(each) for each in layer.padding)
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    pixels = F.pad(features, (left, left, top, top), mode).permute(0, 2, 3, 1)  # a pixel's channels are copied at once
+    pixels = F.pad(features, _padding(layer), mode).permute(0, 2, 3, 1)  # a pixel's channels are copied at once
     height, width = pixels.shape[1:3]
     rows, columns = (
         step * torch.arange(size, device=down.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ _PRECISION = 2  # a feature is trusted to this much less than in finding shifts,
 _BY_CHANCE = 0.15  # of distance, which another choice of subjects can give
 _MAX_LEFT = 0.75  # of the distance, after one more operation
 _MAX_OPERATIONS = 4
+_FINALISTS = 4, 2  # operations whose strengths are refined by the first step, and by all
 _STEPS = 1.5, 1.2, 1.08  # factors of a strength
 
 
@@ -70,25 +72,30 @@ def estimate_fault(clean: Tensor, frames: Tensor, seed: int = 0) -> Estimate:
         return known[key]
 
     def refined(strengths: Strengths, steps: Sequence[float]) -> Strengths:
-        for step, name in ((step, name) for step in steps for name in strengths):
+        for step, name in product(steps, strengths):
             nearby = ({**strengths, name: strengths[name] * factor} for factor in (step, 1 / step))
             strengths = min([strengths, *nearby], key=distance)
         return strengths
 
+    def extended(strengths: Strengths) -> Strengths:
+        """By the operation that helps most."""
+        names = [name for name, each in OPERATIONS.items() if name not in strengths and each.suits(clean.shape[1])]
+        tried = [min(_with(strengths, name), key=distance) for name in names]
+        for count, steps in zip(_FINALISTS, (_STEPS[:1], _STEPS), strict=True):
+            tried = [refined(each, steps) for each in sorted(tried, key=distance)[:count]]
+        return min(tried, key=distance)
+
     best: Strengths = {}
     by_chance = _BY_CHANCE + 1 / len(seen)
     while len(best) < _MAX_OPERATIONS and (goal := min(distance(best) - by_chance, _MAX_LEFT * distance(best))) > 0:
-        tried = sorted((min(_with(best, name), key=distance) for name in OPERATIONS if name not in best), key=distance)
-        tried = sorted((refined(each, _STEPS[:1]) for each in tried[:4]), key=distance)
-        if distance(found := min((refined(each, _STEPS) for each in tried[:2]), key=distance)) > goal:
+        if distance(found := extended(best)) > goal:
             break
         best = found
-    least = distance(best)
-    nearby = (
-        dict(key) for key in sorted(known, key=known.__getitem__) if key and known[key] < 2 * least + _BY_CHANCE / 3
-    )
-    others = (each for each in nearby if len(each) <= len(best))
-    return Estimate([Fault(each, colours) for each in (best, *others)] if best else [], least)
+    if not best:
+        return Estimate([], distance(best))
+    limit = 2 * distance(best) + _BY_CHANCE / 3  # for a fault that fits nearly as well, and is no less simple
+    others = [dict(key) for key in sorted(known, key=known.__getitem__) if 0 < len(key) <= len(best)]
+    return Estimate([Fault(each, colours) for each in (best, *others) if distance(each) < limit], distance(best))
 
 
 def _with(strengths: Strengths, name: str) -> list[Strengths]:
@@ -129,10 +136,9 @@ def _features(images: Tensor) -> Tensor:
     """The image statistics; a finer spectrum; how many rows and columns repeat; and how noise grows with brightness."""
     statistics, grey = image_statistics(images), images.mean(1)
     levels = (F.adaptive_avg_pool2d(dct(grey[:, None]).square(), _BINS)[:, 0] + 1e-6).log() / 2
-    slopes = [
-        line[:, 1:].diff(dim=1) / _USUAL_SLOPE for line in (levels[:, 0], levels[..., 0], levels.diagonal(0, 1, 2))
-    ]
-    edges = grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)
+    lines = levels[:, 0], levels[..., 0], levels.diagonal(0, 1, 2)  # across, down and diagonal
+    slopes = [line[:, 1:].diff(dim=1) / _USUAL_SLOPE for line in lines]
+    edges = grey.diff(dim=1).abs().mean(2), grey.diff(dim=2).abs().mean(1)  # between rows, and between columns
     flat = [(each < each.mean(1, keepdim=True) / 10).float().mean(1, keepdim=True) / _USUAL_FLAT for each in edges]
     detail, tone = images.diff(dim=2).diff(dim=3).abs().mean(1).flatten(1), grey[:, 1:, 1:].flatten(1)
     growth = F.cosine_similarity(tone - tone.mean(1, keepdim=True), detail)[:, None] / _USUAL_GROWTH

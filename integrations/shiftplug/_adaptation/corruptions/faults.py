@@ -17,11 +17,14 @@ from torch import Generator, Tensor
 from shiftplug._adaptation.corruptions import filters, formulas
 
 JPEG_BLOCK = 16  # its largest, for colour
+_MAX_JPEG_ROWS = 65500  # libjpeg's limit
 _CLOUDS = 8  # of fog; each image gets a part of one
 _STREAK_DEGREES = range(-45, 46, 15)  # a shaken camera's direction changes from frame to frame
 
 
 class Draws(NamedTuple):
+    """What an operation may need beside its strength."""
+
     generator: Generator
     size: tuple[int, ...]  # of the whole frames, if the images are crops of them
     colours: Tensor | None  # (C, C + 1): an affine map of colours
@@ -42,18 +45,18 @@ def _convolved(images: Tensor, kernels: Tensor) -> Tensor:
 
 
 def _point(reach: int) -> filters.Array:
+    """An image of one bright pixel, which a filter turns into its kernel."""
     return np.pad(np.ones((1, 1, 1)), ((reach, reach), (reach, reach), (0, 0)))
 
 
 def _blur(images: Tensor, sigma: float, _: Any = None) -> Tensor:
-    return _convolved(
-        images, torch.from_numpy(filters.gaussian(_point(math.ceil(3 * sigma)), sigma))[None, None, ..., 0]
-    )
+    kernel = filters.gaussian(_point(math.ceil(3 * sigma)), sigma)
+    return _convolved(images, torch.from_numpy(kernel)[None, None, ..., 0])
 
 
 def _defocus(images: Tensor, radius: float, _: Draws) -> Tensor:
     disk = torch.from_numpy(filters.disk(radius, 0.1))
-    margin = max(len(disk) // 2 - math.ceil(radius), 0)
+    margin = max(len(disk) // 2 - math.ceil(radius), 0)  # of zeros, which would only cost time
     return _convolved(images, F.pad(disk, (-margin,) * 4)[None, None])
 
 
@@ -81,16 +84,12 @@ def _pixelate(images: Tensor, level: float, _: Draws) -> Tensor:
 
 def _jpeg(images: Tensor, step: float, _: Draws) -> Tensor:
     """`step` scales the standard's table of quantisation, as libjpeg's quality does. One tall picture is faster."""
-    quality, count, height = max(round(50 / step if step > 1 else 100 - 50 * step), 1), len(images), images.shape[2]
-    tall = F.pad(images, (0, 0, 0, -height % JPEG_BLOCK), mode="replicate").permute(0, 2, 3, 1).flatten(0, 1)
-    compressed = formulas.jpeg_compression(tall.numpy(), np.random.default_rng(0), quality)
-    return (
-        torch.from_numpy(compressed)
-        .float()
-        .view(count, -1, *tall.shape[1:])[:, :height]
-        .permute(0, 3, 1, 2)
-        .contiguous()
-    )
+    quality, height = max(round(50 / step if step > 1 else 100 - 50 * step), 1), images.shape[2]
+    padded = F.pad(images, (0, 0, 0, -height % JPEG_BLOCK), mode="replicate").permute(0, 2, 3, 1)
+    tall = padded.flatten(0, 1).split(_MAX_JPEG_ROWS // JPEG_BLOCK * JPEG_BLOCK)
+    rng = np.random.default_rng(0)  # JPEG draws nothing
+    compressed = np.concatenate([formulas.jpeg_compression(each.numpy(), rng, quality) for each in tall])
+    return torch.from_numpy(compressed).float().view(padded.shape)[:, :height].permute(0, 3, 1, 2).contiguous()
 
 
 @functools.lru_cache(maxsize=1)
@@ -113,11 +112,12 @@ def _lift(images: Tensor, rise: float, _: Draws) -> Tensor:
 
 
 def _about(dims: tuple[int, ...], sign: int, images: Tensor, level: float, _: Draws) -> Tensor:
+    """Scales the differences from the mean over `dims`."""
     return images.mean(dims, keepdim=True).lerp(images, math.exp(sign * level))
 
 
 def _gains(logs: tuple[float, ...], images: Tensor, level: float, _: Draws) -> Tensor:
-    return images * (level * images.new_tensor(logs[: images.shape[1]])).exp()[:, None, None]
+    return images * (level * images.new_tensor(logs)).exp()[:, None, None]
 
 
 def _recolour(images: Tensor, level: float, draws: Draws) -> Tensor:
@@ -141,10 +141,16 @@ class Operation(NamedTuple):
     strengths: tuple[float, ...]  # that a search begins with
     kind: str  # a fault has at most one operation of a kind
 
+    def suits(self, channels: int) -> bool:
+        """On a grey image, "redder" would only be a wrong name for "brighter"."""
+        if self.kind == "compression":
+            return channels in (1, 3)
+        return channels == 3 or self.kind not in ("saturation", "warmth", "tint")
+
 
 _p = functools.partial
 
-# In the order in which a camera does them. Saved states hold these names.
+# In the order in which a camera does them. Saved states hold the words.
 OPERATIONS = {
     "fog": Operation("foggy", _fog, (0.6, 2), "haze"),
     "haze": Operation("hazy", lambda x, level, _: (x + level) / (1 + level), (0.3, 1.2), "haze"),
@@ -154,8 +160,8 @@ OPERATIONS = {
     "upright streak": Operation("blurred by motion", _p(_streak, 90), (2, 6), "optics"),
     "sharpen": Operation("sharpened", lambda x, level, _: x + level * (x - _blur(x, 1)), (1.5,), "optics"),
     "recolour": Operation("different in colour", _recolour, (1,), "colours"),
-    "darken": Operation("darker", _p(_gains, (-1, -1, -1)), (0.5, 1.6), "gain"),
-    "brighten": Operation("brighter", _p(_gains, (1, 1, 1)), (0.4,), "gain"),
+    "darken": Operation("darker", _p(_gains, (-1,)), (0.5, 1.6), "gain"),
+    "brighten": Operation("brighter", _p(_gains, (1,)), (0.4,), "gain"),
     "lift": Operation("washed out", _lift, (0.25,), "curve"),
     "deepen": Operation("darker in the shadows", lambda x, level, _: x ** (1 + level), (1,), "curve"),
     "lighten": Operation("lighter in the shadows", lambda x, level, _: x ** (1 / (1 + level)), (0.7,), "curve"),
@@ -195,8 +201,10 @@ class Fault:
 
     def __str__(self) -> str:
         def words(name: str) -> str:
-            is_gain = OPERATIONS[name].kind == "gain"
-            return f"{float(f'{math.exp(self.strengths[name]):.2g}'):g} times " * is_gain + OPERATIONS[name].words
+            if OPERATIONS[name].kind != "gain":
+                return OPERATIONS[name].words
+            factor = float(f"{math.exp(self.strengths[name]):.2g}")  # two digits, with no exponent
+            return f"{factor:g} times {OPERATIONS[name].words}"
 
         *others, last = dict.fromkeys(map(words, self.strengths)) or ["like the clean images"]
         return " and ".join(filter(None, [", ".join(others), last]))
