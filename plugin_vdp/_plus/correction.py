@@ -25,7 +25,8 @@ class Correction:
         return self.prompt.is_identity and not self.tensors
 
     def summary(self) -> str:
-        tensors = "; refitted convolutions" if self.fault else "; own statistics"
+        is_refit = any(name.endswith("weight") for name in self.tensors)
+        tensors = "; refitted convolutions" if is_refit else "; own statistics"
         return self.prompt.summary() + (tensors if self.tensors else "")
 
     def run(self, model: nn.Module, images: Tensor) -> Any:

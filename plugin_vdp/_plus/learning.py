@@ -67,7 +67,8 @@ class Learner:
         prompt = best.prompt if after - before > _KEPT_PROMPT * (1 - before) else Prompt()
         tensors = yield from refit(self.scorer.model, clean, prompt(faulty), self.piece, generator)
         refitted = Correction(prompt, tensors)
-        return refitted if tensors and (yield from test.passes(refitted, best, BETTER)) else best
+        helps = tensors and (yield from test.passes(refitted, NONE, REPAIR))
+        return refitted if helps and (yield from test.passes(refitted, best, BETTER, standard_errors=0)) else best
 
     def _without_rehearsal(self, images: Tensor, earlier: Correction, generator: Generator, fit: bool) -> Work[None]:
         if not fit:
