@@ -7,6 +7,7 @@ model, and the clock is the process's CPU time.
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Collection
@@ -25,7 +26,7 @@ from shiftplug._adaptation.freezing.onnx_export import as_onnx
 from shiftplug.toolkit import FILTERS, Domains, image_statistics, sample_images
 
 ONE_LINE = ("exposure", "levels", *FILTERS)
-PARTS = ("impulses", "pattern", "peaks", "denoise", *ONE_LINE, "theta")
+PARTS = ("impulses", "pattern", "peaks", "wiener", "denoise", *ONE_LINE, "theta")
 WITHOUT_STATISTICS = {
     "none": set(),
     **{part: {part} for part in PARTS},
@@ -38,6 +39,7 @@ WITH_STATISTICS = {  # every image in such a file pays for them
     "theta+statistics": {"theta", "statistics"},
     "denoise+theta+statistics": {"denoise", "theta", "statistics"},
 }
+WITH_REFIT = {"no refit": set(), "refit": {"refit"}, "wiener+refit": {"wiener", "refit"}}  # likewise
 
 
 def prompt_with(parts: Collection[str], images: Tensor, seed: int = 0) -> Prompt:
@@ -53,6 +55,7 @@ def prompt_with(parts: Collection[str], images: Tensor, seed: int = 0) -> Prompt
         "peaks": (0.5 + 2 * drawn(*images.shape[1:])).clamp(max=1),
         "denoise": True,
         "theta": 0.4 * (drawn(len(zero_theta(images))) - 0.5),
+        "wiener": 0.7 + 0.6 * drawn(*images.shape[1:]),
     }
     return Prompt(
         **{part: value for part, value in values.items() if part in parts},
@@ -61,7 +64,17 @@ def prompt_with(parts: Collection[str], images: Tensor, seed: int = 0) -> Prompt
     )
 
 
-class Settled(shiftplug.Method, seed_globals=False):
+def drawn_refit(model: torch.nn.Module, seed: int) -> dict[str, Tensor]:
+    """Other weights, and biases, for the first 70% of the convolutions."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Conv2d)]
+    for name, layer in layers[: math.ceil(0.7 * len(layers))]:
+        tensors[f"{name}.weight"] = layer.weight * (0.8 + 0.4 * torch.rand(layer.weight.shape, generator=generator))
+        tensors[f"{name}.bias"] = 0.1 * torch.randn(layer.out_channels, generator=generator)
+    return tensors
+
+
+class Settled(shiftplug.Method, seed_globals=False, tasks=("classification", "segmentation", "detection")):
     """It freezes as a `vdp-plus` that has a domain for each set of images, with the parts that go with them."""
 
     def __init__(self, model: torch.nn.Module, domains: list[tuple[Tensor, Collection[str]]]) -> None:
@@ -70,6 +83,7 @@ class Settled(shiftplug.Method, seed_globals=False):
         self.corrections, rows = {}, {}
         for number, (images, parts) in enumerate(domains, start=1):
             tensors = {name: value * (1 + 0.1 * number) for name, value in stored.items() if "statistics" in parts}
+            tensors |= drawn_refit(self.model, number) if "refit" in parts else {}
             self.corrections[number] = Correction(prompt_with(parts, images, number), tensors)
             rows.setdefault(tuple(images.shape[1:]), {})[number] = image_statistics(images)
         self.memory = {
@@ -119,7 +133,7 @@ def main() -> None:
     photos = sample_images(args.photos, model, 16)
     plain = session_of(shiftplug.adapt("source", model).freeze(), photos)
     print(f"{'prompt':28}" + "".join(f"{f'batch {size}: added, model':>28}" for size in args.batch_sizes))
-    for cases in (WITHOUT_STATISTICS, WITH_STATISTICS):
+    for cases in (WITHOUT_STATISTICS, WITH_STATISTICS, WITH_REFIT):
         domains = [(shifted(photos, index), parts) for index, parts in enumerate(cases.values())]
         method = Settled(model, domains)
         session, router = session_of(method.freeze(), photos), method.memory[photos.shape[1:]][0].router()

@@ -1,7 +1,8 @@
 """The module that `freeze` gives: each image goes to its domain, and gets that domain's correction.
 
-In Python it runs the live method's own code. An exported graph cannot split a batch by its values, so there each step
-of a prompt runs on the whole batch, if any image needs it, with each image's own arguments.
+In Python it runs the live method's own code. An exported graph cannot run the model on a part of a batch, so there the
+layers choose each image's tensors. Each step of a prompt runs on the whole batch, if any image needs it, with each
+image's own arguments.
 
 Prompts and routers are not buffers or submodules, so they stay in float32 under `.half()`.
 """
@@ -46,8 +47,9 @@ def frozen(
     with_tensors = sorted(number for _, held in memory.values() for number, each in held.items() if each.tensors)
     if prompt_only and with_tensors:
         warnings.warn(
-            f"the filter leaves out the BatchNorm statistics of domain {', '.join(map(str, with_tensors))}, "
-            "which gave a part of the gain there; freeze the model too to keep them",
+            "the filter leaves out the BatchNorm statistics or refitted convolutions of domain "
+            f"{', '.join(map(str, with_tensors))}, which gave some or all of the gain there; freeze the model too to "
+            "keep them",
             stacklevel=1,
         )
     model, groups = nn.Identity() if prompt_only else model, []
@@ -117,7 +119,7 @@ class _Group(nn.Module):
             self.register_buffer("routes", torch.tensor([route_of.get(number, 0) for number in numbers]))
         routed = [Correction(), *corrections.values()]
         self.steps = [each.prompt.steps(shape, torch.device("cpu")) for each in routed]
-        self.changed_layers = {name.rpartition(".")[0] for each in routed for name in each.tensors}
+        self.has_tensors = any(each.tensors for each in routed)
         self.norms = norm_tables(model, routed)
 
     def forward(self, model: nn.Module, images: Tensor) -> Any:
@@ -125,16 +127,14 @@ class _Group(nn.Module):
             return model(images)
         routes = self._routes_of(images)
         if not torch.compiler.is_compiling():
-            with _REPLACING_TENSORS if self.changed_layers else nullcontext():
+            with _REPLACING_TENSORS if self.has_tensors else nullcontext():
                 return run_each(model, images, routes, self.corrections)
         prompted = images.float()
         for name in STEPS:
             prompted = _step_where_needed(name, self.steps, prompted, routes if self.routers else None)
         if not self.routers:  # a runtime then folds the tensors into the convolutions
             return self.corrections[1].predict(model, prompted.to(images.dtype))
-        if others := self.changed_layers - self.norms.keys():
-            raise ShiftplugError(f"a file cannot change the layer {min(others)} from image to image; give --domain")
-        with NormsByRoute(model, self.norms, routes) if self.norms else nullcontext():
+        with NormsByRoute(model, self.norms, routes), _ConvolutionsByRoute(model, self.corrections, routes):
             return model(prompted.to(images.dtype))
 
     def _routes_of(self, images: Tensor) -> Tensor:
@@ -198,9 +198,52 @@ class NormsByRoute(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.batch_norm or id(args[1]) not in self.tables:
             return func(*args, **kwargs or {})
-        features, routes = args[0], self.routes
-        if features.shape[0] != routes.shape[0]:  # the model has put each image's tokens or crops in the batch
-            routes = routes.repeat_interleave(features.shape[0] // routes.shape[0])
+        features, routes = args[0], _of_rows(self.routes, args[0])
         table = self.tables[id(args[1])].to(features)
         scale, shift = table.view(*table.shape, *[1] * (features.ndim - 2)).index_select(0, routes).unbind(1)
         return features * scale + shift
+
+
+class _ConvolutionsByRoute(TorchFunctionMode):
+    """Splits the batch at each refitted convolution, and joins it again, so any mix of routes costs one pass.
+
+    The weights stay constants, which a runtime needs for its fast kernels. No other layer meets an empty part.
+    """
+
+    def __init__(self, model: nn.Module, corrections: Mapping[int, Correction], routes: Tensor) -> None:
+        super().__init__()
+        self.routes, self.splits = routes, dict[tuple[int, ...], tuple[list[Tensor], Tensor]]()
+        self.refits: dict[int, dict[int, list[Tensor]]] = {}  # by the model's own weight, and then by route
+        for name, layer in model.named_modules():
+            for route, each in corrections.items():
+                if isinstance(layer, nn.Conv2d) and f"{name}.weight" in each.tensors:
+                    own = [each.tensors[f"{name}.{key}"].to(layer.weight) for key in ("weight", "bias")]
+                    self.refits.setdefault(id(layer.weight), {})[route] = own
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.conv2d or kwargs or id(args[1]) not in self.refits:
+            return func(*args, **kwargs or {})
+        features, refits = args[0], self.refits[id(args[1])]
+        if (routes := _of_rows(self.routes, features)) is not self.routes:
+            rows, order = _split(routes, [*refits])
+        else:
+            if (key := tuple(refits)) not in self.splits:
+                self.splits[key] = _split(routes, key)
+            rows, order = self.splits[key]
+        parts = zip(rows, [args[1:3], *refits.values()], strict=True)
+        outputs = [func(features.index_select(0, part), *tensors, *args[3:]) for part, tensors in parts]
+        return torch.cat(outputs).index_select(0, order)
+
+
+def _split(routes: Tensor, chosen: Sequence[int]) -> tuple[list[Tensor], Tensor]:
+    """The rows with none of the `chosen` routes, then those with each; and the order that undoes their joining."""
+    parts = sum((routes == route) * index for index, route in enumerate(chosen, start=1))
+    rows = [torch.nonzero(parts == index)[:, 0] for index in range(len(chosen) + 1)]
+    every_row = torch.arange(routes.shape[0], device=routes.device)  # or export would not know the order's length
+    return rows, torch.cat(rows).argsort().index_select(0, every_row)
+
+
+def _of_rows(routes: Tensor, features: Tensor) -> Tensor:
+    """The route of each row of `features`. A model may have put each image's tokens or crops in the batch."""
+    rows, images = features.shape[0], routes.shape[0]
+    return routes if rows == images else routes.repeat_interleave(rows // images)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import shiftplug
 from dense_nets import detector, scenes, segmenter
+from frozen_prompt import Settled
 from shiftplug import ShiftplugError
 from shiftplug._adaptation.freezing import check
 from shiftplug._adaptation.freezing.export import OneFrameDetector
@@ -78,6 +79,15 @@ def test_the_file_predicts_as_the_module_does(run, name, spec, out, printed):
     model = shiftplug.load_model(out)
     assert_close(model(IMAGES), frozen(IMAGES), atol=1e-3, rtol=1e-3)
     assert (model.preprocessing.size, model.preprocessing.crop_mode) == ((32, 48), "squash")
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize("model", [segmenter, detector])
+def test_a_refit_goes_into_the_file(model):
+    method = Settled(model(), [(IMAGES, ()), (0.3 * IMAGES, {"refit"})])
+    assert method.corrections[2].tensors
+    choices = {"size": None, "data": None, "domain": None, "prompt_only": False, "note": print}
+    assert write_frozen(method, Path("a.onnx"), **choices).difference < 1e-3
 
 
 def test_an_onnx_segmenter_is_joined(run):

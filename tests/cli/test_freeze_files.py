@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +122,23 @@ def serves_routed(shape, night_parts, noise_parts, files):
 @pytest.mark.usefixtures("run")
 def test_a_routed_vdp_plus_is_served():
     serves_routed((3, 9, 14), {"exposure", "statistics"}, {"pattern"}, ["plus.onnx"])
+
+
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize("file", ["a.onnx", pytest.param("a.pt2", marks=pytest.mark.slow)])
+def test_refits_are_served_beside_statistics(file):
+    serves_routed((3, 9, 14), {"refit", "statistics"}, {"refit", "wiener"}, [file])
+
+
+@pytest.mark.usefixtures("run")
+@pytest.mark.parametrize("file", ["x.pt2", "x.onnx"])
+def test_each_refit_is_checked_without_data(file, monkeypatch):
+    """The file lacks a refit, which no generic image reaches."""
+    day, *_ = conditions((3, 9, 14))
+    method = Settled(model_file(), [(day, ()), (0.8 + 0.05 * day, {"refit"})])
+    monkeypatch.setattr("plugin_vdp._plus.frozen._ConvolutionsByRoute", lambda *_: nullcontext())
+    with pytest.raises(shiftplug.ShiftplugError, match="outputs differ"):
+        write(method, file)
 
 
 @pytest.mark.usefixtures("run")

@@ -9,12 +9,11 @@ import torch
 import shiftplug
 from frozen_prompt import PARTS, Settled
 from plugin_vdp._plus import prompt
-from plugin_vdp._plus.correction import Correction
 from plugin_vdp._plus.frozen import frozen
 from shiftplug import ShiftplugError
 from shiftplug._adaptation.contract_stream import classifier, drifting_stream, scenes
 from shiftplug._adaptation.freezing.export import exported
-from support import Net, assert_same, snapshot
+from support import assert_same, snapshot
 
 
 def near(actual, expected, atol=1e-4):
@@ -60,7 +59,7 @@ def test_each_image_has_its_own_domain_and_a_stranger_is_untouched(camera, model
     with ThreadPoolExecutor(4) as pool:
         near(torch.cat(list(pool.map(module, mixed.repeat(4, 1, 1, 1).split(1)))), expected.repeat(4, 1))
     near(camera.freeze(domain=2)(night), expected[4:8])
-    with pytest.warns(UserWarning, match="leaves out the BatchNorm statistics of domain 2"):
+    with pytest.warns(UserWarning, match="leaves out the BatchNorm statistics or refitted convolutions of domain 2"):
         prompted = camera.freeze(prompt_only=True)(mixed)
     assert_same((prompted[:4], prompted[12:], snapshot(camera)), (day, strange, before))
     assert (expected[4:12] - model(mixed[4:12])).abs().amax(1).min() > 1e-3
@@ -104,15 +103,35 @@ def test_frames_of_any_size_are_routed_by_their_middles_and_one_size_is_exported
         exported(module, mixed[..., 8:40])
 
 
-def test_only_one_domain_can_be_exported_with_other_layers_than_batch_norm():
-    day, night, *_ = conditions()
-    method = Settled(Net().eval(), [(day, ()), (night, ())])
-    doubled = Correction(tensors={"network.0.weight": 2 * method.model.network[0].weight})
-    method.memory[3, 16, 16][1][2] = doubled
-    near(method.freeze()(night), expected := doubled.run(method.model, night))
-    near(exported(method.freeze(domain=2), night[:2])[0].module()(night), expected)
-    with pytest.raises(ShiftplugError, match=r"layer network\.0 from image to image; give --domain"):
-        exported(method.freeze(), night[:2])
+class Halves(torch.nn.Module):
+    """It puts the halves of each image in the batch. One convolution has groups and no bias, and one has no layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.whole = torch.nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect")
+        self.half_image = torch.nn.Conv2d(4, 4, 3, stride=2, groups=2, bias=False)
+
+    def forward(self, images):
+        halves = self.whole(images).relu().unflatten(2, (2, 8)).transpose(1, 2).flatten(0, 1)
+        features = torch.nn.functional.conv2d(self.half_image(halves), weight=images.new_ones(3, 4, 1, 1).tril())
+        return features.mean((2, 3)).view(-1, 2, 3).sum(1)
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-5), (torch.float16, 5e-3)])
+def test_an_exported_refit_gives_each_image_its_own_convolutions(dtype, atol):
+    day, night, noisy, strange = conditions()
+    method = Settled(model := Halves().eval(), [(day, ()), (night, {"refit"}), (noisy, {"refit", "wiener"})])
+    for key in ("weight", "bias"):  # so the two routes refit different layers
+        del method.corrections[2].tensors[f"network.whole.{key}"]
+    mixed = torch.stack([noisy[0], day[0], night[0], strange[0], noisy[1], night[1]])
+    corrections = [method.corrections[number] for number in (3, 1, 2, 1, 3, 2)]
+    expected = torch.cat([each.run(method.model, row[None]) for each, row in zip(corrections, mixed, strict=True)])
+    assert ((expected - model(mixed)).abs().amax(1) > 0.02).tolist() == [True, False, True, False, True, True]
+    program = exported(method.freeze().to(dtype), mixed[:2].to(dtype))[0].module()
+    near(program(mixed.to(dtype)).float(), expected, atol)
+    near(torch.cat([program(image) for image in mixed.to(dtype).split(1)]).float(), expected, atol)
+    one = exported(method.freeze(domain=3).to(dtype), mixed[:2].to(dtype))[0].module()
+    near(one(mixed.to(dtype)).float(), method.corrections[3].run(method.model, mixed), atol)
 
 
 @pytest.mark.filterwarnings("ignore:every condition")
