@@ -61,12 +61,21 @@ def test_the_way_back_is_said_too(photographs):
     ]
 
 
-def logged(images, name="cam.mp4", batch_size=7):
+@pytest.mark.parametrize(("before", "after", "expected"), [(0, 0.01, "noisy"), (0.09, 0.16, "noisier")])
+def test_noise_is_never_called_sharper(before, after, expected):
+    smooth = torch.linspace(0.2, 0.8, 64).expand(4, 1, 64, 64)
+    noise = torch.randn(smooth.shape, generator=torch.Generator().manual_seed(0))
+    one, other = (measure(smooth + std * noise).mean(0).tolist() for std in (before, after))
+    assert (describe_change(one, other), describe_change(other, one)) == (expected, "less noisy")
+    assert describe_change(one, other, worded=["sharpness"]) == expected  # as when scenes differ much in texture
+
+
+def logged(images, name="cam.mp4", batch_size=7, fault=lambda frames: None):
     """Ten frames a second."""
     log, domains = logs.DriftLog(pictures=True), Domains.empty()
 
     def inspect(frames):
-        return {"prompted": (2 * frames).clamp(0, 1), "summary": name}
+        return {"prompted": (2 * frames).clamp(0, 1), "summary": name, "fault": fault(frames)}
 
     for batch in images.split(batch_size):
         places = [Place(name, n, n / 10) for n in range(log.frames, log.frames + len(batch))]
@@ -91,6 +100,25 @@ def lit(images, *levels):
 )
 def test_a_shift_is_placed_at_its_frame_and_a_flicker_is_none(levels, expected):
     assert shifts_in_words(logged(lit(camera(100), *levels))) == expected
+
+
+def test_a_part_is_named_by_the_fault_of_most_of_its_latest_examples():
+    """An example is every 16th frame. The dark part's first ones have no estimate yet, and its last is astray."""
+    faults = iter(["foggy"] * 2 + [None] * 5 + ["<dim>"] * 3 + ["foggy"] + [None] * 2)
+    log = logged(lit(camera(208), (1, 32), (1 / 3, 144), (1, 32)), fault=lambda _: next(faults))
+    assert shifts_in_words(log) == [
+        "at the start: foggy, compared with the clean images",
+        "shift 1 at 0:03.2: <dim>, compared with the clean images",
+        "shift 2 at 0:17.6: three times brighter",
+    ]
+    write_page(log, Subject("", "mine", "net", True, 0), "a.html")
+    assert "At the start: foggy, compared with" in Path("a.html").read_text()
+    assert listed()[0] == "At 0:03.2: &lt;dim&gt;, compared with the clean images"
+
+
+def test_a_fault_from_the_start_is_no_shift():
+    said = shifts_in_words(logged(camera(20), fault=lambda _: "noisy"))
+    assert said == ["at the start: noisy, compared with the clean images", "no shift"]
 
 
 @pytest.mark.parametrize("name", ["source", "vdp-plus"])

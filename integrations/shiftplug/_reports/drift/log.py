@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ _MAX_BINS = 480  # of the timeline
 _STEPS_PER_DOUBLING = 32  # of a time, so a percentile is right to about 1%
 _MAX_PENDING = 1024  # frames; a shift can be placed this far back
 _EXAMPLE_EVERY = 16  # frames
+_VOTERS = 5  # examples, on a part's fault: a single frame may be given to another domain
 _PICTURE_SIDE = 224
 
 
@@ -93,6 +95,7 @@ class Example:
     plain: str
     prompted: str | None  # None if the prompt left it alone, or if there is no prompt
     summary: str  # the method's own words
+    fault: str = ""  # the method's estimate, from the clean images
 
 
 @dataclass
@@ -116,10 +119,16 @@ class Part:
     totals: Totals = field(default_factory=Totals)
     changed: float = 0.0  # the sum over its frames
     example: Example | None = None  # the latest, whose prompt has had the longest to settle
+    faults: list[str] = field(default_factory=list)  # of the latest examples, newest first
 
     @property
     def change(self) -> str:
-        """In words, from the part before. A change within one scene may be small beside those between scenes."""
+        """In words: the method's estimate of the fault, or else the change from the part before.
+
+        A change within one scene may be small beside those between scenes.
+        """
+        if self.faults and (fault := statistics.mode(self.faults)):
+            return f"{fault}, compared with the clean images"
         if self.earlier is None:
             return ""
         words = self.earlier.change_to(self.totals)
@@ -188,7 +197,8 @@ class DriftLog:
             self.has_prompt = True
             if (prompted[0].cpu() - image).abs().max() >= 1 / 255:
                 after = draw(prompted[0])
-        return Example(place, predicted, draw(image), after, str(details.get("summary", "")))
+        summary, fault = (str(details.get(key) or "") for key in ("summary", "fault"))
+        return Example(place, predicted, draw(image), after, summary, fault)
 
     def _begin_part(self, frames: int) -> None:
         """Of the latest `frames`, or of as many as can still be moved."""
@@ -210,6 +220,8 @@ class DriftLog:
             part.totals.add(sample.measures, sample.cut)
             part.changed += sample.changed
             part.last, part.example = sample.place, sample.example or part.example
+            if sample.example:
+                part.faults = [sample.example.fault, *part.faults][:_VOTERS]
 
 
 def _picture(image: Tensor) -> str:

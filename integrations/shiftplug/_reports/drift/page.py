@@ -65,8 +65,10 @@ def write_page(log: DriftLog, subject: Subject, path: PathLike) -> None:
 
 
 def shifts_in_words(log: DriftLog) -> list[str]:
-    """Those that the page lists."""
-    return [f"shift {n} at {_place(part.first, log)}: {part.change}" for n, part in _numbered(log.finished())[1:]]
+    """Those that the page lists, after any fault that the stream began with."""
+    (_, first), *others = _numbered(log.finished())
+    shifts = [f"shift {n} at {_place(part.first, log)}: {part.change}" for n, part in others]
+    return [f"at the start: {first.change}", *(shifts or ["no shift"])] if first.change else shifts
 
 
 def _numbered(log: DriftLog) -> list[tuple[int, Part]]:
