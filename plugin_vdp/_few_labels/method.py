@@ -60,6 +60,8 @@ class FewLabels(Method, seed_globals=False, tasks=("classification", "segmentati
         self.options = check_options(Options, options)
         super().__init__(model, seed=seed)
         self.provenance["method"] = "few-labels"
+        if self.options.calibrate is not None:
+            self.provenance["calibrated"] = True
         thaw_batch_norms(self.model)  # so that a detector's may get the frames' statistics
         self.register_buffer("counts", self.model.mean.new_zeros(MAX_LABELLED + 1, dtype=torch.long))
         for name in ("cosines", "left_alone"):

@@ -10,11 +10,12 @@ import pytest
 import torch
 from exported import squeezed
 
-from shiftplug import adapt, evaluate
+from shiftplug import Method, adapt, evaluate
 from shiftplug._core.paths import short_path
+from shiftplug._reports.labels import method_labels
 from shiftplug._reports.ranking import rank
 from shiftplug._reports.results import export_results, read_results
-from support import FIXTURES, TESTS, Net, toy_data
+from support import FIXTURES, TESTS, Net, scenes, toy_data
 
 NAMES = ["50% fog_&_$now #1", r"\input{x} ~^<|>", "[café]", "*"]
 
@@ -40,8 +41,31 @@ def test_no_table_names_a_folder_or_counts_threads(run, npz):
     assert status == 0
     for text in (out, *(Path(f"a.{ending}").read_text() for ending in ("md", "tex", "csv", "svg"))):
         assert "support.py:Net" in text
+        assert ("uses clean images" in text, "calibrate=" in text) == (True, False)
         assert not any(hidden in text for hidden in (str(TESTS), str(npz.parent.parent), "thread"))
     assert [part in Path("a.json").read_text() for part in (str(npz.parent), "thread")] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["eata", "vdp-plus", "few-labels"])
+def test_clean_images_from_memory_mark_a_row_also_after_loading(name, tmp_path):
+    images, labels = scenes(48)[0], torch.arange(48) % 3
+    model, options = Net().eval(), {"labelled": (images[:8], labels[:8])} if name == "few-labels" else {}
+    plain, calibrated = (adapt(name, model, **options, **own) for own in ({}, {"calibrate": images[8:24]}))
+    calibrated.save(tmp_path / "state")
+    methods = plain, calibrated, Method.load(tmp_path / "state", model)
+    records = [evaluate(method, {"day": (images[24:], labels[24:])}).provenance for method in methods]
+    first, *others = method_labels([(name, record) for record in records])
+    mark = "[uses 8 labels and clean images]" if options else "[uses clean images]"
+    assert ("clean images" in first, "calibrate=" in first) == (False, False)
+    assert [(mark in label, "calibrate" in label) for label in others] == [(True, False)] * 2
+
+
+def test_rows_name_their_clean_images_only_where_these_differ():
+    records = [{"options": {"calibrate": file}, "calibrated": True} for file in ("/data/a.npz", "/data/b.npz")]
+    assert method_labels([("eata", each) for each in records]) == [
+        "eata calibrate=a.npz [uses clean images]",
+        "eata calibrate=b.npz [uses clean images]",
+    ]
 
 
 @pytest.fixture

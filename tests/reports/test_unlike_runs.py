@@ -173,7 +173,7 @@ def test_the_ranking_has_a_row_for_each_different_file_of_one_name(run, tmp_path
     files = " ".join(f"-o calibrate={tmp_path}/{folder}/clean.npz" for folder in "abc")
     command = "benchmark --model net.py:Mine --data toy.npz --corrupt fog --streams clean --seeds 1 --method eata"
     assert run(f"{command} {files} --out out")[0] == 0
-    assert Path("out/table.csv").read_text().count("eata calibrate=clean.npz [files ") == 2
+    assert Path("out/table.csv").read_text().count("eata [uses clean images] [files ") == 2
 
 
 def test_the_ranking_says_regenerated_whichever_stream_is_first(run, monkeypatch):

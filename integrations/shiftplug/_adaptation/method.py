@@ -138,7 +138,9 @@ class Method(CheckedCalls):
 
         They have the model's size. For a classifier without one, it is computed again at the size of the stream.
         It returns False if `load` found the constant in the file, so that the images were not read.
+        Tables mark the run, as they do any in which `provenance["calibrated"]` is set.
         """
+        self.provenance["calibrated"] = True
         calibration = Calibration(clean, count, compute)
         self.register_constant(name, lambda: self._calibrations.setdefault(name, calibration).measure(self))
         return name in self._calibrations
@@ -235,6 +237,7 @@ class Method(CheckedCalls):
         replaced = {key: value for key, value in method.provenance.get("nondefault", {}).items() if key in options}
         kept = {key: value for key, value in saved.get("nondefault", {}).items() if key not in options}
         method.provenance["nondefault"], method.loaded_from = kept | replaced, saved
+        method.provenance |= _calibrated(saved)
         return method
 
     @property
@@ -335,8 +338,13 @@ def _build_registered(
         raise ShiftplugError(f"{entry.full_name} did not return an nn.Module with reset() and predict()")
     described = method.provenance["model"] if isinstance(method, Method) else describe_model(model)
     record = {"method": entry.name, "owner": f"{entry.owner} {entry.version}", "options": values, "seed": seed}
-    method.provenance = record | {"nondefault": entry.nondefault(options), "model": described}
+    record |= {"nondefault": entry.nondefault(options), "model": described}
+    method.provenance = record | _calibrated(getattr(method, "provenance", {}))
     return method
+
+
+def _calibrated(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    return {"calibrated": True} if provenance.get("calibrated") else {}
 
 
 def _build(factory: Any, model: nn.Module, seed: int, options: dict[str, Any], loaded: Mapping[str, Tensor]) -> Method:

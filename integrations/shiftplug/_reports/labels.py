@@ -9,6 +9,8 @@ from shiftplug._core.paths import without_paths
 
 Record = Mapping[str, Any]
 
+_USES = {"labels": "{} labels", "calibrated": "clean images"}  # what a run had beside the stream, by its key
+
 
 def method_labels(methods: Sequence[tuple[str, Record]]) -> list[str]:
     """For each name and provenance, `method_label`, with whatever else tells two of them apart."""
@@ -17,12 +19,15 @@ def method_labels(methods: Sequence[tuple[str, Record]]) -> list[str]:
 
 
 def method_label(name: str, own: Record, namesakes: Sequence[Record]) -> str:
-    """With what differs from the published method, and the options in which its `namesakes` differ, and its labels."""
+    """With what differs from the published method, the options in which its `namesakes` differ, and what it used."""
     options, nondefault = own.get("options", {}), own.get("nondefault", {})
     shown = {key: options.get(key) for key in varying([each.get("options", {}) for each in namesakes])} | nondefault
+    calibrated = [each.get("options", {}) for each in namesakes if each.get("calibrated")]
+    if calibrated and "calibrate" not in varying(calibrated) and (own.get("calibrated") or not shown.get("calibrate")):
+        shown.pop("calibrate", None)  # the mark says as much
     variant = [f"({own['variant']})"] if own.get("variant") else []
-    labels = [f"[uses {own['labels']} labels]"] if own.get("labels") else []
-    return " ".join([name, *as_settings(shown, shown), *variant, *labels])
+    used = " and ".join(words.format(own[key]) for key, words in _USES.items() if own.get(key))
+    return " ".join([name, *as_settings(shown, shown), *variant, *[f"[uses {used}]"] * bool(used)])
 
 
 def method_identity(provenance: Record) -> dict[str, Any]:
@@ -34,6 +39,7 @@ def method_identity(provenance: Record) -> dict[str, Any]:
         "state": hashes.get("state"),
         "versions": provenance.get("versions"),
         "clean images": [origin.get("set_sha256", origin["source"]) for origin in provenance.get("clean", {}).values()],
+        "calibrated": provenance.get("calibrated", False),
         "options": [provenance.get(key) for key in ("options", "nondefault", "variant")],
     }
 
