@@ -31,10 +31,20 @@ STAGES = (
     (("denoise",), REPAIR),
 )
 
+# Where the fault is known, a part is tried only if it undoes one of these kinds.
+_TONES = {"haze", "colours", "gain", "curve", "contrast", "warmth", "tint"}
+_UNDOES = {"lost": {"impulses"}, "denoise": {"noise", "shot"}, "whiten": {"optics"}, "pattern": set(), "peaks": set()}
+
 _MAX_VALUES = 2**20  # that a part is found from, in whole images
 _MIN_CHANGE = 0.06  # to an image, over its contrast; a smaller one is not worth a pass
 _MIN_SCENES = 4  # in fewer, a scene's own stripes would be taken for the sensor's
 _CONTRAST, _FALLOFF = 0.22, 2.6  # of a usual photograph: its standard deviation, and the power of its 1 / f spectrum
+
+
+def useless_parts(kinds: set[str]) -> set[str]:
+    """Those that cannot undo a fault of these `kinds`."""
+    names = {part.split()[0] for parts, _ in STAGES for part in parts}
+    return {name for name in names if not kinds & _UNDOES.get(name, _TONES)}
 
 
 def candidates(parts: list[str], prompt: Prompt, sample: Tensor) -> Iterator[Prompt]:

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Generator, Tensor
 
 from plugin_vdp._plus.acceptance import BETTER, FILTER, FITTED, FITTED_ALONE, REPAIR, Comparison, Rule
-from plugin_vdp._plus.candidates import STAGES, candidates
+from plugin_vdp._plus.candidates import STAGES, candidates, useless_parts
 from plugin_vdp._plus.correction import NONE, Correction
 from plugin_vdp._plus.fitting import Fitter
 from plugin_vdp._plus.options import Settings
@@ -40,7 +40,7 @@ class Learner:
             count = min(self.settings.rehearsed_images, len(self.clean) // 3)
             clean = (self.clean / 255).to(images.device)
             faulty = rehearsed(clean, faults, generator)
-            test = Rehearsal(self.scorer, clean[:count], faulty[:count], self.piece)
+            test = Rehearsal(self.scorer, clean[:count], faulty[:count], self.piece, faults[0].kinds)
             if (yield from test.explains(images)):
                 best = yield from self._rehearsed(test, images, earlier, clean[count:], faulty[count:], generator)
                 yield replace(best, simple=best.prompt if fit else None, fault=words)
@@ -98,8 +98,9 @@ class Learner:
         test, best, tried = rehearsal or self._comparison(images[-self.settings.search_images :]), NONE, set()
         has_a_chance = partial(test.passes, standard_errors=-2, count=self.settings.search_images // 4)
         passes = partial(test.passes, count=self.settings.search_images)
+        without = self.settings.without | (useless_parts(rehearsal.kinds) if rehearsal else set())
         for parts, rule in STAGES:
-            rival, wanted = best, [part for part in parts if part.split()[0] not in self.settings.without]
+            rival, wanted = best, [part for part in parts if part.split()[0] not in without]
             if (turn := (parts[0], *(part for part in rival.prompt.parts if part not in parts))) in tried:
                 continue  # nothing else has changed since this stage's first turn
             tried.add(turn)

@@ -72,6 +72,7 @@ class Rehearsal:
     clean: Tensor
     images: Tensor  # the same, rehearsed
     piece: int
+    kinds: set[str] = field(default_factory=set)  # of the fault
     _outputs: dict[Correction | None, list[Any]] = field(default_factory=dict)  # None: of the clean images
 
     def explains(self, frames: Tensor) -> Work[bool]:

@@ -199,6 +199,10 @@ class Fault:
             images = OPERATIONS[name].apply(images, self.strengths[name], draws).clamp(0, 1)
         return (255 * images).round() / 255
 
+    @property
+    def kinds(self) -> set[str]:
+        return {OPERATIONS[name].kind for name in self.strengths}
+
     def __str__(self) -> str:
         def words(name: str) -> str:
             if OPERATIONS[name].kind != "gain":
