@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -35,13 +35,8 @@ from shiftplug._models.passes import PassCount, counting_passes
 from shiftplug._reports.records import batch_times
 from shiftplug._reports.results import Report
 
-
-class Watcher(Protocol):
-    def before(self, segment: Segment, images: Tensor) -> None:
-        """A batch that is about to be predicted, on the method's device."""
-
-    def after(self, segment: Segment, place: int, images: Tensor, output: Any) -> None:
-        """The same on the CPU, with the place of its first image in the segment, and the output that was scored."""
+if TYPE_CHECKING:  # it imports Matplotlib
+    from shiftplug._adaptation.evaluation.previews import RunPictures
 
 
 def evaluate(
@@ -144,11 +139,11 @@ def run_stream(
     method: Method,
     stream: Stream,
     progress: Progress,
-    watcher: Watcher | None = None,
+    pictures: "RunPictures | None" = None,
     predictions: PathLike | None = None,
     hashes: Mapping[str, str] | None = None,
 ) -> Report:
-    """`watcher` is shown the last whole batch of each segment."""
+    """`pictures` are of the last whole batch of each segment."""
     hashes = hashes or hashes_of(method)
     reveal_labels(method, stream)
     protocol = stream.record() | {"earlier_batches": getattr(method, "batches", None)}
@@ -165,7 +160,7 @@ def run_stream(
     with explain_out_of_memory(f"{advice} a smaller size"), run.memory:
         measure_forgetting("")
         for index, segment in enumerate(stream.segments):
-            run.segment(index, progress, watcher)
+            run.segment(index, progress, pictures)
             measure_forgetting(segment.name)
 
     made_by = getattr(method, "provenance", {"method": type(method).__name__})
@@ -208,21 +203,21 @@ class _Run:
         self.shift_count = self._count_shifts()
         self.shifts: list[int] | None = None if self.shift_count is None else []  # the batches that raised the count
 
-    def segment(self, index: int, progress: Progress, watcher: Watcher | None) -> None:
+    def segment(self, index: int, progress: Progress, pictures: "RunPictures | None") -> None:
         segment, size = self.stream.segments[index], self.stream.batch_size
         if segment.reset:
             self.method.reset()
             self.shift_count = self._count_shifts()
         with seeded(self.stream.settings.seed, 1, index):  # a user's Dataset may draw random numbers
             for number, batch in enumerate(self.reader.batches(segment)):
-                watching = watcher if number == max(len(segment.rows) // size - 1, 0) else None
+                watching = pictures if number == max(len(segment.rows) // size - 1, 0) else None
                 if watching:
                     watching.before(segment, batch.images.to(self.device))
                 output = self._timed_output(segment, batch.images)
                 with self.memory.paused() if segment.domains[0].scoring else nullcontext():
                     self.counter.count(batch, _checked(self.method, output, segment))
                     if watching:
-                        watching.after(segment, number * size, batch.images, output)
+                        watching.after(segment.image(number * size), batch.images, output)
                     del output  # or it would count toward the next batch's memory
                 if self.shifts is not None and (count := self._count_shifts()) != self.shift_count:
                     self.shift_count = count

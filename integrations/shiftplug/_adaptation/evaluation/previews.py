@@ -1,20 +1,19 @@
 """What the pictures of a run show: a prompt, or the predictions for a frame."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shiftplug._adaptation.evaluation.protocols import StreamDomain
+from shiftplug._adaptation.evaluation.protocols import Frame, Segment
 from shiftplug._adaptation.evaluation.stream import Stream
 from shiftplug._adaptation.inference import inspect
 from shiftplug._adaptation.method import Method
 from shiftplug._data.annotations import IGNORED
 from shiftplug._models.outputs import OutputForm
 from shiftplug._models.tasks import CLASSIFICATION
-from shiftplug._reports.plots.image_plots import FramePreview, PromptPreview, shrunk
-
-MOST_DOMAINS = 16  # in a picture
+from shiftplug._reports.plots.image_plots import MOST_DOMAINS, FramePreview, PromptPreview, shrunk
 
 
 def preview_prompt(method: Method, images: Tensor) -> PromptPreview:
@@ -36,15 +35,10 @@ class FrameAlbum:
     def __init__(self, stream: Stream, model: nn.Module) -> None:
         self.stream, self.model = stream, model
         self.frames: dict[str, FramePreview] = {}
-        self._prompted: Tensor | None = None
 
-    def note_prompt(self, method: Method, images: Tensor) -> None:
-        """Before the method has learned from `images`."""
-        prompted = inspect(method, images).get("prompted")
-        self._prompted = None if prompted is None else shrunk(prompted[:1].float().cpu())[0]
-
-    def add(self, label: str, method: Method, domain: StreamDomain, row: int, images: Tensor, output: Any) -> None:
+    def add(self, label: str, method: Method, at: Frame, images: Tensor, output: Any, prompted: Tensor | None) -> None:
         """Of the first of `images`, which are on the CPU. `output` is the one that was scored."""
+        domain, row = at
         if domain.name not in self.frames and len(self.frames) == MOST_DOMAINS:
             return
         scoring: Any = domain.scoring
@@ -62,4 +56,28 @@ class FrameAlbum:
             with torch.no_grad():
                 frame.add("source", *scored(self.stream.output(method, images[:1], instead=self.model)))
             self.frames[domain.name] = frame
-        self.frames[domain.name].add(label, *scored(output), self._prompted)
+        self.frames[domain.name].add(label, *scored(output), prompted)
+
+
+@dataclass
+class RunPictures:
+    """Watches one run, and adds to the pictures that are wanted of it."""
+
+    label: str
+    method: Method
+    prompts: dict[str, PromptPreview] | None
+    album: FrameAlbum | None
+    prompted: Tensor | None = None  # the first image of the batch, for the album
+
+    def before(self, segment: Segment, images: Tensor) -> None:
+        """A batch that is about to be predicted, on the method's device."""
+        if self.prompts is not None:
+            self.prompts[segment.name] = preview_prompt(self.method, images)
+        if self.album is not None:
+            prompted = inspect(self.method, images).get("prompted")
+            self.prompted = None if prompted is None else shrunk(prompted[:1].float().cpu())[0]
+
+    def after(self, at: Frame, images: Tensor, output: Any) -> None:
+        """The same on the CPU, with its first frame, and the output that was scored."""
+        if self.album is not None:
+            self.album.add(self.label, self.method, at, images, output, self.prompted)

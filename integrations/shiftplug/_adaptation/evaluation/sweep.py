@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shiftplug._adaptation.evaluation.domains import load_domains
 from shiftplug._adaptation.evaluation.left_out import (
@@ -21,8 +21,7 @@ from shiftplug._adaptation.evaluation.left_out import (
 )
 from shiftplug._adaptation.evaluation.online import run_stream
 from shiftplug._adaptation.evaluation.peak_memory import release_memory
-from shiftplug._adaptation.evaluation.previews import FrameAlbum, preview_prompt
-from shiftplug._adaptation.evaluation.protocols import Segment
+from shiftplug._adaptation.evaluation.previews import FrameAlbum, RunPictures
 from shiftplug._adaptation.evaluation.record import (
     check_predictions,
     has_predictions,
@@ -260,8 +259,8 @@ class Sweep:
         method = run.config.build(self.model, run.stream.settings.seed, self.device)
         self._identify(run.config, run.stream.settings.seed, method)
         prompts = self._previews.setdefault(run.label, {}) if preview else None
-        watcher = _Pictures(run.label, method, prompts, self._album_for(run))
-        report = run_stream(method, run.stream, progress, watcher, self._predictions_file(run), run.hashes)
+        pictures = RunPictures(run.label, method, prompts, self._album_for(run))
+        report = run_stream(method, run.stream, progress, pictures, self._predictions_file(run), run.hashes)
         self.keep(run, report)
         if self.extras.state is not None:
             method.save(self.extras.state)
@@ -319,23 +318,3 @@ def _model_key(model: nn.Module) -> str:
     """The model's code may have read its floats, and the buffers that it does not save, from any file."""
     floats = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, float)]
     return key_digest([model_fingerprint(model), floats, content_fingerprint(list(model.buffers()))])
-
-
-@dataclass(frozen=True)
-class _Pictures:
-    """Watches one run, and adds to the pictures that are wanted of it."""
-
-    label: str
-    method: Method
-    prompts: dict[str, PromptPreview] | None
-    album: FrameAlbum | None
-
-    def before(self, segment: Segment, images: Tensor) -> None:
-        if self.prompts is not None:
-            self.prompts[segment.name] = preview_prompt(self.method, images)
-        if self.album is not None:
-            self.album.note_prompt(self.method, images)
-
-    def after(self, segment: Segment, place: int, images: Tensor, prediction: Any) -> None:
-        if self.album is not None:
-            self.album.add(self.label, self.method, *segment.image(place), images, prediction)

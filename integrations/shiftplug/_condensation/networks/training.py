@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.networks.architectures import convnet
 from shiftplug._condensation.networks.augment import augment_batch
 from shiftplug._condensation.networks.backprop import Backprop, trainable
+from shiftplug._condensation.provide import Run
 from shiftplug._core.cache import TensorCache
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.fingerprints import code_fingerprint
@@ -91,13 +92,6 @@ def train_epoch(
         train_step(network, optimizer, batch, labels[rows], backprop)
 
 
-class Resumable(Protocol):
-    """The part of a `Run` that lets training resume."""
-
-    def keep(self, step: int, /, **parts: Any) -> None: ...
-    def restore(self, /, **parts: Any) -> int: ...
-
-
 def step_rate_factor(epoch: int, epochs: int) -> float:
     """A tenth of the rate from half-way."""
     return 1 if epoch < (epochs + 1) // 2 else 0.1
@@ -123,7 +117,7 @@ def train_on_all(
     seeds: tuple[int, ...],
     progress: Progress,
     augment: str = "none",
-    resumable: Resumable | None = None,
+    run: Run | None = None,
     amp: bool = False,
 ) -> Tensor:
     """Train on every image, and return how often each turned from right to wrong, in the order of `data.mixed`."""
@@ -131,7 +125,7 @@ def train_on_all(
     optimizer = torch.optim.SGD(network.train().parameters(), **SGD)
     right, forgotten = torch.zeros(count, dtype=torch.bool), torch.zeros(count, dtype=torch.int32)
     state = {"network": network, "sgd": optimizer, "right": right, "forgotten": forgotten}
-    done, each = resumable.restore(**state) if resumable else 0, total // epochs
+    done, each = run.restore(**state) if run else 0, total // epochs
     for epoch in range(done // each, epochs):
         optimizer.param_groups[0]["lr"] = SGD["lr"] * step_rate_factor(epoch, epochs)
         with seeded(*seeds, epoch):
@@ -146,8 +140,8 @@ def train_on_all(
             now = (logits.argmax(1) == labels).cpu()
             forgotten[rows] += right[rows] & ~now
             right[rows] = now
-            if resumable:
-                resumable.keep(step + 1, **state)
+            if run:
+                run.keep(step + 1, **state)
             progress(step + 1, total)
     check_trained(network, "on all the data")
     return forgotten
@@ -159,14 +153,14 @@ def cached_convnet(
     seed: int,
     device: torch.device,
     progress: Progress,
-    resumable: Resumable | None = None,
+    run: Run | None = None,
 ) -> tuple[nn.Sequential, Tensor]:
     """A ConvNet after `train_on_all`, and what that returned. It is trained once for the same data, epochs and seed."""
     with seeded(seed, 1, 0):
         network = convnet(data.shape, len(data)).to(device)
 
     def train() -> dict[str, Tensor]:
-        forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, resumable=resumable)
+        forgotten = train_on_all(network, data, epochs, (seed, 1, 0), progress, run=run)
         return network.state_dict() | {"forgotten": forgotten}
 
     key = [code_fingerprint(), torch.__version__, data.identity, epochs, seed, device.type]

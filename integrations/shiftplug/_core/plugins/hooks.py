@@ -1,7 +1,6 @@
 """The hooks that a plugin may implement."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
 
 import pluggy
 
@@ -20,22 +19,10 @@ Example:
 """
 
 
-class Register(Protocol):
-    """What a hook calls, once for each name.
-
-    `factory` is a callable, or its lazy "module:name". `options` is a dataclass. `quick_options` are values that keep
-    a run short, for `shiftplug check`.
-    """
-
-    def __call__(
-        self,
-        name: str,
-        factory: str | Callable[..., Any],
-        *,
-        options: type | None = None,
-        summary: str = "",
-        quick_options: Mapping[str, Any] | None = None,
-    ) -> None: ...
+# register(name, factory, *, options=None, summary="", quick_options=None), which a hook calls once for each name.
+# `factory` is a callable, or its lazy "module:name". `options` is a dataclass. `quick_options` are values that keep a
+# run short, for `shiftplug check`.
+Register = Callable[..., None]
 
 
 @hookspec

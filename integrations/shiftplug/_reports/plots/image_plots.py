@@ -22,7 +22,8 @@ _INCHES = 3.0  # of a panel's width
 _LEAST_SCORE, _MOST_BOXES = 0.5, 30  # that are drawn
 _MOST_NAMES = 40  # in the legend
 _OPACITY = 0.65  # of a mask
-_MOST_DOMAINS, _ACROSS = 16, 8  # in a picture of prompts
+MOST_DOMAINS = 16  # in a picture
+_ACROSS = 8  # domains, in a picture of prompts
 
 
 def shrunk(images: Tensor) -> Tensor:
@@ -161,7 +162,7 @@ def save_prompt_plot(previews: Mapping[str, Mapping[str, PromptPreview]], captio
     """A column of three panels for each method and domain."""
     blocks = []
     for method, domains in previews.items():
-        shown = list(domains.items())[:_MOST_DOMAINS]
+        shown = list(domains.items())[:MOST_DOMAINS]
         blocks += [(method, shown[start : start + _ACROSS]) for start in range(0, len(shown), _ACROSS)]
     across = max(len(block) for _, block in blocks)
     lines = max(preview.summary.count(";") for _, block in blocks for _, preview in block)
