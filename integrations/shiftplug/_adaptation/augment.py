@@ -1,8 +1,10 @@
 """Test-time augmentations. Each takes a float NCHW batch, and draws from a CPU generator, or the global one."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shiftplug._core.runtime import without_autocast
@@ -16,6 +18,10 @@ def noise_like(like: Tensor, generator: torch.Generator | None, *, normal: bool)
         generator = torch.Generator(like.device).manual_seed(int(torch.randint(2**62, (), generator=generator)))
     noise = torch.empty_like(like, dtype=torch.float32, device=like.device if like.is_cuda else "cpu")
     return (noise.normal_ if normal else noise.uniform_)(generator=generator).to(like.device)
+
+
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return maps if tuple(size) == maps.shape[2:] else F.interpolate(maps, tuple(size), mode="bilinear")
 
 
 def jitter_and_move(images: Tensor, padding: str, generator: torch.Generator | None) -> tuple[Tensor, Warp]:

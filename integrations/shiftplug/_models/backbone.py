@@ -229,24 +229,17 @@ def load_backbone(
         return backbone
 
 
-def load_backbones(
-    specs: BackboneSpec | Sequence[BackboneSpec] | None,
-    *,
-    checkpoint: PathLike | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    size: Size | None = None,
-) -> list[Backbone]:
+def load_backbones(specs: BackboneSpec | Sequence[BackboneSpec] | None, **keywords: Any) -> list[Backbone]:
     """As `load_backbone`, for a sequence of specs, text with commas between them, or None. A checkpoint needs one."""
     listed = _listed(specs)
-    if not listed and any(value is not None for value in (checkpoint, mean, std, size)):
+    if not listed and any(value is not None for value in keywords.values()):
         raise ShiftplugError("a backbone's checkpoint, mean, std or size is given, but no backbone; name one")
-    if checkpoint is not None and len(listed) > 1:
+    if keywords.get("checkpoint") is not None and len(listed) > 1:
         raise ShiftplugError(
             f"a checkpoint fits one backbone, and {len(listed)} are given; "
             "load each in a function of your own, and give that as FILE.py:FACTORY"
         )
-    return [load_backbone(spec, checkpoint=checkpoint, mean=mean, std=std, size=size) for spec in listed]
+    return [load_backbone(spec, **keywords) for spec in listed]
 
 
 def _listed(specs: BackboneSpec | Sequence[BackboneSpec] | None) -> list[BackboneSpec]:

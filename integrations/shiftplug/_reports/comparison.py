@@ -51,17 +51,9 @@ class Comparison:
         return list(self.first.errors)
 
     @property
-    def regenerated(self) -> bool:
-        return is_regenerated(self.first)
-
-    @property
     def metrics(self) -> list[str]:
         """The main one first. Classification has none, but an error."""
         return list(self.first.metrics)
-
-    @property
-    def title(self) -> str:
-        return title_of(self.first)
 
     @property
     def legend(self) -> str:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from shiftplug._reports.comparison import Comparison, compare
+from shiftplug._reports.comparison import Comparison, compare, is_regenerated, title_of
 from shiftplug._reports.records import ReportFields, all_alike, batch_times, mean_of_known
 from shiftplug._reports.table import Cell, Column, Table, as_csv, select
 
@@ -139,11 +139,11 @@ def error_tables(reports: Sequence[ReportFields], columns: Sequence[str] = (), *
         default = ["domains", "mean", *_DEFAULT] if paper else ["mean", "domains", *_DEFAULT]
         chosen = select(main_columns(comparison), columns, default)
         chosen = [replace(each, stds=()) if each.group == "domains" else each for each in chosen]
-        main = Table(comparison.title, [_methods(comparison)], chosen, comparison.caption, comparison.legend)
+        main = Table(title_of(comparison.first), [_methods(comparison)], chosen, comparison.caption, comparison.legend)
         for each in (main, *_further_tables(comparison, each_domain=paper)):
             if paper:
                 each = replace(each, caption=comparison.caption)
-            elif comparison.regenerated:
+            elif is_regenerated(comparison.first):
                 each = replace(each, title=f"{each.title}, regenerated")
             tables.append(each)
     return tables

@@ -116,8 +116,8 @@ def select(columns: Sequence[Column], asked: Sequence[str], default: Sequence[st
     return list(chosen.values())
 
 
-def as_text(*tables: Table, width: int = WIDTH) -> str:
-    console = Console(file=(text := io.StringIO()), width=width, color_system=None, force_jupyter=False)
+def as_text(*tables: Table) -> str:
+    console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
     for each in tables:
         console.print(each, "", sep="")
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).rstrip()

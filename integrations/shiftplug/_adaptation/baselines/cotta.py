@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._adaptation.augment import cotta_augment, noise_like
+from shiftplug._adaptation.augment import cotta_augment, noise_like, resized
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, cross_entropy, symmetric_cross_entropy
 from shiftplug._adaptation.baselines.options import CoTTAOptions
 from shiftplug._core.errors import ShiftplugError, one_line
@@ -48,14 +48,10 @@ def averaged_logits(model: nn.Module, images: Tensor, plain: Tensor, views: Sequ
     """The logarithm of the mean probabilities, at the resolution of `plain`, the logits of `images` as they are."""
     total = torch.zeros_like(plain, dtype=torch.promote_types(plain.dtype, torch.float32))
     for scale, mirrored in views:
-        view = _resized(images, scaled_size(images.shape[2:], scale))
+        view = resized(images, scaled_size(images.shape[2:], scale))
         logits = model(view.flip(3)).flip(3) if mirrored else plain if view is images else model(view)
-        total += _resized(logits.softmax(dim=1, dtype=total.dtype), plain.shape[2:])
+        total += resized(logits.softmax(dim=1, dtype=total.dtype), plain.shape[2:])
     return total.div_(len(views)).clamp_(min=torch.finfo(total.dtype).tiny).log_().to(plain.dtype)
-
-
-def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return maps if tuple(size) == maps.shape[2:] else F.interpolate(maps, tuple(size), mode="bilinear")
 
 
 class CoTTA(GradientMethod[CoTTAOptions], seed_globals=False, tasks=("classification", "segmentation")):

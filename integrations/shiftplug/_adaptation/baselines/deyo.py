@@ -1,9 +1,9 @@
 """DeYO (Lee et al., ICLR 2024): entropy on the images whose prediction is confident, and rests on shape."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shiftplug._adaptation.augment import resized
 from shiftplug._adaptation.baselines.gradient_method import GradientMethod, lower_norm_parameters
 from shiftplug._adaptation.baselines.options import DeYOOptions
 from shiftplug._models.tasks import entropy
@@ -15,16 +15,12 @@ def shuffled_patches(images: Tensor, patches: int, generator: torch.Generator) -
     """Each image with its patches in an order of its own. That destroys shapes, and keeps textures."""
     count, channels, *size = images.shape
     height, width = (max(side // patches, 1) for side in size)
-    even = _resized(images, [patches * height, patches * width])
+    even = resized(images, [patches * height, patches * width])
     tiles = even.reshape(count, channels, patches, height, patches, width).permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
     order = torch.rand(count, patches**2, generator=generator).argsort(dim=1)
     order += patches**2 * torch.arange(count)[:, None]
     grid = tiles[order.to(images.device)].unflatten(1, (patches, patches))
-    return _resized(grid.permute(0, 3, 1, 4, 2, 5).reshape(even.shape), size)
-
-
-def _resized(images: Tensor, size: list[int]) -> Tensor:
-    return images if size == list(images.shape[2:]) else F.interpolate(images, size, mode="bilinear")
+    return resized(grid.permute(0, 3, 1, 4, 2, 5).reshape(even.shape), size)
 
 
 class DeYO(GradientMethod[DeYOOptions], seed_globals=False):

@@ -5,14 +5,15 @@ import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, SEVERITIES, CorruptedSet
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, one_line
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.arrays import as_labels, class_names
@@ -21,7 +22,6 @@ from shiftplug._data.layouts.class_folders import list_classes
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.download import RemoteArchive, fetch_archive
-from shiftplug._data.readers.npy import NpySet, memory_map
 from shiftplug._data.readers.pictures import ClassFolderSet
 
 BENCHMARK_FOLDERS = {"cifar10-c": "CIFAR-10-C", "cifar100-c": "CIFAR-100-C", "imagenet-c": "ImageNet-C"}
@@ -76,7 +76,7 @@ def read_benchmark(
     domains: dict[str, ImageSet]
     if (folder / "labels.npy").is_file():
         domains = {each: _CifarC(folder, each).at_severity(severity) for each in corruptions}
-        whole = all(memory_map(folder / f"{each}.npy").shape == _CIFAR_SHAPE for each in corruptions)
+        whole = all(_memory_map(folder / f"{each}.npy").shape == _CIFAR_SHAPE for each in corruptions)
     else:
         first = _ImageNetC(folder / corruptions[0] / str(severity))
         domains = {each: first.with_corruption(each, severity) for each in corruptions}
@@ -90,25 +90,40 @@ def read_benchmark(
     return domains
 
 
-class _CifarC(NpySet, CorruptedSet):
-    """`<corruption>.npy` holds the five severities one after another, and `labels.npy` the labels of all."""
+def _memory_map(path: Path) -> NDArray[Any]:
+    """The array, unread. Drop it after each use: the pages of a lasting map would count as memory."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except Exception as error:  # NumPy has several, by where the file is damaged
+        raise ShiftplugError(f"cannot read {path} as a whole .npy array: {one_line(error)}") from error
+
+
+class _CifarC(CorruptedSet):
+    """`<corruption>.npy` holds the five severities one after another, and `labels.npy` the labels of all.
+
+    The images stay in the file, so that a stream's memory does not grow with its domains.
+    """
 
     def __init__(self, folder: Path, corruption: str) -> None:
         path = folder / f"{corruption}.npy"
-        images, labels = memory_map(path), as_labels(memory_map(folder / "labels.npy"), str(folder / "labels.npy"))
+        images, labels = _memory_map(path), as_labels(_memory_map(folder / "labels.npy"), str(folder / "labels.npy"))
         is_nhwc_bytes = images.dtype == "uint8" and images.shape[3:] == (3,)
         if not is_nhwc_bytes or len(images) != len(labels) or len(labels) % SEVERITIES:
             raise ShiftplugError(
                 f"{path} must hold five severities of NHWC bytes, one image for each of the {len(labels)} labels; "
                 f"it holds {images.dtype} {images.shape}"
             )
-        super().__init__(path, labels, class_names(None, labels, str(path)), str(path))
-        self._labels = labels.int().view(SEVERITIES, -1)
+        super().__init__(labels, class_names(None, labels, str(path)), str(path))
+        self.path, self._labels = path, labels.int().view(SEVERITIES, -1)
+
+    def read(self, rows: Tensor) -> Tensor:
+        images = _memory_map(self.path)[(self.severity - 1) * len(self) + rows.numpy() % len(self)]
+        return self.resized(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
 
     def at_severity(self, severity: int) -> Self:
         changed = copy.copy(self)
         changed.labels, changed.severity = self._labels[severity - 1].long(), severity
-        changed.start, changed.origin = (severity - 1) * len(changed), self.origin | {"severity": severity}
+        changed.origin = self.origin | {"severity": severity}
         return changed
 
     def relabelled(self, table: Tensor, classes: list[str]) -> Self:
