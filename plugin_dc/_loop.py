@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from shiftplug import ClassImages, Run, ShiftplugError
-from shiftplug.toolkit import denormalize, global_generators, seeded
+from shiftplug.toolkit import Whitening, batch_norms, denormalize, global_generators, normalize, seeded
 
 _MAX_RECORDED_LOSSES = 1000  # that a set records; a longer run's iterations are averaged in groups
 _MAX_OVERSHOOT = 9.0  # how far outside [0, 1] a pixel may lie
 _MAX_OVERSHOOT_STDS = 50  # and in the data's deviations, if that is less
+
+_NORM_IMAGES = 16  # of each class, from which BatchNorm takes its statistics
 
 
 class Recipe(Protocol):
@@ -100,3 +103,27 @@ def _check_finite(recipe: Recipe, tensors: list[Tensor], iteration: int, step: i
         raise ShiftplugError(
             f"matching diverged at iteration {iteration}, step {step}; {recipe.divergence_advice}{kept}"
         )
+
+
+# What every recipe does with the real images before it matches on them.
+
+
+def check_classes(data: ClassImages) -> None:
+    if len(data) < 2:
+        raise ShiftplugError(f"gradient matching needs two classes or more; the data has only {data.classes[0]!r}")
+
+
+def sample_rows(data: ClassImages, most: int) -> list[Tensor]:
+    """For each class, up to `most` different rows of `data.mixed`, drawn with the global generator."""
+    starts = accumulate(data.counts[:-1], initial=0)
+    return [start + torch.randperm(count)[:most] for start, count in zip(starts, data.counts, strict=True)]
+
+
+def freeze_norms(network: nn.Module, data: ClassImages, whitening: Whitening | None = None) -> None:
+    """Put the network in eval mode. BatchNorm first sees real images: a few synthetic ones cannot give statistics."""
+    if batch_norms(network):
+        images = torch.cat([data.sample(label, _NORM_IMAGES) for label in range(len(data))])
+        images = normalize(images, data.mean, data.std)
+        with torch.no_grad():
+            network.train()(images if whitening is None else whitening(images))
+    network.eval()

@@ -17,7 +17,7 @@ from shiftplug._condensation.command import save_with_contact_sheet
 from shiftplug._condensation.networks.training import train_epoch
 from shiftplug._condensation.provide import provide
 from shiftplug._condensation.scoring.score import score
-from shiftplug._core.extras import can_write_onnx
+from shiftplug._core.files import can_write_onnx
 from shiftplug._core.random_state import seeded
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.arrays import ArraySet, from_arrays

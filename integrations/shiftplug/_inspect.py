@@ -16,7 +16,7 @@ from shiftplug._adaptation.evaluation.domains import load_domains
 from shiftplug._condensation import checkpoints
 from shiftplug._condensation.sets import files
 from shiftplug._condensation.sets.condensed import CondensedSet
-from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, read_tensor_pair
+from shiftplug._condensation.sets.files import load_tensors, read_dc_file, read_tensor_pair
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import cache_folder
 from shiftplug._core.tensor_files import read_tensors

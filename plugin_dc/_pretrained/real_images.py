@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from plugin_dc._loop import sample_rows
 from plugin_dc._pretrained.views import DISTORTED, ViewedBackbone
-from plugin_dc._real_data import sample_rows
 from shiftplug import ClassImages, Run
 from shiftplug.toolkit import Backbone, normalize, seeded
 

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from plugin_dc._real_data import sample_rows
+from plugin_dc._loop import sample_rows
 from plugin_dc._ridge.options import Init
 from shiftplug import ClassImages
 from shiftplug.toolkit import Whitening, denormalize, normalize, pack, unpack

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from plugin_dc._head import RealBatch
-from plugin_dc._real_data import freeze_norms, sample_rows
+from plugin_dc._loop import freeze_norms, sample_rows
 from plugin_dc._ridge.images import Inputs
 from plugin_dc._ridge.presets import BATCH_SIZE, SMALL_SET, Settings
 from shiftplug import Run

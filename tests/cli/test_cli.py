@@ -135,7 +135,7 @@ def test_an_interrupt_ends_quietly(run, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("plugin_dc._ridge.recipe.RidgeRecipe.match", interrupted)
+    monkeypatch.setattr("plugin_dc._ridge.provider.RidgeRecipe.match", interrupted)
     assert run(CONDENSE)[0] == 130
 
 

@@ -14,8 +14,7 @@ from PIL import Image
 
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, _demo
-from shiftplug._core.files import write_atomically
-from shiftplug._core.locks import claimed, in_turn
+from shiftplug._core.files import claimed, in_turn, write_atomically
 from shiftplug.cli._tools import DEMO_PROVIDERS
 from support import FIXTURES, Net, toy_data, write_folder
 
@@ -223,7 +222,7 @@ def test_a_second_call_with_the_same_checkpoint_is_refused_unless_it_is_another_
 
 
 def test_a_killed_run_leaves_no_stale_lock(run):
-    holder = "from shiftplug._core.locks import claimed\nwith claimed('set'): print(flush=True); input()"
+    holder = "from shiftplug._core.files import claimed\nwith claimed('set'): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
         assert run(f"{CONDENSE} set")[0] == 1

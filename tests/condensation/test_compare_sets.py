@@ -11,8 +11,7 @@ import shiftplug
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug._condensation import class_images, settings
 from shiftplug._condensation import compare as comparing
-from shiftplug._condensation.scoring.backbone import BackboneRun
-from shiftplug._condensation.scoring.features import BackboneImages, KnownFeatures
+from shiftplug._condensation.scoring.backbone import BackboneImages, BackboneRun, KnownFeatures
 from shiftplug._core.plugins.registry import Registry, registry
 from shiftplug._data.datasets import as_image_set
 from shiftplug._reports.set_comparison import choose, paired_difference, sentence

@@ -46,8 +46,12 @@ def test_the_real_allocator_is_recognised_and_other_errors_pass():
 @pytest.mark.parametrize(
     ("command", "where", "option"),
     [
-        ("condense --ipc 1 --out s --provider dsa", "plugin_dc._published.recipe.PublishedRecipe.match", "lower chunk"),
-        ("condense --ipc 1 --out s", "plugin_dc._ridge.recipe.RidgeRecipe.match", "lower real_batch"),
+        (
+            "condense --ipc 1 --out s --provider dsa",
+            "plugin_dc._published.provider.PublishedRecipe.match",
+            "lower chunk",
+        ),
+        ("condense --ipc 1 --out s", "plugin_dc._ridge.provider.RidgeRecipe.match", "lower real_batch"),
         ("condense --ipc 1 --out s --provider herding", "shiftplug._condensation.coresets.cached_convnet", "size"),
         ("condense --ipc 1 --out s", "shiftplug.load_data", "smaller images"),
         ("score set", "shiftplug._condensation.scoring.scratch.train_step", "smaller arch"),

@@ -146,7 +146,9 @@ def test_a_set_that_cannot_be_saved_is_not_lost(run, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(CondensedSet, "save", full)
         assert run(COMMAND)[0] == 1
-    monkeypatch.setattr("plugin_dc._published.recipe.PublishedRecipe.match", lambda *_: pytest.fail("it worked again"))
+    monkeypatch.setattr(
+        "plugin_dc._published.provider.PublishedRecipe.match", lambda *_: pytest.fail("it worked again")
+    )
     assert run(COMMAND)[0] == 0
     assert sorted(path.name for path in Path().iterdir()) == ["set.png", "set.safetensors", "toy.npz"]
 
@@ -185,14 +187,14 @@ ON_TWO_MACHINES = """
 import json, sys
 import torch.distributed as dist
 import shiftplug
-from plugin_dc._published import recipe
+from plugin_dc._published import provider
 from shiftplug.toolkit import Backbone, Backprop, tiny_backbone
 from support import toy_data
 
 dist.init_process_group("gloo")
-labels, match, options = set(), recipe.image_gradients, json.loads(sys.argv[1])
+labels, match, options = set(), provider.image_gradients, json.loads(sys.argv[1])
 SHARED = json.loads(sys.argv[2])
-recipe.image_gradients = lambda network, pairs, **k: match(network, (labels.add(p.label) or p for p in pairs), **k)
+provider.image_gradients = lambda network, pairs, **k: match(network, (labels.add(p.label) or p for p in pairs), **k)
 with shiftplug.sharded() as rank:
     for seed in (rank, 1):
         try:

@@ -12,8 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, score
 from shiftplug._condensation.scoring import backbone as fine_tune
-from shiftplug._condensation.scoring.backbone import BackboneRun, fit_probe
-from shiftplug._condensation.scoring.features import BackboneImages
+from shiftplug._condensation.scoring.backbone import BackboneImages, BackboneRun, fit_probe
 from shiftplug._condensation.scoring.run import warn_if_near_chance
 from shiftplug._core.cache import TensorCache
 from shiftplug._reports.results import read_results
@@ -135,7 +134,7 @@ def test_a_crop_stays_inside_its_image(flip):
 
 
 def test_real_features_are_cached_by_weights_preprocessing_and_pixels(backbone, small, embedded, monkeypatch):
-    monkeypatch.setattr("shiftplug._condensation.scoring.features._ENTRY_ROWS", 50)
+    monkeypatch.setattr("shiftplug._condensation.scoring.backbone._ENTRY_ROWS", 50)
     first = score(TRAIN, TEST, backbone=backbone)
     assert (score(TRAIN, TEST, backbone=load_backbone(trained(), size=16)), embedded) == (first, [50, 10, 50, 40])
 

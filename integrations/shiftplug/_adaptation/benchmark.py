@@ -11,7 +11,7 @@ from torch import nn
 
 from shiftplug._adaptation.corruptions.formulas import CorruptedSet
 from shiftplug._adaptation.corruptions.official import BENCHMARK_FOLDERS
-from shiftplug._adaptation.evaluation.left_out import require_labels
+from shiftplug._adaptation.evaluation.labelled import require_labels
 from shiftplug._adaptation.evaluation.protocols import CLIP_FRAMES
 from shiftplug._adaptation.evaluation.stream import Stream, StreamSettings, open_stream
 from shiftplug._adaptation.evaluation.sweep import Domains, Extras, MethodConfig, Run, StreamData, Sweep

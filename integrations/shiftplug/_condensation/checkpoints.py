@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, refusing
-from shiftplug._core.files import PathLike, check_writable
-from shiftplug._core.locks import claimed
+from shiftplug._core.files import PathLike, check_writable, claimed
 from shiftplug._core.processes import ProcessGroup, current_processes
 from shiftplug._core.random_state import RandomGenerator
 from shiftplug._core.records import json_safe

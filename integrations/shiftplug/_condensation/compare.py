@@ -17,10 +17,9 @@ from shiftplug._condensation.class_images import ClassImages
 from shiftplug._condensation.command import save_with_contact_sheet
 from shiftplug._condensation.provide import check_class_sizes, providing
 from shiftplug._condensation.run_backbones import code_identity
-from shiftplug._condensation.scoring.backbone import BackboneRun, Tester, backbones_on
-from shiftplug._condensation.scoring.features import BackboneImages, FeatureCache
+from shiftplug._condensation.scoring.backbone import BackboneImages, BackboneRun, FeatureCache, Tester, backbones_on
+from shiftplug._condensation.scoring.data import unseen
 from shiftplug._condensation.scoring.run import counting, warn_if_near_chance
-from shiftplug._condensation.scoring.test_set import unseen
 from shiftplug._condensation.sets.condensed import CondensedSet, SetCache
 from shiftplug._condensation.sets.paths import checkpoint_path
 from shiftplug._condensation.settings import OWNER, CompareSettings, condenses_for_backbone, provider_to_compare

@@ -1,12 +1,14 @@
-"""Where files are kept, and writing them so that none is ever left half-written."""
+"""Where files are kept, and writing them so that none is ever left half-written, or written by two processes."""
 
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from shiftplug._core.errors import ShiftplugError
@@ -17,6 +19,11 @@ PathLike = str | os.PathLike[str]
 def cache_folder(root: PathLike | None = None) -> Path:
     """`root`, or else where downloads and regenerated images are kept."""
     return Path(root or os.environ.get("SHIFTPLUG_CACHE") or "~/.cache/shiftplug").expanduser()
+
+
+def can_write_onnx() -> bool:
+    """Asking imports none of these optional packages."""
+    return all(map(find_spec, ("onnx", "onnxruntime", "onnxscript")))
 
 
 def file_digest(path: Path) -> bytes:
@@ -78,3 +85,47 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         raise ShiftplugError(f"cannot write {path}: {error.strerror}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+# The system frees a lock when its process dies, so none goes stale.
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if `torchrun` or its like started it."""
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    return int(os.environ["RANK"]) if launched else None
+
+
+def claimed(path: PathLike) -> AbstractContextManager[None]:
+    """Refuse if another run is writing `path`. The processes of one `torchrun` are one run, whose first holds it."""
+    return nullcontext() if launched_rank() else in_turn(path, wait=False)
+
+
+@contextmanager
+def in_turn(path: PathLike, *, wait: bool = True) -> Iterator[None]:
+    """Lock a hidden file beside `path`. Afterwards it is removed, with any folder that was made only for it."""
+    from filelock import FileLock, Timeout  # slow to import
+
+    target = Path(path).expanduser().resolve()
+    file = target.parent / f".shiftplug-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.lock"
+    with ExitStack() as stack:
+        for folder in reversed(file.parents):
+            if not folder.exists():
+                stack.callback(_remove, folder)
+        try:
+            stack.enter_context(FileLock(file, blocking=False))
+        except Timeout:
+            if not wait:
+                raise ShiftplugError(f"another run is writing {path}; wait for it, or choose another name") from None
+            print(f"Waiting for another process to fetch {target.name!a}", file=sys.stderr)
+            stack.enter_context(FileLock(file))
+        except OSError as error:
+            reason = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
+            raise ShiftplugError(f"cannot write {path}: {reason}") from None
+        stack.callback(_remove, file)  # while it is held: filelock starts again if the file that it waited on has gone
+        yield
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # a folder that holds something; or an open file on Windows, which filelock removes
+        path.rmdir() if path.is_dir() else path.unlink()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, one_line
-from shiftplug._core.locks import launched_rank
+from shiftplug._core.files import launched_rank
 
 _LONGEST_JOB = timedelta(days=30)  # a process that has nothing left to do waits for the others
 

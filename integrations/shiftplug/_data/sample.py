@@ -19,7 +19,7 @@ from shiftplug._data.datasets import as_image_set
 from shiftplug._data.frames.frame import UnreadableFrame
 from shiftplug._data.frames.paths import Playlist
 from shiftplug._data.image_set import ImageSet, stacked
-from shiftplug._data.layouts.class_folders import unlabelled_part
+from shiftplug._data.layouts.folders import unlabelled_part
 from shiftplug._data.layouts.layout import read_layout
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.parts import ReadOptions

@@ -9,12 +9,11 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
-from shiftplug.cli._adaptation import benchmark, evaluate, freeze, predict
+from shiftplug.cli._adaptation import benchmark, evaluate, freeze, pick, predict
 from shiftplug.cli._condensation import compare, condense, export, score
 from shiftplug.cli._config import read_config
 from shiftplug.cli._output import note
 from shiftplug.cli._overwriting import holding_outputs
-from shiftplug.cli._pick import pick
 from shiftplug.cli._tools import check, demo, inspect, plugins, report, tta
 
 # A flag that means something else in other commands, and the flag to use here

@@ -162,7 +162,7 @@ def score(
     inputs = [*paths, *(labels_path(file) for file in paths if file.name), data, reading.labels]
     files.check(tables.paths, [*inputs, *arch, backbone.backbone, backbone.checkpoint], results=tables.json)
 
-    from shiftplug._condensation.scoring.job import ScoreJob
+    from shiftplug._condensation.scoring.score import ScoreJob
 
     loading = asdict(reading) | {"root": run.root, "size": None if backbone.backbone else size}
     job = ScoreJob(

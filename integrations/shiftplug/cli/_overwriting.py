@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Annotated
 
 from shiftplug._core.errors import ShiftplugError
-from shiftplug._core.files import check_writable
-from shiftplug._core.locks import claimed, launched_rank
+from shiftplug._core.files import check_writable, claimed, launched_rank
 from shiftplug._reports.own_files import holds
 from shiftplug.cli._flags import STDOUT, flag, group, switch
 

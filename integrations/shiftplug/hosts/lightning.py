@@ -19,7 +19,7 @@ from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.moments import normalize
 from shiftplug._condensation.provide import providing
 from shiftplug._condensation.run_backbones import RunBackbones
-from shiftplug._condensation.scoring.test_set import TestSet, unseen
+from shiftplug._condensation.scoring.data import TestSet, unseen
 from shiftplug._condensation.sets.condensed import write_set
 from shiftplug._core.errors import ShiftplugError, whole_number
 from shiftplug._core.files import PathLike, cache_folder, check_writable

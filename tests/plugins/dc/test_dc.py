@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 import plain_dc
 import plugin_dc
 import shiftplug
-from plugin_dc._published.batched import Batched
-from plugin_dc._published.matching import Pair, distance, image_gradients, layer_distance
+from plugin_dc._published.matching import Batched, Pair, distance, image_gradients, layer_distance
 from plugin_dc._published.options import schedule
 from shiftplug.toolkit import Backprop, build_network, draw_dsa, seeded
 from support import Net, assert_same, toy_data

@@ -14,7 +14,7 @@ from plugin_dc._ridge.images import Inputs, centres, with_class_contrast
 from plugin_dc._ridge.networks import Networks
 from plugin_dc._ridge.options import FastOptions
 from plugin_dc._ridge.presets import fast_settings
-from plugin_dc._ridge.recipe import RidgeRecipe, variation
+from plugin_dc._ridge.provider import RidgeRecipe, variation
 from shiftplug import CondensedSet, ShiftplugError
 from shiftplug.toolkit import Backprop, build_network, network_factory, normalize, pack, unpack
 from support import assert_same, toy_data

@@ -12,7 +12,7 @@ from plugin_dc._ridge.images import Inputs, explained_share
 from plugin_dc._ridge.networks import NetworkPool, Networks
 from plugin_dc._ridge.options import PlusOptions
 from plugin_dc._ridge.presets import blank_share, faces_one_way, facing_agreement, plus_settings
-from plugin_dc._ridge.recipe import RidgeRecipe
+from plugin_dc._ridge.provider import RidgeRecipe
 from shiftplug import ShiftplugError, Training
 from shiftplug.toolkit import network_factory, normalize, unpack
 from support import assert_same, scenes, toy_data, toy_test

@@ -10,9 +10,8 @@ from torch import nn
 
 import shiftplug
 from plugin_dc._pretrained.options import PretrainedOptions, iterations_for
-from plugin_dc._pretrained.provider import mosaic
+from plugin_dc._pretrained.provider import NaturalSGD, PretrainedRecipe, Target, mosaic, natural_spectrum
 from plugin_dc._pretrained.real_images import RealImages
-from plugin_dc._pretrained.recipe import NaturalSGD, PretrainedRecipe, Target, natural_spectrum
 from plugin_dc._pretrained.views import DISTORTED, View, ViewedBackbone, draw_warps, shrink, warp
 from shiftplug import ShiftplugError
 from shiftplug.toolkit import Backbone, denormalize, herded_rows, load_backbone, normalize, seeded, tiny_backbone

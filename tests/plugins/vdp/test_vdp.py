@@ -9,8 +9,7 @@ from torch import nn
 
 import shiftplug
 from plugin_vdp import VDP
-from plugin_vdp._published.method import Homeostasis, ShiftDetector
-from plugin_vdp._published.prompts import Prompts
+from plugin_vdp._published.method import Homeostasis, Prompts, ShiftDetector
 from support import Net, assert_same, batches, snapshot
 
 

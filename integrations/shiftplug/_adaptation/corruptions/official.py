@@ -18,7 +18,7 @@ from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.arrays import as_labels, class_names
 from shiftplug._data.image_set import Findings, ImageSet
-from shiftplug._data.layouts.class_folders import list_classes
+from shiftplug._data.layouts.folders import list_classes
 from shiftplug._data.layouts.listing import Folder
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.readers.download import RemoteArchive, fetch_archive

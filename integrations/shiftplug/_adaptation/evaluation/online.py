@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shiftplug._adaptation.evaluation.class_subset import KeepClasses
 from shiftplug._adaptation.evaluation.counting import ErrorCounter, MetricCounter, Reader
-from shiftplug._adaptation.evaluation.left_out import (
+from shiftplug._adaptation.evaluation.labelled import (
     known_hashes,
     label_record,
     labels_wanted,

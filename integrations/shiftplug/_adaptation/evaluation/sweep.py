@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shiftplug._adaptation.evaluation.domains import load_domains
-from shiftplug._adaptation.evaluation.left_out import (
+from shiftplug._adaptation.evaluation.labelled import (
     known_hashes,
     label_record,
     labels_wanted,

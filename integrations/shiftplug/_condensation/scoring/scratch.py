@@ -24,9 +24,15 @@ from shiftplug._condensation.networks.training import (
     train_step,
     usual_epochs,
 )
+from shiftplug._condensation.scoring.data import (
+    TestSet,
+    TrainingData,
+    full_data_record,
+    read_like_set,
+    set_record,
+    unseen,
+)
 from shiftplug._condensation.scoring.run import Advance, ScoringRun, set_name
-from shiftplug._condensation.scoring.test_set import TestSet, read_like_set, unseen
-from shiftplug._condensation.scoring.training_data import TrainingData, full_data_record, set_record
 from shiftplug._condensation.sets.condensed import CondensedSet
 from shiftplug._condensation.sets.packing import pack
 from shiftplug._condensation.settings import ScoreSettings

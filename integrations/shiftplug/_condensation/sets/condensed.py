@@ -17,10 +17,8 @@ from shiftplug._condensation.sets.contents import (
     require_plain,
     training_tensors,
 )
-from shiftplug._condensation.sets.dc_file import write_dc_file
-from shiftplug._condensation.sets.files import FORMAT, read_sets, write_npz_export
-from shiftplug._condensation.sets.folder_export import write_folder_export
-from shiftplug._condensation.sets.originals import copy_originals
+from shiftplug._condensation.sets.files import FORMAT, read_sets, write_dc_file, write_npz_export
+from shiftplug._condensation.sets.folder_export import copy_originals, write_folder_export
 from shiftplug._condensation.sets.packing import unpack
 from shiftplug._condensation.sets.whitening import Whitening
 from shiftplug._core.cache import Cache

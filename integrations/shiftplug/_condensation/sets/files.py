@@ -1,23 +1,34 @@
-"""The files that hold condensed sets: tells their kinds apart, and reads and writes ours."""
+"""The files that hold condensed sets, ours and other tools': tells their kinds apart, and reads and writes them."""
 
 import io
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from shiftplug._condensation.moments import denormalize
-from shiftplug._condensation.sets.contents import FIELDS, SetContents, fields_of, has_own_training, training_arguments
-from shiftplug._condensation.sets.dc_file import load_tensors, read_dc_file, read_tensor_pair, usual_name
-from shiftplug._condensation.sets.paths import base_name
-from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, describe_error, printable
+from shiftplug._condensation.moments import denormalize, normalize
+from shiftplug._condensation.sets.contents import (
+    FIELDS,
+    SetContents,
+    fields_of,
+    has_own_training,
+    training_arguments,
+)
+from shiftplug._condensation.sets.paths import base_name, labels_path
+from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version, describe_error, printable
 from shiftplug._core.files import PathLike, file_digest, write_atomically
-from shiftplug._core.provenance import MADE_FROM
+from shiftplug._core.limits import check_memory
+from shiftplug._core.provenance import MADE_FROM, SetRecord, TrainingHints
+from shiftplug._core.records import json_safe
 from shiftplug._core.tensor_files import read_tensors
+from shiftplug._data.readers.named import NAMED_SETS
 from shiftplug._data.readers.npz import EXPORT_FORMAT, EXPORT_VERSION, is_npz, is_npz_export, open_npz, read_npz_export
+from shiftplug._models.checkpoints.files import load_torch_file
 
 T = TypeVar("T", bound=SetContents)
 ChannelValues = Sequence[float] | None
@@ -31,6 +42,19 @@ _KINDS = (
     "give a .safetensors that condense wrote, an .npz or .pt that export wrote, the DC authors' res_*.pt, "
     "or an images_*.pt that has its labels_*.pt beside it"
 )
+
+# The results files of the condensation paper's authors, and of DC-BENCH: `res_DC_CIFAR10_ConvNet_1ipc.pt`.
+#
+# One holds `{"data": [[images, labels], ...], "accs_all_exps": {...}}`, with a set for each repeat. The images are
+# normalised, and only the file's name says by what. Ours add the key "shiftplug", which does.
+
+
+DC_FORMAT = "shiftplug.dc-export"
+DC_VERSION = 2  # is for a set with a training of its own; others are written as version 1
+
+_DATA = {torchvision_name.lower(): (name, mean, std) for name, (torchvision_name, mean, std) in NAMED_SETS.items()} | {
+    "tinyimagenet": ("tiny-imagenet", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+}
 
 
 def read_sets(
@@ -128,3 +152,101 @@ def export_path(small: SetContents, file: Path, format: str) -> Path:
     if (out := file.with_name(name)).expanduser().is_file():  # it may be the very data that the set was made from
         raise ShiftplugError(f"{out} exists; choose another name with --out, or give this one with --overwrite")
     return out
+
+
+def usual_name(small: SetContents) -> str:
+    """As the authors' code would call the file."""
+    source = str(small.provenance.get("data", {}).get("source", ""))
+    path = Path(source).parent if Path(source).stem.lower() in ("train", "training") else Path(source)
+    data = NAMED_SETS[source][0] if source in NAMED_SETS else re.sub(r"[\W_]+", "-", path.stem).strip("-")[:100]
+    return f"res_DC_{data or 'data'}_ConvNet_{int(small.labels.bincount().max())}ipc.pt"
+
+
+def write_dc_file(small: SetContents, path: Path) -> None:
+    own = {"format": DC_FORMAT, "version": DC_VERSION if has_own_training(small) else 1} | fields_of(small)
+    content = {
+        "data": [[normalize(small.images, small.mean, small.std), small.labels.clone()]],
+        "accs_all_exps": {},
+        "shiftplug": json.dumps(json_safe(own)),
+    }
+    torch.save(content, buffer := io.BytesIO())
+    write_atomically(path, buffer.getvalue())
+
+
+def load_tensors(path: Path) -> Any:
+    """What a PyTorch file holds, without running any code of it."""
+    with path.open("rb") as file:
+        try:
+            return load_torch_file(file)
+        except ShiftplugError as error:
+            raise WrongKindOfFile(f"it {str(error).partition(';')[0]}") from error
+
+
+def read_dc_file(content: Any, path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:
+    """Each set's normalised images and its labels; and the fields of a `CondensedSet` that the file gives."""
+    sets = content.get("data") if isinstance(content, Mapping) else None
+    if not (isinstance(sets, list | tuple) and sets and all(map(_is_set, sets))):
+        raise WrongKindOfFile('it is a PyTorch file without {"data": [[images, labels], ...]} of float NCHW images')
+    # A tensor may be a view that is far larger than its file.
+    check_memory([sum(each.numel() for pair in sets for each in pair)], "its sets", "use a smaller file")
+    if "shiftplug" not in content:
+        return list(sets), _from_name(path)
+    own = json.loads(content["shiftplug"])
+    check_version(own["version"], DC_VERSION)
+    return list(sets), {key: own[key] for key in FIELDS} | training_arguments(content)
+
+
+def _is_set(pair: Any) -> bool:
+    tensors = isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(each, Tensor) for each in pair)
+    return tensors and pair[0].is_floating_point() and pair[0].ndim == 4
+
+
+def _from_name(path: Path) -> dict[str, Any]:
+    words = re.split(r"[\W_]+", path.stem.lower())
+    training = TrainingHints(augment="dsa") if "dsa" in words else TrainingHints()
+    record = SetRecord(provider="DSA file" if "dsa" in words else "DC file", training=training)
+    joined = re.sub(r"(fashion|tiny|cifar)_", r"\1", "_".join(words)).split("_")  # CIFAR-10 is CIFAR10
+    named = {_DATA[word] for word in joined if word in _DATA}
+    moments = {}
+    if len(named) == 1:
+        ((name, mean, std),) = named
+        training["flip"] = name not in ("mnist", "svhn")  # the classes have no names here to tell digits by
+        record["data"], moments = {"source": name}, {"mean": mean, "std": std}
+    record["options"] = {"file": str(path), **training}
+    return {"provenance": record, **moments}
+
+
+# A set saved as two tensors, `images_best.pt` and `labels_best.pt`, as the trajectory-matching (MTT) code does.
+
+
+def read_tensor_pair(images: Tensor, path: Path) -> tuple[list[tuple[Tensor, Tensor]], dict[str, Any]]:
+    """As `read_dc_file`, for the `images` that `path` holds."""
+    if not (images.is_floating_point() and images.ndim == 4):
+        raise WrongKindOfFile(f"it holds one {images.dtype} tensor of shape {tuple(images.shape)}, not float NCHW")
+    unwhitened = path.with_name(path.name.replace("images", "images_zca", 1))
+    if "images_zca" in path.name or (unwhitened != path and unwhitened.is_file()):
+        raise ShiftplugError(
+            "it was learned under ZCA whitening, as its images_zca file shows. Test images would need the same "
+            "whitening, which is not saved with it; give a set that was made without --zca"
+        )
+    if (beside := labels_path(path)) is None:
+        raise ShiftplugError("it holds images alone; call it images_NAME.pt, and save its labels as labels_NAME.pt")
+    if not beside.is_file():
+        raise ShiftplugError(f"it holds images alone; put their labels beside it, as {beside.name}")
+    try:
+        labels = load_tensors(beside)
+    except ShiftplugError as error:
+        raise ShiftplugError(f"its labels are in {beside.name}, and {error}") from error
+    if not isinstance(labels, Tensor):
+        raise ShiftplugError(f"{beside.name} must hold one tensor, with a class number for each image")
+    check_memory([images.numel() + labels.numel()], "its set", "use a smaller file")  # a view may outgrow its file
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if not (((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()):
+            raise ShiftplugError(
+                f"{beside.name} holds soft labels, and a set has one class for each image; to go on without them, "
+                "save labels.argmax(1) in their place"
+            )
+        labels = labels.byte().argmax(1)
+    # The file counts as an option, so that the sets of two steps of a run do not share a row as if they were seeds.
+    record = SetRecord(provider="tensor file", options={"file": str(path)})
+    return [(images.detach(), labels.detach())], {"provenance": record}

@@ -1,12 +1,13 @@
-"""Finds the installed plugins, and selects a method or provider by name. Imports no torch."""
+"""Finds and lists the installed plugins, and selects a method or provider by name. Imports no torch."""
 
 import dataclasses
 import functools
+import json
 import pkgutil
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import PurePath
@@ -25,6 +26,9 @@ _RESERVED: dict[Kind, set[str]] = {
     "method": {"model", "seed"},
     "provider": {"data", "ipc", "run", "seed", "device", "progress", "checkpoint", "keep_small_classes"},
 }
+
+FORMAT = "shiftplug.plugins"  # of `shiftplug plugins --json`
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -200,3 +204,17 @@ def methods() -> Iterator[tuple[Entry, bool]]:
     entries = [entry for entry in registry().entries if entry.kind == "method"]
     owners = Counter(entry.name for entry in entries)
     return ((entry, owners[entry.name] == 1) for entry in entries)
+
+
+def plugins_json(found: Registry) -> str:
+    listing = {"plugins": list(map(_described, found.entries)), "failures": list(map(asdict, found.failures))}
+    return json.dumps({"format": FORMAT, "version": VERSION, **listing}, indent=2, default=str)
+
+
+def _described(entry: Entry) -> dict[str, Any]:
+    options = [
+        {"name": o.name, "type": o.type, "default": None if o.required else o.default}
+        | {"required": o.required, "help": o.help}
+        for o in list_options(entry.options).values()
+    ]
+    return {key: getattr(entry, key) for key in ("name", "kind", "owner", "version", "summary")} | {"options": options}

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,18 +15,27 @@ from natsort import natsorted
 from shiftplug._core.errors import ShiftplugError, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._data.image_set import Findings, ImageSet
-from shiftplug._data.labels import shared_numbers
-from shiftplug._data.layouts.annotated import are_classes, find_annotated
-from shiftplug._data.layouts.coco import coco_part, is_coco
-from shiftplug._data.layouts.folders import FolderReader, reader_of
+from shiftplug._data.labels import class_name, is_label, is_wnid, shared_numbers
+from shiftplug._data.layouts.coco import CocoFile, coco_part, find_coco, is_coco
+from shiftplug._data.layouts.folders import FolderReader, reader_of, unlabelled_part
 from shiftplug._data.layouts.holdout import Holdout
 from shiftplug._data.layouts.label_tables import SPREADSHEETS, given_table
 from shiftplug._data.layouts.listing import HARMLESS, Folder, list_skipped
+from shiftplug._data.layouts.mask_folders import Found, belongs_to_a_set, class_list_in, find_cityscapes, find_masks
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.readers import hugging_face, npz
 from shiftplug._data.readers.named import NAMED_SETS, load_named
 from shiftplug._data.readers.npz import is_npz
-from shiftplug._data.spellings import SPLITS, VIDEO_ENDINGS, ending, split_in, splits_among
+from shiftplug._data.spellings import (
+    IMAGE_ENDINGS,
+    SPLITS,
+    VIDEO_ENDINGS,
+    ending,
+    is_wrapper,
+    normalised_text,
+    split_in,
+    splits_among,
+)
 from shiftplug._data.tables.rows import TABLE_ENDINGS
 
 KINDS = "a folder of images, an .npz, a parquet file, COCO JSON, or a table of labels (.csv, .tsv, .txt or .jsonl)"
@@ -34,6 +43,8 @@ _TABLES = (*TABLE_ENDINGS, *SPREADSHEETS, "json")
 _BESIDE_THE_IMAGES = ("annotations", "labels", "lists", "meta", "metadata", "splits")  # a table's folder
 _ARCHIVES = ("zip", "tar", "gz", "tgz", "bz2", "xz", "7z", "rar")
 _SPELLINGS = [spelling for spellings in SPLITS.values() for spelling in spellings]
+
+_DEPTH = 3  # of the folders above a set: a wrapper, a domain and a split
 
 
 @dataclass(frozen=True)
@@ -230,3 +241,69 @@ def _named(source: str, own_name: str, parts: list[Part], options: ReadOptions) 
 
 def is_data_file(path: Path) -> bool:
     return bool(reader_of(path)) or is_npz(path) or ending(path.name) in _TABLES
+
+
+# Searching a folder for masks and boxes, and deciding between them and classes.
+
+
+def find_annotated(folder: Folder, options: ReadOptions) -> Found:
+    """The sets that have masks or boxes, and any beside them that have neither; or no parts."""
+    if options.layout == "classes" or options.wants_table:
+        return Found()
+    found = _search(folder, options, _DEPTH)
+    return found if any(part.task for part in found.parts) else Found()
+
+
+def _search(folder: Folder, options: ReadOptions, depth: int) -> Found:
+    found = find_cityscapes(folder, options)
+    if not found.parts:
+        found = find_masks(folder, options)
+    if not found.parts and not options.wants_masks:
+        found = find_coco(folder, options)
+    if not depth or any(not part.name for part in found.parts):
+        return found
+    subs = [sub for sub in folder.with_images if not (found.parts and sub in found.used)]
+    splits, below = splits_among(sub.name for sub in subs), [_search(sub, options, depth - 1) for sub in subs]
+    if not (found.parts or any(each.parts for each in below)):
+        return Found()
+    for sub, inner in zip(subs, below, strict=True):
+        parts = inner.parts or [unlabelled_part(sub, "no masks or COCO JSON", options)]
+        is_wrapped = len(subs) == 1 and not (found.parts or splits) and (is_wrapper(sub.name) or parts[0].name)
+        found.parts += parts if is_wrapped else [part.inside(sub.name, splits.get(sub.name)) for part in parts]
+        found.mask_folders += inner.mask_folders
+        found.coco_files += inner.coco_files
+        found.official |= inner.official
+    return found
+
+
+def are_classes(classified: Sequence[Part], reader: FolderReader, found: Found, folder: Folder) -> bool:
+    """Whether a folder with masks or boxes is one of classes all the same, as `reader` has read it.
+
+    Sets for classification often come with masks, in folders that look just like domains.
+    """
+    if all(part.unlabelled for part in classified):
+        return False
+    names = {name for part in classified for name in part.class_names}
+    if reader.used_a_table:
+        return not names or not all(ending(name) in IMAGE_ENDINGS for name in names)  # it may list the masks
+    holders = [each.real for each in reader.class_folders]
+    if not holders:  # arrays or parquet files
+        return True
+    if any(each.is_relative_to(masks) for each in holders for masks in found.mask_folders):
+        return False  # the masks would be a domain
+    if any(masks.parent in holders for masks in found.mask_folders):  # or a class
+        return not all(map(belongs_to_a_set, names))
+    are_ids = all(map(is_wnid, names)) or all(map(is_label, names))
+    if len(names) < 2 and not are_ids:
+        return False
+    with suppress(ShiftplugError):
+        if found.coco_files:
+            in_each = names == {class_name(part.name.rpartition("/")[2]) for part in found.parts if part.task}
+            return not in_each or _share_a_name(names, list(CocoFile(found.coco_files[0]).names.values()))
+        listed = class_list_in([folder.path])[1]
+        return len(listed) in (0, len(names)) or _share_a_name(names, listed) or are_ids
+    return not found.coco_files
+
+
+def _share_a_name(folders: set[str], classes: Sequence[str]) -> bool:
+    return not set(map(normalised_text, folders)).isdisjoint(map(normalised_text, classes))

@@ -1,29 +1,216 @@
-"""Finds masks: in a folder beside the images' own, among the images, or as in Cityscapes.
+"""Finds masks, and whose each is: in a folder beside the images' own, among the images, or as in Cityscapes.
 
 ACDC (Sakaridis et al., ICCV 2021) has the classes and the layout of Cityscapes (Cordts et al., CVPR 2016).
 """
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
+from natsort import natsorted
+from torch import Tensor
 
-from shiftplug._core.errors import ShiftplugError
-from shiftplug._data.image_set import ImageSet
-from shiftplug._data.layouts.class_folders import unlabelled_part
+from shiftplug._core.errors import ShiftplugError, short_list
+from shiftplug._data.annotations.mapping import COLOURS, labelmap_classes
+from shiftplug._data.annotations.masks import MaskOptions, Masks, picture_values, require_one_size
+from shiftplug._data.class_lists import CLASS_LISTS, files_called, read_class_list
+from shiftplug._data.image_set import Findings, ImageSet
+from shiftplug._data.layouts.folders import unlabelled_part
 from shiftplug._data.layouts.listing import Folder
-from shiftplug._data.layouts.mask_pairs import MaskFiles, Pairs, has_mask_suffix, mask_rank, stem, without_image_words
 from shiftplug._data.parts import Part, ReadOptions
 from shiftplug._data.preprocessing import Values
-from shiftplug._data.spellings import split_in, splits_among
+from shiftplug._data.readers.image_files import has_pages, open_image, size_and_orientation
+from shiftplug._data.readers.pictures import AnnotatedFiles
+from shiftplug._data.spellings import compact_name, is_wrapper, split_in, splits_among, words
 from shiftplug._data.tables.rows import reading
+
+# How people name the folders and files of masks. Where a folder has several kinds, an earlier group wins.
+_MASK_WORDS = (
+    ("segmentationclass", "semantic", "masks", "mask", "msk", "segmentationmasks", "segmaps", "trimaps"),
+    ("segmentations", "segmentation", "segs", "seg", "labels", "label", "lbl", "groundtruth", "gts", "gt"),
+    ("annotations", "annotation", "annots", "annot", "anns", "anno", "ann", "segmentationclassaug", "manual"),
+)
+_RANKS = {word: rank for rank, group in enumerate(_MASK_WORDS) for word in group}
+_IMAGE_WORDS = ("images", "image", "imgs", "img", "rgb", "sat", "input", "inputs")
+_ALSO_BESIDE = ("depth", "instance", "instances", "overlay", "overlays", "vis", "visualizations", "thumbnails")
+_FILLERS = ("dir", "png", "pngs")
+_MARKS = "|".join([*_RANKS, *_IMAGE_WORDS, "l", "p", "labelids", "labeltrainids"])
+_MARKED = re.compile(rf"^(?:(?:{_MARKS})(?:[ _.-]+|(?=\d)))?(.+?)(?:[ _.-]+(?:{_MARKS}))*$")
+_MASK_SUFFIX = re.compile(r".+[ _.-](?:mask|seg|segmentation|gt|label)")
 
 _BENCHMARKS = {"Cityscapes": ("leftImg8bit", "gtFine"), "ACDC": ("rgb_anon", "gt")}  # the folders of images and masks
 _BENCHMARK_SUFFIX = re.compile(r"_(leftImg8bit|rgb_anon|(gtFine|gt)_label(Train)?Ids)$")
+
+
+def _without_fillers(name: str) -> str:
+    return "".join(word for word in words(name) if word not in _FILLERS) or compact_name(name)
+
+
+def mask_rank(images: str, masks: str) -> int | None:
+    """Whether a folder is named as the masks of another, and if so how surely, 0 being the surest.
+
+    `masks` goes with `images`, and `train_masks` with `train_images` or `train`. `face_mask` and `face` are classes.
+    """
+    own, other = _without_fillers(images), _without_fillers(masks)
+    rests = {own.removesuffix(word) for word in _IMAGE_WORDS} | {own.removeprefix(word) for word in _IMAGE_WORDS}
+    rests = (rests - {own}) | ({""} if is_wrapper(images) else set()) | ({own} if split_in(images) else set())
+    return min(
+        (rank for word, rank in _RANKS.items() for rest in rests if other in (rest + word, word + rest)), default=None
+    )
+
+
+def belongs_to_a_set(name: str) -> bool:
+    """Whether a folder's name is usual beside those of images and masks. `button` beside `image` and `label` is not."""
+    known = {*_RANKS, *_IMAGE_WORDS, *_ALSO_BESIDE}
+    return (
+        is_wrapper(name) or _without_fillers(name) in known or bool(split_in(name) or known.intersection(words(name)))
+    )
+
+
+def without_image_words(name: str) -> str:
+    """`train_images` is train, and `images` is nothing."""
+    if is_wrapper(name) or _without_fillers(name) in _IMAGE_WORDS:
+        return ""
+    return re.sub(rf"(?i)^({'|'.join(_IMAGE_WORDS)})[ _.-]+|[ _.-]*({'|'.join(_IMAGE_WORDS)})$", "", name)
+
+
+def stem(file: str) -> str:
+    return file.rpartition(".")[0]
+
+
+def loose_stem(file: str) -> str:
+    """What an image shares with its mask: `a/7.JPG`, `a/7_mask.png`, `a/mask_7.png` and `a/7.jpg.png` agree."""
+    folder, slash, name = stem(file).casefold().rpartition("/")
+    name = re.sub(r"\.(jpe?g|png|tiff?|bmp)$", "", name)
+    return folder + slash + _MARKED.sub(r"\1", name)
+
+
+def has_mask_suffix(file: str) -> bool:
+    return _MASK_SUFFIX.fullmatch(stem(file).casefold()) is not None
+
+
+class MaskFiles(Masks):
+    """`masks` has a file for each of `images`."""
+
+    def __init__(
+        self, images: Sequence[Path], masks: Sequence[Path], names: Sequence[str], options: MaskOptions
+    ) -> None:
+        self.images, self.masks = images, masks
+        self._sizes: dict[int, tuple[int, int]] = {}
+        super().__init__(len(masks), names, options)
+
+    def name(self, row: int) -> str:
+        return str(self.masks[row])
+
+    def values(self, row: int) -> Values:
+        with open_image(self.masks[row]) as mask:
+            if has_pages(mask):
+                raise ShiftplugError(f"the mask {self.name(row)} has several pages; save each as a mask of its own")
+            by_colour = mask.mode == "P" and (self.labelmap or max(self.mapping or [0]) >= COLOURS)
+            return picture_values(mask.convert("RGB") if by_colour else mask, self.name(row))
+
+    def target(self, row: int) -> Tensor:
+        self.size(row)
+        return super().target(row)
+
+    def size(self, row: int) -> tuple[int, int]:
+        if row not in self._sizes:
+            image, mask = self.images[row], self.masks[row]
+            (size, turn), (mask_size, mask_turn) = size_and_orientation(image), size_and_orientation(mask)
+            # A mask with no tag may have been drawn on the upright image or on the stored one. Only its size can tell.
+            drawn_upright = size == mask_size and size[0] != size[1] and turn > 4 and mask_turn == 1
+            if turn != mask_turn and sorted(size) == sorted(mask_size) and not drawn_upright:
+                raise ShiftplugError(
+                    f"{image} and its mask {mask} differ in EXIF rotation, so they may not line up; "
+                    "save both the same way up, with no orientation tag"
+                )
+            require_one_size(str(mask), mask_size, f"its image {image}", size)
+            self._sizes[row] = size
+        return self._sizes[row]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """`files` are paths from `folder`, and `masks` from `mask_folder`."""
+
+    folder: Path
+    files: Sequence[str]
+    mask_folder: Path
+    masks: Sequence[str]
+    skipped: Counter[str]
+    key: Callable[[str], str] = loose_stem  # pairs those whose names differ
+
+    @cached_property
+    def candidates(self) -> dict[str, list[str]]:
+        """The masks that each image may have: those of its own name, or else of a name like it."""
+        exact: dict[str, list[str]] = defaultdict(list)
+        alike: dict[str, list[str]] = defaultdict(list)
+        stems = set(map(stem, self.files))
+        for mask in self.masks:
+            (exact[stem(mask)] if stem(mask) in stems else alike[self.key(mask)]).append(mask)
+        return {file: exact.get(stem(file)) or alike.get(self.key(file), []) for file in natsorted(self.files)}
+
+    def mask_paths(self) -> list[Path]:
+        """One for each image, in the images' natural order."""
+        if not self.files:
+            raise ShiftplugError(f"{self.folder} has no images that can be read")
+        if missing := [file for file, masks in self.candidates.items() if not masks]:
+            raise ShiftplugError(
+                f"{len(missing):,} of the {len(self.files):,} images in {self.folder} have no mask in "
+                f"{self.mask_folder}: {short_list(missing, 3)}; give each a mask of its own name, or move it away"
+            )
+        owners: dict[str, str] = {}
+        for file, masks in self.candidates.items():
+            if len(masks) > 1:
+                raise ShiftplugError(f"{self.folder / file} has several masks, {short_list(masks)}; keep one of them")
+            if (owner := owners.setdefault(masks[0], file)) != file:
+                raise ShiftplugError(f"{owner} and {file} in {self.folder} have one mask, {masks[0]}; rename one")
+        return [self.mask_folder / mask for mask in owners]
+
+    def read(self, names: Sequence[str], options: ReadOptions, layout: str, kind: type[MaskFiles]) -> ImageSet:
+        files = list(self.candidates)
+        masks = kind([self.folder / file for file in files], self.mask_paths(), names, options.masks)
+        masks.target(0)  # what is wrong with one is usually wrong with all
+        skipped = self.skipped + Counter({"masks that have no image": len(self.masks) - len(files)})
+        findings = Findings(layout, skipped, notes=masks.notes)
+        found = AnnotatedFiles(self.folder, files, masks, options.black_and_white, findings)
+        found.origin |= masks.record
+        return found
+
+    def read_beside(self, beside: Folder, options: ReadOptions) -> ImageSet:
+        """With the class list and CVAT's labelmap that lie with the set, or above it."""
+        places = [beside.real, *reversed(beside.above)]
+        places = [self.mask_folder, *places, places[-1].parent]  # a domain may be given alone
+        if options.masks.mask_map is None and (labelmap := _find_labelmap(places)) and self._needs(labelmap):
+            options = replace(options, masks=replace(options.masks, mask_map=labelmap))
+        path, names = class_list_in(places)
+        layout = "images and masks" + (f", with the classes of {path.parent.name}/{path.name}" if path else "")
+        return self.read(names, options, layout, MaskFiles)
+
+    def _needs(self, labelmap: Path) -> bool:
+        """Whether the masks have its colours, and not the numbers of its lines."""
+        colours = list(labelmap_classes(labelmap).values())
+        with open_image(self.mask_paths()[0]) as mask:
+            if mask.mode == "P":
+                return (mask.getpalette() or [])[: 3 * len(colours)] != [each for rgb in colours for each in rgb]
+            return mask.mode in ("RGB", "RGBA") or (mask.mode == "L" and all(len(set(rgb)) == 1 for rgb in colours))
+
+
+def _find_labelmap(places: Sequence[Path]) -> Path | None:
+    """CVAT's. Other programs have other files of that name."""
+    return next(filter(labelmap_classes, files_called(["labelmap.txt"], places)), None)
+
+
+def class_list_in(places: Sequence[Path]) -> tuple[Path | None, list[str]]:
+    """The first in those folders, and its names."""
+    for place in places:
+        if path := next(files_called(CLASS_LISTS, [place]), None) or _find_labelmap([place]):
+            return path, read_class_list(path)[0]
+    return None, []
 
 
 @dataclass

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from shiftplug._core.errors import ShiftplugError, describe_error, one_line
-from shiftplug._core.locks import in_turn
+from shiftplug._core.files import in_turn
 
 _TIMEOUT = 15  # seconds of silence
 _TRIES = 5  # in a row that get no further

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shiftplug._core.errors import ShiftplugError, describe_error
-from shiftplug._core.files import PathLike, cache_folder, write_atomically
-from shiftplug._core.locks import in_turn
+from shiftplug._core.files import PathLike, cache_folder, in_turn, write_atomically
 from shiftplug._data.arrays import ArraySet, from_arrays
 from shiftplug._data.image_set import Findings
 from shiftplug._data.readers.download import download
