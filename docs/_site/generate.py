@@ -81,9 +81,11 @@ def api(name: str) -> str:
     """Each public name, with the first clause of its docstring."""
     package, _, inner = name.partition(".")
     module, lines = _package(package)[inner] if inner else _package(package), []
-    for member in sorted(map(str, module.exports or []), key=str.swapcase):  # functions first
+    in_stub = [key for key, each in module.members.items() if each.is_alias and not key.startswith("_")]
+    names = list(map(str, module.exports or in_stub))
+    for member in sorted(names, key=str.swapcase):  # functions first
         summary = re.split(r"[.:;](?:\s|$)| \(", module[member].docstring.value)[0]
-        lines.append(f"- `{member if len(module.exports) > 2 else f'{name}.{member}'}`: {' '.join(summary.split())}\n")
+        lines.append(f"- `{member if len(names) > 2 else f'{name}.{member}'}`: {' '.join(summary.split())}\n")
     return "".join(lines)
 
 
