@@ -1,8 +1,8 @@
 """The commands of test-time adaptation."""
 
-import shlex
-
 # ruff: noqa: B008 - a group of flags is immutable, so it may be a default
+
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice

@@ -124,7 +124,7 @@ def train_on_all(
     count, total, device = sum(data.counts), steps_on_all(data, epochs), next(network.parameters()).device
     optimizer = torch.optim.SGD(network.train().parameters(), **SGD)
     right, forgotten = torch.zeros(count, dtype=torch.bool), torch.zeros(count, dtype=torch.int32)
-    state = {"network": network, "sgd": optimizer, "right": right, "forgotten": forgotten}
+    state: dict[str, Any] = {"network": network, "sgd": optimizer, "right": right, "forgotten": forgotten}
     done, each = run.restore(**state) if run else 0, total // epochs
     for epoch in range(done // each, epochs):
         optimizer.param_groups[0]["lr"] = SGD["lr"] * step_rate_factor(epoch, epochs)

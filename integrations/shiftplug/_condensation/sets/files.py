@@ -12,13 +12,7 @@ import torch
 from torch import Tensor
 
 from shiftplug._condensation.moments import denormalize, normalize
-from shiftplug._condensation.sets.contents import (
-    FIELDS,
-    SetContents,
-    fields_of,
-    has_own_training,
-    training_arguments,
-)
+from shiftplug._condensation.sets.contents import FIELDS, SetContents, fields_of, has_own_training, training_arguments
 from shiftplug._condensation.sets.paths import base_name, labels_path
 from shiftplug._core.errors import ShiftplugError, WrongKindOfFile, check_version, describe_error, printable
 from shiftplug._core.files import PathLike, file_digest, write_atomically
@@ -47,8 +41,6 @@ _KINDS = (
 #
 # One holds `{"data": [[images, labels], ...], "accs_all_exps": {...}}`, with a set for each repeat. The images are
 # normalised, and only the file's name says by what. Ours add the key "shiftplug", which does.
-
-
 DC_FORMAT = "shiftplug.dc-export"
 DC_VERSION = 2  # is for a set with a training of its own; others are written as version 1
 
