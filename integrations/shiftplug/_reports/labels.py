@@ -22,8 +22,8 @@ def method_label(name: str, own: Record, namesakes: Sequence[Record]) -> str:
     """With what differs from the published method, the options in which its `namesakes` differ, and what it used."""
     options, nondefault = own.get("options", {}), own.get("nondefault", {})
     shown = {key: options.get(key) for key in varying([each.get("options", {}) for each in namesakes])} | nondefault
-    calibrated = [each.get("options", {}) for each in namesakes if each.get("calibrated")]
-    if calibrated and "calibrate" not in varying(calibrated) and (own.get("calibrated") or not shown.get("calibrate")):
+    sources = {str(source) for each in namesakes if (source := each.get("options", {}).get("calibrate"))}
+    if shown.get("calibrate") is None or (own.get("calibrated") and len(sources) <= 1):
         shown.pop("calibrate", None)  # the mark says as much
     variant = [f"({own['variant']})"] if own.get("variant") else []
     used = " and ".join(words.format(own[key]) for key, words in _USES.items() if own.get(key))
