@@ -17,7 +17,7 @@ from plugin_vdp._plus.rounds import Work
 _DEPTH = 0.7  # of the convolutions, from the first. Later ones have too few positions for their many weights
 _MAX_INPUTS, _MAX_VALUES = 1500, 2**24  # of one output; and in all the layers' Gram matrices, which take 64 MB
 _POSITIONS = 2**15  # that a layer is fitted on, over all the images
-_MAX_PAIRS = 64  # in one pass
+_MAX_PAIRS, _MAX_HELD = 64, 2**25  # in one pass; and the values of its outputs and patches, which take 128 MB
 # The penalty towards the present weights, in the inputs' variance: its floor, and its factor on inputs per position.
 _MIN_PENALTY, _PENALTY = 0.003, 4
 _MAX_VARIANCE_GAIN = 4
@@ -38,7 +38,7 @@ def refit(model: Any, clean: Tensor, faulty: Tensor, piece: int, generator: Gene
     if not (layers := {name: _Regression(layer) for name, layer in _convolutions(model, clean[:1]).items()}):
         return {}
     tensors = {f"{name}.{key}": value for name, own in layers.items() for key, value in own.tensors.items()}
-    size, solved = min(max(piece // 2, 1), _MAX_PAIRS), 0
+    size, solved = _pairs_in_a_pass([own.layer for own in layers.values()], len(clean), piece), 0
     for start in range(0, len(clean), size):
         end = min(start + size, len(clean))
         yield 2 * (end - start)
@@ -51,6 +51,12 @@ def refit(model: Any, clean: Tensor, faulty: Tensor, piece: int, generator: Gene
         with _watching(layers, partial(_Regression.fit, weight=end / len(clean), solve=solve), before=True):
             Correction(tensors=tensors).predict(model, faulty[start:end].to(model.mean))
     return {name: value.float() for name, value in tensors.items()}
+
+
+def _pairs_in_a_pass(layers: list[nn.Conv2d], pairs: int, piece: int) -> int:
+    """For each position, all the layers' clean outputs are held at once, and one layer's patch."""
+    held = sum(layer.out_channels for layer in layers) + max(layer.groups * layer.weight[0].numel() for layer in layers)
+    return max(min(piece // 2, _MAX_PAIRS, _MAX_HELD * pairs // (held * _POSITIONS)), 1)
 
 
 @contextmanager
@@ -80,7 +86,7 @@ class _Regression:
         self.tensors = {"weight": weight.clone(), "bias": bias}  # solving writes to them, in the middle of a pass
         self.sums: list[Any] = [0] * 6  # weighted: of 1, x, y, y squared, and the products of x with x and with y
         self.rows = 0
-        self.noted: tuple[torch.Size, tuple[Tensor, ...], Tensor] | None = None
+        self.noted: tuple[torch.Size, list[Tensor], Tensor] | None = None
 
     def note(self, features: Tensor, output: Tensor, count: int, generator: Generator) -> None:
         """Keep the clean `output` at `count` positions: one in each stretch, so that none comes twice."""
@@ -89,7 +95,7 @@ class _Regression:
             return
         starts = torch.arange(count + 1, device="cpu") * shape.numel() // count
         places = starts[:-1] + torch.randint(2**30, (count,), generator=generator, device="cpu") % starts.diff()
-        positions = image, down, across = torch.unravel_index(places.to(output.device), shape)
+        positions = image, down, across = [each.to(output.device) for each in torch.unravel_index(places, shape)]
         y = output[image, :, down, across].float().unflatten(1, (self.layer.groups, -1)).transpose(0, 1)
         self.noted = features.shape, positions, y
 

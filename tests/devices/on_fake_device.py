@@ -75,6 +75,14 @@ def test_vdp_plus_moves_there_in_the_middle_of_a_round_and_fits_there(without, f
     assert error(method, images[60:], labels[60:]) < 40
 
 
+def test_vdp_plus_rehearses_and_refits_there(fake):
+    images, labels = domain("noise", 200)
+    method = shiftplug.adapt("vdp-plus", network().to(fake), calibrate=domain("clean", 96, seed=1)[0], work=20)
+    method(images[:100])
+    assert "refitted" in details(method, "noise")["summary"]
+    assert error(method, images[100:], labels[100:]) < error(network(), images[100:], labels[100:]) - 20
+
+
 @pytest.mark.parametrize("front", ["nothing", "clahe", "vdp-plus", "statistics"])
 def test_few_labels_chooses_each_front_there_and_is_frozen_there(front, fake):
     (images, labels), clean = domain("haze", 96), domain("clean", 16, seed=1)[0]

@@ -79,7 +79,7 @@ def test_a_fixed_pattern_is_removed_but_only_where_it_is():
 def test_interference_is_damped():
     clean = 0.5 + 0.03 * torch.randn(64, 1, 32, 32)
     wave = 0.2 * (1.3 * torch.arange(32) + 7 * torch.rand(64, 1, 1, 1)).sin()
-    damped = _repair.damp_peaks(clean + wave, _repair.find_peaks(clean + wave))
+    damped = _repair.scale_spectrum(clean + wave, _repair.find_peaks(clean + wave))
     assert rms(damped - clean) < rms(wave) / 5
 
 
