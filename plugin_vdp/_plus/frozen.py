@@ -237,7 +237,7 @@ class _ConvolutionsByRoute(TorchFunctionMode):
 
 def _split(routes: Tensor, chosen: Sequence[int]) -> tuple[list[Tensor], Tensor]:
     """The rows with none of the `chosen` routes, then those with each; and the order that undoes their joining."""
-    parts = sum((routes == route) * index for index, route in enumerate(chosen, start=1))
+    parts = torch.stack([(routes == route) * index for index, route in enumerate(chosen, start=1)]).sum(0)
     rows = [torch.nonzero(parts == index)[:, 0] for index in range(len(chosen) + 1)]
     every_row = torch.arange(routes.shape[0], device=routes.device)  # or export would not know the order's length
     return rows, torch.cat(rows).argsort().index_select(0, every_row)
