@@ -1,15 +1,19 @@
 """Writes a stream of fourteen shifts that are not among the 15 corruptions, on grey or colour test images.
 
 python benchmarks/other_shifts.py $D/cifar10 $D/other
+
+With --later, it writes eight more, which no estimate of a fault has an operation for.
 """
 
 import argparse
+import io
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
+from PIL import Image
 from scipy import ndimage
 
 import shiftplug
@@ -86,9 +90,50 @@ def overexposure(x: Images, rng: Generator) -> Images:
     return 1.5 * x**0.6
 
 
+def fringes(x: Images, rng: Generator) -> Images:
+    """Chromatic aberration: each channel is moved sideways by another amount."""
+    return np.stack([np.roll(x[..., channel], channel - 1, axis=2) for channel in range(x.shape[3])], axis=3)
+
+
+def row_jitter(x: Images, rng: Generator) -> Images:
+    columns = (np.arange(x.shape[2]) + rng.integers(-1, 2, (*x.shape[:2], 1))).clip(0, x.shape[2] - 1)
+    return np.take_along_axis(x, columns[..., None], axis=2)
+
+
+def posterise(x: Images, rng: Generator) -> Images:
+    return (4 * x).round() / 4
+
+
+def median(x: Images, rng: Generator) -> Images:
+    """A camera's own denoising."""
+    return ndimage.median_filter(x, (1, 3, 3, 1))
+
+
+def ghost(x: Images, rng: Generator) -> Images:
+    return 0.6 * x + 0.4 * np.roll(x, (2, 3), axis=(1, 2))
+
+
+def dirt(x: Images, rng: Generator) -> Images:
+    spots = _blurred(rng.normal(size=(*x.shape[:3], 1)), 1.5)
+    return x * (1 - 0.8 * (spots / spots.std() - 0.8).clip(0, 1))
+
+
+def webp(x: Images, rng: Generator) -> Images:
+    def compressed(image: Images) -> Images:
+        Image.fromarray((255 * image).round().astype(np.uint8).squeeze()).save(file := io.BytesIO(), "WEBP", quality=15)
+        return np.asarray(Image.open(file))[..., : x.shape[3]] / 255
+
+    return np.stack([*map(compressed, x)])
+
+
+def reversed_channels(x: Images, rng: Generator) -> Images:
+    return x[..., ::-1]
+
+
 # The defaults of vdp-plus were chosen with the first seven, on training images.
 TUNED = (gamma, colour_cast, speckle, lost_pixels, banding, oversharpen, fixed_pattern)
 LEFT_OUT = (low_light, gaussian_blur, interference, dead_lines, dither, vignette, overexposure)
+LATER = (fringes, row_jitter, posterise, median, ghost, dirt, webp, reversed_channels)
 
 
 def main() -> None:
@@ -98,11 +143,12 @@ def main() -> None:
     parser.add_argument("--root")
     parser.add_argument("--split", default="test")
     parser.add_argument("--images", type=int, default=2000, help="in each domain")
+    parser.add_argument("--later", action="store_true")
     args = parser.parse_args()
 
     data, rng = shiftplug.load_data(args.data, split=args.split, root=args.root), np.random.default_rng(0)
     args.out.mkdir(parents=True, exist_ok=True)
-    for index, shift in enumerate(TUNED + LEFT_OUT):
+    for index, shift in enumerate(LATER if args.later else TUNED + LEFT_OUT):
         rows = (torch.arange(args.images) + index * args.images) % len(data)
         shifted = shift(data.batch(rows).permute(0, 2, 3, 1).double().numpy(), rng)
         images = (255 * shifted.clip(0, 1)).round().astype(np.uint8)

@@ -83,6 +83,7 @@ STREAMS = {
     ),
     "other-first": replace(REFERENCE, data="other", tuning="tuning-other", domains=FIRST_SEVEN),
     "other-last": replace(REFERENCE, data="other", domains=LAST_SEVEN, held_out=True),
+    "later": replace(REFERENCE, data="later", domains=None, limit=1000, held_out=True),
     "fashion": FASHION,
     "fashion-runs": replace(FASHION, protocol="correlated", corrupt=EIGHT.replace("brightness", "snow"), held_out=True),
     "imagewoof-clean": replace(WOOF, corrupt=None, severity=None, limit=256),

@@ -33,14 +33,14 @@ class Learner:
         """On a domain's latest `images`. Its `earlier` correction is in use until another is yielded."""
         if earlier.fault and not len(self.clean):  # it was loaded without them, and nothing else can judge it
             return
-        if faults := faults_in(images, self.clean, self.scorer.classifies):
+        if faults := faults_in(images, self.clean, self.scorer.classifies, earlier.fault):
             words = str(faults[0])
             if words == earlier.fault and (earlier.simple is not None or not fit):
                 return
             count = min(self.settings.rehearsed_images, len(self.clean) // 3)
             clean = (self.clean / 255).to(images.device)
             faulty = rehearsed(clean, faults, generator)
-            test = Rehearsal(self.scorer, clean[:count], faulty[:count], self.piece, faults[0].kinds)
+            test = Rehearsal(self.scorer, clean[:count], faulty[:count], faults[0], self.piece)
             if (yield from test.explains(images)):
                 best = yield from self._rehearsed(test, images, earlier, clean[count:], faulty[count:], generator)
                 yield replace(best, simple=best.prompt if fit else None, fault=words)
@@ -55,12 +55,12 @@ class Learner:
     ) -> Work[Correction]:
         """The simple prompt or Wiener's filter; then the refit, behind that or alone. Both are fitted to the pairs."""
         best = yield from self._search(images, earlier, test)
-        if not self.settings.without & {"wiener", "peaks"}:
+        if "wiener" not in self.settings.without:
             wiener = Correction(Prompt(wiener=wiener_gains(clean, faulty)))
             has_a_chance = yield from test.passes(wiener, best, REPAIR, standard_errors=-2, count=len(test.clean) // 4)
             best = wiener if has_a_chance and (yield from test.passes(wiener, best, REPAIR)) else best
         if not earlier.tensors:
-            yield best
+            yield replace(best, fault=str(test.fault))
         before, after = (yield from test.scores(NONE)).mean(), (yield from test.scores(best)).mean()
         if after > _GOOD_ENOUGH or not self.scorer.layers.watched or "refit" in self.settings.without:
             return best
@@ -98,7 +98,7 @@ class Learner:
         test, best, tried = rehearsal or self._comparison(images[-self.settings.search_images :]), NONE, set()
         has_a_chance = partial(test.passes, standard_errors=-2, count=self.settings.search_images // 4)
         passes = partial(test.passes, count=self.settings.search_images)
-        without = self.settings.without | (useless_parts(rehearsal.kinds) if rehearsal else set())
+        without = self.settings.without | (useless_parts(rehearsal.fault.kinds) if rehearsal else set())
         for parts, rule in STAGES:
             rival, wanted = best, [part for part in parts if part.split()[0] not in without]
             if (turn := (parts[0], *(part for part in rival.prompt.parts if part not in parts))) in tried:

@@ -1,5 +1,6 @@
 """The method: give each image to a domain, learn within a budget, and predict under the domain's correction."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,8 +33,12 @@ from shiftplug.toolkit import (
     middle_crop,
     sample_images,
     thaw_batch_norms,
+    usual_std,
     without_autocast,
 )
+
+_MAX_CLEAN_VALUES = 2**25  # 128 MB as floats, of which a round holds several copies
+_SAME_IMAGES, _SAMPLING = 0.1, 4  # a mean square difference in image statistics; and a factor on that of sampling
 
 
 class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation", "detection")):
@@ -73,7 +78,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         preset = PRESETS[name] if name else FOR_FRAMES
         without: set[str] = {options.without} if options.without else set()
         if crop not in (None, shape[1:]):  # what is found in a crop does not fit the whole frame
-            without |= {"pattern", "peaks"}
+            without |= {"pattern", "peaks", "wiener"}
         self.settings = replace(
             preset,
             lr=preset.lr if options.lr is None else options.lr,
@@ -208,10 +213,12 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
 
     def _calibrate(self, clean: Any) -> None:
         """A loaded file's calibration wins, so its images need not exist any more."""
+        self._has_read_clean = False
         if clean is None:
             self.register_constant("reference", self._source_statistics)
         elif self.register_calibration("reference", clean, CALIBRATION_IMAGES, self._source_statistics):
             self.register_calibration("clean", clean, SETTLED, self._clean_statistics)
+            self._has_read_clean = True
         if not hasattr(self, "clean"):
             self.register_constant("clean", partial(torch.empty, 0))
         if self.layers.watched and self.reference.shape[-1] not in (0, sum(self.layers.widths)):  # as it was saved
@@ -239,12 +246,23 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
             if self.options.calibrate is not None and "rehearsal" not in self.settings.without:
                 size = self.model.preprocessing.size or (self.memory.frame_shape if self.memory.crop else shape)[1:]
                 count = self.settings.rehearsed_images + self.settings.refit_images
+                count = min(count, max(_MAX_CLEAN_VALUES // math.prod(shape), MIN_CLEAN))
                 with suppress(ShiftplugError):
                     found = sample_images(self.options.calibrate, self.model, count, size=(size[0], size[1]))
                     images = middle_crop(found.cpu(), shape[1:])
             is_usable = len(images) >= MIN_CLEAN and images.shape[1:] == shape
-            self._clean_by_shape = {shape: (255 * images).round().byte() if is_usable else images[:0]}
+            is_usable = is_usable and (self._has_read_clean or self._are_as_saved(images))
+            self._clean_by_shape = {shape: (255 * images.clamp(0, 1)).round().byte() if is_usable else images[:0]}
         return self._clean_by_shape[shape]
+
+    def _are_as_saved(self, images: Tensor) -> bool:
+        """A saved state has only the last name of a folder, which may now be that of another, such as the stream's."""
+        found, known = image_statistics(images.float()), self.clean.cpu()
+        if not len(known) or known.shape[1] != found.shape[1]:
+            return False
+        variance = known.var(0) + usual_std(found.shape[1], found.device).square()
+        difference = ((found.mean(0) - known.mean(0)).square() / variance).mean()
+        return bool(difference < _SAME_IMAGES + _SAMPLING / len(found))
 
     def _middles(self, frames: Tensor) -> Tensor:
         return middle_crop(frames, self._crop_for(frames.shape[1:]) or frames.shape[2:])

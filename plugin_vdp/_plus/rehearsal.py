@@ -28,12 +28,16 @@ _MARGIN, _USUAL_STD = 0.01, 0.03  # of a gain in agreement
 _GROUP = 4  # images that get the same fault
 
 
-def faults_in(frames: Tensor, clean: Tensor, classifies: bool) -> list[Any]:
-    """Those that give the `clean` bytes the frames' image statistics, the best first. None, if no fault does."""
+def faults_in(frames: Tensor, clean: Tensor, classifies: bool, known: str) -> list[Any]:
+    """Those that give the `clean` bytes the frames' image statistics, the best first; or none.
+
+    A fault that is `known`, by its words, has fitted before, and need only be the best again.
+    """
     if not len(clean) or min(frames.shape[2:]) < _MIN_SIDE or (classifies and len(frames) < _MIN_FRAMES):
         return []
     estimate = estimate_fault(clean / 255, frames.cpu())
-    return estimate.faults if estimate.distance < _MAX_DISTANCE + 1 / max(len(frames), _MIN_FRAMES) else []
+    fits = estimate.distance < _MAX_DISTANCE + 1 / max(len(frames), _MIN_FRAMES)
+    return estimate.faults if fits or known in map(str, estimate.faults[:1]) else []
 
 
 def rehearsed(clean: Tensor, faults: Sequence[Any], generator: torch.Generator) -> Tensor:
@@ -60,6 +64,7 @@ def _of_boxes(output: dict[str, Tensor], clean: dict[str, Tensor]) -> Tensor:
 
     weights, others = (F.pad(each["scores"].float() ** 4, (0, 1), value=0.01) for each in (output, clean))
     overlaps = box_iou(output["boxes"].float(), clean["boxes"].float()) * (output["labels"][:, None] == clean["labels"])
+    overlaps = overlaps.nan_to_num()  # of two boxes with no area
     matches = torch.block_diag(overlaps, overlaps.new_ones(1, 1)) * torch.minimum(weights[:, None], others)
     return 2 * matches.amax(0).sum() / (weights.sum() + others.sum())
 
@@ -71,8 +76,8 @@ class Rehearsal:
     scorer: Scorer
     clean: Tensor
     images: Tensor  # the same, rehearsed
+    fault: Any  # the best estimate
     piece: int
-    kinds: set[str] = field(default_factory=set)  # of the fault
     _outputs: dict[Correction | None, list[Any]] = field(default_factory=dict)  # None: of the clean images
 
     def explains(self, frames: Tensor) -> Work[bool]:
