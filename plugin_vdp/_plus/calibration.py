@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plugin_vdp._plus.layers import Layers, side_by_side, statistics_of
+from plugin_vdp._plus.layers import Layers, Source, side_by_side, statistics_of
 from plugin_vdp._plus.shapes import chunk_size
 from shiftplug import ShiftplugError
 from shiftplug.toolkit import image_statistics
 
 CALIBRATION_IMAGES = 64  # the most that are used; the statistics hardly change with more
+_SAME_DATA = 0.25  # within this distance, BatchNorm's own describe the clean images too, and come from far more
 
 
 def stored_statistics(layers: Layers) -> Tensor:
@@ -36,4 +37,7 @@ def measured_statistics(model: Any, layers: Layers, clean: Tensor) -> Tensor:
             model(chunk.to(model.mean))
         for index, moments in found.items():
             totals[index] += side_by_side({index: moments}, len(chunk)).sum(0)
-    return statistics_of(torch.cat(totals, dim=1) / len(clean))
+    moments = torch.cat(totals, dim=1) / len(clean)
+    if layers.norms and Source(layers.stored(), layers.widths).distance(moments, range(len(totals))) < _SAME_DATA:
+        return layers.stored()
+    return statistics_of(moments)
