@@ -56,6 +56,7 @@ def main(root: Path, name: str) -> None:
     torch.optim.swa_utils.update_bn([clean[:32]], model)
     method = shiftplug.adapt("vdp-plus", model.eval(), calibrate=clean, work=100)  # so that one batch ends the round
 
+    model(frames)  # the first pass is slower
     started = time.process_time()
     model(frames)
     plain, plain_mb = time.process_time() - started, peak_mb()
