@@ -54,7 +54,9 @@ def main(root: Path, name: str) -> None:
     frames = shiftplug.load_data(root / "tuning/pixelate.npz").batch(torch.arange(BATCH))
     model = MODELS[name]()
     torch.optim.swa_utils.update_bn([clean[:32]], model)
-    method = shiftplug.adapt("vdp-plus", model.eval(), calibrate=clean, work=100)  # so that one batch ends the round
+    *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    head.bias -= model.eval()(clean[:32]).mean(0)  # or all images would get like logits, and no refit would be tried
+    method = shiftplug.adapt("vdp-plus", model, calibrate=clean, work=100)  # so that one batch ends the round
 
     model(frames)  # the first pass is slower
     started = time.process_time()
@@ -63,11 +65,12 @@ def main(root: Path, name: str) -> None:
     method(frames)
     learning, round_mb = time.process_time() - started - 2 * plain, peak_mb()  # less the two plain passes
 
+    details = method.inspect(frames)
     started = time.process_time()
     tensors = finished(refit(method.model, clean[:PAIRS], clean[:PAIRS] / 2, 2 * PAIRS, torch.Generator()))
     refitting = time.process_time() - started
 
-    print(f"{name}, on frames that are {method.inspect(frames)['fault']}")
+    print("{}, on frames that are {fault}: {summary}".format(name, **details))
     for part, seconds in (("the round", learning), ("its refit", refitting)):
         print(f"{part}: {seconds:.1f} s, as long as {seconds / plain * BATCH:.0f} plain passes of an image")
     print(f"peak memory: {plain_mb:.0f} MB before the round, and {round_mb:.0f} MB with it")

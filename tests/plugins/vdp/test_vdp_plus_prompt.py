@@ -114,7 +114,7 @@ def test_theta_at_zero_changes_nothing_and_any_prompt_keeps_the_shape(shape):
     assert Prompt(theta=theta, mean=mean).is_identity
     assert Prompt()(images) is images
     found = _repair.find_impulses(images), _repair.find_pattern(images), _repair.find_peaks(images)
-    prompt = Prompt(*found, True, "levels", torch.randn_like(theta), mean)
+    prompt = Prompt(*found, denoise=True, filter="levels", theta=torch.randn_like(theta), mean=mean)
     for each in (images, images[..., :2, :1]):  # the second is too small for any repair
         assert prompt(each).shape == each.shape
         assert prompt(each).isfinite().all()
