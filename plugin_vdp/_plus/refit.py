@@ -106,7 +106,8 @@ class _Regression:
             return
         _, positions, y = noted
         x = _patches(self.layer, features, *positions).float()
-        terms = x.shape[1], *(each.sum(1, keepdim=True) for each in (x, y, y.square())), x.mT @ x, x.mT @ y
+        sums = [each.sum(1, keepdim=True) for each in (x, y, y.square())]
+        terms: list[Any] = [x.shape[1], *sums, x.mT @ x, x.mT @ y]
         self.sums = [total + weight * term for total, term in zip(self.sums, terms, strict=True)]
         self.rows += x.shape[1]
         if solve:
