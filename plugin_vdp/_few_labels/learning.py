@@ -29,10 +29,7 @@ _MAX_LOSS_OF_LIKELIHOOD = 0.25
 
 _SHIFT = 11  # a second view of a frame is moved by this part of its side. A mirror image may be of another class
 _NONE = Correction()
-_ONE_CLASS = (
-    "all the labels are of one class, so few-labels learns to predict it for any similar frame; "
-    "if other classes can appear, label some frames of them too"
-)
+_ONE_CLASS = "all the labels are of one class, so they cannot tell it from the others; label frames of those too"
 
 
 @dataclass(frozen=True)
@@ -105,6 +102,8 @@ class Learner:
         (name, front), before, held_out = named[best], trials[0].errors, errors_of_choice(trials)
 
         parts, outputs = passes[front]
+        if self._classifies and len(self.labelled.labels.unique()) == 1 and excess_error(outputs, self.labelled.labels):
+            warnings.warn(_ONE_CLASS, stacklevel=1)
         scaler = Scaler.fit(parts)
         own = scaler(parts)
         head, features = self._head(front, scaler, own, outputs) if self._classifies and best else (None, own)
@@ -148,8 +147,6 @@ class Learner:
         labels = self.labelled.labels
         if not excess_error(logits, labels):
             return None, own
-        if len(labels.unique()) == 1:
-            warnings.warn(_ONE_CLASS, stacklevel=1)
         parts, others = self._pass(front, [_shifted(frame) for frame in self.labelled.images])
         features, logits = (torch.stack(pair, 1).flatten(0, 1) for pair in ((own, scaler(parts)), (logits, others)))
         return Head.fit(features @ features.T, logits, labels, self._strength), features

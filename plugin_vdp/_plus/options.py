@@ -46,7 +46,9 @@ class Images(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Options:
     preset: Annotated[Literal["cifar", "imagenet"] | None, "Whose defaults; left out, image size chooses"] = None
-    calibrate: Annotated[str | Path | Images | None, "Clean images, which a model without BatchNorm needs"] = None
+    calibrate: Annotated[
+        str | Path | Images | None, "Clean images, to rehearse a fault on; needed without BatchNorm"
+    ] = None
     steps: Annotated[int, Ge(0), "Gradient steps in each round of a classifier's domain"] = 16
     lr: Annotated[float | None, Ge(0), "Their first learning rate; left out, the preset's"] = None
     window: Annotated[int | None, Ge(2), "Distinct images before anything is fitted; left out, the preset's"] = None

@@ -44,9 +44,8 @@ def rehearsed(clean: Tensor, faults: Sequence[Any], generator: torch.Generator) 
     """Each few images get one of the `faults`, since a single wrong estimate would flatter itself."""
     groups = clean.cpu().split(_GROUP)
     chosen = torch.randint(len(faults), (len(groups),), generator=generator, device="cpu").tolist()
-    return torch.cat([faults[index](group, generator) for index, group in zip(chosen, groups, strict=True)]).to(
-        clean.device
-    )
+    faulty = [faults[index](group, generator) for index, group in zip(chosen, groups, strict=True)]
+    return torch.cat(faulty).to(clean.device)
 
 
 def agreement(outputs: list[Any], clean: list[Any]) -> Tensor:

@@ -105,7 +105,7 @@ def _with(strengths: Strengths, name: str) -> list[Strengths]:
 
 
 def colour_map(clean: Tensor, frames: Tensor) -> Tensor:
-    """The affine map that moves colours least, and gives them the frames' mean and covariance (Pitié, 2007)."""
+    """The affine map that moves colours least, and gives them the frames' mean and covariance (Monge-Kantorovich)."""
 
     def moments(images: Tensor) -> tuple[Tensor, Tensor]:
         pixels = F.adaptive_avg_pool2d(images, 8).transpose(0, 1).flatten(1)  # so that noise and blur hardly count
