@@ -214,6 +214,9 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
     def _calibrate(self, clean: Any) -> None:
         """A loaded file's calibration wins, so its images need not exist any more."""
         self._has_read_clean = False
+        # A round reads them again, and by then a host may have changed the working folder.
+        is_local = isinstance(clean, str | Path) and Path(clean).exists()
+        self._sample_clean = partial(sample_images, Path(clean).absolute() if is_local else clean)
         if clean is None:
             self.register_constant("reference", self._source_statistics)
         elif self.register_calibration("reference", clean, CALIBRATION_IMAGES, self._source_statistics):
@@ -248,7 +251,7 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
                 count = self.settings.rehearsed_images + self.settings.refit_images
                 count = min(count, max(_MAX_CLEAN_VALUES // math.prod(shape), MIN_CLEAN))
                 with suppress(ShiftplugError):
-                    found = sample_images(self.options.calibrate, self.model, count, size=(size[0], size[1]))
+                    found = self._sample_clean(self.model, count, size=(size[0], size[1]))
                     images = middle_crop(found.cpu(), shape[1:])
             is_usable = len(images) >= MIN_CLEAN and images.shape[1:] == shape
             is_usable = is_usable and (self._has_read_clean or self._are_as_saved(images))

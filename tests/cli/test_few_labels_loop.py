@@ -33,8 +33,8 @@ def test_a_run_resumes_only_with_the_same_labels_and_ends_with_the_same_gain(run
     assert (status, "24 labels chose a correction" in whole) == (0, True)
     with monkeypatch.context() as patch:
         predict = Predictor.predict
-        patch.setattr(Predictor, "predict", lambda *given: signal.raise_signal(signal.SIGINT) or predict(*given))
-        assert run(f"{PREDICT} {LABELS} --out a.csv")[0] == 130
+        patch.setattr(Predictor, "predict", lambda *given: signal.raise_signal(signal.SIGTERM) or predict(*given))
+        assert run(f"{PREDICT} {LABELS} --out a.csv")[0] == 143
     shutil.move("labelled.npz", "kept.npz")
     np.savez("labelled.npz", images=IMAGES[:24], labels=[0, 1, 2] * 8)
     assert "differs in its options (or the files that they name)" in run(f"{PREDICT} {LABELS} --out a.csv")[2]
