@@ -43,10 +43,11 @@ class Learner:
             test = Rehearsal(self.scorer, clean[:count], faulty[:count], faults[0], self.piece)
             if (yield from test.explains(images)):
                 best = yield from self._rehearsed(test, images, earlier, clean[count:], faulty[count:], generator)
-                yield replace(best, simple=best.prompt if fit else None, fault=words)
-                return
-        if earlier.fault:
-            earlier = Correction(earlier.prompt)
+                if (yield from test.carries_over(best, images)):
+                    yield replace(best, simple=best.prompt if fit else None, fault=words)
+                    return
+        if faults or earlier.fault:  # what a rehearsal has chosen may be in use
+            earlier = Correction(earlier.prompt) if earlier.fault else earlier
             yield earlier
         yield from self._without_rehearsal(images, earlier, generator, fit)
 

@@ -24,6 +24,7 @@ _CHECKED_DEPTH = 0.6  # later layers mostly say which classes are present
 # Squared distances in the early layers, over the variance between images: what one class, or one scene, can add.
 _OTHER_SUBJECTS, _OTHER_SCENE = 0.45, 2.5
 _USUAL_LEFT, _MAX_LEFT = 0.15, 0.55  # of the frames' distance from the clean images
+_CORRECTED_IMAGES, _CORRECTED_SLACK = 16, 2  # times those; after a wrong estimate, it was over 3
 _MARGIN, _USUAL_STD = 0.01, 0.03  # of a gain in agreement
 _GROUP = 4  # images that get the same fault
 
@@ -68,6 +69,12 @@ def _of_boxes(output: dict[str, Tensor], clean: dict[str, Tensor]) -> Tensor:
     return 2 * matches.amax(0).sum() / (weights.sum() + others.sum())
 
 
+def _gap(real: Tensor, rehearsed: Tensor) -> Tensor:
+    """The squared distance of their means, over the variance between images, less what sampling gives."""
+    distance = (real.mean(0) - rehearsed.mean(0)).square().sum() / rehearsed.var(0).sum()
+    return distance - 1 / len(real) - 1 / len(rehearsed)
+
+
 @dataclass(frozen=True)
 class Rehearsal:
     """Stands in for a `Comparison`. Its score is agreement, on `clean` images that nothing is fitted to."""
@@ -95,20 +102,31 @@ class Rehearsal:
         clean = yield from self._moments(self.clean, self._outputs.setdefault(None, []))
         rehearsed = yield from self._moments(self.images, self._outputs.setdefault(NONE, []))
         real = yield from self._moments(frames, [])
-        spread = rehearsed.var(0).sum()
-        shift, left = ((real.mean(0) - each.mean(0)).square().sum() / spread for each in (clean, rehearsed))
-        left = left - 1 / len(real) - 1 / len(rehearsed)  # which sampling gives
-        subjects = _OTHER_SUBJECTS if self.scorer.classifies else _OTHER_SCENE
-        return bool(left < min(_MAX_LEFT * shift, subjects + _USUAL_LEFT * shift))
+        shift = (real.mean(0) - clean.mean(0)).square().sum() / rehearsed.var(0).sum()
+        return bool(_gap(real, rehearsed) < min(_MAX_LEFT * shift, self._other_subjects + _USUAL_LEFT * shift))
 
-    def _moments(self, images: Tensor, outputs: list[Any]) -> Work[Tensor]:
+    def carries_over(self, correction: Correction, frames: Tensor) -> Work[bool]:
+        """Whether `frames` are still like the rehearsed images under it. It magnifies what the estimate got wrong."""
+        if correction.is_identity or not self.scorer.source:
+            return True
+        count = min(len(self.images), _CORRECTED_IMAGES)
+        real = yield from self._moments(frames[-count:], [], correction)
+        rehearsed = yield from self._moments(self.images[:count], [], correction)
+        return bool(_gap(real, rehearsed) < _CORRECTED_SLACK * self._other_subjects)
+
+    @property
+    def _other_subjects(self) -> float:
+        return _OTHER_SUBJECTS if self.scorer.classifies else _OTHER_SCENE
+
+    def _moments(self, images: Tensor, outputs: list[Any], correction: Correction = NONE) -> Work[Tensor]:
         """A row for each image: its channels' means and standard deviations, in those of the source data."""
         rows, model, source = [], self.scorer.model, self.scorer.source
         assert source is not None
         for batch in images.split(self.piece):
             yield len(batch)
+            prompted = correction.prompt(batch).to(model.get_buffer("mean"))
             with self.scorer.layers.measuring(0, _CHECKED_DEPTH) as found:
-                outputs += list(model(batch.to(model.get_buffer("mean"))))
+                outputs += list(correction.predict(model, prompted))
             rows.append(source.standardised(side_by_side(found, len(batch)), [*found]))
         return torch.cat(rows)
 
