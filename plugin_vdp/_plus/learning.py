@@ -13,7 +13,7 @@ from plugin_vdp._plus.options import Settings
 from plugin_vdp._plus.prompt import Prompt
 from plugin_vdp._plus.prompt.repair import wiener_gains
 from plugin_vdp._plus.refit import refit
-from plugin_vdp._plus.rehearsal import Rehearsal, faults_in, rehearsed
+from plugin_vdp._plus.rehearsal import MIN_AGREEMENT, Rehearsal, faults_in, rehearsed
 from plugin_vdp._plus.rounds import Work
 from plugin_vdp._plus.scores import Scorer
 
@@ -60,9 +60,9 @@ class Learner:
             wiener = Correction(Prompt(wiener=wiener_gains(clean, faulty)))
             has_a_chance = yield from test.passes(wiener, best, REPAIR, standard_errors=-2, count=len(test.clean) // 4)
             best = wiener if has_a_chance and (yield from test.passes(wiener, best, REPAIR)) else best
-        if not earlier.tensors:
-            yield replace(best, fault=str(test.fault))
         before, after = (yield from test.scores(NONE)).mean(), (yield from test.scores(best)).mean()
+        if after >= MIN_AGREEMENT and not earlier.tensors:
+            yield replace(best, fault=str(test.fault))
         if after > _GOOD_ENOUGH or not self.scorer.layers.watched or "refit" in self.settings.without:
             return best
         prompt = best.prompt if after - before > _KEPT_PROMPT * (1 - before) else Prompt()

@@ -17,6 +17,7 @@ from plugin_vdp._plus.scores import Scorer, centred, pixels_of
 from shiftplug.toolkit import estimate_fault
 
 MIN_CLEAN = 12  # images: a third is held out
+MIN_AGREEMENT = 0.5  # with less, the rehearsed fault has erased the subject, which the real one may not have
 _MIN_FRAMES, _MIN_SIDE = 8, 16  # a frame for masks or boxes gives many crops, so one will do
 _MAX_DISTANCE = 0.35  # a right estimate leaves up to 0.3 where only one class is shown
 _MAX_PATTERN = 2  # times the noise in the mean of the rehearsed images. A fixed pattern passes for noise in any one
@@ -106,7 +107,12 @@ class Rehearsal:
         return bool(_gap(real, rehearsed) < min(_MAX_LEFT * shift, self._other_subjects + _USUAL_LEFT * shift))
 
     def carries_over(self, correction: Correction, frames: Tensor) -> Work[bool]:
-        """Whether `frames` are still like the rehearsed images under it. It magnifies what the estimate got wrong."""
+        """Whether it restores most of the rehearsed predictions, and `frames` are still like those images under it.
+
+        A correction magnifies what the estimate got wrong.
+        """
+        if (yield from self.scores(correction)).mean() < MIN_AGREEMENT:
+            return False
         if correction.is_identity or not self.scorer.source:
             return True
         count = min(len(self.images), _CORRECTED_IMAGES)

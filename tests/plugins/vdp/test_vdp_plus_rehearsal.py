@@ -92,6 +92,18 @@ def test_a_fault_that_it_cannot_imitate_is_not_rehearsed(name):
     assert_same(method(frames), without(frames))
 
 
+@pytest.mark.parametrize("strengths", [{"fog": 30, "noise": 0.2}, {"noise": 0.1}])
+def test_a_wrong_estimate_that_passes_the_first_check_is_not_used(strengths, monkeypatch):
+    def explains(*_):
+        yield 0
+        return True
+
+    monkeypatch.setattr("plugin_vdp._plus.learning.faults_in", lambda *_: [Fault(strengths)])
+    monkeypatch.setattr("plugin_vdp._plus.rehearsal.Rehearsal.explains", explains)
+    method = adapted(frames=(frames := stream(100, flatten=1.5)[0]))
+    assert (method.inspect(frames)["fault"], refit_of(method)) == (None, {})
+
+
 @pytest.mark.parametrize("count", [2, MIN_CLEAN - 1, MIN_CLEAN])
 def test_it_needs_enough_clean_images(count):
     fault = adapted(calibrate=CLEAN[:count], frames=FRAMES[:40]).inspect(FRAMES)["fault"]
