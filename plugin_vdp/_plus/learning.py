@@ -33,7 +33,7 @@ class Learner:
         """On a domain's latest `images`. Its `earlier` correction is in use until another is yielded."""
         if earlier.fault and not len(self.clean):  # it was loaded without them, and nothing else can judge it
             return
-        if faults := faults_in(images, self.clean, self.scorer.classifies, earlier.fault):
+        if faults := faults_in(images, self.clean, earlier.fault):
             words = str(faults[0])
             if words == earlier.fault and (earlier.simple is not None or not fit):
                 return

@@ -246,9 +246,9 @@ class VDPPlus(Method, seed_globals=False, tasks=("classification", "segmentation
         """Those of `calibrate`, as bytes of this shape, to rehearse on; or none. A loaded state's may be gone."""
         if shape not in self._clean_by_shape:
             images = torch.empty(0, device="cpu")
-            if self.options.calibrate is not None and "rehearsal" not in self.settings.without:
+            count = self.settings.rehearsed_images + self.settings.refit_images
+            if count and self.options.calibrate is not None and "rehearsal" not in self.settings.without:
                 size = self.model.preprocessing.size or (self.memory.frame_shape if self.memory.crop else shape)[1:]
-                count = self.settings.rehearsed_images + self.settings.refit_images
                 count = min(count, max(_MAX_CLEAN_VALUES // math.prod(shape), MIN_CLEAN))
                 with suppress(ShiftplugError):
                     found = self._sample_clean(self.model, count, size=(size[0], size[1]))

@@ -68,8 +68,8 @@ class Settings:
     test_images: int  # that a fitted one is tested on, and that statistics are measured on
     step_images: int  # in a gradient step
     probes: int  # images in a step by finite differences
-    rehearsed_images: int  # clean ones that a candidate is tested on
-    refit_images: int  # the most that the refit and Wiener's filter are fitted to
+    rehearsed_images: int = 0  # clean ones that a candidate is tested on
+    refit_images: int = 0  # the most that the refit and Wiener's filter are fitted to
     depth: float = 1  # the fraction of the BatchNorm layers, from the first, that may get a domain's statistics
     steps: int = 0
     without: frozenset[str] = frozenset()
@@ -97,7 +97,8 @@ PRESETS = {
         refit_images=64,
     ),
 }
-# For masks and boxes. A few frames show few things, which the statistics of later layers would erase.
+# For masks and boxes, where a rehearsal gained nothing, and did harm in fog.
+# A few frames show few things, which the statistics of later layers would erase.
 FOR_FRAMES = Settings(
     lr=0,
     window=4,
@@ -105,7 +106,5 @@ FOR_FRAMES = Settings(
     test_images=4,
     step_images=1,
     probes=1,
-    rehearsed_images=4,
-    refit_images=12,
     depth=1 / 8,
 )

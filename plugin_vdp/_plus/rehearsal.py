@@ -13,32 +13,32 @@ from plugin_vdp._plus.correction import NONE, Correction
 from plugin_vdp._plus.layers import side_by_side
 from plugin_vdp._plus.prompt.denoise import noise_level
 from plugin_vdp._plus.rounds import Work
-from plugin_vdp._plus.scores import Scorer, centred, pixels_of
+from plugin_vdp._plus.scores import Scorer, centred
 from shiftplug.toolkit import estimate_fault
 
 MIN_CLEAN = 12  # images: a third is held out
 MIN_AGREEMENT = 0.5  # with less, the rehearsed fault has erased the subject, which the real one may not have
-_MIN_FRAMES, _MIN_SIDE = 8, 16  # a frame for masks or boxes gives many crops, so one will do
+_MIN_FRAMES, _MIN_SIDE = 8, 16
 _MAX_DISTANCE = 0.35  # a right estimate leaves up to 0.3 where only one class is shown
 _MAX_PATTERN = 2  # times the noise in the mean of the rehearsed images. A fixed pattern passes for noise in any one
 _CHECKED_DEPTH = 0.6  # later layers mostly say which classes are present
-# Squared distances in the early layers, over the variance between images: what one class, or one scene, can add.
-_OTHER_SUBJECTS, _OTHER_SCENE = 0.45, 2.5
+# Squared distances in the early layers, over the variance between images: what a single class can add.
+_OTHER_SUBJECTS = 0.45
 _USUAL_LEFT, _MAX_LEFT = 0.15, 0.55  # of the frames' distance from the clean images
 _CORRECTED_IMAGES, _CORRECTED_SLACK = 16, 2  # times those; after a wrong estimate, it was over 3
 _MARGIN, _USUAL_STD = 0.01, 0.03  # of a gain in agreement
 _GROUP = 4  # images that get the same fault
 
 
-def faults_in(frames: Tensor, clean: Tensor, classifies: bool, known: str) -> list[Any]:
+def faults_in(frames: Tensor, clean: Tensor, known: str) -> list[Any]:
     """Those that give the `clean` bytes the frames' image statistics, the best first; or none.
 
     A fault that is `known`, by its words, has fitted before, and need only be the best again.
     """
-    if not len(clean) or min(frames.shape[2:]) < _MIN_SIDE or (classifies and len(frames) < _MIN_FRAMES):
+    if not len(clean) or min(frames.shape[2:]) < _MIN_SIDE or len(frames) < _MIN_FRAMES:
         return []
     estimate = estimate_fault(clean / 255, frames.cpu())
-    fits = estimate.distance < _MAX_DISTANCE + 1 / max(len(frames), _MIN_FRAMES)
+    fits = estimate.distance < _MAX_DISTANCE + 1 / len(frames)
     return estimate.faults if fits or known in map(str, estimate.faults[:1]) else []
 
 
@@ -50,24 +50,9 @@ def rehearsed(clean: Tensor, faults: Sequence[Any], generator: torch.Generator) 
     return torch.cat(faulty).to(clean.device)
 
 
-def agreement(outputs: list[Any], clean: list[Any]) -> Tensor:
-    """Of each image's output with its clean one, up to 1. The logits' cosine tells far more than their argmax."""
-    if not isinstance(outputs[0], Tensor):
-        return torch.stack(list(map(_of_boxes, outputs, clean)))
-    rows = (torch.stack(own) if own[0].ndim == 1 else torch.cat([*map(pixels_of, own)]) for own in (outputs, clean))
-    own, other = map(centred, rows)
-    return F.cosine_similarity(own, other).view(len(outputs), -1).mean(1)
-
-
-def _of_boxes(output: dict[str, Tensor], clean: dict[str, Tensor]) -> Tensor:
-    """A soft F1: boxes of one class match by their IoU, and the confident ones count most. No boxes match no boxes."""
-    from torchvision.ops import box_iou  # slow to import
-
-    weights, others = (F.pad(each["scores"].float() ** 4, (0, 1), value=0.01) for each in (output, clean))
-    overlaps = box_iou(output["boxes"].float(), clean["boxes"].float()) * (output["labels"][:, None] == clean["labels"])
-    overlaps = overlaps.nan_to_num()  # of two boxes with no area
-    matches = torch.block_diag(overlaps, overlaps.new_ones(1, 1)) * torch.minimum(weights[:, None], others)
-    return 2 * matches.amax(0).sum() / (weights.sum() + others.sum())
+def agreement(logits: list[Tensor], clean: list[Tensor]) -> Tensor:
+    """Of each image's logits with its clean ones, up to 1. Their cosine tells far more than their argmax."""
+    return F.cosine_similarity(centred(torch.stack(logits)), centred(torch.stack(clean)))
 
 
 def _gap(real: Tensor, rehearsed: Tensor) -> Tensor:
@@ -96,7 +81,7 @@ class Rehearsal:
         own, imitated = (
             noise_level(each.mean(0, keepdim=True)).mean() for each in (frames, self.images[: len(frames)])
         )
-        if self.scorer.classifies and own > _MAX_PATTERN * imitated:
+        if own > _MAX_PATTERN * imitated:
             return False
         if not self.scorer.source:  # a black box shows no layers
             return True
@@ -104,7 +89,7 @@ class Rehearsal:
         rehearsed = yield from self._moments(self.images, self._outputs.setdefault(NONE, []))
         real = yield from self._moments(frames, [])
         shift = (real.mean(0) - clean.mean(0)).square().sum() / rehearsed.var(0).sum()
-        return bool(_gap(real, rehearsed) < min(_MAX_LEFT * shift, self._other_subjects + _USUAL_LEFT * shift))
+        return bool(_gap(real, rehearsed) < min(_MAX_LEFT * shift, _OTHER_SUBJECTS + _USUAL_LEFT * shift))
 
     def carries_over(self, correction: Correction, frames: Tensor) -> Work[bool]:
         """Whether it restores most of the rehearsed predictions, and `frames` are still like those images under it.
@@ -118,11 +103,7 @@ class Rehearsal:
         count = min(len(self.images), _CORRECTED_IMAGES)
         real = yield from self._moments(frames[-count:], [], correction)
         rehearsed = yield from self._moments(self.images[:count], [], correction)
-        return bool(_gap(real, rehearsed) < _CORRECTED_SLACK * self._other_subjects)
-
-    @property
-    def _other_subjects(self) -> float:
-        return _OTHER_SUBJECTS if self.scorer.classifies else _OTHER_SCENE
+        return bool(_gap(real, rehearsed) < _CORRECTED_SLACK * _OTHER_SUBJECTS)
 
     def _moments(self, images: Tensor, outputs: list[Any], correction: Correction = NONE) -> Work[Tensor]:
         """A row for each image: its channels' means and standard deviations, in those of the source data."""

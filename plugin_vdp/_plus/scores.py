@@ -141,13 +141,9 @@ def excitation(logits: Tensor) -> Tensor:
 
 def of_map(logits: Tensor) -> Tensor:
     """Its pixels' mean information serves as its confidence too: a frame shows several classes."""
-    return of_logits(centred(pixels_of(logits)))[:, 1].mean().expand(2)
-
-
-def pixels_of(logits: Tensor) -> Tensor:
-    """A row for some of a map's pixels."""
     stride = max(int((logits[0].numel() / _PIXELS) ** 0.5), 1)
-    return logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T
+    pixels = logits[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1).T
+    return of_logits(centred(pixels))[:, 1].mean().expand(2)
 
 
 def of_boxes(found: dict[str, Any]) -> Tensor:

@@ -46,26 +46,6 @@ def test_agreement_of_logits_is_their_correlation():
     assert agreement([*logits], [torch.tensor([10.0, 8, 6])] * 4).tolist() == pytest.approx([1, -1, 0.5, 1])
 
 
-def test_agreement_of_maps_is_the_mean_over_their_pixels():
-    clean = torch.tensor([1.0, 0])[:, None, None].repeat(1, 2, 2)
-    changed = clean.clone()
-    changed[:, 0, 0] = torch.tensor([0, 5])
-    assert agreement([clean, changed], [clean, clean]).tolist() == pytest.approx([1, 0.5])
-
-
-def test_agreement_of_boxes_is_a_soft_f1():
-    def found(*boxes, label=1):
-        count = len(boxes)
-        labels = torch.full((count,), label)
-        return {"boxes": torch.tensor(boxes).view(count, 4), "scores": torch.ones(count), "labels": labels}
-
-    box, half, far, point = [0, 0, 2, 2], [0, 0, 1, 2], [5, 5, 6, 6], [1, 1, 1, 1]
-    outputs = [found(box), found(half), found(box, label=2), found(box, far), found()]
-    expected = [1, 1.02 / 2.02, 0.02 / 2.02, 2.02 / 3.02, 0.02 / 1.02]
-    assert agreement(outputs, [found(box)] * 5).tolist() == pytest.approx(expected)
-    assert agreement([found(), found(point)], [found(), found(point)]).tolist() == pytest.approx([1, 0.02 / 2.02])
-
-
 @pytest.mark.parametrize(("strengths", "words"), [({"pixelate": 2}, "pixelated"), ({"noise": 0.15}, "noisy")])
 def test_it_refits_and_leaves_clean_frames_the_model_and_the_random_state_alone(strengths, words):
     model, (images, labels), others = network(), stream(300, **strengths), scenes(50, seed=4)[0]
@@ -150,13 +130,10 @@ def test_a_binary_vision_transformer_rehearses_on_grey_images_of_an_odd_size():
 
 
 @pytest.mark.parametrize("model", [dense_nets.segmenter, dense_nets.detector])
-def test_masks_and_boxes_come_nearer_to_the_clean_ones(model):
-    clean = dense_nets.scenes(12)[0]
-    frames = faulty(clean, fade=1.2)
-    method, source = adapted(model(), frames[:4], calibrate=dense_nets.scenes(16, seed=3)[0]), adapt("source", model())
-    assert method.inspect(frames)["fault"] == "paler"
-    after, before = (1 - agreement([*each(frames[4:])], [*source(clean[4:])]).mean() for each in (method, source))
-    assert after < before / 2
+def test_masks_and_boxes_get_no_rehearsal(model):
+    method, without = (adapted(model(), FRAMES[:8], without=part) for part in (None, "rehearsal"))
+    assert (method.inspect(FRAMES[:8])["fault"], refit_of(method)) == (None, {})
+    assert_same(snapshot(method), snapshot(without))
 
 
 def test_single_frames_cost_no_more_than_work_allows():
