@@ -48,7 +48,8 @@ class Choice:
     def run(self, model: nn.Module, images: Tensor, tables: dict[str, Tensor]) -> Pass:
         """One pass, which can be exported. `tables` is what `norm_tables` gives for no correction and the front."""
         statistics = statistics_of(images)
-        images, applies = self.fronted(images, statistics)
+        in_reach = self.gate.in_reach(statistics)
+        images, applies = self.fronted(images, statistics, in_reach)
         with NormsByRoute(model, tables, applies.long()) if tables else nullcontext():
             parts, output = features_and_output(model, images, statistics, self.last_layer)
         with without_autocast(images.device):
@@ -58,11 +59,11 @@ class Choice:
             if self.head is not None:
                 corrected = self.head(features @ self.features.to(features).T, output)
                 output = torch.where(applies[:, None], corrected.to(output.dtype), output)
-        return Pass(output, features, self.gate.in_reach(statistics), applies)
+        return Pass(output, features, in_reach, applies)
 
-    def fronted(self, images: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor]:
+    def fronted(self, images: Tensor, statistics: Tensor, in_reach: Tensor) -> tuple[Tensor, Tensor]:
         """The images, behind the front's prompt where it applies; and where that is."""
-        applies = self.gate.in_reach(statistics).any(1)
+        applies = in_reach.any(1)
         if self.front.is_identity:
             return images, applies
         applies = applies & self.gate.is_shifted(statistics)
@@ -104,6 +105,7 @@ class Corrected(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         if self.model is None:
-            return self.choice.fronted(images, statistics_of(images))[0]
+            statistics = statistics_of(images)
+            return self.choice.fronted(images, statistics, self.choice.gate.in_reach(statistics))[0]
         with _WATCHING_LAYERS:
             return self.choice.run(self.model, images, self.tables).output

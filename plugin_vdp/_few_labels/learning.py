@@ -16,7 +16,7 @@ from plugin_vdp._few_labels.estimate import Errors
 from plugin_vdp._few_labels.features import Scaler, features_and_output, statistics_of
 from plugin_vdp._few_labels.gate import Gate, joined
 from plugin_vdp._few_labels.head import STRENGTH, STRENGTH_ON_LOGITS, Head, excess_error, likelihood
-from plugin_vdp._plus.correction import Correction
+from plugin_vdp._plus.correction import NONE, Correction
 from plugin_vdp._plus.frozen import NormsByRoute, norm_tables
 from plugin_vdp._plus.shapes import chunk_size
 from shiftplug import ShiftplugError
@@ -28,7 +28,6 @@ _STANDARD_ERRORS = 1.5  # by which a front must win. Of several that change noth
 _MAX_LOSS_OF_LIKELIHOOD = 0.25
 
 _SHIFT = 11  # a second view of a frame is moved by this part of its side. A mirror image may be of another class
-_NONE = Correction()
 _ONE_CLASS = "all the labels are of one class, so they cannot tell it from the others; label frames of those too"
 
 
@@ -95,9 +94,9 @@ class Learner:
 
     def choice(self, fronts: Iterable[tuple[str, Correction]], clean: Sequence[Tensor]) -> Choice:
         frames = self.labelled.images
-        named = [("", _NONE), ("", _NONE), *fronts]  # as `choose` takes them: the model alone, then just a head
+        named = [("", NONE), ("", NONE), *fronts]  # as `choose` takes them: the model alone, then just a head
         passes = {front: self._pass(front, frames) for _, front in named[1:]}
-        trials = [self._trial(*passes[_NONE], 0), *(self._trial(*each, self._strength) for each in passes.values())]
+        trials = [self._trial(*passes[NONE], 0), *(self._trial(*each, self._strength) for each in passes.values())]
         best = choose(trials, torch.ones(len(frames), dtype=torch.bool, device="cpu"))
         (name, front), before, held_out = named[best], trials[0].errors, errors_of_choice(trials)
 
@@ -111,14 +110,14 @@ class Learner:
         if head is not None:
             corrected = head(own @ features.T, outputs)
             fitted = self._errors(corrected)
-            changed = float((corrected.argmax(1) != passes[_NONE][1].argmax(1)).float().mean())
+            changed = float((corrected.argmax(1) != passes[NONE][1].argmax(1)).float().mean())
         words = " and ".join(filter(None, [name, "a correction of the logits" if head else ""]))
 
         gate = Gate.around(self._statistics(frames))
         if clean and words:
             of_clean, of_labelled = self._statistics(clean), gate.statistics
             if front.is_identity:  # so the choice is a head, and the model is a classifier
-                of_clean, of_labelled = joined(of_clean, scaler(self._pass(_NONE, clean)[0])), joined(of_labelled, own)
+                of_clean, of_labelled = joined(of_clean, scaler(self._pass(NONE, clean)[0])), joined(of_labelled, own)
             gate, passed = gate.without(of_clean, of_labelled, changed)
             held_out, fitted = held_out.where(passed, before), fitted.where(passed, before)
         nearest = (F.normalize(own) @ F.normalize(own).T).fill_diagonal_(-1).amax(1)
