@@ -84,7 +84,7 @@ class SharedOptions:
     arch: Arch = "convnet-narrow"
     reuse: Annotated[int | None, Gt(0), "Iterations for each new network and real batch; left out, 1 to 4"] = None
     init: Annotated[RidgeInit, "What the synthetic images start as; real ones stay visible"] = "centres"
-    amp: Annotated[bool | None, "Take the real images' features in bfloat16; left out, off"] = None
+    amp: Annotated[bool | None, "Run the networks in bfloat16; left out, off"] = None
 
 
 @dataclass(frozen=True, kw_only=True)

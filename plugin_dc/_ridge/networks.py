@@ -18,6 +18,7 @@ from shiftplug.toolkit import Backprop, draw_dsa, seeded, train_epoch, warp_cutm
 _GRAPH_PIXELS = 2**19  # whose activations are held at once; more than that are computed twice
 _KEPT_NETWORKS = 64
 _KEPT_VALUES = 2**26  # their weights and real features together: a quarter of a gigabyte
+_SHIFT_PART = 10  # a real batch is shifted by up to this part of a side
 _RESET_STEPS = 400  # of training, between resets. An older network would remember images that the set no longer has.
 
 
@@ -41,10 +42,11 @@ class NetworkPool:
                 self.sgd.state.pop(weight, None)
         for weight in weights:  # they are frozen while the images step
             weight.requires_grad_()
+        backprop = Backprop(amp=self.settings.amp, shared=True)
         for _ in range(steps):
             rows = torch.randperm(len(inputs))[:BATCH_SIZE]
             batch = self._augmented(inputs[rows], targets[rows])
-            train_epoch(network, self.sgd, *batch, backprop=Backprop(shared=True))  # one step, as it is one batch
+            train_epoch(network, self.sgd, *batch, backprop=backprop)  # one step, as it is one batch
 
     def _augmented(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self.settings.cutmix:
@@ -65,6 +67,7 @@ class Networks:
         data, network = inputs.data, fresh().eval()
         self.own = torch.tensor(run.share(len(data)), dtype=torch.long, device=run.device)
         self.width = Backprop().features(network, torch.zeros(2, *data.shape)).shape[1]
+        self.features = Backprop(amp=settings.amp).features
         self.piece = max(1, _GRAPH_PIXELS // (data.shape[1] * data.shape[2]))
 
         self.pool = NetworkPool(fresh, settings, run.device) if settings.networks else None
@@ -103,8 +106,9 @@ class Networks:
         own = torch.isin(labels, self.own.cpu())
         pieces = torch.cat(rows)[own].split(self.piece) if own.any() else ()
         axes = [3] if self.settings.flip and torch.rand(()) < 0.5 else []  # mirror images are more real data
-        backprop = Backprop(amp=self.settings.amp)
-        found = [backprop.features(network, self.inputs.real(piece).flip(axes)) for piece in pieces]
+        sides = self.inputs.data.shape[1:] if self.settings.shift else ()  # and so are shifted ones
+        shifts = [int(torch.randint(-(side // _SHIFT_PART), side // _SHIFT_PART + 1, ())) for side in sides] or [0, 0]
+        found = [self.features(network, self.inputs.real(piece).flip(axes).roll(shifts, (2, 3))) for piece in pieces]
         features = torch.cat(found) if found else torch.zeros(0, self.width, device=self.run.device)
         return RealBatch.of(features, labels[own].to(self.run.device), counts, self.run.total)
 
@@ -114,7 +118,7 @@ class Networks:
         if not len(self.own):
             return features
         pieces = inputs[self.own].flatten(0, 1).split(self.piece)
-        forward: Callable[[Tensor], Tensor] = partial(Backprop().features, network)
+        forward: Callable[[Tensor], Tensor] = partial(self.features, network)
         if len(pieces) > 1:
             forward = partial(checkpoint, forward, use_reentrant=False)
         found = torch.cat([forward(piece) for piece in pieces])

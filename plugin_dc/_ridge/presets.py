@@ -14,9 +14,10 @@ from shiftplug.toolkit import may_flip
 # With fewer images of a class, a network that has trained on them is a worse guide than an untrained one: its
 # features depend on each image so much that the last layer's gradient misleads.
 _MIN_IMAGES_FOR_POOL = 8
-_TINY_SET = 20  # images. With fewer, mirroring and CutMix gain nothing.
+_TINY_SET = 20  # images
 SMALL_SET = 200  # images
 _REAL_IMAGES = 600  # for each network, at least. Their sampling is most of the gradient's noise.
+_FEW_REAL_IMAGES = 10_000  # in all. A set overfits fewer, unless they are shifted.
 _FULL_EFFORT_SIDE = 64  # pixels. Larger images get fewer iterations and real images, or a run would take hours.
 _MIN_ITERATIONS_FOR_REUSE = 100  # a shorter run has too few networks as it is
 BATCH_SIZE = 50
@@ -44,9 +45,9 @@ class Settings:
     networks: int = 0
     amp: bool = False
     whiten: bool = False
-    flip: bool = False
+    flip: bool = False  # half the real batches are mirrored, and the last layer also trains on the mirrored set
     soft_labels: bool = False
-    mirrored: bool = False  # the last layer also trains on the mirrored images
+    shift: bool = False  # each real batch is moved a little
     cutmix: bool = False  # networks train with it, and not with DSA
     own_training: bool = False  # the set is for `training_for`, and not for the paper's protocol
 
@@ -64,12 +65,11 @@ def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Setting
     flip = may_flip(data.classes) and not faces_one_way(data) if options.flip is None else options.flip
     networks = (4 if each >= _MIN_IMAGES_FOR_POOL else 0) if options.networks is None else options.networks
     small = images // (4 if options.pack else 1) <= SMALL_SET  # as stored. Larger sets get fewer steps, to save time.
-    mirrored = flip and small and images >= _TINY_SET
-    fitted = images * (1 + mirrored)  # by the regression
+    fitted = images * (1 + flip)  # by the regression
     blank, cost = is_mostly_blank(data), max(math.sqrt(math.prod(data.shape[1:])) / _FULL_EFFORT_SIDE, 1)
     return _with_options(
         options,
-        iterations=round(((4000 if networks else 5000) if small else 2000) / cost),
+        iterations=round(((4000 if networks else 5000) if small else 2000) / cost ** (2 if networks else 1)),
         reuse=2 if networks else 3,
         real_batch=math.ceil(max(_REAL_IMAGES / cost, fitted) / len(data)),
         image_lr=0.05 if networks else 0.07,
@@ -79,8 +79,8 @@ def plus_settings(options: PlusOptions, data: ClassImages, each: int) -> Setting
         networks=networks,
         whiten=not blank,
         flip=flip,
-        mirrored=mirrored,
-        cutmix=not blank and images >= _TINY_SET,
+        shift=not blank and sum(data.counts) < _FEW_REAL_IMAGES,
+        cutmix=not blank,
         own_training=True,
     )
 
@@ -96,7 +96,7 @@ def _with_options(options: FastOptions | PlusOptions, **preset: Any) -> Settings
 def training_for(settings: Settings, images: int, packed: bool) -> dict[str, Any]:
     """The set's own training. Strong weight decay makes a network forget its random start, which few images cannot."""
     if images < _TINY_SET:
-        steps, lr, weight_decay = 400, 0.004, 0.05
+        steps, lr, weight_decay = 400, 0.01, 0.1
     elif images <= SMALL_SET:
         steps, lr, weight_decay = 1000, 0.03, 0.005
     else:
@@ -110,6 +110,7 @@ def training_for(settings: Settings, images: int, packed: bool) -> dict[str, Any
         "lr": lr,
         "weight_decay": weight_decay,
         "schedule": "cosine",
+        "plain_finish": 0.1 if settings.cutmix and not settings.soft_labels else 0.0,
     }
 
 

@@ -55,7 +55,7 @@ class RidgeRecipe(Recipe):
         labels = self.labels.detach().requires_grad_(settings.soft_labels)
         log_scale = self.log_scale.detach().requires_grad_(settings.own_training)
         inputs, targets = self.inputs.synthetic(images.flatten(0, 1)), labels
-        if settings.mirrored:
+        if settings.flip:
             inputs = torch.stack([inputs, inputs.flip(3)], dim=1).flatten(0, 1)
             targets = labels.repeat_interleave(2, dim=0)
 

@@ -123,6 +123,7 @@ class Recipe:
     momentum: Annotated[float, Interval(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Ge(0), Predicate(math.isfinite)] = 5e-4
     schedule: Literal["step", "cosine"] = "step"
+    plain_finish: Annotated[float, Interval(ge=0, le=1)] = 0.0  # the last share of the epochs, which only mirrors
     whitening: bool = False
     soft_labels: bool = False
 
@@ -139,8 +140,8 @@ class Recipe:
 
     @property
     def record(self) -> dict[str, Any]:
-        """A score's protocol. The last three settings are named only where they are not the paper's."""
-        usual = {"schedule": "step", "whitening": False, "soft_labels": False}
+        """A score's protocol. The last four settings are named only where they are not the paper's."""
+        usual = {"schedule": "step", "plain_finish": 0, "whitening": False, "soft_labels": False}
         return {key: value for key, value in asdict(self).items() if key not in usual or value != usual[key]}
 
 
@@ -173,6 +174,8 @@ def recipe_of(
         augment = hints.get("augment", "crop-scale-rotate" if mnist else "none")
         if not (isinstance(augment, str) and augment in AUGMENTATIONS):
             raise ShiftplugError(f"the set asks for the unknown augmentation {augment!r}; choose one with augment")
+    else:
+        hints.pop("plain_finish", None)
     hints["augment"] = with_flip(augment, flip)
     hints.setdefault("epochs", 300 if augment == "none" else 1000)
     if epochs is not None:
@@ -253,9 +256,10 @@ class Training:
         inputs = self.preprocess(small.images).to(device)
         soft_labels = small.soft_labels if recipe.soft_labels else None
         targets = (small.labels if soft_labels is None else soft_labels).to(device)
-        for _ in range(recipe.epochs):
+        for epoch in range(recipe.epochs):
+            plain = recipe.epochs - epoch <= recipe.plain_finish * recipe.epochs
             for rows in shuffled_batches(network, len(inputs), recipe.batch_size):
-                yield augment_batch(recipe.augment, inputs[rows], targets[rows], len(small.classes))
+                yield augment_batch(recipe.augment, inputs[rows], targets[rows], len(small.classes), plain=plain)
 
     def optimizer(self, network: nn.Module) -> tuple[torch.optim.SGD, LambdaLR]:
         """SGD for the weights of `network`, and its schedule. Step both after each batch."""

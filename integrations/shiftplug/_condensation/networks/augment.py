@@ -142,9 +142,11 @@ def warp_cutmix(images: Tensor, targets: Tensor, *, flip: bool = True) -> tuple[
 AUGMENTATIONS = ("none", "crop-scale-rotate", "dsa", "dsa-no-flip", "cutmix", "cutmix-no-flip")
 
 
-def augment_batch(name: str, images: Tensor, targets: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """One of `AUGMENTATIONS`. `targets` are labels or probabilities."""
-    kind, flip = name.removesuffix("-no-flip"), not name.endswith("-no-flip")
+def augment_batch(name: str, images: Tensor, targets: Tensor, classes: int, plain: bool = False) -> tuple[Tensor, Tensor]:
+    """One of `AUGMENTATIONS`; if `plain`, only its mirroring. `targets` are labels or probabilities."""
+    kind, flip = name.removesuffix("-no-flip"), f"{name}-no-flip" in AUGMENTATIONS
+    if plain:
+        return _flip(len(images), torch.empty(0))(images) if flip else images, targets
     if kind == "cutmix":
         return warp_cutmix(images, targets if targets.ndim == 2 else F.one_hot(targets, classes).to(images), flip=flip)
     if kind == "dsa":
