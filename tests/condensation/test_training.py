@@ -116,6 +116,22 @@ def test_the_papers_protocol_leaves_all_of_it_out():
     assert Training(small, augment="none", epochs=7).settings.items() >= {"lr": 0.02, "epochs": 7}.items()
 
 
+@pytest.mark.parametrize("flip", [False, True])
+def test_a_plain_finish_gives_the_last_epochs_the_images_themselves(flip):
+    small = own_set(epochs=20, batch_size=6, plain_finish=0.26, flip=flip)
+    training = Training(small)
+    stored, batches = training.preprocess(small.images), [inputs for inputs, _ in training.batches(nn.Linear(1, 1))]
+
+    def among(inputs, images):
+        return (inputs[:, None] == images).flatten(2).all(2).any(1)
+
+    assert [bool(among(each, torch.cat([stored, stored.flip(3)])).all()) for each in batches] == [False] * 15 + [
+        True
+    ] * 5
+    assert among(torch.cat(batches[15:]), stored).all() != flip
+    assert "plain_finish" not in Training(small, augment="dsa").settings
+
+
 def test_batch_norm_never_gets_one_image_and_the_rate_still_ends_at_zero():
     network, training = nn.Sequential(nn.BatchNorm2d(3)), Training(own_set(batch_size=5))
     optimizer, schedule = training.optimizer(network)

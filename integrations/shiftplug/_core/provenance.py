@@ -64,6 +64,7 @@ class TrainingHints(TypedDict, total=False):
     momentum: float
     weight_decay: float
     schedule: Literal["step", "cosine"]  # a tenth of the rate from half-way; or a rate that falls to zero
+    plain_finish: float  # the last share of the epochs, in which `augment` only mirrors
 
 
 class SetRecord(TypedDict, total=False):

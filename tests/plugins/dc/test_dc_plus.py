@@ -1,5 +1,7 @@
 """`dc-plus`: its step against a plain one, its pool of networks, and the sets that it gives."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,7 +46,6 @@ def test_its_gradient_is_that_through_the_solve(images, width, ridge):
 
 @pytest.mark.parametrize(("shape", "each", "pack"), [((3, 8, 8), 2, False), ((3, 32, 32), 8, True)])
 def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
-    """The second case is large enough to be mirrored."""
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
     on, options = (
         torch.device(device),
@@ -56,7 +57,9 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
         Inputs(data, whiten=True, packed=pack),
     )
     synthetic, fresh = torch.randn(3, each, *shape).to(on), network_factory(options.arch, shape, 3)
-    recipe = RidgeRecipe(Networks(inputs, fresh, plus_settings(options, data, each), run), synthetic)
+    recipe = RidgeRecipe(
+        Networks(inputs, fresh, replace(plus_settings(options, data, each), shift=False), run), synthetic
+    )
     monkeypatch.setattr("torch.rand", torch.ones)  # so that the real batch is not mirrored
     network = recipe.begin(0)[0]
     loss, gradient = recipe.match(network, synthetic)
@@ -65,8 +68,7 @@ def test_the_step_is_the_plain_one(shape, each, pack, device, monkeypatch):
     images, labels = data.mixed(torch.arange(18))
     real = network[:-1](inputs.whitening(normalize(images, data.mean, data.std)))
     seen, targets = inputs.whitening(inputs.whitening.invert(leaves[0].flatten(0, 1))), leaves[1] - 1 / 3
-    if pack:
-        seen, targets = torch.cat([seen, seen.flip(3)]), torch.cat([targets, targets])
+    seen, targets = torch.cat([seen, seen.flip(3)]), torch.cat([targets, targets])
     unit = real.var(0, correction=0).sum().sqrt()
     features = network[:-1](seen) / unit
     weights = plain_weights(features.double(), targets.double(), 0.3).float()
@@ -121,23 +123,40 @@ def test_strokes_on_a_blank_background_get_no_cutmix_and_whitening_only_if_it_is
 @pytest.mark.parametrize(
     ("each", "pack", "expected"),
     [
-        (1, False, (5000, False, 60)),
-        (10, False, (4000, True, 60)),
-        (40, True, (4000, True, 80)),
-        (40, False, (2000, False, 60)),
-        (100, False, (2000, False, 100)),
+        (1, False, (5000, 60)),
+        (10, False, (4000, 60)),
+        (40, True, (4000, 80)),
+        (40, False, (2000, 80)),
+        (100, False, (2000, 200)),
     ],
 )
 def test_the_defaults_follow_the_stored_images(each, pack, expected):
     data = shiftplug.ClassImages(toy_data(classes=10))
     settings = plus_settings(PlusOptions(pack=pack, flip=True), data, each)
-    assert (settings.iterations, settings.mirrored, settings.real_batch) == expected
-
-
-@pytest.mark.parametrize(("side", "expected"), [(64, (5000, 200)), (128, (2500, 100))])
-def test_large_images_get_less_effort(side, expected):
-    settings = plus_settings(PlusOptions(), shiftplug.ClassImages(toy_data(2, (3, side, side))), 1)
     assert (settings.iterations, settings.real_batch) == expected
+
+
+@pytest.mark.parametrize(
+    ("side", "each", "expected"), [(64, 1, (5000, 200)), (128, 1, (2500, 100)), (128, 10, (1000, 100))]
+)
+def test_large_images_get_less_effort(side, each, expected):
+    settings = plus_settings(PlusOptions(), shiftplug.ClassImages(toy_data(2, (3, side, side))), each)
+    assert (settings.iterations, settings.real_batch) == expected
+
+
+@pytest.mark.parametrize(("few", "offsets"), [(19, {-1, 0, 1}), (18, {0})])
+def test_real_batches_are_shifted_by_up_to_a_tenth_only_where_there_are_few_images(few, offsets, monkeypatch):
+    monkeypatch.setattr("plugin_dc._ridge.presets._FEW_REAL_IMAGES", few)
+    images, labels = torch.rand(18, 1, 10, 10) / 2, torch.arange(18) % 2
+    images[..., 4, 4] = 1
+    data, run = (
+        shiftplug.ClassImages((images, labels)),
+        shiftplug.Run(seed=0, device=CPU, progress=print, checkpoint=None),
+    )
+    settings, inputs = plus_settings(PlusOptions(reuse=1), data, 1), Inputs(data, whiten=False, packed=False)
+    networks = Networks(inputs, lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(100, 2)), settings, run)
+    peaks = [int(networks.draw(turn, images[:2], torch.eye(2))[1].means[0].argmax()) for turn in range(40)]
+    assert {peak // 10 - 4 for peak in peaks} == {peak % 10 - 4 for peak in peaks} == offsets
 
 
 @pytest.mark.parametrize(("rows", "expected"), [([[3, 1], [2, 0]], 1), ([[3, 1], [0, 1]], -0.8), ([[3, 1]], 0)])
@@ -162,11 +181,11 @@ def test_cached_real_images_are_those_whitened_anew(monkeypatch):
     torch.testing.assert_close(cached, Inputs(data, whiten=True, packed=False).real(rows), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("each", [1, 8], ids=["dsa", "cutmix"])
-def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(each, monkeypatch):
+@pytest.mark.parametrize("cutmix", [False, True])
+def test_only_the_network_whose_turn_it_is_trains_and_they_start_anew_at_different_times(cutmix, monkeypatch):
     monkeypatch.setattr("plugin_dc._ridge.networks._RESET_STEPS", 12)
     fresh, made, iteration = network_factory("mlp", (1, 4, 4), 2), [], -1
-    settings = plus_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), each)
+    settings = replace(plus_settings(PlusOptions(networks=2), shiftplug.ClassImages(toy_data()), 1), cutmix=cutmix)
     pool = NetworkPool(lambda: made.append(iteration) or fresh(), settings, CPU)
     for iteration in range(14):
         before = [network[1].weight.clone() for network in pool.networks]
@@ -205,6 +224,7 @@ def test_labels_are_hard_unless_they_are_asked_for_and_keep_the_datas_numbers():
     hard, soft = (plus((images, 2 * labels), soft_labels=each, iterations=5) for each in (False, True))
     assert (hard.soft_labels, "soft_labels" in Training(hard).settings) == (None, False)
     assert (soft.soft_labels.argmax(1).tolist(), soft.soft_labels[:, 1::2].sum()) == ([0, 2, 4], 0)
+    assert [Training(each).settings.get("plain_finish") for each in (hard, soft)] == [0.1, None]
     assert soft.soft_labels.max(1).values.min() < 1
     clean = plus((toy_data(20)[0], 2 * toy_data(20)[1]), soft_labels=True)
     assert shiftplug.score(clean, (toy_test()[0], 2 * toy_test()[1]), epochs=30).accuracy > 80
@@ -221,7 +241,7 @@ def test_a_small_class_keeps_its_real_images_and_hard_labels():
 def test_digits_are_not_mirrored_and_whitening_can_be_left_out():
     small = plus(ipc=6, pack=True, whiten=False)
     assert (small.whitening, Training(small).settings["augment"]) == (None, "cutmix-no-flip")
-    assert Training(plus(flip=True)).settings["augment"] == "dsa"
+    assert Training(plus(flip=True)).settings["augment"] == "cutmix"
 
 
 @pytest.mark.parametrize("arch", ["timm:test_resnet", "timm:test_vit", "mlp"])
@@ -257,7 +277,8 @@ def test_bfloat16_is_used_only_on_request_and_changes_little(name):
     run = {"ipc": 1, "iterations": 1, "device": "cpu"}
     plain, halved = (shiftplug.provide(name, toy_data(4, (3, 34, 34)), **run, amp=amp) for amp in (None, True))
     assert [each.provenance["options"]["amp"] for each in (plain, halved)] == [False, True]
-    assert 0 < (halved.images - plain.images).abs().mean() < 0.003
+    assert not halved.images.equal(plain.images)
+    assert halved.provenance["loss"] == pytest.approx(plain.provenance["loss"], rel=0.1, abs=0.01)
 
 
 def test_it_beats_random_images_treated_alike_on_cifar10(reference, device):

@@ -142,7 +142,9 @@ def warp_cutmix(images: Tensor, targets: Tensor, *, flip: bool = True) -> tuple[
 AUGMENTATIONS = ("none", "crop-scale-rotate", "dsa", "dsa-no-flip", "cutmix", "cutmix-no-flip")
 
 
-def augment_batch(name: str, images: Tensor, targets: Tensor, classes: int, plain: bool = False) -> tuple[Tensor, Tensor]:
+def augment_batch(
+    name: str, images: Tensor, targets: Tensor, classes: int, plain: bool = False
+) -> tuple[Tensor, Tensor]:
     """One of `AUGMENTATIONS`; if `plain`, only its mirroring. `targets` are labels or probabilities."""
     kind, flip = name.removesuffix("-no-flip"), f"{name}-no-flip" in AUGMENTATIONS
     if plain:
