@@ -1,7 +1,6 @@
 """The networks that the images are learned on, each with the features of a real batch."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from plugin_dc._ridge.presets import BATCH_SIZE, SMALL_SET, Settings
 from shiftplug import Run
 from shiftplug.toolkit import Backprop, draw_dsa, seeded, train_epoch, warp_cutmix
 
-_GRAPH_PIXELS = 2**19  # whose activations are held at once; more than that are computed twice
+_GRAPH_PIXELS = 2**20  # whose activations are held at once; more than that are computed twice
 _KEPT_NETWORKS = 64
 _KEPT_VALUES = 2**26  # their weights and real features together: a quarter of a gigabyte
 _SHIFT_PART = 10  # a real batch is shifted by up to this part of a side
@@ -117,9 +116,7 @@ class Networks:
         features = inputs.new_zeros(*inputs.shape[:2], self.width)
         if not len(self.own):
             return features
-        pieces = inputs[self.own].flatten(0, 1).split(self.piece)
-        forward: Callable[[Tensor], Tensor] = partial(self.features, network)
-        if len(pieces) > 1:
-            forward = partial(checkpoint, forward, use_reentrant=False)
-        found = torch.cat([forward(piece) for piece in pieces])
+        first, *others = inputs[self.own].flatten(0, 1).split(self.piece)
+        recomputed = [checkpoint(self.features, network, piece, use_reentrant=False) for piece in others]
+        found = torch.cat([self.features(network, first), *recomputed])  # the backward pass frees the first at once
         return features.index_put((self.own,), found.unflatten(0, (len(self.own), -1)))
