@@ -26,8 +26,8 @@ def write_video(
     arrays = as_arrays(images)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 10, width=arrays[0].shape[1], height=arrays[0].shape[0], pix_fmt=pixels)
-        stream.codec_context.time_base, stream.thread_count = Fraction(1, 1000), 1
-        stream.options = (
+        stream.codec_context.time_base, stream.cctx.thread_count = Fraction(1, 1000), 1
+        stream.cctx.options = (
             {"crf": "5", "g": "5", "bf": "0"} if codec == "libx264" else {"crf": "0"} if "264rgb" in codec else {}
         )
         if rotation or mirror:

@@ -334,3 +334,10 @@ def test_a_camera_may_lose_a_frame_and_fill_one_buffer_again():
 def test_what_is_no_frame_is_refused(given, why):
     with pytest.raises(ShiftplugError, match=why):
         read(given)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_video_with_a_title_in_another_encoding_is_read_without_a_warning():
+    path = write_video(Path("a.mkv"), camera(3))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe9vf"))
+    assert len([frame.read() for frame in frames_in(path, Preprocessing())]) == 3

@@ -56,6 +56,8 @@ def _import_av(name: str) -> ModuleType:
         import av
     except ModuleNotFoundError:
         raise ShiftplugError(f'reading {name} as a video needs PyAV; pip install "shiftplug[video]"') from None
+    # Each option here is for some formats, and the format is known only once the file is open.
+    warnings.filterwarnings("ignore", category=av.UnusedOptionWarning, module=__name__)
     return av
 
 
@@ -68,16 +70,15 @@ class Video:
             seconds = max(_stated_end(container, stream) - _seconds(stream.start_time, stream), 0)
             rate = float(stream.average_rate or stream.guessed_rate or 0)
             self.count = stream.frames or round(seconds * rate)  # 0 if the file does not tell
-            self.has_16_bits = stream.format is not None and stream.format.components[0].bits == 16
-            kind = f"{stream.codec_context.name} video, {stream.width} x {stream.height}"
-            self.summary = kind + (f", {seconds:,.1f} s, about {self.count:,} frames" if seconds else "")
+            self.has_16_bits = stream.cctx.format is not None and stream.cctx.format.components[0].bits == 16
+            self.summary = _kind(stream) + (f", {seconds:,.1f} s, about {self.count:,} frames" if seconds else "")
 
     def _open(self) -> "InputContainer":
         av = _import_av(self.name)
         try:
             # FFmpeg would take a name with a colon for an address, and would follow those in a playlist.
             local = {"protocol_whitelist": "file", "resync_size": str(2**31 - 1)}  # a TS would end at 64 KB of damage
-            return av.open(f"file:{self.path.absolute()}", container_options=local, metadata_errors="replace")
+            return av.open(f"file:{self.path.absolute()}", container_options=local)
         except av.FFmpegError as error:
             raise ShiftplugError(
                 f"cannot read {self.name} as a video ({error.strerror}); give a video, an image or a folder of them. "
@@ -91,7 +92,7 @@ class Video:
             streams = [stream for stream in container.streams.video if not stream.disposition & covers]
             if not streams or container.format.name == "tty":  # FFmpeg can draw a text file
                 raise ShiftplugError(f"{self.name} has no video stream; give a video, an image or a folder of them")
-            if streams[0].codec_context is None:
+            if streams[0].cctx is None:
                 raise ShiftplugError(f"PyAV has no decoder for the video in {self.name}; convert it to H.264")
             yield container, streams[0]
 
@@ -224,6 +225,10 @@ class Decoder:
                 return
             except BlockingIOError:  # a camera on macOS says so until it has a frame
                 time.sleep(0.005)
+
+
+def _kind(stream: "VideoStream") -> str:
+    return f"{stream.cctx.name} video, {stream.cctx.width} x {stream.cctx.height}"
 
 
 def _seconds(stamp: int | None, stream: Any) -> float:
@@ -362,7 +367,7 @@ class Stream(Video):
                         has_size = container.size and container.format.name not in _SEGMENTED
                         self.live = not (self._is_pipe or has_size or container.duration)
                     how = "live: frames may be dropped" if self.live else "not live: every frame is predicted"
-                    self.summary = f"{stream.codec_context.name} video, {stream.width} x {stream.height}; {how}"
+                    self.summary = f"{_kind(stream)}; {how}"
                     if not self.live:
                         yield from self._decoded(container, stream, to)
                         return
@@ -398,7 +403,7 @@ class Stream(Video):
     def _open(self) -> "InputContainer":
         av, timeout = _import_av(self.name), None if self._is_pipe else _TIMEOUT  # a pipe's writer may take its time
         try:
-            return av.open(self._address, "r", self._format, self._options, metadata_errors="replace", timeout=timeout)
+            return av.open(self._address, "r", self._format, self._options, timeout=timeout)
         except av.ExitError:
             why = f"no answer in {_TIMEOUT:g} s"
         except (av.FFmpegError, ValueError) as error:
