@@ -39,6 +39,17 @@ def test_a_method_that_trains_nothing_really_is_in_half_precision():
     assert method(images).equal(model(images))
 
 
+@pytest.mark.parametrize("name", ["source", "norm", "neo", "tent", "vdp-plus"])
+@pytest.mark.parametrize("dtypes", [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)], ids=str)
+def test_a_model_in_half_precision_ignores_autocast_to_the_other_kind(name, dtypes):
+    own, hosts = dtypes
+    plain, hosted = (adapt(name, classifier(3).to(own)) for _ in range(2))
+    for images in drifting_stream()[:2]:
+        with torch.autocast("cpu", hosts):
+            logits = hosted(images)
+        assert (logits.dtype, logits.equal(plain(images))) == (own, True)
+
+
 @pytest.mark.parametrize("name", [*LEARNERS, "vdp-plus"])
 def test_a_state_that_was_saved_in_half_precision_continues_identically(name, tmp_path):
     stream, first = drifting_stream()[:3], adapt(name, classifier(3), **LEARNERS.get(name, {})).half()

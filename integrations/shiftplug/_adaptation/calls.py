@@ -15,7 +15,7 @@ from shiftplug._adaptation.model_copy import draws_random_numbers, find_task, ou
 from shiftplug._adaptation.state import Calibration, LearnedState
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.random_state import new_generator, seeded
-from shiftplug._core.runtime import gradients_enabled, without_autocast_cache
+from shiftplug._core.runtime import gradients_enabled, without_autocast, without_autocast_cache
 from shiftplug._models.batches import batch_warning, channels_last, check_scale, naming_wrong_shape
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.passes import counting_passes
@@ -44,7 +44,7 @@ class CheckedCalls(LearnedState):
 
     @contextmanager
     def _working_on(self, images: Tensor) -> Iterator[Tensor]:
-        with self._call_lock, gradients_enabled(), without_autocast_cache():
+        with self._call_lock, gradients_enabled(), without_autocast_cache(), self._own_precision():
             self._require_image_batch(images)
             first = not self._shape
             try:
@@ -67,6 +67,12 @@ class CheckedCalls(LearnedState):
             with self._measuring_statistics(len(batch)):
                 yield batch
             self.batches, self.loaded_from = self.batches + 1, None
+
+    def _own_precision(self) -> AbstractContextManager[None]:
+        """Autocast to one half precision fails on tensors of the other."""
+        dtype, device = self._anchor.dtype, self._anchor.device
+        clashes = dtype.itemsize == 2 and torch.get_autocast_dtype(device.type) != dtype
+        return without_autocast(device) if clashes else nullcontext()
 
     def _require_image_batch(self, images: Tensor) -> None:
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim == 4 and images.numel()):
