@@ -1,4 +1,4 @@
-"""The method: a student's prompts learn from a teacher's, in front of one frozen backbone. x_p = x + omega + psi."""
+"""The method: a student's prompts learn from a teacher's, in front of a backbone. x_p = x + omega + psi."""
 
 import copy
 from collections.abc import Callable
@@ -12,7 +12,16 @@ from torch import Tensor, nn
 
 from plugin_vdp._published.options import SIZES, Options, Placement
 from shiftplug import Method, ShiftplugError
-from shiftplug.toolkit import Warp, batch_norms, check_options, choose_preset, cotta_view, task_of, use_batch_statistics
+from shiftplug.toolkit import (
+    CoTTA,
+    Warp,
+    batch_norms,
+    check_options,
+    choose_preset,
+    cotta_view,
+    task_of,
+    use_batch_statistics,
+)
 
 Corner = tuple[int, int]  # top and left
 
@@ -149,7 +158,59 @@ AUGMENTATIONS: dict[str, Callable[[Tensor, torch.Generator], tuple[Tensor, Warp]
 }
 
 
-class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
+class Prompting(nn.Module):
+    """The student's and the teacher's prompts, and how they learn."""
+
+    def make_prompts(self, options: Options, shape: tuple[int, int, int]) -> dict[str, Any]:
+        """Gives the options that the `shape` has settled."""
+        preset = options.preset or choose_preset(shape)
+        size = options.size or min(SIZES[preset], *shape[1:])
+        self.options, self.shape = options, shape
+        self.student = Prompts(shape[0], size, options.distance, specific=options.specific, agnostic=options.agnostic)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.detector = ShiftDetector(options.threshold)
+        if (psi := self.student.agnostic) is not None:
+            self.homeostasis = Homeostasis(psi, alpha=options.alpha, xi=options.xi, delta=options.delta)
+        if prompts := list(self.student.parameters()):
+            optimizer = torch.optim.Adam if options.optimizer == "adam" else partial(torch.optim.SGD, momentum=0.9)
+            self.optimizer = optimizer(prompts, options.lr)
+        return {"preset": preset, "size": size}
+
+    def _predictor(self) -> Prompts:
+        return self.teacher if self.options.predictor == "teacher" else self.student
+
+    def prompted(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        prompts = self._predictor()
+        return prompts(images, prompts.place(images, self.options.placement, generator))
+
+    def fixed(self, generator: torch.Generator) -> FixedPrompts:
+        prompts, placement = self._predictor(), self.options.placement
+        corner = prompts.place(torch.empty(0, *self.shape), placement, generator)
+        return FixedPrompts(prompts, corner if placement == "random" else placement)
+
+    def learn(self, logits: Tensor, generator: torch.Generator) -> None:
+        """From the gradient that the loss has left on the student's prompts. `logits` are the batch's prediction."""
+        if not all(p.grad is not None and p.grad.isfinite().all() for p in self.student.parameters()):
+            raise ShiftplugError("vdp: the prompts' gradient is absent or not finite; nothing was learned")
+        self._descend(shifted=self.detector(logits))
+        self.teacher.follow(self.student, self.options.ema)
+        self.student.restore(self.options.restore, generator)
+
+    def _descend(self, shifted: bool) -> None:
+        """Step both prompts. Equation 6: the domain-agnostic one, psi, also pays the homeostatic term."""
+        psi = self.student.agnostic
+        if psi is None or psi.grad is None:
+            self.optimizer.step()
+            return
+        if shifted:
+            self.homeostasis.consolidate(psi)
+        gradient, before = psi.grad.clone(), psi.detach().clone()
+        self.homeostasis.penalty(psi).backward()
+        self.optimizer.step()
+        self.homeostasis.record(gradient, psi - before)
+
+
+class VDP(Method, Prompting, seed_globals=False, tasks=("classification", "segmentation")):
     """Visual Domain Prompt (Gan et al., "Decorate the Newcomers", AAAI 2023): two patches learned on the image.
 
     Calling it on a batch returns the model's kind of logits, then adapts. It is `shiftplug.adapt("vdp", model)`.
@@ -166,6 +227,9 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         (torch.Size([12, 3]), torch.Size([3, 2, 2]))
     """
 
+    def __new__(cls, model: Any = None, *, seed: int = 0, **options: Any) -> Any:  # `copy` gives no arguments
+        return VDPOnCoTTA(model, seed=seed, **options) if options.get("update") == "model" else super().__new__(cls)
+
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         self.options = check_options(Options, options)
         super().__init__(model, seed=seed)
@@ -177,47 +241,23 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
 
     def prepare(self, shape: tuple[int, int, int]) -> None:
         self.model.require_single_label("vdp")
-        options = self.options
-        preset = options.preset or choose_preset(shape)
-        size = options.size or min(SIZES[preset], *shape[1:])
-        self.provenance["options"] |= {"preset": preset, "size": size}
-
-        self.shape = shape
-        self.student = Prompts(shape[0], size, options.distance, specific=options.specific, agnostic=options.agnostic)
-        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
-        self.detector = ShiftDetector(options.threshold)
-        if self.student.agnostic is not None:
-            self.homeostasis = Homeostasis(
-                self.student.agnostic, alpha=options.alpha, xi=options.xi, delta=options.delta
-            )
-        if prompts := list(self.student.parameters()):
-            optimizer = torch.optim.Adam if options.optimizer == "adam" else partial(torch.optim.SGD, momentum=0.9)
-            self.optimizer = optimizer(prompts, options.lr)
+        self.provenance["options"] |= self.make_prompts(self.options, shape)
 
     def classify(self, images: Tensor) -> Tensor:
-        return self.model(self._prompted(images))
+        return self.model(self.prompted(images, self.generator))
 
     def describe(self, images: Tensor) -> dict[str, Any]:
-        return {"prompted": self._prompted(images), "shifts": int(self.detector.shifts)}
+        return {"prompted": self.prompted(images, self.generator), "shifts": int(self.detector.shifts)}
 
     def build_frozen(self, *, prompt_only: bool = False) -> nn.Module:
         """The prompts, where the next batch would have them; with `prompt_only`, no model."""
-        prompts, placement = self._predictor(), self.options.placement
-        corner = prompts.place(torch.empty(0, *self.shape), placement, self.generator)
-        fixed = FixedPrompts(prompts, corner if placement == "random" else placement)
+        fixed = self.fixed(self.generator)
         if prompt_only and self.options.statistics == "batch" and batch_norms(self.model):
             raise ShiftplugError(
                 "vdp learned its prompts with the batch's BatchNorm statistics, which a filter cannot hold; freeze "
                 "the model too, without prompt_only (--prompt-only), or adapt with the option statistics=stored"
             )
         return fixed if prompt_only else nn.Sequential(fixed, self.model)
-
-    def _predictor(self) -> Prompts:
-        return self.teacher if self.options.predictor == "teacher" else self.student
-
-    def _prompted(self, images: Tensor) -> Tensor:
-        prompts = self._predictor()
-        return prompts(images, prompts.place(images, self.options.placement, self.generator))
 
     def step(self, images: Tensor) -> Tensor:
         options = self.options
@@ -235,11 +275,7 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         self.optimizer.zero_grad()
         if loss.requires_grad:  # it does not if the model detaches its input
             loss.backward()
-        if not all(p.grad is not None and p.grad.isfinite().all() for p in self.student.parameters()):
-            raise ShiftplugError("vdp: the prompts' gradient is absent or not finite; nothing was learned")
-        self._descend(shifted=self.detector(logits))
-        self.teacher.follow(self.student, options.ema)
-        self.student.restore(options.restore, self.generator)
+        self.learn(logits, self.generator)
         return logits
 
     def _target(self, prompted: Tensor) -> Tensor:
@@ -249,15 +285,42 @@ class VDP(Method, seed_globals=False, tasks=("classification", "segmentation")):
         logits, seen = task_of(self, logits).warped(logits, warp.inverse(), prompted.shape[2:])
         return logits.softmax(dim=1).mul_((seen / seen.float().mean()).unsqueeze(1))
 
-    def _descend(self, shifted: bool) -> None:
-        """Step both prompts. Equation 6: the domain-agnostic one, psi, also pays the homeostatic term."""
-        psi = self.student.agnostic
-        if psi is None or psi.grad is None:
-            self.optimizer.step()
-            return
-        if shifted:
-            self.homeostasis.consolidate(psi)
-        gradient, before = psi.grad.clone(), psi.detach().clone()
-        self.homeostasis.penalty(psi).backward()
-        self.optimizer.step()
-        self.homeostasis.record(gradient, psi - before)
+
+class VDPOnCoTTA(CoTTA, seed_globals=False, tasks=("classification", "segmentation")):
+    """`update=model`: CoTTA's student and teacher each have their prompts, and its loss trains weights and prompts."""
+
+    def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
+        self.prompt_options = check_options(Options, options)
+        super().__init__(model, seed=seed)
+        self.provenance |= {"method": "vdp", "options": asdict(self.prompt_options)}
+
+    def prepare(self, shape: tuple[int, int, int]) -> None:
+        own = dict(self.provenance)
+        super().prepare(shape)  # which records cotta's options
+        self.provenance, self.prompts = own, Prompting()
+        self.provenance["options"] |= self.prompts.make_prompts(self.prompt_options, shape)
+
+    def classify(self, images: Tensor) -> Tensor:
+        return super().classify(self.prompts.prompted(images, self._prompt_generator()))
+
+    def describe(self, images: Tensor) -> dict[str, Any]:
+        prompted = self.prompts.prompted(images, self._prompt_generator())
+        return {"prompted": prompted, "shifts": int(self.prompts.detector.shifts)}
+
+    def build_frozen(self) -> nn.Module:
+        return nn.Sequential(self.prompts.fixed(self._prompt_generator()), self.teacher)
+
+    def step(self, images: Tensor) -> Tensor:
+        prompts, options, generator = self.prompts, self.prompt_options, self._prompt_generator()
+        corner = prompts.student.place(images, options.placement, generator)
+        target = super().classify(prompts.teacher(images, corner))
+        self.zero_grad()
+        self.backward(self.loss(self.model(prompts.student(images, corner)), target))
+        if options.specific or options.agnostic:
+            prompts.learn(target, generator)
+        self.apply_gradients()
+        return target
+
+    def _prompt_generator(self) -> torch.Generator:
+        """Apart from CoTTA's, so that an ablation's rows have the augmentations and restorations that `cotta` has."""
+        return torch.Generator().manual_seed(self.generator.initial_seed() ^ 1)

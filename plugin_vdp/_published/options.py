@@ -15,6 +15,7 @@ SIZES = {"cifar": 4, "imagenet": 30}
 class Options:
     preset: Annotated[Literal["cifar", "imagenet"] | None, "Whose defaults; left out, image size chooses"] = None
 
+    update: Annotated[Literal["prompts", "model"], "model also updates the weights, as cotta does"] = "prompts"
     specific: Annotated[bool, "Use the domain-specific prompt"] = True
     agnostic: Annotated[bool, "Use the domain-agnostic prompt"] = True
     size: Annotated[int | None, Gt(0), "A prompt's side in pixels; left out, the preset's"] = None
@@ -33,3 +34,7 @@ class Options:
     xi: Annotated[float, Gt(0), "Keeps Lambda finite where a parameter did not move"] = 1e-3
     delta: Annotated[Literal["domain", "step"], "Lambda divides by a domain's change, or its last step's"] = "domain"
     threshold: Annotated[float, Ge(0), "The change in mean confidence that ends a domain"] = 0.25
+
+    def __post_init__(self) -> None:
+        if self.update == "model" and (self.augment, self.predictor, self.statistics) != ("cotta", "teacher", "batch"):
+            raise ValueError("update=model takes cotta's augment, predictor and statistics; leave those out")

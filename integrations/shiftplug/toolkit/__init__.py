@@ -2,6 +2,7 @@
 
 from shiftplug._adaptation.augment import cotta_augment as cotta_augment
 from shiftplug._adaptation.augment import cotta_view as cotta_view
+from shiftplug._adaptation.baselines.mean_teacher import CoTTA as CoTTA
 from shiftplug._adaptation.baselines.options import choose_preset as choose_preset
 from shiftplug._adaptation.baselines.source import FILTERS as FILTERS
 from shiftplug._adaptation.corruptions.faults import Estimate as Estimate

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 import shiftplug
 from plugin_vdp import VDP
 from plugin_vdp._published.method import Homeostasis, Prompts, ShiftDetector
+from shiftplug._adaptation import contract
+from shiftplug._adaptation.baselines.options import CoTTAOptions
 from support import Net, assert_same, batches, snapshot
 
 
@@ -184,6 +187,69 @@ def test_with_neither_prompt_it_is_a_baseline(model, statistics, baseline):
     assert_same([bare(x) for x in batches(3)], [other(x) for x in batches(3)])
 
 
+@pytest.mark.parametrize("side", [12, 70], ids=["cifar", "imagenet"])
+@pytest.mark.parametrize("options", [{"specific": False, "agnostic": False}, {"lr": 0}], ids=["absent", "at zero"])
+def test_update_model_without_prompts_is_cotta_bit_for_bit(model, options, side):
+    vdp, cotta = (
+        shiftplug.adapt("vdp", model, seed=2, update="model", **options),
+        shiftplug.adapt("cotta", model, seed=2),
+    )
+    stream = batches(3, 4, (3, side, side))
+    assert_same([vdp(x) for x in stream], [cotta(x) for x in stream])
+    assert_same((snapshot(vdp.model), snapshot(vdp.teacher)), (snapshot(cotta.model), snapshot(cotta.teacher)))
+    assert_same(vdp.freeze()(stream[0]), cotta.freeze()(stream[0]))
+    assert not vdp.teacher.network[0].weight.equal(model[0].weight)
+
+
+def test_update_model_trains_weights_and_prompts_on_one_loss():
+    """At the imagenet preset: the symmetric loss, Nesterov's SGD at 0.01, and with three classes no augmentation."""
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3, bias=False)).double()
+    options = {"agnostic": False, "size": 70, "optimizer": "sgd", "lr": 50, "ema": 0.5, "restore": 0}
+    method, (first, x) = VDP(model, update="model", **options), (each.double() for each in batches(2, 4, (3, 70, 70)))
+    method(first)
+    prompts, source = method.prompts, model[2].weight.detach()
+    prompts.student.specific.data.fill_(0.5), prompts.teacher.specific.fill_(-0.25)
+    for network, optimizer in ((method.model, method.optimizer), (method.teacher, prompts.optimizer)):
+        network.load_state_dict(method.source.state_dict())
+        optimizer.state.clear()
+    omega, weight = torch.full((3, 70, 70), 0.5).double().requires_grad_(), source.clone().requires_grad_()
+    target, logits = model(x - 0.25).detach(), model[:2](x + omega) @ weight.T
+    loss = (F.cross_entropy(logits, target.softmax(1)) + F.cross_entropy(target, logits.softmax(1))) / 2
+    loss.backward()
+
+    torch.testing.assert_close(method(x), target)
+    student, stepped = omega - 50 * omega.grad, weight - 0.01 * 1.9 * weight.grad
+    torch.testing.assert_close(prompts.student.specific, student)
+    torch.testing.assert_close(prompts.teacher.specific, (student - 0.25) / 2)
+    torch.testing.assert_close(method.model.network[2].weight, stepped)
+    torch.testing.assert_close(method.teacher.network[2].weight, source.lerp(stepped, 0.001), rtol=0, atol=1e-12)
+
+
+def test_update_model_is_recorded_and_saved_with_the_prompts_options(model, tmp_path):
+    method, stream = shiftplug.adapt("vdp", model, update="model", lr=1e-3), batches(3)  # which is cotta's rate too
+    method(stream[0]), method(stream[1])
+    assert method.provenance["nondefault"] == {"update": "model", "lr": 1e-3}
+    method.save(tmp_path / "state")
+    for kind in (shiftplug.Method, VDP):
+        assert_same(kind.load(tmp_path / "state", model)(stream[2]), method.predict(stream[2]))
+    with pytest.raises(ValueError, match="no prompt that stands apart"):
+        method.freeze(prompt_only=True)
+
+
+@pytest.mark.parametrize("line", ["hosts", "moves", "precision", "randomness", "reset", "state", "predict", "freeze"])
+@pytest.mark.parametrize("task", ["classification", "segmentation"])
+def test_update_model_keeps_the_contract(line, task, device, monkeypatch):
+    monkeypatch.setitem(CoTTAOptions.__init__.__kwdefaults__, "augmentations", 1)  # for speed
+    build = partial(shiftplug.adapt, "vdp", update="model", threshold=0)
+    getattr(contract, line)(contract.MethodUnderTest(build, device, task))
+
+
+@pytest.mark.parametrize("option", [{"augment": "flip"}, {"predictor": "student"}, {"statistics": "stored"}])
+def test_update_model_refuses_the_options_that_it_would_ignore(model, option):
+    with pytest.raises(ValueError, match="update=model takes cotta's"):
+        shiftplug.adapt("vdp", model, update="model", **option)
+
+
 def test_the_imagenet_preset_has_the_papers_size(model):
     method = VDP(model)
     method(torch.rand(2, 3, 224, 224))
@@ -232,7 +298,10 @@ def test_restoration_zeroes_its_share_of_the_student(model):
     assert method.teacher.specific.all()
 
 
-def test_a_model_that_passes_no_gradient_is_refused(model):
+@pytest.mark.parametrize("update", ["prompts", "model"])
+def test_a_model_that_passes_no_gradient_is_refused(model, update):
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+    before = snapshot(method := VDP(model, update=update))
     with pytest.raises(ValueError, match="gradient is absent"):
-        VDP(model)(batches(1)[0])
+        method(batches(1)[0])
+    assert_same(snapshot(method), before)

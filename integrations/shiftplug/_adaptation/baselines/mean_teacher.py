@@ -58,13 +58,20 @@ def averaged_logits(model: nn.Module, images: Tensor, plain: Tensor, views: Sequ
 
 
 class CoTTA(GradientMethod[CoTTAOptions], seed_globals=False, tasks=("classification", "segmentation")):
-    """Wang, Fink, Van Gool and Dai, CVPR 2022: with augmentation and stochastic restoration."""
+    """The class of `cotta`, for a method that builds on its weight updates (Wang, Fink, Van Gool and Dai, CVPR 2022).
+
+    Its `model` is the student. It takes `seed` and the `options` of `cotta`, which only `adapt` checks.
+
+    >>> CoTTA(model, augmentations=1)(images).shape
+    torch.Size([12, 3])
+    """
 
     def trainable(self, model: nn.Module) -> list[nn.Parameter]:
-        # As in the authors' code, which leaves a transformer's class token and positions alone.
+        """As in the authors' code, which leaves alone the class token and positions of a transformer `model`."""
         return [p for name, p in model.named_parameters() if name.rpartition(".")[2] in ("weight", "bias")]
 
     def defaults(self, preset: str) -> dict[str, Any]:
+        """The authors' settings for `preset`."""
         if preset == "segmentation":
             return {"optimizer": "adam", "lr": 6e-5 / 8, "restore": 0.01, "confidence": 0.69, "symmetric": False}
         if preset == "imagenet":
@@ -83,7 +90,7 @@ class CoTTA(GradientMethod[CoTTAOptions], seed_globals=False, tasks=("classifica
         self.teacher = copy.deepcopy(self.source)
 
     def classify(self, images: Tensor) -> Tensor:
-        """Only the passes whose output is used are run."""
+        """The teacher's logits for `images`. Only the passes whose output is used are run."""
         confidence = self.source(images).softmax(dim=1).amax(dim=1)
         if self.model.task == SEGMENTATION:
             return self._segment(images, confident=confidence[:, None] > cast(float, self.options.confidence))
@@ -105,16 +112,22 @@ class CoTTA(GradientMethod[CoTTAOptions], seed_globals=False, tasks=("classifica
 
     def step(self, images: Tensor) -> Tensor:
         target = self.classify(images)
-        self.descend(self._loss(self.model(images), target))
-        with torch.no_grad():
-            weights = map(self.trainable, (self.model, self.teacher, self.source))
-            for student, teacher, source in zip(*weights, strict=True):
-                teacher.lerp_(student, 1 - self.options.ema)
-                restored = noise_like(student, self.generator, normal=False) < cast(float, self.options.restore)
-                student.copy_(source.where(restored, student))
+        self.backward(self.loss(self.model(images), target))
+        self.apply_gradients()
         return target
 
-    def _loss(self, logits: Tensor, target: Tensor) -> Tensor:
+    @torch.no_grad()
+    def apply_gradients(self) -> None:
+        """Step the student, move the teacher towards it, and restore random weights."""
+        super().apply_gradients()
+        weights = map(self.trainable, (self.model, self.teacher, self.source))
+        for student, teacher, source in zip(*weights, strict=True):
+            teacher.lerp_(student, 1 - self.options.ema)
+            restored = noise_like(student, self.generator, normal=False) < cast(float, self.options.restore)
+            student.copy_(source.where(restored, student))
+
+    def loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Between the student's `logits` and the teacher's `target`."""
         if self.options.symmetric:
             return symmetric_cross_entropy(logits, target).mean()
         if self.model.task == SEGMENTATION:  # the authors train on the teacher's mask, and not on its probabilities
