@@ -1,10 +1,16 @@
+import re
+import sys
+from dataclasses import replace
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 
 import shiftplug
 from shiftplug import ShiftplugError, evaluate
-from support import Net, Recorder, numbered, random_state, toy_data, write_folder
+from shiftplug._reports.results import read_results
+from support import FIXTURES, PAGES, Net, Recorder, numbered, random_state, toy_data, write_folder
 
 
 def played(data, **keywords):
@@ -86,3 +92,38 @@ def test_evaluate_refuses_before_the_first_batch(second, keywords, cause):
     with pytest.raises(ShiftplugError, match=cause):
         evaluate(method, {"first": toy_data(), "second": second}, **keywords)
     assert method.batches == 0
+
+
+def test_log_gets_each_batch_as_it_is_done_and_then_the_whole_run(model):
+    method, logged = shiftplug.adapt("norm", model), []
+    report = shiftplug.evaluate(
+        method,
+        {"day": toy_data(), "night": toy_data()},
+        batch_size=9,
+        log=lambda figures, step: logged.append((step, method.batches, figures)),
+    )
+    assert [entry[:2] for entry in logged] == [(1, 1), (2, 2), (3, 3), (4, 4), (4, 4)]
+    *by_batch, last = (figures for _, _, figures in logged)
+    pairs = zip(report.batch_errors, report.batch_seconds, strict=True)
+    assert by_batch == [{"batch/error": error, "batch/seconds": seconds} for error, seconds in pairs]
+    assert (last["error/night"], last["mean_error"]) == (report.errors["night"], report.mean_error)
+    assert last.keys() == {"error/day", "error/night", "mean_error", "calibration_error", "log_loss", "seconds"}
+
+
+def test_the_manuals_loggers_get_the_figures(model, monkeypatch):
+    stand_in = MagicMock()
+    for name in ("wandb", "torch.utils.tensorboard"):
+        monkeypatch.setitem(sys.modules, name, stand_in)
+    scope = {"shiftplug": shiftplug, "method": shiftplug.adapt("norm", model), "domains": {"day": toy_data()}}
+    for code in re.findall(r"```python\n(.*?)```", PAGES["evaluate.md"].read_text(), re.DOTALL):
+        exec(code, scope)
+    error = scope["report"].mean_error
+    assert scope["run"].log.call_args.args[0]["mean_error"] == error
+    scope["writer"].add_scalar.assert_any_call("mean_error", error, 1)
+
+
+def test_the_figures_of_masks_and_boxes_are_their_metrics_without_the_undefined():
+    saved = read_results(FIXTURES / "results-v3.json")[0][0]
+    metrics = {"mAP": {"fog": 40.0}, "mAP small": {"fog": None}}
+    report = replace(saved, metrics=metrics, mean_metrics={"mAP": 40.0, "mAP small": None}, clean_errors=[])
+    assert report.figures == {"mAP/fog": 40.0, "mean_mAP": 40.0, "seconds": saved.seconds}

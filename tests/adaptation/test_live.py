@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import shiftplug
 from shiftplug import Live, ShiftplugError
 from shiftplug._adaptation.contract_stream import classifier, scenes
-from support import METHODS, Net, batches, briefly, random_state, taught
+from support import METHODS, Net, batches, briefly, made_up_labels, random_state, taught
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -167,6 +167,16 @@ def test_the_state_of_something_else_is_refused_and_kept(model, other, message):
     with pytest.raises(ShiftplugError, match=message), Live(other(model), "a.state"):
         pass
     assert (Path("a.state").read_bytes(), torch.get_num_threads()) == (before, threads)
+
+
+def test_corrected_labels_of_the_same_frames_are_not_replaced_by_those_of_the_state(model):
+    frames, labels = made_up_labels(images := batches(1)[0])
+    wrong, right = (shiftplug.adapt("few-labels", model, labelled=(frames, each)) for each in (2 - labels, labels))
+    expected = right.predict(images)
+    assert not wrong.predict(images).equal(expected)
+    wrong.save("a.state")
+    with Live(right, "a.state") as live:
+        assert_close(live(images), expected)
 
 
 def test_new_labels_are_not_replaced_by_those_of_the_state(model):

@@ -102,7 +102,8 @@ def test_a_ranking_by_hand(source):
     }
     assert (rows["bold"]["worst harm on"], rows["bold"]["standard sd"]) == (f"clean/{NAMES[1]}", None)
     assert rows["bold"]["gain sd"] == pytest.approx(float(torch.tensor([15.5, 11.5]).std()))
-    assert "| bold | 15.0 | 13.0 ± 1.4 | +13.5 ± 2.8 | 1 | 6.0! | 3 |" in squeezed(ranking.export("markdown"))
+    row = "| bold | **15.0** | 13.0 ± 1.4 | **+13.5** ± 2.8 | 1 | 6.0! | 3 |"
+    assert row in squeezed(ranking.export("markdown"))
     assert "\n'=mild," in ranking.export("csv")
 
 

@@ -51,8 +51,8 @@ def test_the_table_by_hand():
     table = [*reports, reports[-1]]  # a run that is given twice counts once
     expected = {"fog": "15", "mean": "25", "mean sd": "7.0711", "gain": "25", "s/batch": "1.5", "peak MB": "150"}
     assert rows(as_csv(table))[1].items() >= expected.items()
-    assert "| vdp | 15.0 | 35.0 | 25.0 ± 7.1 | +25.0 | 1.500 | 2 |" in as_markdown(table)
-    assert r"vdp & 15.0 & 35.0 & 25.0 $\pm$ 7.1 & +25.0 & 1.500 & 2 \\" in as_latex(table)
+    assert "| vdp | **15.0** | **35.0** | **25.0** ± 7.1 | +25.0 | 1.500 | 2 |" in as_markdown(table)
+    assert r"vdp & \textbf{15.0} & \textbf{35.0} & \textbf{25.0} $\pm$ 7.1 & +25.0 & 1.500 & 2 \\" in as_latex(table)
 
 
 def test_gain_is_over_source_with_the_same_views():

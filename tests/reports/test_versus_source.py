@@ -65,8 +65,8 @@ def test_every_format_has_the_marks_and_the_legend():
     table, lines = reports, as_text(*error_tables(reports)).splitlines()
     assert lines[4].split()[2:5] == ["44.0!!", "43.0!", "40.0"]
     assert lines[3].index("40.0", lines[4].index("44.0") - 2) == lines[4].index("44.0")
-    assert "| norm | 44.0!! | 43.0! | 40.0 |" in as_markdown(table)
-    assert "norm & 44.0!! & 43.0! & 40.0 &" in as_latex(table)
+    assert "| norm | 44.0!! | 43.0! | **40.0** |" in as_markdown(table)
+    assert r"norm & 44.0!! & 43.0! & \textbf{40.0} &" in as_latex(table)
     row = list(csv.DictReader(io.StringIO(as_csv(table))))[1]
     assert [row["a"], *(row[f"{name} vs source"] for name in "abc")] == ["44", "!!", "!", ""]
     assert LEGEND in lines

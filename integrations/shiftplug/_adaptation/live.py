@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from shiftplug._adaptation.camera_frames import as_batch, in_frame
 from shiftplug._adaptation.inference import check_not_nan, is_one_scene, refuse_ordered
-from shiftplug._adaptation.method import Method
+from shiftplug._adaptation.method import Method, require_labels
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.files import PathLike, check_writable, claimed
 
@@ -124,8 +124,7 @@ class Live:
     def _first_copy(self, batch: Tensor) -> Method:
         method = self.method
         with method._working_on(batch):
-            if len(getattr(method, "labelled_hashes", [0])) == 0:
-                method(batch)  # it has no labels, and refuses in its own words
+            require_labels(method, batch)
             if method.needs_shuffled_batches and not self.allow_ordered and (len(batch) == 1 or is_one_scene(batch)):
                 refuse_ordered(method.provenance["method"])
             copy = method.copy_for_live(None)

@@ -269,6 +269,7 @@ class Method(CheckedCalls):
                 what = f"{then[0]} with {then[1] or 'its defaults'}" if then != now else "other labels"
                 raise ShiftplugError(f"it was saved from {what}; name a new file, or go on from it with Method.load")
             self.reset()
+            # The hashes are of the frames alone, so what it has just learned stands: a label may have been corrected.
             constants = {name: self.get_buffer(name) for name in self._constant_names if labels is not None}
             self.load_state_dict(self.state_dict() | learned | constants)
         self.loaded_from = saved
@@ -312,6 +313,12 @@ def task_of(method: nn.Module, output: Any) -> Task:
     """
     known = getattr(getattr(method, "model", None), "task", None)
     return known if isinstance(known, Task) else task_of_output(output)
+
+
+def require_labels(method: Any, images: Tensor) -> None:
+    """A method that waits for labels refuses a batch in its own words. This gives it one before any work."""
+    if hasattr(method, "labelled_hashes") and not len(method.labelled_hashes):
+        method(images.to(method.labelled_hashes.device))
 
 
 def served_tasks(factory: object) -> tuple[str, ...]:

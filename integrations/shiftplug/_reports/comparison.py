@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any
 
+from shiftplug._core.errors import short_list
 from shiftplug._core.paths import short_path, without_paths
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._reports.records import ReportFields, all_alike
@@ -17,13 +18,11 @@ from shiftplug._reports.versus_source import LEGEND, METRIC_LEGEND, is_source, m
 
 _USUAL = {"rounds": 1, "limit": None, "views": 1, "earlier_batches": 0, "severity": None}  # a caption omits these
 _OPTIONAL = {"rounds", "keep_classes", "earlier_batches", "concentration", "shuffle", "shuffle_domains"}
+_OPTIONAL |= {"without_labelled"}
 
 Record = Mapping[str, Any]
 
 _USES = {"labels": "{} labels", "calibrated": "clean images"}  # what a run had beside the stream, by its key
-
-
-_OPTIONAL |= {"without_labelled"}
 _PER_RUN = ("sha256", "set_sha256", "seed", "severity", "source")  # of a domain's origin
 
 
@@ -43,6 +42,7 @@ class Row:
 class Comparison:
     caption: str  # what all rows share
     rows: Sequence[Row]
+    rivals: Sequence[Sequence[int]]  # the rows that are ranked against each other, for each stream
 
     @property
     def reports(self) -> list[Sequence[ReportFields]]:
@@ -76,12 +76,28 @@ def legend_of(report: ReportFields, shown: Iterable[str]) -> str:
 
 
 def compare(reports: Iterable[ReportFields]) -> list[Comparison]:
-    subjects = _grouped(with_versus_source(reports), _subject)
+    listed = sorted(with_versus_source(reports), key=lambda each: each.provenance.get("sweep", {}).get("run", -1))
+    subjects, missing = _grouped(listed, _subject), _missing_parts(listed)
     groups = [group for subject in subjects for group in _on_the_same_images(subject)]
-    tables = list(map(_comparison, groups))
+    tables = [_comparison(group, missing) for group in groups]
     captions = told_apart([table.caption for table in tables], [_subject(group[0]) for group in groups])
     captions = told_apart(captions, [{"images": _origins(group[0])} for group in groups])
     return [replace(table, caption=caption) for table, caption in zip(tables, captions, strict=True)]
+
+
+def part_of(run: int, sweep: Record) -> int:
+    """Consecutive runs share a part, since they share a stream."""
+    return run * sweep["parts"] // sweep["runs"] + 1
+
+
+def _missing_parts(reports: Sequence[ReportFields]) -> str:
+    """In words, those of the first sweep that lacks any run."""
+    records = [report.provenance["sweep"] for report in reports if "sweep" in report.provenance]
+    for sweep in {each["sha256"]: each for each in records}.values():
+        done = {each["run"] for each in records if each["sha256"] == sweep["sha256"]}
+        if lacking := sorted({part_of(run, sweep) for run in range(sweep["runs"]) if run not in done}):
+            return f"the sweep lacks runs of part {short_list(map(str, lacking))} of {sweep['parts']}"
+    return ""
 
 
 def _grouped(reports: Iterable[ReportFields], key: Callable[[ReportFields], Any]) -> list[list[ReportFields]]:
@@ -193,7 +209,7 @@ def _gain(group: Sequence[ReportFields], sources: Sequence[ReportFields]) -> flo
     return statistics.fmean(run.mean_error for run in alike) - statistics.fmean(run.mean_error for run in group)
 
 
-def _comparison(reports: Sequence[ReportFields]) -> Comparison:
+def _comparison(reports: Sequence[ReportFields], unranked: str) -> Comparison:
     groups = _grouped(reports, lambda each: (each.method, method_identity(each.provenance), _conditions(each)))
     groups = [[same[-1] for same in _grouped(group, _run)] for group in groups]
     sources = [report for group in groups for report in group if is_source(report)]
@@ -208,11 +224,21 @@ def _comparison(reports: Sequence[ReportFields]) -> Comparison:
     labels = told_apart(labels, [method_identity(first.provenance) for first in firsts])
     rows = [Row(label, group, _gain(group, sources), marks(group)) for label, group in zip(labels, groups, strict=True)]
 
+    streams: dict[str, list[int]] = {}  # a method that uses labels is no rival of those that do not
+    for row, first in enumerate(firsts):
+        if "labels" not in first.provenance:
+            streams.setdefault(repr(_conditions(first) | {"hardware": None}), []).append(row)
+    seeds = [frozenset(repr(_stream_seeds(report)) for report in group) for group in groups]
+    if not unranked and any(len({seeds[row] for row in same}) > 1 for same in streams.values()):
+        unranked = "the rows have different seeds"
+    rivals = [same for same in streams.values() if len(same) > 1 and not unranked]
+
     first = reports[0]
     shared = {name: value for name, value in _conditions(first).items() if value not in (None, _USUAL.get(name))}
     settings = as_settings(shared, (name for name in shared if name not in (*differing, "hardware", "earlier_batches")))
     hardware = "" if "hardware" in differing else re.sub(r", \d+ threads?$", "", shared.get("hardware", ""))
-    return Comparison("; ".join(filter(None, [subject_of(first), " ".join(settings), hardware])), rows)
+    caption = subject_of(first), " ".join(settings), hardware, unranked and f"NOT RANKED: {unranked}"
+    return Comparison("; ".join(filter(None, caption)), rows, rivals)
 
 
 def is_regenerated(report: ReportFields) -> bool:

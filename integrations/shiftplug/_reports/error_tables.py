@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import cast
 
 from shiftplug._reports.comparison import Comparison, compare, is_regenerated, legend_of, subject_of, title_of
 from shiftplug._reports.records import ReportFields, all_alike, batch_times, mean_of_known
@@ -48,7 +49,7 @@ _ALL_MEASURES = MEASURES | {  # a ranking has only those above
     "peak MB": (_mean(lambda report: report.peak_memory_mb), ".0f"),
     "shifts": (_mean(lambda report: None if report.shifts is None else len(report.shifts)), ".0f"),
 }
-ERROR_COLUMNS = ("method", "mean", "domains", "gain", *_ALL_MEASURES, "seeds")
+ERROR_COLUMNS = ("method", "mean", "domains", "gain", "rank", *_ALL_MEASURES, "seeds")
 _DEFAULT = ("gain", "forgetting", "first round", "last round", "s/batch", "seeds")  # after the mean and the domains
 _RANKED = ("streams", "gain", "gain rank", "worst harm", "harm rank")
 RANKING_COLUMNS = ("method", *_RANKED, "worst harm on", *MEASURES)
@@ -81,10 +82,12 @@ def main_columns(comparison: Comparison) -> list[Column]:
     """All that `--columns` can choose. The mean and the domains are of the error, or of the main metric."""
     rows, seeds = comparison.reports, list(map(len, comparison.reports))
     domains = _by_domain(comparison, lambda name, report: report.shown(report.errors[name]))
+    ranked = partial(_ranked, rivals=comparison.rivals, highest=bool(comparison.metrics))
     return [
-        *(replace(each, marks=[row.marks.get(each.name, "") for row in comparison.rows]) for each in domains),
-        over_seeds(rows, "mean", lambda report: report.shown(report.mean_error)),
+        *(ranked(replace(each, marks=[row.marks.get(each.name, "") for row in comparison.rows])) for each in domains),
+        mean := ranked(over_seeds(rows, "mean", lambda report: report.shown(report.mean_error))),
         Column("gain", [row.gain for row in comparison.rows], "+z.1f"),
+        Column("rank", mean.ranks, "d"),
         *measure_columns(rows, _ALL_MEASURES),
         Column("seeds", seeds if max(seeds) > 1 else [None] * len(seeds), "d"),
     ]
@@ -249,18 +252,19 @@ def rank(methods: Mapping[str, Runs], streams: Mapping[str, str]) -> Ranking:
     order = sorted(methods, key=lambda each: (uses_labels[each], -statistics.fmean(_gains(methods[each], source))))
     ranked = len(order) - sum(uses_labels.values())
     gains = [_gains(methods[method], source) for method in order]
-    mean_gains = list(map(statistics.fmean, gains))
     harms, harm_places, harm_marks = zip(*(_worst_harm(methods[method], source) for method in order), strict=True)
     rows = {stream: [methods[method][stream] for method in order] for stream in streams}
     lead = next(iter(streams))
     first, seeds = source[lead][0], len(source[lead])
+    means = (over_seeds(rows[name], name, lambda report: report.shown(report.mean_error), "streams") for name in rows)
+    stds = [statistics.stdev(each) if len(set(each)) > 1 else None for each in gains]
     columns = [
-        *(over_seeds(rows[name], name, lambda report: report.shown(report.mean_error), "streams") for name in streams),
-        Column("gain", mean_gains, "+z.1f", [statistics.stdev(each) if len(set(each)) > 1 else None for each in gains]),
-        Column("gain rank", _ranks([-gain for gain in mean_gains], ranked), "d"),
-        Column("worst harm", harms, ".1f", marks=harm_marks),
+        *(_ranked(each, [range(ranked)], highest=bool(first.metrics)) for each in means),
+        gain := _ranked(Column("gain", list(map(statistics.fmean, gains)), "+z.1f", stds), [range(ranked)], True),
+        Column("gain rank", gain.ranks, "d"),
+        harm := Column("worst harm", harms, ".1f", marks=harm_marks),
         Column("worst harm on", harm_places),
-        Column("harm rank", _ranks(harms, ranked), "d"),
+        Column("harm rank", _ranked(harm, [range(ranked)], highest=False).ranks, "d"),
         *(each for each in measure_columns(rows[lead], MEASURES) if not each.is_empty),
     ]
     caption = [
@@ -290,7 +294,8 @@ def _worst_harm(runs: Runs, source: Runs) -> tuple[float, str, str]:
     return max(harms, key=lambda harm: harm[0])
 
 
-def _ranks(costs: Sequence[float], count: int) -> list[int | None]:
-    """Of the first `count`. The lowest is first, and those that print alike share a rank."""
-    shown = [round(cost, 1) for cost in costs[:count]]
-    return [1 + sum(other < round(own, 1) for other in shown) if row < count else None for row, own in enumerate(costs)]
+def _ranked(column: Column, rivals: Sequence[Sequence[int]], highest: bool) -> Column:
+    """With each row's rank in its group of `rivals`. Figures that print alike share a rank."""
+    costs = [round(cast(float, value), 1) * (-1 if highest else 1) for value in column.values]
+    ranks = {row: 1 + sum(costs[other] < costs[row] for other in group) for group in rivals for row in group}
+    return replace(column, ranks=list(map(ranks.get, range(len(costs)))))

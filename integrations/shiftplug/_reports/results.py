@@ -80,6 +80,15 @@ class Report(ReportFields):
         {'day': 12}
     """
 
+    @property
+    def figures(self) -> dict[str, float]:
+        """For a logger: each domain's error or metrics, as in "error/fog", and the whole run's, as in "mean_error"."""
+        metrics: Mapping[str, Mapping[str, float | None]] = self.metrics or {"error": self.errors}
+        found = {f"{name}/{domain}": value for name in metrics for domain, value in metrics[name].items()}
+        found |= {f"mean_{name}": value for name, value in self.mean_metrics.items()} or {"mean_error": self.mean_error}
+        found |= {name: getattr(self, name) for name in ("calibration_error", "log_loss", "forgetting", "seconds")}
+        return {name: value for name, value in found.items() if value is not None}
+
     def compared_with(self, source: "Report") -> "Report":
         """Return a copy that has `versus_source`, and whose table marks the domains where it is worse than `source`.
 

@@ -28,16 +28,22 @@ class Column:
     stds: Sequence[float | None] = ()  # standard deviations, which follow the values
     marks: Sequence[str] = ()  # which come last
     group: str = ""  # what `--columns` calls it, if not by its name
+    ranks: Sequence[int | None] = ()  # the first is shown in bold
 
     @property
     def is_empty(self) -> bool:
         return all(value in (None, "") for value in self.values)
 
-    def cells(self, escape: Callable[[str], str], plus_minus: str) -> list[str]:
+    def is_best(self, row: int) -> bool:
+        return bool(self.ranks) and self.ranks[row] == 1
+
+    def cells(self, escape: Callable[[str], str], plus_minus: str, bold: str = "%s") -> list[str]:
         """The header, and then a cell for each row."""
         cells, spec = [escape(self.name)], self.format or ""
         for row, value in enumerate(self.values):
             cell = escape(value if isinstance(value, str) else "" if value is None else format(value, spec))
+            if self.is_best(row):
+                cell = bold % cell
             if self.stds and (std := self.stds[row]) is not None:
                 cell += f" {plus_minus} {std:{spec.lstrip('+')}}"
             cells.append(cell + (self.marks[row] if self.marks else ""))
@@ -140,8 +146,9 @@ def _rich_table(columns: Sequence[Column]) -> rich.table.Table:
     header, *rows = zip(*map(_terminal_cells, columns), strict=True)
     for name, column in zip(header, columns, strict=True):
         made.add_column(Text(name), justify="left" if column.format is None else "right", overflow="fold")
-    for row in rows:  # Rich would drop the spaces that end a right-aligned text
-        made.add_row(*(Padding(Text(cell.rstrip()), (0, len(cell) - len(cell.rstrip()), 0, 0)) for cell in row))
+    for row, cells in enumerate(rows):  # Rich would drop the spaces that end a right-aligned text
+        texts = [Text(cell.rstrip(), "bold" * each.is_best(row)) for cell, each in zip(cells, columns, strict=True)]
+        made.add_row(*(Padding(text, (0, len(cells[n]) - len(text), 0, 0)) for n, text in enumerate(texts)))
     return made
 
 
@@ -161,19 +168,19 @@ def no_formula(text: str) -> str:
     return f"'{cell}" if text.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def _tabulated(table: Table, style: str, escape: Callable[[str], str], plus_minus: str) -> tuple[str, str, str]:
+def _tabulated(table: Table, style: str, escape: Callable[[str], str], plus_minus: str, bold: str) -> list[str]:
     """The caption, the body in one of tabulate's styles, and the legend."""
     from tabulate import tabulate  # slow to import
 
     columns = [*table.labels, *table.columns]
-    header, *rows = zip(*(column.cells(escape, plus_minus) for column in columns), strict=True)
+    header, *rows = zip(*(column.cells(escape, plus_minus, bold) for column in columns), strict=True)
     sides = ["left" if column.format is None else "right" for column in columns]
     body = tabulate(rows, header, style, disable_numparse=True, colalign=sides)
-    return escape(f"{table.title}. {table.caption}"), body, escape(table.legend)
+    return [escape(f"{table.title}. {table.caption}"), body, escape(table.legend)]
 
 
 def as_markdown(*tables: Table) -> str:
-    parts = (part for each in tables for part in _tabulated(each, "pipe", _markdown, "±") if part)
+    parts = (part for each in tables for part in _tabulated(each, "pipe", _markdown, "±", "**%s**") if part)
     return "\n\n".join(parts) + "\n"
 
 
@@ -186,7 +193,7 @@ def as_latex(*tables: Table) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for each in tables:
         # tabulate's own style for booktabs would escape the cells again, and it misses some of `_LATEX`.
-        caption, body, legend = _tabulated(each, "latex_raw", _latex, r"$\pm$")
+        caption, body, legend = _tabulated(each, "latex_raw", _latex, r"$\pm$", r"\textbf{%s}")
         for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
             body = body.replace(r"\hline", rule, 1)
         lines += [

@@ -131,6 +131,8 @@ def evaluate(
     ] = None,
     views: Annotated[Ints, numbers(int, "1|2", "2 averages with the mirrored image.", least=1)] = (1,),
     seeds: flags.Seeds = 1,
+    part: Annotated[int, count("Make only this part of the runs, counting from 1; report joins the parts.")] = 1,
+    parts: Annotated[int, count("How many commands share the runs.")] = 1,
     prompt_plot: Annotated[Path | None, flags.picture("Draw images before and after the prompt.")] = None,
     prediction_plot: Annotated[Path | None, flags.picture("Draw masks or boxes before and after adaptation.")] = None,
     model: Model,
@@ -169,6 +171,10 @@ def evaluate(
     _check_count(runs := len(configs) * len(conditions))
     if state.save_state is not None and runs > 1:
         raise ShiftplugError(f"--save-state keeps one method, and this command makes {runs} runs")
+    if not part <= parts <= runs:
+        raise ShiftplugError(f"--part {part} must be at most --parts {parts}, and that at most the {runs} runs")
+    if parts > 1 and (prompt_plot or prediction_plot or not tables.json):
+        raise ShiftplugError("a part needs --json, and cannot draw --prompt-plot or --prediction-plot")
 
     on, classifier = choose_device(run.device), model.load(run.root)
     configs = continuing_from(state.load_state, configs, classifier)
@@ -177,6 +183,8 @@ def evaluate(
     streams = [open_stream(source, data.domains(level, each.seed), each, clean) for level, each in conditions]
     extras = Extras(stream.predictions, state.save_state, prompt_plot, prediction_plot)
     sweep = Sweep(configs, classifier, streams, on, extras, progress_bar)
+    if parts > 1:
+        sweep.keep_part(part, parts)
     files.check(sweep.check_predictions(), inputs)
 
     _describe(sweep, stream.data)

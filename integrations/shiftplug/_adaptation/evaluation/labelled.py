@@ -243,12 +243,6 @@ def label_record(method: object) -> dict[str, int]:
     return {"labels": count} if (count := len(known_hashes(method)) or labels_wanted(method)) else {}
 
 
-def require_labels(method: Any, stream: Stream) -> None:
-    """A method that waits for labels refuses a batch in its own words. This gives it one, so use it for no run."""
-    if hasattr(method, "labelled_hashes") and not label_record(method):
-        method(next(iter(stream.samples.values())).to(method.labelled_hashes.device))
-
-
 def without_labelled(
     stream: Stream, known: set[int], counts: set[int], model: nn.Module, device: torch.device, progress: Progress
 ) -> Stream:

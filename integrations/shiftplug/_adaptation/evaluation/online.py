@@ -47,6 +47,7 @@ from shiftplug._reports.results import Report
 
 # Is shown a batch, with its segment and first frame, before it is predicted. It gives a function that takes the output.
 Watcher = Callable[[Segment, Frame, Tensor], Callable[[Any], None]]
+Log = Callable[[dict[str, float], int], object]
 
 FORMAT = "shiftplug.logits"  # the .npz file of predictions
 VERSION = 1
@@ -73,6 +74,7 @@ def evaluate(
     seed: int = 0,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
+    log: Log | None = None,
 ) -> Report:
     """Run a method on a stream, and measure its online error: each batch is predicted before it is learned from.
 
@@ -107,6 +109,8 @@ def evaluate(
         seed: Shuffles folders, and arrays that are sorted by class. It also draws the classes to keep.
         device: Where to move the method. Left out, it stays where it is.
         progress: Called with the batches done and the batches in all.
+        log: Called as `wandb.log` is, with a flat dict of numbers and the batches done. After each batch it gets
+            "batch/error" and "batch/seconds", and at the end `report.figures`.
 
     Returns:
         A `Report`, with the error in percent on each domain, and any other `metrics`.
@@ -143,7 +147,10 @@ def evaluate(
     known = known_hashes(method) | known_hashes(leave_out)
     stream = without_labelled(stream, known, {labels_wanted(method)}, method, device_of(method), no_progress)
     stream.cache(no_progress)
-    return run_stream(method, stream, progress or no_progress, predictions=predictions)
+    report = run_stream(method, stream, progress or no_progress, predictions=predictions, log=log)
+    if log is not None:
+        log(report.figures, len(report.batch_errors))
+    return report
 
 
 def run_stream(
@@ -153,6 +160,7 @@ def run_stream(
     watcher: Watcher | None = None,
     predictions: PathLike | None = None,
     hashes: Mapping[str, str] | None = None,
+    log: Log | None = None,
 ) -> Report:
     """`watcher` is shown the last whole batch of each segment."""
     hashes = hashes or hashes_of(method)
@@ -171,7 +179,7 @@ def run_stream(
     with explain_out_of_memory(f"{advice} a smaller size"), run.memory:
         measure_forgetting("")
         for index, segment in enumerate(stream.segments):
-            run.segment(index, progress, watcher)
+            run.segment(index, progress, watcher, log)
             measure_forgetting(segment.name)
 
     made_by = getattr(method, "provenance", {"method": type(method).__name__})
@@ -214,7 +222,7 @@ class _Run:
         self.shift_count = self._count_shifts()
         self.shifts: list[int] | None = None if self.shift_count is None else []  # the batches that raised the count
 
-    def segment(self, index: int, progress: Progress, watcher: Watcher | None) -> None:
+    def segment(self, index: int, progress: Progress, watcher: Watcher | None, log: Log | None) -> None:
         segment, size = self.stream.segments[index], self.stream.batch_size
         if segment.reset:
             self.method.reset()
@@ -233,6 +241,9 @@ class _Run:
                     self.shift_count = count
                     self.shifts.append(len(self.seconds) - 1)
                 progress(len(self.seconds), self.batches)
+                if log is not None:
+                    figures = {"batch/error": self.counter.batch_errors[-1], "batch/seconds": self.seconds[-1]}
+                    log({name: each for name, each in figures.items() if each is not None}, len(self.seconds))
         self.counter.finish(segment)
 
     def _timed_output(self, segment: Segment, images: Tensor) -> Any:

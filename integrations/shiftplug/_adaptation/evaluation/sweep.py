@@ -17,7 +17,6 @@ from shiftplug._adaptation.evaluation.labelled import (
     label_record,
     labels_wanted,
     picked_digest,
-    require_labels,
     without_labelled,
 )
 from shiftplug._adaptation.evaluation.online import (
@@ -33,7 +32,7 @@ from shiftplug._adaptation.evaluation.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.protocols import Frame, Segment
 from shiftplug._adaptation.evaluation.stream import OWN_PROTOCOL, Stream, StreamSettings
 from shiftplug._adaptation.inference import device_of, inspect, try_method
-from shiftplug._adaptation.method import Method, adapt
+from shiftplug._adaptation.method import Method, adapt, require_labels
 from shiftplug._adaptation.model_copy import output_form
 from shiftplug._core.errors import ShiftplugError, describe_error, short_list
 from shiftplug._core.fingerprints import content_fingerprint, key_digest
@@ -45,7 +44,7 @@ from shiftplug._data.image_set import ImageSet
 from shiftplug._models.classifier import Classifier, model_fingerprint
 from shiftplug._models.tasks import CLASSIFICATION
 from shiftplug._reports import plots
-from shiftplug._reports.comparison import method_labels
+from shiftplug._reports.comparison import method_labels, part_of
 from shiftplug._reports.results import Report, RunCache
 
 Domains = Mapping[str, ImageSet]
@@ -144,10 +143,12 @@ class TriedMethod:
         self.config, self.hashes, self.can_save = config, hashes_of(method), isinstance(method, Method)
         self.identity = without_paths([method.provenance, state_hash(method)]), self.hashes
         try_method(method, stream.samples)  # at which it settles its options
-        require_labels(method, stream)
+        sample = next(iter(stream.samples.values()))
+        if not labels_wanted(method):
+            require_labels(method, sample)
         self.known_hashes, self.labels_wanted = known_hashes(method), labels_wanted(method)
         self.record = without_paths(method.provenance) | {"hashes": self.hashes} | label_record(method)
-        self.has_prompt = self.can_save and "prompted" in inspect(method, next(iter(stream.samples.values())))
+        self.has_prompt = self.can_save and "prompted" in inspect(method, sample)
 
 
 class Run(NamedTuple):
@@ -156,6 +157,7 @@ class Run(NamedTuple):
     label: str  # the method's name, and what sets it apart from the published method and from the others
     method: TriedMethod
     stream: Stream
+    record: Mapping[str, Any] = {}  # for its provenance
 
 
 class Sweep:
@@ -208,6 +210,13 @@ class Sweep:
                 prompting.setdefault(method.config.name, label)
         self.pictures = Pictures(self.streams[0], model, prompting.values(), extras.prediction_plot is not None)
 
+    def keep_part(self, part: int, parts: int) -> None:
+        """Leave the other runs to other commands. Each report then records its place in the whole sweep."""
+        whole = key_digest([self._key(run, any_hardware=True) for run in self.runs])
+        record = {"sha256": whole, "runs": len(self.runs), "parts": parts}
+        own = (place for place in range(len(self.runs)) if part_of(place, record) == part)
+        self.runs = [self.runs[place]._replace(record={"sweep": record | {"run": place}}) for place in own]
+
     def check_predictions(self) -> list[Path]:
         """Gives the files that a run would replace, other than its own from before."""
         others = []
@@ -227,7 +236,7 @@ class Sweep:
             name, cached = run.method.config.name, self.find(run)
             with bar(name.ljust(width) + (f" (run {number} of {total})" if total > 1 else "")) as progress:
                 report = cached or self.evaluate(run, progress)
-            yield report, cached is not None
+            yield replace(report, provenance={**report.provenance, **run.record}), cached is not None
 
     def find(self, run: Run) -> Report | None:
         """The run's report, if it has finished on the images as they are now, and nothing else is wanted of it."""
@@ -266,7 +275,7 @@ class Sweep:
     def _is_on_these_images(self, provenance: Mapping[str, Any], stream: Stream) -> bool:
         return all(provenance.get(name) == record for name, record in self.data(stream).items())
 
-    def _key(self, run: Run) -> Any:
+    def _key(self, run: Run, *, any_hardware: bool = False) -> Any:
         """All that a run depends on, but for its pixels."""
         stream = run.stream
         domains = [*stream.domains, *(stream.clean.domains if stream.clean else ())]
@@ -274,7 +283,7 @@ class Sweep:
         data += [[picked_digest(stream)]] if stream.picked else []
         scored = stream.outputs and stream.outputs.present.tolist()
         machine = surroundings(stream, self.device)
-        machine = machine["versions"] if self._any_hardware else machine
+        machine = machine["versions"] if any_hardware or self._any_hardware else machine
         figures = [each.name for each in fields(Report)]
         return [run.method.identity, self._model_key, stream.record(), data, scored, machine, figures]
 

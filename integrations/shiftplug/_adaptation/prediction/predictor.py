@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from shiftplug._adaptation import inference
 from shiftplug._adaptation.baselines.source import Source
 from shiftplug._adaptation.inference import classifier_in, device_of, inspect, is_one_scene, timed, try_method
-from shiftplug._adaptation.method import Method, class_scores, is_method, task_of
+from shiftplug._adaptation.method import Method, class_scores, is_method, require_labels, task_of
 from shiftplug._adaptation.prediction import dense
 from shiftplug._adaptation.prediction.output import MaskFolder
 from shiftplug._core.errors import ShiftplugError, whole_number
@@ -227,8 +227,7 @@ class Predictor:
             if self.task is None:
                 self._set_task(task)
             self._tried = image.clone()
-            if len(getattr(self.method, "labelled_hashes", [0])) == 0:
-                self.method(image[None])  # it has no labels, and refuses in its own words before any file is replaced
+            require_labels(self.method, image[None])  # before any file is replaced
 
     def _try(self, place: Place, image: Tensor) -> Any:
         try:
