@@ -55,6 +55,8 @@ nav:
       - methods/lame.md
       - methods/neo.md
       - methods/vptta.md
+      - methods/dpcore.md
+      - methods/foa.md
       - methods/vdp.md
       - methods/vdp-plus.md
       - methods/few-labels.md

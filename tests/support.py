@@ -25,8 +25,10 @@ TESTS = Path(__file__).parent
 ROOT, FIXTURES = TESTS.parent, TESTS / "fixtures"
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 
+# Those that take `Net`. The two that need a ViT meet the same checks in test_token_prompts.py.
+BUILT_IN = [each.name for each in registry().entries if each.kind == "method" and each.name not in ("dpcore", "foa")]
 # With those of the example plugin, for tests that have its fixture
-METHODS = [entry.name for entry in registry().entries if entry.kind == "method"] + ["tint"]
+METHODS = [*BUILT_IN, "tint"]
 PROVIDERS = [entry.name for entry in registry().entries if entry.kind == "provider"] + ["means"]
 
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from shiftplug._adaptation import contract as method_contract
-from shiftplug._adaptation.contract_stream import CLASSES, drifting_stream
+from shiftplug._adaptation.baselines.token_prompts import TokenPrompt
+from shiftplug._adaptation.contract_stream import CLASSES, drifting_stream, scenes, vit
 from shiftplug._adaptation.evaluation.labelled import Labelled
 from shiftplug._adaptation.method import adapt
 from shiftplug._condensation import contract as provider_contract
@@ -22,7 +23,7 @@ from shiftplug._condensation.provide import provide
 from shiftplug._core.errors import ShiftplugError, describe_error
 from shiftplug._core.plugins.contract import ContractViolation, Inconclusive
 from shiftplug._core.plugins.registry import Entry
-from shiftplug._core.random_state import seeded
+from shiftplug._core.random_state import new_generator, seeded
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Ite
     subject: Any
     if entry.kind == "method":
         lines = method_contract.LINES
-        subject = method_contract.MethodUnderTest(partial(_with_labels, entry.full_name, options), device)
+        needs_vit = isinstance(factory, type) and issubclass(factory, TokenPrompt)
+        build = partial(_with_clean_images if needs_vit else _with_labels, entry.full_name, options)
+        subject = method_contract.MethodUnderTest(build, device, network=vit if needs_vit else None)
     else:
         lines = provider_contract.LINES
         subject = provider_contract.ProviderUnderTest(partial(provide, entry.full_name, **options), device)
@@ -66,6 +69,11 @@ def check(entry: Entry, options: Mapping[str, Any], device: torch.device) -> Ite
         except Exception as error:
             verdict = Verdict(promise, "failed", describe_error(error) + _where(error, factory))
         yield verdict
+
+
+def _with_clean_images(name: str, options: Mapping[str, Any], model: Any, seed: int) -> Any:
+    clean = scenes(16, (model.patch_embed.proj.in_channels, 12, 12), new_generator(2))[0]
+    return adapt(name, model, seed=seed, **{"calibrate": clean, **options})
 
 
 def _with_labels(name: str, options: Mapping[str, Any], model: nn.Module, seed: int) -> Any:

@@ -12,11 +12,10 @@ from torch import nn
 import shiftplug
 from shiftplug import Method, ShiftplugError, adapt
 from shiftplug._adaptation.freezing.module import WINDOW
-from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import FILTERS, batch_norms, use_batch_statistics
-from support import Net, assert_same, batches, briefly, snapshot, taught
+from support import BUILT_IN, Net, assert_same, batches, briefly, snapshot, taught
 
-NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
+NAMES = BUILT_IN
 
 
 def adapted(name, model, stream, **options):

@@ -17,9 +17,9 @@ from shiftplug._core.plugins.contract import Inconclusive
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import use_batch_statistics
-from support import Net, assert_same, batches, briefly, snapshot, taught
+from support import BUILT_IN, Net, assert_same, batches, briefly, snapshot, taught
 
-ENTRIES = {entry.name: entry for entry in registry().entries if entry.kind == "method"}
+ENTRIES = {entry.name: entry for entry in registry().entries if entry.kind == "method" and entry.name in BUILT_IN}
 WITH_PRESETS = [name for name, entry in ENTRIES.items() if "preset" in list_options(entry.options)]
 STATELESS = ["source", "norm", "lame", *shiftplug.toolkit.FILTERS]
 

@@ -17,9 +17,9 @@ from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug.toolkit import seeded
-from support import TESTS, Net, assert_same, batches, briefly, scenes, snapshot, taught, write_folder
+from support import BUILT_IN, TESTS, Net, assert_same, batches, briefly, scenes, snapshot, taught, write_folder
 
-NAMES = [entry.name for entry in registry().entries if entry.kind == "method"]
+NAMES = BUILT_IN
 WITHOUT_A_MEMORY = [name for name in NAMES if name not in ("rotta", "vdp-plus")]  # of frames, which no file holds
 
 

@@ -8,13 +8,13 @@ from torch.utils._pytree import tree_map
 
 import shiftplug
 from shifted_scenes import details, domain, error, network
-from shiftplug._adaptation.contract_stream import MODELS, classifier, dense_stream, drifting_stream
+from shiftplug._adaptation.contract_stream import MODELS, classifier, dense_stream, drifting_stream, vit
 from shiftplug._adaptation.method import served_tasks
 from shiftplug._core.plugins.registry import registry
 from shiftplug.toolkit import Backprop, build_network, pack, seeded
-from support import assert_same, briefly, taught, toy_data, toy_test
+from support import BUILT_IN, assert_same, briefly, taught, toy_data, toy_test
 
-METHODS, PROVIDERS = ([e.name for e in registry().entries if e.kind == kind] for kind in ("method", "provider"))
+METHODS, PROVIDERS = BUILT_IN, [entry.name for entry in registry().entries if entry.kind == "provider"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:too few images were forgotten")
 
@@ -63,6 +63,14 @@ def test_a_method_learns_there_what_it_does_on_the_cpu(name, fake, tmp_path):
     there.reset()
     report = shiftplug.evaluate(there, {"one": (stream[0], [0] * len(stream[0]))})
     assert report.provenance["device"] == "fake:0"
+
+
+@pytest.mark.parametrize("name", ["dpcore", "foa"])
+def test_a_token_prompt_is_learned_there_as_on_the_cpu(name, fake):
+    clean, *stream = drifting_stream()[:4]
+    here, there = (shiftplug.adapt(name, vit(3).to(on), calibrate=clean, **briefly(name)) for on in ("cpu", fake))
+    for images in stream:
+        torch.testing.assert_close(there(images).cpu(), here(images), atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("without", ["guard", "gradients"])

@@ -40,9 +40,10 @@ class MethodUnderTest:
     build: Callable[..., Any]  # from a model, and a seed
     device: torch.device
     task: str = "classification"
+    network: Callable[[int], nn.Module] | None = None  # from the channels, in place of the task's own
 
     def model(self, channels: int = 3) -> nn.Module:
-        return MODELS[self.task](channels).to(self.device)
+        return (self.network or MODELS[self.task])(channels).to(self.device)
 
     def adapted(self, batches: Sequence[Tensor] = (), seed: int = 0) -> Any:
         """A new method that has been given these `batches`."""

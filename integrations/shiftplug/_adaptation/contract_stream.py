@@ -48,6 +48,15 @@ def classifier(channels: int) -> nn.Module:
     return copy.deepcopy(_trained(channels))
 
 
+def vit(channels: int) -> nn.Module:
+    """For the methods that need one. It is not trained, and takes any image size."""
+    from timm.models import VisionTransformer  # slow to import
+
+    with gradients_enabled(), seeded(0):
+        sizes = {"in_chans": channels, "num_classes": CLASSES, "embed_dim": 8, "depth": 2, "num_heads": 2}
+        return VisionTransformer(12, 4, dynamic_img_size=True, dynamic_img_pad=True, **sizes)
+
+
 class Segmenter(nn.Module):
     """Its map has half the image's size. As in DeepLab, one branch has a BatchNorm after global pooling."""
 

@@ -99,10 +99,10 @@ class NEO(Method, seed_globals=False):
         return logits - self.centre
 
     def build_frozen(self) -> nn.Module:
-        return _Centred(self.model, self.centre)
+        return Centred(self.model, self.centre)
 
 
-class _Centred(nn.Module):
+class Centred(nn.Module):
     centre: Tensor
 
     def __init__(self, model: nn.Module, centre: Tensor) -> None:

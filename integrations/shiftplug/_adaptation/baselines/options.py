@@ -120,3 +120,27 @@ class VPTTAOptions:
     memory: Annotated[int, Gt(0), "The latest prompts that are kept"] = 41  # the authors' code keeps one over its 40
     neighbours: Annotated[int, Gt(0), "The kept prompts that a new one starts from"] = 16
     warm_up: Annotated[float, Gt(0), "tau: higher keeps an image's own statistics in use for longer"] = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenPromptOptions:
+    calibrate: Annotated[str | Path | Sized | None, "Clean, unlabelled images, which it needs"] = None
+    clean_images: Annotated[int, Ge(2), "The most of those that are used"] = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPCoreOptions(TokenPromptOptions):
+    entropy_margin: Annotated[float, FRACTION, "Clean images count below this fraction of the maximum entropy"] = 0.355
+    tokens: Annotated[int, Gt(0), "The length of a prompt"] = 8
+    lr: Annotated[float, Ge(0), "AdamW's learning rate"] = 0.1
+    steps: Annotated[int, Gt(0), "Those that train a new prompt"] = 50
+    ratio: Annotated[float, Ge(0), "rho: the mixture must leave less than this fraction of the distance"] = 0.8
+    temperature: Annotated[float, Gt(0), "tau: lower gives the nearest prompt more weight in the mixture"] = 3.0
+    alpha: Annotated[float, FRACTION, "A batch's weight in an update of the coreset"] = 0.999
+
+
+@dataclass(frozen=True, kw_only=True)
+class FOAOptions(TokenPromptOptions):
+    tokens: Annotated[int, Gt(0), "The length of the prompt"] = 3
+    population: Annotated[int, Ge(6), "The new prompts that are tried on each batch"] = 27
+    discrepancy: Annotated[float, Ge(0), "lambda: the weight of the statistics beside the entropy"] = 0.4

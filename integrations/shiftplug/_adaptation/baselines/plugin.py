@@ -33,3 +33,7 @@ def register_methods(register: Register) -> None:
     add("lame", "forward_only:LAME", options.LAMEOptions, "Gives similar predictions to similar images of a batch")
     add("neo", "forward_only:NEO", options.NEOOptions, "Re-centres the features, with forward passes only")
     add("vptta", "vptta:VPTTA", options.VPTTAOptions, "Trains a low-frequency prompt for each image to align BatchNorm")
+    summary = "Trains a coreset of prompt tokens for a ViT, to match clean images' features"
+    add("dpcore", "token_prompts:DPCore", options.DPCoreOptions, summary, steps=2, entropy_margin=1.0)
+    summary = "Searches for prompt tokens for a ViT, with forward passes only"
+    add("foa", "token_prompts:FOA", options.FOAOptions, summary, population=6)

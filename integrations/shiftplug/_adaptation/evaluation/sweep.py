@@ -43,6 +43,7 @@ from shiftplug._data.class_lists import IGNORED
 from shiftplug._data.image_set import ImageSet
 from shiftplug._models.classifier import Classifier, model_fingerprint
 from shiftplug._models.tasks import CLASSIFICATION
+from shiftplug._models.vit import Unsuitable
 from shiftplug._reports import plots
 from shiftplug._reports.comparison import method_labels, part_of
 from shiftplug._reports.results import Report, RunCache
@@ -188,7 +189,7 @@ class Sweep:
             try:
                 methods.append(TriedMethod(config, model, streams[0], device))
             except Exception as error:
-                if skip is None or config.options:
+                if skip is None or (config.options and not isinstance(error, Unsuitable)):
                     raise
                 skip(f"Left out {config.name}: {describe_error(error)}")
         if extras.state is not None and (names := [each.config.name for each in methods if not each.can_save]):
