@@ -128,8 +128,8 @@ def test_what_does_not_suit_is_left_out_with_its_reason(run):
 
 
 def test_an_option_of_several_methods_does_not_insist_on_those_that_need_a_vit(run):
-    status, _, errors = run(f"{SHORT} --streams clean --limit 2 -o calibrate=toy.npz")
-    assert (status, "Left out dpcore: " in errors, "Left out foa: " in errors) == (0, True, True)
+    status, _, errors = run(f"{SHORT} --streams clean --limit 2 -o temperature=0.5")  # of roid and dpcore
+    assert (status, "Left out dpcore: " in errors, "Left out foa: " in errors) == (0, True, True), errors
     status, _, errors = run(f"{SHORT} --streams clean --method foa -o calibrate=toy.npz")
     assert (status, "foa needs a timm or Hugging Face ViT" in errors) == (1, True)
 
