@@ -15,7 +15,7 @@ docs: install  # the manual, as a site in site/; any warning fails
 	$(BIN)/mkdocs build --strict
 
 gpu: install  # the CUDA tests and benchmarks, in under nine minutes; writes gpu-results.md
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python -m benchmarks gpu
 
 lint: install
 	$(BIN)/ruff check

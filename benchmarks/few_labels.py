@@ -1,18 +1,10 @@
-"""Labels a few frames from one half of a stream, scores `few-labels` on the other half, and prints Markdown.
+"""Labels a few frames from one half of a stream, and scores `few-labels` on the other half. A seed sets the halves."""
 
-python benchmarks/few_labels.py $D --streams real --labels 32,64 --ways picked,random,fine-tuned
-
-The streams are those of streams.py, and each domain of one counts on its own. Each seed has its own halves. Each trial
-is kept in --out, so the command resumes; after a change of code, give a new folder.
-"""
-
-import argparse
 import copy
 import json
 import time
 from collections.abc import Callable, Iterator
 from itertools import product
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -21,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import shiftplug
-import streams
+from benchmarks import streams
 
 EPOCHS, BATCH = 10, 8  # of fine-tuning
 
@@ -47,30 +39,30 @@ def fine_tuned(model: nn.Module, images: Tensor, labels: Tensor, lr: float, seed
     return model
 
 
-def trial(args: argparse.Namespace, model: Any, data: Any, count: int, way: str, seed: int) -> dict[str, Any]:
+def trial(model: Any, data: Any, count: int, way: str, seed: int, lr: float, front: str) -> dict[str, Any]:
     images, labels, source, clean = data
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     pool, scored = order[: len(order) // 2], order[len(order) // 2 :]
     count, started = min(count, len(pool)), time.process_time()
     rows = pool[:count] if way == "random" else pool[shiftplug.pick(model, images[pool], count, seed)]
     if way == "fine-tuned":
-        method: Any = fine_tuned(model, images[rows], labels[rows], args.lr, seed)
+        method: Any = fine_tuned(model, images[rows], labels[rows], lr, seed)
     else:
-        options = {"front": args.front, "calibrate": clean[::2] if args.calibrate else None}
+        options = {"front": front, "calibrate": None if clean is None else clean[::2]}
         method = shiftplug.adapt("few-labels", model, labelled=(images[rows], labels[rows]), seed=seed, **options)
     result: dict[str, Any] = {"passes": (time.process_time() - started) / len(pool) / source["seconds"]}
     result["source"] = percent(source["predictions"][scored] != labels[scored])
     result["error"] = percent(predictions(method, images[scored]) != labels[scored])
     if way != "fine-tuned":
         result["gain"] = vars(method.gain)
-    if args.calibrate:
+    if clean is not None:
         result["stay"] = percent(predictions(method.predict, clean[1::2]) == source["clean"])
     return result
 
 
-def domains(args: argparse.Namespace, name: str) -> Iterator[tuple[str, Any, Any]]:
+def domains(args: streams.Choice, name: str) -> Iterator[tuple[str, Any, Any]]:
     """Each one's title, model and data."""
-    stream = streams.plan(args, name)["source"][0].stream
+    stream = args.stream(name)[0]
     model, clean = streams.load_model(args.root, stream.model), None
     if args.calibrate:
         own = shiftplug.load_data(args.root / stream.clean).for_model(model.preprocessing)
@@ -93,43 +85,29 @@ def row(title: str, count: int, way: str, trials: list[dict[str, Any]]) -> str:
     return f"| {title} | {count} | {way} | {' | '.join(cells)} | {fmean(each['passes'] for each in trials):.1f} |"
 
 
-def main() -> None:
-    def numbers(text: str) -> list[int]:
-        return [int(each) for each in text.split(",")]
+def main(
+    args: streams.Choice, *, labels: str = "32", ways: str = "picked", front: str = "auto", lr: float = 1e-4
+) -> None:
+    """The error of `few-labels`. --ways are among picked, random and fine-tuned; --lr is that of fine-tuning.
 
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("root", type=Path, metavar="$D")
-    parser.add_argument("--streams", default="real")
-    parser.add_argument("--labels", type=numbers, default=[32])
-    parser.add_argument("--ways", default="picked", help="among picked, random and fine-tuned")
-    parser.add_argument("--seeds", type=numbers, default=[0, 1, 2])
-    parser.add_argument("--front", default="auto")
-    parser.add_argument("--lr", type=float, default=1e-4, help="of fine-tuning")
-    parser.add_argument("--calibrate", action="store_true", help="give 128 clean images, and check on 128 others")
-    parser.add_argument("--tuning", action="store_true", help="use training images, where the stream has them")
-    parser.add_argument("--limit", type=int, help="the most images in a domain")
-    parser.add_argument("--out", type=Path, default=Path("stream-results/few-labels"))
-    args = parser.parse_args(namespace=argparse.Namespace(option=[], methods="source", label=""))
-
+    With --calibrate, it gets 128 clean images, and is checked on 128 others. After a change of code, give a new --out.
+    """
     print("| Stream | Labels | Way | `source` | Error | Worst harm | Interval holds | Least that stay | Time |")
     print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
     args.out.mkdir(parents=True, exist_ok=True)
     every: dict[tuple[int, str], list[dict[str, Any]]] = {}
-    for name in (name for each in args.streams.split(",") for name in streams.GROUPS.get(each, [each])):
-        for (title, model, data), count, way in product(domains(args, name), args.labels, args.ways.split(",")):
+    counts = [int(count) for count in labels.split(",")]
+    for name in args.names("real"):
+        for (title, model, data), count, way in product(domains(args, name), counts, ways.split(",")):
             trials = []
-            for seed in args.seeds:
-                setting = args.lr if way == "fine-tuned" else f"{args.front} {args.calibrate}"
+            for seed in args.seed_list:
+                setting = lr if way == "fine-tuned" else f"{front} {args.calibrate}"
                 file = args.out / f"{title} {args.tuning} {args.limit} {count} {way} {setting} {seed}.json"
                 if not file.exists():
-                    file.write_text(json.dumps(trial(args, model, data, count, way, seed)))
+                    file.write_text(json.dumps(trial(model, data, count, way, seed, lr, front)))
                 trials.append(json.loads(file.read_text()))
             every.setdefault((count, way), []).extend(trials)
             print(row(title, count, way, trials), flush=True)
     for (count, way), trials in every.items():
         print(row("**All**", count, way, trials))
     print("\nThe time is that of picking and learning, over that of passing the first half through the model.")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,18 +1,82 @@
-"""Runs the CUDA tests and the device benchmarks, and writes all that they print to one file. `make gpu` calls this.
+"""Speed and peak memory on one device, without data; and the run of `make gpu`, which fits in nine minutes."""
 
-Each job has a time limit, and the limits add up to under nine minutes.
-"""
-
-import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen, TimeoutExpired
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
+import timm
 import torch
+
+import shiftplug
+from shiftplug.toolkit import build_network, seeded
+
+METHODS = ("source", "norm", "pseudo-label", "tent", "cotta", "roid", "vdp", "vdp-plus")
+CLASS_BY_CLASS = {"batched": False}
+PROVIDERS = {
+    "dc, class by class": ("dc", CLASS_BY_CLASS),
+    "dc": ("dc", {}),
+    "dc, amp": ("dc", {"amp": True}),
+    "dc on resnet18, class by class": ("dc", CLASS_BY_CLASS | {"arch": "resnet18"}),
+    "dc on resnet18": ("dc", {"arch": "resnet18"}),
+    "dsa": ("dsa", {}),
+    "dc-fast": ("dc-fast", {"outer": 1}),
+    "dc-plus": ("dc-plus", {}),
+    "dc-pretrained, at 224 pixels": ("dc-pretrained", {"real_images": 2, "view_images": 2}),
+}
+
+
+def method_steps(name: str, device: str, steps: int, count: int, tick: Callable[[], None]) -> None:
+    """A ResNet-18 with random weights, on batches of noise: a measure of speed, and not of accuracy."""
+    with seeded(0):
+        method = shiftplug.adapt(name, build_network("resnet18-bn", (3, 32, 32), 10).eval()).to(device)
+        images = torch.rand(count, 3, 32, 32).to(device)
+    for _ in range(steps + 1):
+        method(images)
+        tick()
+
+
+def provider_steps(name: str, device: str, steps: int, count: int, tick: Callable[[], None]) -> None:
+    with seeded(0):
+        data = torch.rand(10 * count, 3, 32, 32), torch.arange(10).repeat(count)
+        provider, options = PROVIDERS[name]
+        if provider == "dc-pretrained":  # random weights are as quick, and need no download
+            options = options | {"backbone": timm.create_model("resnet18")}
+    run = {"ipc": 1, "iterations": steps + 1, "device": device, "progress": lambda done, total: tick()}
+    shiftplug.provide(provider, data, **run, **options)
+
+
+def measure(work: Callable[[Callable[[], None]], None], device: torch.device) -> tuple[float, str]:
+    """The seconds a step, without the first; and the peak memory, where the device tells it."""
+    times: list[float] = []
+
+    def tick() -> None:
+        torch.zeros(1, device=device).item()  # waits for a GPU
+        times.append(time.perf_counter())
+
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    work(tick)
+    peak = f"{torch.cuda.max_memory_allocated(device) / 1e9:.2f}" if device.type == "cuda" else ""
+    return (times[-1] - times[0]) / (len(times) - 1), peak
+
+
+def device_speed(
+    what: Literal["methods", "providers"], *, device: str = "cpu", steps: int = 20, images: int = 256
+) -> None:
+    """A step of each method or provider, as ratios in one run. --images are those of a batch, or of each class."""
+    names, work = (METHODS, method_steps) if what == "methods" else (PROVIDERS, provider_steps)
+    print("| | Seconds a step | Ratio to the first row | Peak GB |\n|---|--:|--:|--:|")
+    first = None
+    for name in names:
+        seconds, peak = measure(partial(work, name, device, steps, images), torch.device(device))
+        first = first or seconds
+        print(f"| {name} | {seconds:.4f} | {seconds / first:.2f} | {peak} |", flush=True)
 
 
 class Job(NamedTuple):
@@ -22,8 +86,8 @@ class Job(NamedTuple):
 
 
 JOBS = [
-    Job("Methods", ["benchmarks/device_speed.py", "methods", "--device", "cuda"], 90),
-    Job("Providers", ["benchmarks/device_speed.py", "providers", "--device", "cuda"], 120),
+    Job("Methods", ["-m", "benchmarks", "device", "methods", "--device", "cuda"], 90),
+    Job("Providers", ["-m", "benchmarks", "device", "providers", "--device", "cuda"], 120),
     Job("Tests", ["-m", "pytest", "-q", "--tb=short", "-m", "cuda and not slow", "-n", "4"], 300),
 ]
 
@@ -55,14 +119,8 @@ def write_report(jobs: Sequence[Job], heading: str, out: Path) -> bool:
     return passed
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default="gpu-results.md")
-    args = parser.parse_args()
+def main(*, out: Path = Path("gpu-results.md")) -> None:
+    """Run the CUDA tests and the device benchmarks, each under a time limit, and write what they print to a file."""
     if not torch.cuda.is_available():
         sys.exit("this needs a CUDA GPU, and PyTorch finds none")
-    sys.exit(0 if write_report(JOBS, f"{torch.cuda.get_device_name()}, torch {torch.__version__}", args.out) else 1)
-
-
-if __name__ == "__main__":
-    main()
+    sys.exit(0 if write_report(JOBS, f"{torch.cuda.get_device_name()}, torch {torch.__version__}", out) else 1)

@@ -1,12 +1,5 @@
-"""How often the check for look-alikes finds planted ones, and how often it refuses images that show no real one.
+"""Plants look-alikes, and images that show no real one, to see which the check refuses."""
 
-python benchmarks/likeness.py $D/cifar10
-python benchmarks/likeness.py $D/imagewoof --size 224
-
-Each kind is made four times from each class. Times are CPU time.
-"""
-
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -88,7 +81,8 @@ KINDS: dict[str, Callable[[Draw], Tensor]] = {
 }
 
 
-def main(data: str, root: str | None, size: int | None) -> None:
+def main(data: str, *, root: str | None = None, size: int | None = None) -> None:
+    """How often the check finds each kind of look-alike. Each is made four times from each class, of square images."""
     torch.manual_seed(0)
     real = shiftplug.ClassImages(shiftplug.load_data(data, split="train", root=root, size=size))
     labels = torch.arange(len(real)).repeat_interleave(EACH)
@@ -98,11 +92,3 @@ def main(data: str, root: str | None, size: int | None) -> None:
     print(f"{len(images)} images against {sum(real.counts):,} real ones: {time.process_time() - started:.1f} s")
     for name, own in zip(KINDS, scores, strict=True):
         print(f"{name:22} {(own > LIMIT).float().mean():4.0%} are look-alikes; the highest is {own.max():.2f}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", help="of square images, unless --size is given")
-    parser.add_argument("--root", help="of a named data set")
-    parser.add_argument("--size", type=int)
-    main(**vars(parser.parse_args()))

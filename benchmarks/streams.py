@@ -1,36 +1,30 @@
-"""Runs methods on a fixed set of streams, in several orders, and prints their errors and worst harms in Markdown.
+"""Runs methods on a fixed set of streams, in several orders, and prints their errors and worst harms."""
 
-python benchmarks/streams.py $D --methods source,gamma,vdp-plus --streams reference,darkness --seeds 0,1,2
-
-A stream's images never change. Seed 0 takes them in the order of `shiftplug evaluate`, and other seeds shuffle them.
-The frames of a scene or a street stay in order; the scenes, and a street's corruptions, are shuffled.
-Each run is kept in --out, so the command resumes, and several processes may share it. After a change of code, give a
-new --label. docs/results/data-sets.md says how to make $D.
-"""
-
-import argparse
 import json
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import numpy as np
 import torch
+from cyclopts import Parameter
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 import shiftplug
+from benchmarks.models import FASHION_TRAINED_ON
 from shiftplug.toolkit import seeded
 
-HERE = Path(__file__).parent
+MODELS = Path(__file__).with_name("models.py")
 STATELESS = ("source", "grey-world", "auto-contrast", "gamma", "clahe")  # one run serves every seed
 TOLERATED_HARM = 1  # points, beyond two standard errors
 
@@ -39,7 +33,6 @@ EIGHT = "gaussian_noise,impulse_noise,defocus_blur,motion_blur,brightness,contra
 FIRST_SEVEN = "gamma,colour_cast,speckle,lost_pixels,banding,oversharpen,fixed_pattern"
 LAST_SEVEN = "low_light,gaussian_blur,interference,dead_lines,dither,vignette,overexposure"
 CAMVID_CLASSES = [3, 4, 1, 1, 7, 2, 6, 6, 5, 5, 0, 9, 10, 8, 8, 8, 8, 10, 10]  # for each class of Cityscapes
-FASHION_TRAINED_ON = 50_000  # the model has not seen the training images after these
 
 
 @dataclass(frozen=True)
@@ -123,12 +116,12 @@ def load_model(root: Path, name: str) -> nn.Module:
     weights, resnet18 = root / "weights", "timm:resnet18.a1_in1k"
     espnet = root / "EdgeNets/model/segmentation/model_zoo/espnetv2/espnetv2_s_1.0_city_512x256.pth"
     models: dict[str, tuple[str | Path, dict[str, Any]]] = {
-        "resnet20": (f"{HERE}/resnet20.py:ResNet20", {"checkpoint": weights / "cifar10_resnet20.th", **imagenet}),
-        "fashion_net": (f"{HERE}/fashion_net.py:fashion_net", {"checkpoint": weights / "fashion_net.safetensors"}),
+        "resnet20": (f"{MODELS}:ResNet20", {"checkpoint": weights / "cifar10_resnet20.th", **imagenet}),
+        "fashion_net": (f"{MODELS}:fashion_net", {"checkpoint": weights / "fashion_net.safetensors"}),
         "resnet18": (resnet18, {}),
         "resnet18-160": (resnet18, {"size": 160}),
         "vit": ("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", {}),
-        "espnet": (f"{HERE}/espnet.py:cityscapes", {"checkpoint": espnet, "size": (352, 480), **imagenet}),
+        "espnet": (f"{MODELS}:espnet", {"checkpoint": espnet, "size": (352, 480), **imagenet}),
         "int8": (weights / "int8.onnx", {}),
         "resnet50": (weights / "resnet50.onnx", {}),
         "detr": ("hf:facebook/detr-resnet-50", {}),
@@ -297,25 +290,56 @@ def table_row(stream: Stream, runs: list[Run], source_runs: list[Run], by_domain
     return cells
 
 
-def plan(args: argparse.Namespace, name: str) -> dict[str, list[Run]]:
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Choice:
+    """Which streams to run, and how."""
+
+    root: Annotated[Path, Parameter(help="The folder of data; docs/results/data-sets.md says how to make it")]
+    streams: Annotated[str, Parameter(help=f"Among {', '.join([*GROUPS, *STREAMS])}")] = ""
+    seeds: str = "0,1,2"
+    calibrate: Annotated[bool, Parameter(help="Give the method clean images on every stream")] = False
+    tuning: Annotated[bool, Parameter(help="Use training images, where the stream has them")] = False
+    limit: Annotated[int | None, Parameter(help="The most images in a domain")] = None
+    out: Annotated[Path, Parameter(help="Keeps each run, so the command resumes")] = Path("stream-results")
+
+    @property
+    def seed_list(self) -> list[int]:
+        return [int(seed) for seed in self.seeds.split(",")]
+
+    def names(self, default: str) -> list[str]:
+        asked = (self.streams or default).split(",")
+        names = list(dict.fromkeys(name for each in asked for name in GROUPS.get(each, [each])))
+        for name in names:
+            if name not in STREAMS:
+                raise shiftplug.ShiftplugError(f"there is no stream {name!r}; --help lists them")
+            if self.tuning and STREAMS[name].held_out:
+                raise shiftplug.ShiftplugError(f"{name} is held out of tuning")
+        return names
+
+    def stream(self, name: str) -> tuple[Stream, str]:
+        """The stream as it is run, and the folder of its runs."""
+        stream = STREAMS[name]
+        if self.tuning and stream.tuning:
+            split = "train" if stream.tuning == stream.data else None
+            stream, name = replace(stream, data=stream.tuning, split=split), f"{name}-tuning"
+        if self.limit:
+            stream, name = replace(stream, limit=min(self.limit, stream.limit or self.limit)), f"{name}-{self.limit}"
+        return replace(stream, calibrate=stream.calibrate or self.calibrate), name
+
+
+def plan(args: Choice, name: str, methods: str, given: Sequence[str], label: str) -> dict[str, list[Run]]:
     """The runs on one stream, by the title of their method: one for each seed."""
-    stream = STREAMS[name]
-    if args.tuning and stream.tuning:
-        split = "train" if stream.tuning == stream.data else None
-        stream, name = replace(stream, data=stream.tuning, split=split), f"{name}-tuning"
-    if args.limit:
-        stream, name = replace(stream, limit=min(args.limit, stream.limit or args.limit)), f"{name}-{args.limit}"
-    stream = replace(stream, calibrate=stream.calibrate or args.calibrate)
-    options = {}
-    for key, _, text in (option.partition("=") for option in args.option):
+    (stream, name), options = args.stream(name), {}
+    for key, _, text in (option.partition("=") for option in given):
         options[key] = text
         with suppress(ValueError):
             options[key] = json.loads(text)
     runs = {}
-    for method in dict.fromkeys(["source", *args.methods.split(",")]):
-        title, own, seeds = method, {}, args.seeds
+    for method in dict.fromkeys(["source", *methods.split(",")]):
+        title, own, seeds = method, {}, args.seed_list
         if method not in STATELESS:
-            words = [method, *sorted(args.option), "calibrated" * args.calibrate, args.label]
+            words = [method, *sorted(given), "calibrated" * args.calibrate, label]
             title, own = " ".join(filter(None, words)), options
         elif stream.model != "detr":  # whose blocks of frames follow the order
             seeds = [0] * len(seeds)
@@ -324,48 +348,28 @@ def plan(args: argparse.Namespace, name: str) -> dict[str, list[Run]]:
     return runs
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("root", type=Path, metavar="$D")
-    parser.add_argument("--methods", default="source,vdp-plus")
-    parser.add_argument("--streams", help=f"among {', '.join([*GROUPS, *STREAMS])}")
-    parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[0, 1, 2])
-    parser.add_argument("-o", "--option", action="append", default=[], metavar="KEY=VALUE", help="of those that adapt")
-    parser.add_argument("--calibrate", action="store_true", help="give vdp-plus clean images on every stream")
-    parser.add_argument("--tuning", action="store_true", help="use training images, where the stream has them")
-    parser.add_argument("--limit", type=int, help="the most images in a domain")
-    parser.add_argument("--label", default="", help="tells this code's results from those of other code")
-    parser.add_argument("--domains", action="store_true", help="print each domain's figure too")
-    parser.add_argument("--out", type=Path, default=Path("stream-results"))
-    args = parser.parse_args()
-
-    asked = (args.streams or ("tuned" if args.tuning else "all")).split(",")
-    names = list(dict.fromkeys(name for each in asked for name in GROUPS.get(each, [each])))
-    for name in names:
-        if name not in STREAMS:
-            parser.error(f"there is no stream {name!r}; --help lists them")
-        if args.tuning and STREAMS[name].held_out:
-            parser.error(f"{name} is held out of tuning")
-    plans = {name: plan(args, name) for name in names}
+def main(
+    args: Choice,
+    *,
+    methods: str = "source,vdp-plus",
+    option: Annotated[tuple[str, ...], Parameter(alias="-o", help="KEY=VALUE, for the methods that adapt")] = (),
+    label: Annotated[str, Parameter(help="Tells this code's results from those of other code")] = "",
+    domains: Annotated[bool, Parameter(help="Print each domain's figure too")] = False,
+) -> None:
+    """Errors and worst harms on the fixed streams. After a change of code, give a new --label."""
+    plans = {name: plan(args, name, methods, option, label) for name in args.names("tuned" if args.tuning else "all")}
     sys.path.append(str(args.root / "EdgeNets"))
-    try:
-        for wait, runs in product((False, True), plans.values()):
-            for run in (run for own in runs.values() for run in own):
-                run.finish(wait)
-    except shiftplug.ShiftplugError as error:
-        sys.exit(f"error: {error}")
+    for wait, runs in product((False, True), plans.values()):
+        for run in (run for own in runs.values() for run in own):
+            run.finish(wait)
 
-    print("| Stream | Method | Error (%) | Range | Worst harm | CPU time |" + " Domains |" * args.domains)
-    print("|---|---|--:|--:|--:|--:|" + "---|" * args.domains)
+    print("| Stream | Method | Error (%) | Range | Worst harm | CPU time |" + " Domains |" * domains)
+    print("|---|---|--:|--:|--:|--:|" + "---|" * domains)
     for name, runs in plans.items():
         stream = STREAMS[name]
         heading = name + "*" * stream.held_out + (f" ({METRICS[stream.model]})" if stream.model in METRICS else "")
         for title, own in runs.items():
-            print("|", " | ".join([heading, f"`{title}`", *table_row(stream, own, runs["source"], args.domains)]), "|")
-    print(f"\nSeeds {', '.join(map(str, args.seeds))}. *: held out of tuning. Higher is better for mIoU and mAP.")
+            print("|", " | ".join([heading, f"`{title}`", *table_row(stream, own, runs["source"], domains)]), "|")
+    print(f"\nSeeds {args.seeds}. *: held out of tuning. Higher is better for mIoU and mAP.")
     print(f"Harm has its paired standard error; **!** is over {TOLERATED_HARM} point beyond two of them.")
     print("CPU time is a multiple of that of `source`.")
-
-
-if __name__ == "__main__":
-    main()

@@ -8,9 +8,9 @@ import timm
 import torch
 import torchvision
 
-import cifar_streams
-import plain_dc
 import shiftplug
+from benchmarks import data as cifar_streams
+from benchmarks import plain_dc
 from plugin_dc._published import Pair, image_gradients
 from shiftplug.toolkit import Backprop, build_network, normalize
 from support import ROOT
@@ -19,7 +19,7 @@ from support import ROOT
 @pytest.fixture(scope="module")
 def resnet20(reference):
     checkpoint = reference("weights/cifar10_resnet20.th")
-    spec = f"{ROOT}/benchmarks/resnet20.py:ResNet20"
+    spec = f"{ROOT}/benchmarks/models.py:ResNet20"
     return shiftplug.load_model(spec, checkpoint=checkpoint, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import shiftplug
 from dense_nets import detector, scenes, segmenter
-from frozen_prompt import Settled
+from settled import Settled
 from shiftplug import ShiftplugError
 from shiftplug._adaptation.freezing import job
 from shiftplug._adaptation.freezing.export import OneFrameDetector

@@ -15,8 +15,8 @@ from onnxruntime import quantization
 from torch import nn
 
 import shiftplug
-from frozen_prompt import ONE_LINE, PARTS, Settled
 from plugin_vdp._plus.prompt import STEPS
+from settled import ONE_LINE, PARTS, Settled
 from shiftplug._adaptation.contract_stream import classifier, scenes
 from shiftplug._adaptation.freezing import job
 from shiftplug._adaptation.freezing.job import write_frozen

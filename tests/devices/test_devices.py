@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import gpu
+from benchmarks import gpu
 
 
 @pytest.mark.skipif(

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-import plain_dc
 import plugin_dc
 import shiftplug
+from benchmarks import plain_dc
 from plugin_dc._published import Pair, batched_gradients, distance, image_gradients, layer_distance, schedule
 from shiftplug.toolkit import Backprop, build_network, draw_dsa, seeded
 from support import Net, assert_same, toy_data

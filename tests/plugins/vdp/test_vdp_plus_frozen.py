@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import shiftplug
-from frozen_prompt import PARTS, Settled
 from plugin_vdp._plus import prompt
 from plugin_vdp._plus.frozen import frozen
+from settled import PARTS, Settled
 from shiftplug import ShiftplugError
 from shiftplug._adaptation.contract_stream import classifier, drifting_stream, scenes
 from shiftplug._adaptation.freezing.export import exported

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from frozen_prompt import PARTS, prompt_with
 from plugin_vdp._plus import prompt as _prompt
 from plugin_vdp._plus.correction import Correction, prompt_each, run_each
 from plugin_vdp._plus.prompt import Prompt
 from plugin_vdp._plus.prompt import repair as _repair
 from plugin_vdp._plus.prompt.adjust import adjust, split, zero_theta
 from plugin_vdp._plus.prompt.repair import brighten, stretch_levels
+from settled import PARTS, prompt_with
 from shiftplug import ShiftplugError
 from shiftplug.toolkit import dct, inverse_dct
 from support import assert_same, scenes

@@ -1,6 +1,6 @@
 """Split MNIST in Avalanche, with a replay buffer from a provider. Needs the extra `avalanche`.
 
-python benchmarks/split_mnist.py --root $D
+python examples/split_mnist.py --root $D
 
 Five experiences of two classes, with one head and no task labels. The figure is the accuracy on all ten at the end.
 """

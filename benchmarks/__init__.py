@@ -1,0 +1,1 @@
+"""The measurements behind docs/results. Run `python -m benchmarks` from a clone."""
