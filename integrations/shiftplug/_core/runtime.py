@@ -1,13 +1,17 @@
 """The conditions that work runs under: its device, autograd, autocast, and progress reports."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 
 from shiftplug._core.errors import ShiftplugError, memory_failure, one_line
 
+Item = TypeVar("Item")
 Progress = Callable[[int, int], None]  # steps done, steps in all
 ProgressBar = Callable[[str], AbstractContextManager[Progress]]  # shows the progress of the work that it is told of
 
@@ -32,6 +36,18 @@ def explain_out_of_memory(advice: str | Callable[[], str]) -> Iterator[None]:
 
 def no_progress(done: int, total: int) -> None:
     """The progress callback of a caller who gave none."""
+
+
+def read_ahead(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """The same items, none of them None, taken by a thread up to `count` early. An error is raised in its turn."""
+    thread = ThreadPoolExecutor(1, "shiftplug-reader")
+    try:
+        coming = deque(thread.submit(next, items, None) for _ in range(count))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, items, None))
+            yield item
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

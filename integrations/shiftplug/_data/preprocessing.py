@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL.Image import Image, frombuffer
+from PIL.Image import Image, Resampling, frombuffer
 from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError, whole_number
@@ -45,8 +45,20 @@ class Preprocessing:
         size = picture.size[::-1] if isinstance(picture, Image) else tuple(picture.shape[-2:])
         if self.size is None or size == self.size:
             return picture
+        is_usual = self.crop_mode == "squash" or (self.crop_mode == "center" and self.size[0] == self.size[1])
+        if isinstance(picture, Image) and is_usual and self.crop <= 1 and self.interpolation in ("bilinear", "bicubic"):
+            return self._resized_by_pillow(picture, *self.size)
         resized = _transform(self)(picture)
         return resized if isinstance(picture, Image) else resized.clamp(0, 1)  # bicubic overshoots
+
+    def _resized_by_pillow(self, image: Image, height: int, width: int) -> Image:
+        """The very pixels that timm gives, which takes longer to import than torch does."""
+        sides = [int(side / self.crop) for side in (width, height)]
+        if self.crop_mode == "center":
+            sides = [int(sides[0] * side / min(image.size)) for side in image.size]
+        left, top = round((sides[0] - width) / 2), round((sides[1] - height) / 2)
+        resized = image.resize((sides[0], sides[1]), Resampling[self.interpolation.upper()])
+        return resized.crop((left, top, left + width, top + height))
 
 
 @functools.cache

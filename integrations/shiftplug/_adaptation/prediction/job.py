@@ -85,7 +85,7 @@ class PredictionJob:
         )
         if save_state is not None and not isinstance(method, Method):
             raise ShiftplugError("this method does not derive from shiftplug.Method, so its state cannot be saved")
-        self._frames = islice(frames_in(frames, self.predictor.preprocessing), self.options.limit)
+        self._frames = islice(frames_in(frames, self.predictor.preprocessing, ahead=True), self.options.limit)
         self._count = min(filter(None, (playlist.count, self.options.limit)), default=0)
         self.is_live = bool(self._stream and self._stream.live)
         self.resumes &= has_rows or self.is_live

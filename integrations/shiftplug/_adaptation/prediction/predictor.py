@@ -111,7 +111,7 @@ def predict(
     playlist = Playlist([frames] if isinstance(frames, str | os.PathLike) else [], ends, streams=True, live=live)
     folder = None if masks is None else MaskFolder(masks, playlist.paths, replaces=False)
     predictor = Predictor(method, model, options, lambda _: folder, ordered=playlist.is_ordered)
-    stream = frames_in(playlist if playlist.parts else frames, predictor.preprocessing, ends, bgr=bgr)
+    stream = frames_in(playlist if playlist.parts else frames, predictor.preprocessing, ends, bgr=bgr, ahead=True)
 
     def rows() -> Iterator[dict[str, Any]]:
         try:
@@ -181,7 +181,6 @@ class Predictor:
         if (task := self._task_before_any_frame()) is not None:
             self._set_task(task)
             self.preprocessing = self.preprocessing if task == CLASSIFICATION else self.preprocessing.uncropped()
-        self.preprocessing.resize(torch.zeros(1, 3, 8, 8))  # so that its slow import is not the first frame's time
 
     def _task_before_any_frame(self) -> Task | None:
         """A model that has a size is tried, since its task says whether frames may be cropped to that."""

@@ -1,8 +1,11 @@
 """The frames of a stream, each known by its place before it is read, and their batches."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from shiftplug._core.errors import ShiftplugError
 from shiftplug._core.limits import check_memory
+from shiftplug._core.runtime import read_ahead
 from shiftplug._data.image_files import as_bytes, upright_size
 from shiftplug._data.image_set import as_float
 from shiftplug._data.preprocessing import Preprocessing, Range, Values
@@ -18,6 +22,7 @@ from shiftplug._data.preprocessing import Preprocessing, Range, Values
 Sides = tuple[int, int]  # height and width
 
 BATCH_SIZE = 16  # half a second of video
+_PIXELS_AHEAD = 2**20  # 20 frames of 224 x 224, so more than a batch
 RANGE_SAMPLE = 256  # frames from which the range of deep pixels is found
 
 
@@ -57,6 +62,16 @@ def unreadable(file: str | None, number: int, why: str, count: int = 1) -> Frame
         raise UnreadableFrame(why)
 
     return Frame(Place(file, number), read, count=count)
+
+
+def decoded_ahead(frames: Iterator[Frame], to: Preprocessing) -> Iterator[Frame]:
+    def decoded(frame: Frame) -> Frame:
+        with suppress(UnreadableFrame):  # it is raised again in its turn
+            return replace(frame, read=partial(Pixels, *frame.read()))
+        return frame
+
+    fitting = _PIXELS_AHEAD // math.prod(to.size) if to.size else 1
+    return read_ahead(map(decoded, frames), min(max(fitting, 1), 2 * BATCH_SIZE))
 
 
 @dataclass(frozen=True)

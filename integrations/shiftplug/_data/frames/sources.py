@@ -24,7 +24,16 @@ from shiftplug._core.errors import ShiftplugError, one_line, short_list
 from shiftplug._core.files import PathLike
 from shiftplug._core.paths import short_path
 from shiftplug._data.arrays import as_images
-from shiftplug._data.frames.frame import RANGE_SAMPLE, Frame, Pixels, Place, UnreadableFrame, pixels_of, unreadable
+from shiftplug._data.frames.frame import (
+    RANGE_SAMPLE,
+    Frame,
+    Pixels,
+    Place,
+    UnreadableFrame,
+    decoded_ahead,
+    pixels_of,
+    unreadable,
+)
 from shiftplug._data.frames.video import Stream, Video, is_stream
 from shiftplug._data.image_files import Ranges, as_eight_bits, deep_values, has_pages, open_image, pages, why_unreadable
 from shiftplug._data.image_set import as_float
@@ -185,12 +194,17 @@ class Playlist:
 # The frames in whatever a caller passes: a path, or an iterable of images, batches, pairs or dicts.
 
 
-def frames_in(given: Any, to: Preprocessing, pixel_range: Range | None = None, *, bgr: bool = False) -> Iterator[Frame]:
-    """A path is checked now. Nothing is taken from an iterable before it is needed. `bgr` is said of arrays alone."""
+def frames_in(
+    given: Any, to: Preprocessing, pixel_range: Range | None = None, *, bgr: bool = False, ahead: bool = False
+) -> Iterator[Frame]:
+    """A path is checked now. Nothing is taken from an iterable before it is needed. `bgr` is said of arrays alone.
+
+    With `ahead`, files are decoded in a thread, while the caller works on earlier frames.
+    """
     if isinstance(given, str | os.PathLike):
         given = Playlist([given], pixel_range)
     if isinstance(given, Playlist):
-        return given.frames(to)
+        return decoded_ahead(given.frames(to), to) if ahead and not given.stream else given.frames(to)
     if isinstance(given, tuple) and len(given) == 2 and _is_batch(given[0]) and not _is_image(given[1]):
         given = given[0]  # (images, labels)
     if isinstance(given, Image.Image) and given.tell() == 0 and has_pages(given):
