@@ -23,7 +23,7 @@ from torch import Tensor
 from shiftplug._adaptation.baselines.options import choose_preset
 from shiftplug._adaptation.corruptions import formulas
 from shiftplug._adaptation.corruptions.formulas import CORRUPTIONS, SEVERITIES
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError, refusing
 from shiftplug._core.files import PathLike, cache_folder
 from shiftplug._core.provenance import DataOrigin
 from shiftplug._data.arrays import as_labels, class_names
@@ -114,10 +114,8 @@ def read_benchmark(
 
 def _memory_map(path: Path) -> NDArray[Any]:
     """The array, unread. Drop it after each use: the pages of a lasting map would count as memory."""
-    try:
+    with refusing(f"cannot read {path} as a whole .npy array"):  # NumPy has several errors, by where it is damaged
         return np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # NumPy has several, by where the file is damaged
-        raise ShiftplugError(f"cannot read {path} as a whole .npy array: {one_line(error)}") from error
 
 
 class _CifarC(CorruptedSet):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._core.errors import ShiftplugError, describe_error, one_line
+from shiftplug._core.errors import ShiftplugError, refusing
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import json_safe
 from shiftplug._models.outputs import as_logits
@@ -258,11 +258,8 @@ def build_network(arch: Arch, shape: Shape, classes: int) -> nn.Module:
 @torch.no_grad()
 def _count_outputs(network: nn.Module, arch: Arch, shape: Shape) -> int:
     """It runs one forward pass, which also initialises any lazy layers."""
-    try:
+    with refusing(f"{json_safe(arch)} cannot take images of {' x '.join(map(str, shape))}"):
         return network.eval()(torch.zeros(2, *shape)).shape[1]
-    except Exception as error:
-        images = " x ".join(map(str, shape))
-        raise ShiftplugError(f"{json_safe(arch)} cannot take images of {images}: {describe_error(error)}") from error
 
 
 def _builder(arch: Arch, shape: Shape, classes: int) -> Callable[[], nn.Module]:
@@ -280,11 +277,9 @@ def _from_library(library: str, name: str, shape: Shape, classes: int) -> nn.Mod
     import timm  # both are slow to import
     import torchvision
 
-    try:
+    with refusing(f"cannot build {library}:{name} for these images"):
         if library == "torchvision":
             return torchvision.models.get_model(name.partition(".")[0], num_classes=classes)
         config = timm.get_pretrained_cfg(name)
         size = {"img_size": shape[1:]} if config is not None and config.fixed_input_size else {}
         return timm.create_model(name, num_classes=classes, in_chans=shape[0], **size)
-    except Exception as error:
-        raise ShiftplugError(f"cannot build {library}:{name} for these images: {one_line(error)}") from error

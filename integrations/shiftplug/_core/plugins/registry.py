@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import pluggy
 
-from shiftplug._core.errors import ShiftplugError, one_line
+from shiftplug._core.errors import ShiftplugError, one_line, refusing
 from shiftplug._core.plugins import hooks as _hooks
 from shiftplug._core.plugins.options import NoOptions, check_options, list_options, option_values
 
@@ -74,10 +74,8 @@ class Entry:
     def load(self) -> Callable[..., Any]:
         if not isinstance(self.factory, str):
             return self.factory
-        try:
+        with refusing(f"{self.kind} {self.full_name} cannot be loaded"):
             return pkgutil.resolve_name(self.factory)
-        except Exception as error:
-            raise ShiftplugError(f"{self.kind} {self.full_name} cannot be loaded: {one_line(error)}") from error
 
 
 @dataclass(frozen=True)
