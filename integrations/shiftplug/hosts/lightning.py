@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import shiftplug
 from shiftplug._adaptation.evaluation.matching import model_classes
-from shiftplug._adaptation.evaluation.metrics import coco_metric
+from shiftplug._adaptation.evaluation.metrics import coco_metric, require_packages
 from shiftplug._adaptation.method import class_scores, is_method
 from shiftplug._condensation.provide import RunBackbones, providing
 from shiftplug._condensation.scoring.data import TestSet, unseen
@@ -31,7 +30,7 @@ from shiftplug._data.class_matching import DataClasses, has_words, match_classes
 from shiftplug._data.datasets import Data, as_classified, has_test_split
 from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.preprocessing import Size
-from shiftplug._models.tasks import SEGMENTATION
+from shiftplug._models.tasks import DETECTION, SEGMENTATION
 from shiftplug.hosts._shared import extra
 
 with extra("lightning"):
@@ -271,8 +270,7 @@ class AdaptingModule(LightningModule):
         if not (isinstance(target, dict) and {"boxes", "labels"} <= target.keys()):
             raise ShiftplugError("Trainer.test needs a list of dicts of boxes and labels as a detector's targets")
         if loader not in self._metrics:
-            if not find_spec("faster_coco_eval"):
-                raise ShiftplugError('scoring detection needs faster_coco_eval; pip install "shiftplug[metrics]"')
+            require_packages(DETECTION)
             self._metrics[loader] = coco_metric().to(found["boxes"].device)
         self._metrics[loader].update([found], [target])
 

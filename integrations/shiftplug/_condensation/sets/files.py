@@ -23,7 +23,7 @@ from shiftplug._core.tensor_files import read_tensors
 from shiftplug._data.datasets import UnclippedImages
 from shiftplug._data.readers.download import NAMED_SETS
 from shiftplug._data.readers.npz import EXPORT_FORMAT, EXPORT_VERSION, NpzReader, is_npz, is_npz_export, read_npz_export
-from shiftplug._models.checkpoints.files import load_torch_file
+from shiftplug._models.checkpoints.files import file_format, load_torch_file
 
 T = TypeVar("T", bound="SetContents")
 ChannelValues = Sequence[float] | None
@@ -134,11 +134,9 @@ def _read_any(build: Callable[..., T], path: PathLike, given: MeanAndStd, usual:
     try:
         if file.is_dir():
             raise WrongKindOfFile("it is a folder")
-        with file.open("rb") as opened:
-            head = opened.read(9)
-        if head[7:] != b"\0{":  # the end of safetensors' length, and the start of its header
-            if not head.startswith((b"PK", b"\x80")):
-                raise WrongKindOfFile("it is another kind of file" if head else "it is empty")
+        if (kind := file_format(file)) is None:
+            raise WrongKindOfFile("it is another kind of file" if file.stat().st_size else "it is empty")
+        if kind != "safetensors":
             if not is_npz(file):
                 return [build(**each) for each in _from_pytorch_file(file, given, usual)]
             with NpzReader(file) as archive:

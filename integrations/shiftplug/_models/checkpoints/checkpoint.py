@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shiftplug._core.errors import ShiftplugError, printable, refusing, short_list
 from shiftplug._core.files import PathLike
+from shiftplug._data.spellings import words
 from shiftplug._models.checkpoints.files import StandIn, file_format, read_file
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")  # the first that a file has is taken
@@ -45,7 +46,7 @@ class WeightSet:
 
     @property
     def averaged(self) -> bool:
-        return bool(_words(self.name) & _AVERAGED) or "n_averaged" in self.entries
+        return bool(_AVERAGED.intersection(words(self.name))) or "n_averaged" in self.entries
 
     @property
     def label(self) -> str:
@@ -98,7 +99,7 @@ def _split(place: Place, entries: dict[str, Any]) -> list[WeightSet]:
     """Keys such as `ema.*` are a set of their own if they mirror the rest. Otherwise they are a layer of that name."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in entries.items():
-        averaged = [each for each in prefixes(key) if _words(last_part(each[:-1])) & _AVERAGED]
+        averaged = [each for each in prefixes(key) if _AVERAGED.intersection(words(last_part(each[:-1])))]
         if not (averaged and ".online_model." in key):  # ema-pytorch's second reference to the raw weights
             groups[averaged[-1] if averaged else ""][key] = value
     sizes = {prefix: _shapes(group) for prefix, group in groups.items()}
@@ -133,11 +134,7 @@ def is_for_training(key: str, value: Any) -> bool:
     if last in _CLASS_WEIGHTS or (value.numel() == 1 and (last in _COUNTERS or key == "epoch")):
         return True
     of_a_layer = last in ("bias", "running_mean") or (last == "weight" and value.ndim > 1)
-    return not of_a_layer and bool(_words(key) & (_LOSSES | _METRICS))
-
-
-def _words(key: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)}
+    return not of_a_layer and bool((_LOSSES | _METRICS).intersection(words(key)))
 
 
 def last_part(key: str) -> str:

@@ -150,7 +150,7 @@ def file_format(path: PathLike) -> str | None:
     """By its first bytes. Reading it tells whether it really is one."""
     with Path(path).expanduser().open("rb") as file:
         head = file.read(9)
-    if head[8:] == b"{":  # eight bytes of length, then the JSON header
+    if head[7:] == b"\0{":  # the last of eight bytes of length, then the JSON header
         return "safetensors"
     return "torch.save (zip)" if head.startswith(ZIP) else "torch.save (legacy)" if head.startswith(PICKLE) else None
 
