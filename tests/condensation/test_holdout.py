@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 import shiftplug
 from shiftplug import CondensedSet, ShiftplugError, load_data
 from shiftplug._data.datasets import as_classified
-from shiftplug._data.layouts.holdout import Holdout, hash_of, image_hashes
+from shiftplug._data.layouts.holdout import Holdout, hash_of, hashed
 from support import FIXTURES, toy_data, toy_test, write_folder
 
 HELD = 5  # of the 36 images, at a share of 0.3
@@ -65,9 +65,9 @@ def test_an_images_side_depends_on_its_pixels_alone(folder):
 
 def test_arrays_and_datasets_in_any_order_are_split_as_their_files_are():
     images, labels = toy_data(12)
-    expected = set(image_hashes(load_data("d", split="test", holdout=0.3)))
+    expected = set(hashed(load_data("d", split="test", holdout=0.3)).hashes)
     for data in ((images.flip(0), labels), (images / 255, labels), ImageFolder("d")):
-        assert set(image_hashes(Holdout(as_classified(data), 0.3, test=True))) == expected
+        assert set(Holdout(as_classified(data), 0.3, test=True).hashes) == expected
 
 
 def test_a_class_or_a_side_that_is_left_empty_is_refused_with_a_share_that_works(run):

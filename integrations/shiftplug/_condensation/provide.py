@@ -39,7 +39,7 @@ from shiftplug._core.runtime import (
 )
 from shiftplug._data.datasets import Data, as_classified
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.layouts.holdout import Holdout, image_hashes
+from shiftplug._data.layouts.holdout import Holdout, hashed
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._models.backbone import Backbone, load_backbones
 
@@ -186,7 +186,7 @@ def providing(
         if path is not None and processes.rank == 0:  # the set, and a checkpoint with two moments of each pixel
             check_writable(path, room=4 * 4 * math.prod(shape))
         before_reading()
-        real, hashes = decoded or ClassImages(source), image_hashes(source)
+        real, hashes = decoded or ClassImages(source), hashed(source).hashes
 
     record: dict[str, Any] = {"provider": name, "ipc": ipc, "options": {**options, **backbones.recorded_options}}
     record["seed"] = seed

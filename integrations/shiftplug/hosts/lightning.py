@@ -26,7 +26,7 @@ from shiftplug._core.plugins.registry import registry
 from shiftplug._core.random_state import seeded
 from shiftplug._data.arrays import as_names
 from shiftplug._data.class_lists import IGNORED
-from shiftplug._data.class_matching import DataClasses, has_words, match_classes
+from shiftplug._data.class_matching import DataClasses, as_outputs, has_words, match_classes
 from shiftplug._data.datasets import Data, as_classified, has_test_split
 from shiftplug._data.image_set import ImageSet, as_float
 from shiftplug._data.preprocessing import Size
@@ -163,7 +163,8 @@ class CondensedDataModule(LightningDataModule):
             return []
         small = self.condensed
         images = TestSet(real, small.images.shape[1:], self._size is not None, self._seed)
-        return self._loader(images.stored, images.rows, images.outputs(small.classes, range(len(small.classes))))
+        labels = as_outputs(real.labels, real.classes, small.classes, range(len(small.classes)))
+        return self._loader(images.stored, images.rows, labels)
 
     def _loader(self, stored: Any, rows: Tensor, labels: Tensor, training: bool = False) -> DataLoader[Any]:
         moments = (self.condensed.mean, self.condensed.std) if self._normalized else None

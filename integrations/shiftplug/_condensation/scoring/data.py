@@ -20,10 +20,9 @@ from shiftplug._core.limits import check_memory
 from shiftplug._core.provenance import FULL_DATA, MADE_FROM, SetRecord
 from shiftplug._core.random_state import seeded
 from shiftplug._core.records import fingerprint
-from shiftplug._data.class_matching import as_outputs
 from shiftplug._data.datasets import as_classified, load_data
 from shiftplug._data.image_set import ImageSet
-from shiftplug._data.layouts.holdout import Holdout, Subset, hash_of, hashed, image_hashes, released_holdout
+from shiftplug._data.layouts.holdout import Holdout, Subset, hash_of, hashed, released_holdout
 from shiftplug._data.preprocessing import Preprocessing
 from shiftplug._data.spellings import split_in
 
@@ -120,10 +119,6 @@ class TestSet:
         with seeded(seed, 0):
             self.stored, self.rows = decode_rows(self.real, torch.arange(len(real)))
 
-    def outputs(self, classes: Sequence[str], present: Sequence[int]) -> Tensor:
-        """The test labels as outputs of a network that has one for each `present` label of `classes`."""
-        return as_outputs(self.real.labels, self.real.classes, classes, present)
-
 
 def unseen(test: ImageSet, sets: Sequence[Any], limit: int | None, seed: int) -> ImageSet:
     """Up to `limit` images of `test`, of which none made any of `sets`. A few copies are left out, and more refused."""
@@ -155,7 +150,7 @@ def are_too_many(seen: Tensor) -> bool:
 
 def seen_in(trained: TrainingData, test: Subset, split: ImageSet) -> Tensor:
     """Whether each image of `test`, which is taken from `split`, is in `trained` or helped to make it."""
-    known = set(image_hashes(trained.images))
+    known = set(hashed(trained.images).hashes)
     if trained.record is not None and MADE_FROM in trained.record:
         known.update(trained.record[MADE_FROM].split())
     elif trained.record is not None:

@@ -241,7 +241,7 @@ def plan_from_scratch(
         check_training_shape(shape, "the set")
         resized = "size" in record.get("data", {}) or "backbones" in record
         images, random, teacher = decoded_test(shape, resized), None, None
-        expected = images.outputs(found.classes, found.labels.unique().tolist())
+        expected = as_outputs(test.labels, test.classes, found.classes, found.labels.unique().tolist())
         if specs := [each["spec"] for each in record.get("backbones", [])]:
             warnings.warn(
                 f"{set_name(record)} was made for a pretrained model, but is scored on a network trained from scratch, "

@@ -27,11 +27,6 @@ def hash_of(image: np.ndarray[Any, Any]) -> str:
     return hashlib.sha256(image.tobytes()).hexdigest()[:_DIGITS]
 
 
-def image_hashes(data: ImageSet) -> list[str]:
-    """Of each image as it is stored, so that its name, label, file format and the size it is read at do not count."""
-    return hashed(data).hashes
-
-
 def hashed(data: ImageSet) -> "Subset":
     """The same images, whose hashes are computed now and only once."""
     found = data if isinstance(data, Subset) else Subset(data, torch.arange(len(data)))
@@ -75,6 +70,7 @@ class Subset(ImageSet):
 
     @cached_property
     def hashes(self) -> list[str]:
+        """Of each image as it is stored, so that its name, label, file format and size when read do not count."""
         if isinstance(self.whole, Subset):
             return [self.whole.hashes[row] for row in self.rows.tolist()]
         with seeded(0):  # a user's Dataset may draw random numbers
