@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.errors import ShiftplugError, in_words, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.limits import check_ipc
 from shiftplug._core.plugins.backbone_options import BackboneOptions, takes_backbone
@@ -156,8 +156,7 @@ def suited_providers() -> tuple[str, str]:
 
 
 def _names(entries: list[Entry]) -> str:
-    *most, last = list(dict.fromkeys(each.name for each in entries)) or ["none"]
-    return f"{', '.join(most)} or {last}" if most else last
+    return in_words(list(dict.fromkeys(each.name for each in entries)), " or ") or "none"
 
 
 def base_name(file: Path) -> str:

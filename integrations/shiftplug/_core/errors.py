@@ -1,7 +1,7 @@
 """The one exception that means "your input is wrong", and helpers for its one-line messages."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 
@@ -99,6 +99,11 @@ def short_list(names: Iterable[str], most: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def in_words(parts: Sequence[str], last: str = " and ") -> str:
+    """As in "a, b and c"."""
+    return last.join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from pydantic import TypeAdapter
 
 from shiftplug._core.cache import Cache
-from shiftplug._core.errors import ShiftplugError, check_version, describe_error, printable
+from shiftplug._core.errors import ShiftplugError, check_version, describe_error, in_words, printable
 from shiftplug._core.files import PathLike, write_atomically
 from shiftplug._core.fingerprints import key_digest
 from shiftplug._core.paths import without_paths
@@ -319,10 +319,10 @@ def sentence(rows: list[SetRow], choices: list[Choice]) -> str:
     advice = [f"{choice['use']} at ipc {choice['ipc']} ({_reason(choice)})" for choice in choices]
     gaps = [round(whole["accuracy"] - row_of(rows, each["use"], each["ipc"])["accuracy"], 1) for each in choices]
     if min(gaps) > 0:
-        distance = f"{_listed([f'{gap:.1f}' for gap in gaps])} points higher"
+        distance = f"{in_words([f'{gap:.1f}' for gap in gaps])} points higher"
     else:
-        distance = _listed([f"{abs(gap):.1f} points {'lower' if gap < 0 else 'higher'}" for gap in gaps])
-    return f"Use {_listed(advice)}; training on all {whole['images']:,} images scores {distance}."
+        distance = in_words([f"{abs(gap):.1f} points {'lower' if gap < 0 else 'higher'}" for gap in gaps])
+    return f"Use {in_words(advice)}; training on all {whole['images']:,} images scores {distance}."
 
 
 def _reason(choice: Choice) -> str:
@@ -333,7 +333,3 @@ def _reason(choice: Choice) -> str:
     if choice["use"] == choice["condensed"]:
         return f"{size} above {choice['cheaper']}, {noise}"
     return f"{choice['condensed']} is {size} {'below' if choice['difference'] < 0 else 'above'} it, {noise}"
-
-
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from shiftplug._adaptation.corruptions import formulas
+from shiftplug._core.errors import in_words
 from shiftplug._data.shifts.dct import dct
 from shiftplug._data.shifts.mixture import Gaussian
 from shiftplug._data.shifts.statistics import image_statistics, usual_std
@@ -215,8 +216,7 @@ class Fault:
             factor = float(f"{math.exp(self.strengths[name]):.2g}")  # two digits, with no exponent
             return f"{factor:g} times {OPERATIONS[name].words}"
 
-        *others, last = dict.fromkeys(map(words, self.strengths)) or ["like the clean images"]
-        return " and ".join(filter(None, [", ".join(others), last]))
+        return in_words(list(dict.fromkeys(map(words, self.strengths)))) or "like the clean images"
 
 
 # Estimates the fault that makes clean images look like some frames, by a greedy search over its operations.

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from shiftplug._core.errors import in_words
 from shiftplug._data.frames.frame import Place
 from shiftplug._data.shifts.domains import Domains
 from shiftplug._data.shifts.scenes import LASTING_FRAMES
@@ -73,8 +74,7 @@ def describe_change(before: Sequence[float], after: Sequence[float], worded: Col
         phrases.append(words[step < 0])
     if (step := change.get("contrast", 0)) and change.get("noise", 0) / step < _NOISE_EXPLAINS:
         phrases.append("higher in contrast" if step > 0 else "lower in contrast")
-    phrases += _detail(change, old, new) + _colour(change, old, new)
-    return ", and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
+    return in_words(phrases + _detail(change, old, new) + _colour(change, old, new), ", and ")
 
 
 def _times(ratio: float) -> str:
