@@ -280,11 +280,11 @@ def cut_folder(source: Path, out: Path, *, per_class: int, skip: int = 0, side: 
             image.save(out / folder.name / f"{file.stem}.png")
 
 
-def spare_photos(folder: Path, out: Path) -> None:
-    """Copy the 64 photographs that `evaluate` takes last, so that calibration shares none with a short run."""
+def spare_photos(folder: Path, out: Path, *, count: int = 64) -> None:
+    """Copy the photographs that `evaluate` takes last, so that calibration shares none with a short run."""
     photos = shiftplug.load_data(folder)
     with seeded(0, 0):  # as evaluate shuffles them, with seed 0
-        rows = photos.order()[-64:]
+        rows = photos.order()[-count:]
     out.mkdir(parents=True, exist_ok=True)
     for row in rows.tolist():
         shutil.copy(folder / photos.files[row], out)

@@ -51,6 +51,7 @@ class Stream:
     keep_classes: str | None = None
     scene_frames: int = 1
     calibrate: bool = False
+    amp: bool = False  # it is evaluated under bfloat16 autocast
     held_out: bool = False  # no default may be chosen on it
 
 
@@ -59,6 +60,7 @@ CLEAN = Stream("resnet20", "cifar10", 100, "cifar10", "cifar10", limit=4000)
 FASHION = Stream("fashion_net", "FashionMNIST", 100, "FashionMNIST", "FashionMNIST", corrupt="all", limit=2000)
 WOOF = Stream("resnet18", "imagewoof/val", 64, "imagewoof/train", "imagewoof/train", corrupt=SIX, severity=3, limit=128)
 PHOTOS = Stream("resnet18", "photos", 64, "spare", corrupt="gaussian_noise,elastic_transform", limit=256, held_out=True)
+VIT = Stream("vit", "photos", 64, "spare-222", corrupt="all", limit=128, amp=True, held_out=True)
 STREET = Stream("espnet", "camvid/day", 1, "camvid/train/images", "camvid/train", limit=57)
 COCO = Stream("detr", "coco", 1, "spare", held_out=True)
 STREAMS = {
@@ -82,8 +84,9 @@ STREAMS = {
     "imagewoof-clean": replace(WOOF, corrupt=None, severity=None, limit=256),
     "imagewoof": WOOF,
     "photos": PHOTOS,
-    "vit": replace(
-        PHOTOS, model="vit", batch_size=32, corrupt="gaussian_noise,contrast", severity=3, limit=128, calibrate=True
+    "vit": VIT,
+    "vit-base": replace(
+        VIT, model="vit-base", batch_size=32, corrupt="gaussian_noise,defocus_blur,jpeg_compression", limit=64
     ),
     "cells-a": Stream("cells_a", "cells/2_lab_b", 50, "cells/1_lab_a"),
     "cells-b": Stream("cells_b", "cells/1_lab_a", 50, "cells/2_lab_b", held_out=True),
@@ -121,6 +124,7 @@ def load_model(root: Path, name: str) -> nn.Module:
         "resnet18": (resnet18, {}),
         "resnet18-160": (resnet18, {"size": 160}),
         "vit": ("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", {}),
+        "vit-base": ("timm:vit_base_patch16_224.augreg2_in21k_ft_in1k", {}),
         "espnet": (f"{MODELS}:espnet", {"checkpoint": espnet, "size": (352, 480), **imagenet}),
         "int8": (weights / "int8.onnx", {}),
         "resnet50": (weights / "resnet50.onnx", {}),
@@ -213,7 +217,7 @@ def evaluate_classifier(method: nn.Module, domains: dict[str, Any], stream: Stre
         rows = saved["row"][own := saved["domain"] == index]
         _, unit = np.unique(scenes[name][rows] if scenes else rows, return_inverse=True)
         samples[name] = (100 * np.bincount(unit, wrong[own]) / np.bincount(unit)).round().astype(int).tolist()
-    return {"errors": report.errors, "samples": samples}
+    return {"errors": report.errors, "samples": samples, "passes": [report.forward_passes, report.backward_passes]}
 
 
 def evaluate_frames(method: nn.Module, domains: dict[str, Any], stream: Stream, seed: int) -> dict[str, Any]:
@@ -245,13 +249,14 @@ class Run:
     def measure(self) -> dict[str, Any]:
         stream, options = self.stream, dict(self.options)
         model, domains = load_model(self.root, stream.model), load_domains(self.root, stream)
-        if stream.calibrate and self.method == "vdp-plus":
+        if self.method in ("dpcore", "foa") or (stream.calibrate and self.method == "vdp-plus"):
             options.setdefault("calibrate", self.root / stream.clean)
         method, clock = shiftplug.adapt(self.method, model, seed=self.seed, **options), []
         method.register_forward_pre_hook(lambda *_: clock.append(-time.process_time()))
         method.register_forward_hook(lambda *_: clock.append(time.process_time()))
         evaluate = evaluate_frames if stream.model in METRICS else evaluate_classifier
-        return evaluate(method, domains, stream, self.seed) | {"cpu_seconds": sum(clock)}
+        with torch.autocast("cpu", torch.bfloat16, enabled=stream.amp):
+            return evaluate(method, domains, stream, self.seed) | {"cpu_seconds": sum(clock)}
 
     def result(self) -> dict[str, Any]:
         return json.loads(self.file.read_text())
