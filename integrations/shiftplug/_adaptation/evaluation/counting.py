@@ -14,7 +14,9 @@ from shiftplug._adaptation.evaluation.metrics import Figures, Scoring
 from shiftplug._adaptation.evaluation.protocols import Segment, StreamDomain
 from shiftplug._adaptation.evaluation.stream import Stream
 from shiftplug._core.provenance import DataOrigin
+from shiftplug._core.runtime import read_ahead
 from shiftplug._data.image_set import as_float
+from shiftplug._data.readers.pictures import PictureSet
 from shiftplug._reports.records import mean_of_known
 from shiftplug._reports.versus_source import BLOCKS
 
@@ -47,9 +49,12 @@ class Reader:
             return
         labels, values = segment.labels(), size * max(map(torch.numel, self.stream.samples.values()))
         ahead = size * max(_READ_AHEAD // values, 1)
-        for start in range(0, len(segment.rows), ahead):
-            part = slice(start, start + ahead)
-            yield from map(Batch, self._images(segment, part).split(size), labels[part].split(size))
+        parts = [slice(start, start + ahead) for start in range(0, len(segment.rows), ahead)]
+        read: Iterator[Tensor] = (self._images(segment, part) for part in parts)
+        if all(isinstance(domain.data, PictureSet) for domain in segment.domains):  # a Dataset may draw random numbers
+            read = read_ahead(read, 1)
+        for part, images in zip(parts, read, strict=True):
+            yield from map(Batch, images.split(size), labels[part].split(size))
         for owner, domain in enumerate(segment.domains):
             self.digests[domain.name].update(domain.data.labels[segment.rows[segment.owners == owner]].numpy().data)
 
