@@ -19,6 +19,7 @@ import torch
 import dense_nets
 import shiftplug
 from annotated import save
+from benchmarks.__main__ import COMMANDS
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
 from shiftplug.cli._app import app
@@ -220,7 +221,9 @@ def test_links_lead_somewhere(page):
 def test_each_script_that_the_results_name_is_there():
     text = "".join(PAGES[page].read_text() for page in ("data-sets.md", "adaptation.md", "condensation.md"))
     scripts = {path.name for folder in ("benchmarks", "examples") for path in (ROOT / folder).glob("*.py")}
-    assert {"cifar_streams.py"} <= set(re.findall(r"\w+\.py\b", text)) <= scripts
+    assert {"models.py"} <= set(re.findall(r"\w+\.py\b", text)) <= scripts
+    named = {name for path in PAGES.values() for name in re.findall(r"-m benchmarks ([a-z][\w-]*)", path.read_text())}
+    assert named == {name for commands in COMMANDS.values() for name in commands}
     assert not [page for page, path in PAGES.items() if "../shared" in path.read_text()]
 
 

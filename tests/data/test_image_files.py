@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 import shiftplug
 from colours import put, right, seen
 from shiftplug import ShiftplugError, load_data
+from shiftplug._data.preprocessing import Preprocessing
 from support import Net
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -141,3 +143,21 @@ def test_without_the_extra_heic_is_counted_and_its_class_keeps_its_label(monkeyp
     monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     with pytest.warns(UserWarning, match=r'1 \.heic images: pip install "shiftplug\[heic\]" reads them'):
         assert torch.equal(load_data("d").labels, torch.tensor([1]))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("center", (24, 24)), ("squash", (24, 24)), ("squash", (17, 30))])
+def test_resizing_gives_the_pixels_of_timm(mode, size):
+    from timm.data import create_transform
+
+    random = np.random.default_rng(0)
+    for crop, interpolation in product((1.0, 0.95, 0.875, 0.5), ("bilinear", "bicubic")):
+        theirs = create_transform(
+            (3, *size), interpolation=interpolation, crop_pct=crop, crop_mode=mode, normalize=False
+        )
+        ours = Preprocessing(size=size, crop=crop, crop_mode=mode, interpolation=interpolation)
+        for height, width in random.integers(31, 90, (6, 2)).tolist():
+            for image in (
+                noise := Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8)),
+                noise.convert("L").resize((9, 13)),
+            ):
+                assert np.array_equal(np.atleast_3d(ours.resize(image)), theirs(image).permute(1, 2, 0))

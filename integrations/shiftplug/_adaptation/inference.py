@@ -1,17 +1,20 @@
-"""Calling any method, with or without the base class. `evaluate` and `predict` share these."""
+"""Building and calling any method, with or without the base class. `evaluate` and `predict` share these."""
 
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shiftplug._adaptation.method import Method, class_scores
+from shiftplug._adaptation.method import Method, adapt, class_scores
 from shiftplug._core.errors import ShiftplugError, describe_error
+from shiftplug._core.plugins.registry import registry
 from shiftplug._models.batches import BatchShapeError
 from shiftplug._models.classifier import Classifier
 
@@ -20,6 +23,31 @@ T = TypeVar("T")
 # PyTorch's errors where a decoder joins feature maps of two scales, and halving a side has rounded it.
 _UNEQUAL_MAPS = re.compile("at non-singleton dimension [23]|Sizes of tensors must match except in dimension 1")
 _SAME_SCENE = 0.25  # the change from frame to frame, in standard deviations; unrelated images have about 1.4
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    """A method with one value for each option that was given."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    state: Path | None = None  # to continue from
+
+    def build(self, model: nn.Module, seed: int, device: torch.device) -> Method:
+        if self.state is None:
+            return adapt(self.name, model, seed=seed, **self.options).to(device)
+        return Method.load(self.state, model, **self.options).to(device)
+
+
+def continuing_from(state: Path | None, configs: list[MethodConfig], model: nn.Module) -> list[MethodConfig]:
+    """`configs`, with those of the method that was saved in `state` set to continue from it."""
+    if state is None:
+        return configs
+    saved = Method.load(state, model).provenance["method"]
+    continued = {config.name for config in configs if registry().select("method", config.name).name == saved}
+    if not continued:
+        raise ShiftplugError(f"{state} is a state of {saved}, which --method does not name")
+    return [replace(config, state=state) if config.name in continued else config for config in configs]
 
 
 def device_of(method: Method) -> torch.device:

@@ -28,7 +28,8 @@ from shiftplug.cli._overwriting import Files, claim, resolved
 
 if TYPE_CHECKING:
     from shiftplug._adaptation.benchmark import Benchmark
-    from shiftplug._adaptation.evaluation.sweep import MethodConfig, StreamData, Sweep
+    from shiftplug._adaptation.evaluation.sweep import StreamData, Sweep
+    from shiftplug._adaptation.inference import MethodConfig
 
 _MAX_RUNS = 10_000
 _LISTED_SHIFTS = 10
@@ -88,7 +89,7 @@ def _configs(method: Sequence[str], option: list[str] | None) -> list["MethodCon
     """Each method, with each combination of the values of its options."""
     sweeps = sweep_options([registry().select("method", name) for name in method], option, most=_MAX_RUNS)
 
-    from shiftplug._adaptation.evaluation.sweep import MethodConfig
+    from shiftplug._adaptation.inference import MethodConfig
 
     return [MethodConfig(name, options) for name, sweep in zip(method, sweeps, strict=True) for options in sweep]
 
@@ -156,7 +157,8 @@ def evaluate(
     configs = _configs(method, option)
 
     from shiftplug._adaptation.evaluation.stream import open_stream
-    from shiftplug._adaptation.evaluation.sweep import Extras, Sweep, combinations, continuing_from
+    from shiftplug._adaptation.evaluation.sweep import Extras, Sweep, combinations
+    from shiftplug._adaptation.inference import continuing_from
     from shiftplug._core.runtime import choose_device
 
     axes: dict[str, Any] = {
@@ -324,7 +326,7 @@ def predict(
     entry = registry().select("method", method)
     options = parse_options(entry, option)
 
-    from shiftplug._adaptation.evaluation.sweep import MethodConfig, continuing_from
+    from shiftplug._adaptation.inference import MethodConfig, continuing_from
     from shiftplug._adaptation.prediction.checkpoint import checkpoint_of, continued_files, identity_of
     from shiftplug._adaptation.prediction.job import PredictionJob
     from shiftplug._adaptation.prediction.output import check_ending

@@ -31,13 +31,12 @@ from shiftplug._adaptation.evaluation.online import (
 from shiftplug._adaptation.evaluation.peak_memory import release_memory
 from shiftplug._adaptation.evaluation.protocols import Frame, Segment
 from shiftplug._adaptation.evaluation.stream import OWN_PROTOCOL, Stream, StreamSettings
-from shiftplug._adaptation.inference import device_of, inspect, try_method
-from shiftplug._adaptation.method import Method, adapt, require_labels
+from shiftplug._adaptation.inference import MethodConfig, device_of, inspect, try_method
+from shiftplug._adaptation.method import Method, require_labels
 from shiftplug._adaptation.model_copy import output_form
 from shiftplug._core.errors import ShiftplugError, describe_error, short_list
 from shiftplug._core.fingerprints import content_fingerprint, key_digest
 from shiftplug._core.paths import without_paths
-from shiftplug._core.plugins.registry import registry
 from shiftplug._core.runtime import Progress, ProgressBar
 from shiftplug._data.class_lists import IGNORED
 from shiftplug._data.image_set import ImageSet
@@ -50,31 +49,6 @@ from shiftplug._reports.results import Report, RunCache
 
 Domains = Mapping[str, ImageSet]
 Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class MethodConfig:
-    """A method with one value for each option that was given."""
-
-    name: str
-    options: Mapping[str, Any] = field(default_factory=dict)
-    state: Path | None = None  # to continue from
-
-    def build(self, model: nn.Module, seed: int, device: torch.device) -> Method:
-        if self.state is None:
-            return adapt(self.name, model, seed=seed, **self.options).to(device)
-        return Method.load(self.state, model, **self.options).to(device)
-
-
-def continuing_from(state: Path | None, configs: list[MethodConfig], model: nn.Module) -> list[MethodConfig]:
-    """`configs`, with those of the method that was saved in `state` set to continue from it."""
-    if state is None:
-        return configs
-    saved = Method.load(state, model).provenance["method"]
-    continued = {config.name for config in configs if registry().select("method", config.name).name == saved}
-    if not continued:
-        raise ShiftplugError(f"{state} is a state of {saved}, which --method does not name")
-    return [replace(config, state=state) if config.name in continued else config for config in configs]
 
 
 @dataclass(frozen=True)
