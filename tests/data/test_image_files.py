@@ -156,8 +156,6 @@ def test_resizing_gives_the_pixels_of_timm(mode, size):
         )
         ours = Preprocessing(size=size, crop=crop, crop_mode=mode, interpolation=interpolation)
         for height, width in random.integers(31, 90, (6, 2)).tolist():
-            for image in (
-                noise := Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8)),
-                noise.convert("L").resize((9, 13)),
-            ):
+            noise = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
+            for image in (noise, noise.convert("L").resize((9, 13))):
                 assert np.array_equal(np.atleast_3d(ours.resize(image)), theirs(image).permute(1, 2, 0))

@@ -13,6 +13,7 @@ from shiftplug._core.errors import ShiftplugError
 from shiftplug._models.classifier import Classifier
 from shiftplug._models.copying import copy_model
 from shiftplug._models.deployed.black_box import wrap_black_boxes
+from shiftplug._models.deployed.network import ONNX_FORMAT
 from shiftplug._models.outputs import OutputForm
 
 _DRAWS = {"bernoulli", "exponential", "gumbel_softmax", "multinomial", "normal", "poisson", "uniform"}
@@ -86,6 +87,8 @@ def draws_random_numbers(model: nn.Module, images: Tensor) -> bool:
     """Whether `model(images)` would use PyTorch's global generator, as Monte Carlo dropout does. It is not touched."""
     if any(hasattr(layer, "_orig_mod") for layer in model.modules()):  # a plugin compiled it; this would do so again
         return False
+    if any(getattr(layer, "format", None) == ONNX_FORMAT for layer in model.modules()):
+        return False  # it cannot, and watching kernels would import the compiler, which takes longer than torch
     if getattr(model, "opaque", False):
         with suppress(Exception), (mode := _StopAtKernel()):
             model(images)
