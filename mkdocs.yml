@@ -77,6 +77,7 @@ nav:
       - results/data-sets.md
       - results/adaptation.md
       - results/condensation.md
+      - results/speed.md
   - Reference:
       - reference/models.md
       - reference/clip.md

@@ -56,6 +56,7 @@ def steps(recipe: str, benchmark: Benchmark) -> list[str]:
             "--method source,norm,cotta",
             "--method vdp -o specific=true -o agnostic=false",
             f"--method vdp -o specific=false,true -o agnostic=true -o threshold=0.25,{FIRING}",
+            "--method vdp -o update=model -o specific=false,true -o agnostic=false,true",
         ]
     if recipe == "figure4":
         distances = ",".join(str(benchmark.size * times) for times in (-2, -1, 1, 2))

@@ -134,6 +134,11 @@ def test_an_option_of_several_methods_does_not_insist_on_those_that_need_a_vit(r
     assert (status, "foa needs a timm or Hugging Face ViT" in errors) == (1, True)
 
 
+def test_clean_images_do_not_insist_on_a_method_that_needs_labels(run):
+    status, _, errors = run(f"{SHORT} --streams clean --limit 2 -o calibrate=toy.npz")
+    assert (status, "Left out few-labels: " in errors, "Left out eata" in errors) == (0, True, False), errors
+
+
 def test_a_method_that_fails_is_not_ranked_and_does_not_stop_the_others(run, install):
     install("failing", FAILING)
     status, _, errors = run(f"{SHORT} --streams clean --method failing,norm")

@@ -13,7 +13,7 @@ from shiftplug._adaptation.camera_frames import as_batch, in_frame
 from shiftplug._adaptation.freezing.module import Frozen, check_hook, plain_copy
 from shiftplug._adaptation.model_copy import frozen_copy, output_form
 from shiftplug._adaptation.state import Calibration, shareable
-from shiftplug._core.errors import ShiftplugError, whole_number
+from shiftplug._core.errors import ShiftplugError, Unsuitable, whole_number
 from shiftplug._core.files import PathLike
 from shiftplug._core.plugins.options import list_options
 from shiftplug._core.plugins.registry import registry
@@ -318,7 +318,10 @@ def task_of(method: nn.Module, output: Any) -> Task:
 def require_labels(method: Any, images: Tensor) -> None:
     """A method that waits for labels refuses a batch in its own words. This gives it one before any work."""
     if hasattr(method, "labelled_hashes") and not len(method.labelled_hashes):
-        method(images.to(method.labelled_hashes.device))
+        try:
+            method(images.to(method.labelled_hashes.device))
+        except ShiftplugError as error:
+            raise Unsuitable(str(error)) from error
 
 
 def served_tasks(factory: object) -> tuple[str, ...]:

@@ -52,6 +52,10 @@ class ShiftplugError(ValueError):
         return without_passwords(printable(super().__str__()))  # it may quote a user's names
 
 
+class Unsuitable(ShiftplugError):
+    """A method lacks its kind of model, or its images. `benchmark` leaves it out, even if an option has reached it."""
+
+
 class WrongKindOfFile(ShiftplugError):
     """The file has another format. The caller that catches this lists the supported formats."""
 

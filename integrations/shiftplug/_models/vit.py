@@ -7,14 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import Unsuitable
 
 # The norm layer that follows each block: the next block's first, and at last the network's own.
 _NORMS = re.compile(r"blocks\.[1-9]\d*\.norm1|norm|.*\.[1-9]\d*\.layernorm_before|layernorm")
-
-
-class Unsuitable(ShiftplugError):
-    """There can be no token prompt. `benchmark` leaves the method out, even if an option of others has reached it."""
 
 
 def find_vit(model: nn.Module, user: str = "a token prompt") -> tuple[nn.Module, nn.Module]:

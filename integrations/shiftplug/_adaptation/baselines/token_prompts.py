@@ -12,11 +12,11 @@ from shiftplug._adaptation.baselines.forward_only import Centred
 from shiftplug._adaptation.baselines.options import DPCoreOptions, FOAOptions
 from shiftplug._adaptation.method import Method
 from shiftplug._adaptation.model_copy import find_task
-from shiftplug._core.errors import ShiftplugError
+from shiftplug._core.errors import ShiftplugError, Unsuitable
 from shiftplug._models.copying import copy_model
 from shiftplug._models.norm_layers import replace_layers
 from shiftplug._models.tasks import entropy
-from shiftplug._models.vit import AddTokens, Unsuitable, class_tokens_and_logits, find_vit
+from shiftplug._models.vit import AddTokens, class_tokens_and_logits, find_vit
 
 _BATCH = 64  # the authors'
 

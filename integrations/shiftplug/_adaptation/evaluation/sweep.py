@@ -34,7 +34,7 @@ from shiftplug._adaptation.evaluation.stream import OWN_PROTOCOL, Stream, Stream
 from shiftplug._adaptation.inference import MethodConfig, device_of, inspect, try_method
 from shiftplug._adaptation.method import Method, require_labels
 from shiftplug._adaptation.model_copy import output_form
-from shiftplug._core.errors import ShiftplugError, describe_error, short_list
+from shiftplug._core.errors import ShiftplugError, Unsuitable, describe_error, short_list
 from shiftplug._core.fingerprints import content_fingerprint, key_digest
 from shiftplug._core.paths import without_paths
 from shiftplug._core.runtime import Progress, ProgressBar
@@ -42,7 +42,6 @@ from shiftplug._data.class_lists import IGNORED
 from shiftplug._data.image_set import ImageSet
 from shiftplug._models.classifier import Classifier, model_fingerprint
 from shiftplug._models.tasks import CLASSIFICATION
-from shiftplug._models.vit import Unsuitable
 from shiftplug._reports import plots
 from shiftplug._reports.comparison import method_labels, part_of
 from shiftplug._reports.results import Report, RunCache
