@@ -19,6 +19,7 @@ _MIN_EXPLAINED_SHARE = 1 / 3  # of the mean colour's variance. The class explain
 
 _K_MEANS_VALUES = 2**22  # of one class that k-means is given: 1,365 CIFAR images
 _MIN_AVERAGED, _COARSE_SIDE = 16, 3  # images, below which a mean shows them; and the pixels of a smaller class's start
+_SMALL_SIDE = 32  # pixels. A larger image has detail, such as a fence, that outlasts both a mean and the learning.
 _JITTER = 0.01  # equal images would get equal gradients, and stay equal
 
 _CONTRAST_SAMPLE = 64  # real images of each class
@@ -107,8 +108,7 @@ def first_images(inputs: Inputs, each: int, init: RidgeInit) -> Tensor:
 def centres(images: Tensor, count: int) -> Tensor:
     """The means of `count` clusters. So that none shows an image, a small cluster takes in those nearest to it."""
     if len(images) < _MIN_AVERAGED:  # all their mean can give away is then its colours
-        coarse = F.adaptive_avg_pool2d(images.mean(0, keepdim=True), _COARSE_SIDE)
-        return F.interpolate(coarse, images.shape[2:], mode="bilinear").expand(count, -1, -1, -1)
+        return coarsened(images.mean(0, keepdim=True), _COARSE_SIDE).expand(count, -1, -1, -1)
     rows = images.flatten(1)
     clusters = torch.arange(len(rows)) % count
     if 1 < count < len(rows):
@@ -124,7 +124,14 @@ def centres(images: Tensor, count: int) -> Tensor:
         if len(members := images[clusters == cluster]) < _MIN_AVERAGED:
             members = images[(rows - members.mean(0).flatten()).norm(dim=1).argsort()[:_MIN_AVERAGED]]
         means.append(members.mean(0))
-    return torch.stack(means)[torch.arange(count) % len(means)]
+    found = torch.stack(means)[torch.arange(count) % len(means)]
+    return found if max(images.shape[2:]) <= _SMALL_SIDE else coarsened(found, _SMALL_SIDE // 2)
+
+
+def coarsened(images: Tensor, side: int) -> Tensor:
+    """With no more detail than `side` x `side` pixels hold."""
+    coarse = F.adaptive_avg_pool2d(images, (min(side, images.shape[2]), min(side, images.shape[3])))
+    return F.interpolate(coarse, images.shape[2:], mode="bilinear")
 
 
 def with_class_contrast(synthetic: Tensor, data: ClassImages) -> Tensor:

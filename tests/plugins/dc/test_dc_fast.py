@@ -233,3 +233,10 @@ def test_a_new_network_and_real_batch_serve_later_iterations_too(monkeypatch):
     drawn = [networks.draw(iteration, torch.empty(0), torch.empty(0))[0] for iteration in range(10)]
     assert [drawn[::2].index(network) for network in drawn[1::2]] == [0, 1, 0, 1, 2]
     assert len(networks.turns) == 4
+
+
+def test_a_start_keeps_no_fine_lines_of_one_large_image():
+    images = torch.zeros(16, 1, 128, 128)
+    images[0, :, :, ::2] = 16  # a fence, which the plain mean shows as stripes of 0 and 1
+    assert torch.allclose(centres(images, 1), torch.tensor(0.5))
+    assert centres(images[..., :32, :32], 1)[0, 0, 0, :4].tolist() == [1, 0, 1, 0]
