@@ -86,7 +86,7 @@ STREAMS = {
     "photos": PHOTOS,
     "vit": VIT,
     "vit-base": replace(
-        VIT, model="vit-base", batch_size=32, corrupt="gaussian_noise,defocus_blur,jpeg_compression", limit=64
+        VIT, model="vit-base", batch_size=32, corrupt="gaussian_noise,defocus_blur", limit=64
     ),
     "cells-a": Stream("cells_a", "cells/2_lab_b", 50, "cells/1_lab_a"),
     "cells-b": Stream("cells_b", "cells/1_lab_a", 50, "cells/2_lab_b", held_out=True),
