@@ -143,7 +143,7 @@ def recipes():
     [
         pytest.param("table2", 8, "roid protocol=continual", marks=pytest.mark.slow),
         pytest.param("table3", 8, "tent protocol=reset", marks=pytest.mark.slow),
-        ("table7", 8, "vdp specific=false agnostic=true threshold=0.02"),
+        ("table7", 12, "vdp update=prompts specific=false agnostic=true threshold=0.02"),
         pytest.param(
             "figure4 --benchmark cifar10", 19, "vdp size=3 placement=random distance=-6", marks=pytest.mark.slow
         ),
