@@ -13,6 +13,7 @@ _MARGIN = PATCH - 1
 _THRESHOLD = 2.7  # in standard deviations of the noise, as in the paper: a coefficient of this size is halved
 _HALVE_FROM = 64  # a side this long is also denoised at half its size, where noise outlasts the patches
 _MEDIAN_IN_STD = 0.6745  # the median magnitude of Gaussian noise
+_MEDIAN_VALUES = 2**11  # about as many give the noise level to within 3%
 _STRIP_VALUES = 2**15  # of an image at once, so that their 16 coefficients each stay in a CPU's cache
 _MAX_STRIPS = 8  # in an exported graph, which holds a copy of the code for each, and on a GPU
 
@@ -89,15 +90,10 @@ def _coefficient(planes: Tensor, frequency: int) -> Tensor:
 
 
 def _median(magnitudes: Tensor) -> Tensor:
-    """Of each plane. ONNX has no median, so an export bisects from 0 to twice the mean, to 1e-5 of the mean."""
-    if not torch.compiler.is_compiling():
-        return magnitudes.flatten(2).median(2).values[..., None, None]
-    half = 0.5 - 0.25 / math.prod(magnitudes.shape[2:])  # just under, to find the lower of two middle values
-    guess = step = _mean(magnitudes)
-    for _ in range(17):
-        step = step / 2
-        guess = guess + step * torch.sign(half - _mean((magnitudes < guess).float()))
-    return guess
+    """Of each plane, from an even sample of a large one. It is a `topk`, since ONNX has no median."""
+    values = magnitudes.flatten(2)
+    values = values[..., :: values.shape[2] // _MEDIAN_VALUES | 1]  # an odd stride, so that it misses JPEG's grid
+    return values.topk((values.shape[2] + 1) // 2, largest=False, sorted=False).values.amax(2)[..., None, None]
 
 
 def _mean(planes: Tensor) -> Tensor:

@@ -140,13 +140,18 @@ def test_chunks_and_strips_change_nothing(monkeypatch):
     torch.testing.assert_close(prompt(images), whole, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("count", [1, 100, 10_000, 10_001])
-def test_an_export_finds_the_median_by_bisection(count, monkeypatch):
+@pytest.mark.parametrize("count", [1, 100, 4001])
+def test_the_median_of_a_small_plane_is_exact(count):
     values = torch.randn(5, count, generator=torch.Generator().manual_seed(0)).abs()
     values[1], values[2], values[3], values[4] = values[1].round(), values[2] * (values[2] > 1), 0, 0.3
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    found = _repair._median(values[None, :, None]).flatten()
-    assert ((found - values.median(1).values).abs() <= 1e-5 * values.mean(1)).all()
+    assert torch.equal(_repair._median(values[None, :, None]).flatten(), values.median(1).values)
+
+
+@pytest.mark.parametrize("size", [(67, 68), (224, 224), (131, 259), (1080, 1920)])
+def test_a_sample_of_a_large_frame_gives_its_noise_level(size):
+    noise = 0.1 * torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
+    noise[..., : size[0] // 10, :] = 0  # a clipped sky, which moves the median from 0.674 to about 0.59 deviations
+    assert _repair.noise_level(noise).mean().item() == pytest.approx(0.088, abs=0.007)
 
 
 def test_a_row_of_theta_for_each_image_is_that_images_own_prompt_and_has_its_gradient():
