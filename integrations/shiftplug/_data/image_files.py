@@ -212,7 +212,7 @@ def as_bytes(image: Image.Image, to: Preprocessing, range_of: Callable[[Values],
         image = ImageOps.exif_transpose(image)
     image = _on_background(image) if image.has_transparency_data else image
     image = image if image.mode == mode else image.convert(mode)
-    return torch.from_numpy(np.atleast_3d(np.array(to.resize(image)))).permute(2, 0, 1)
+    return torch.from_numpy(np.stack([np.asarray(band) for band in to.resize(image).split()]))
 
 
 def read_image(image: PathLike | Image.Image, to: Preprocessing) -> Tensor:
