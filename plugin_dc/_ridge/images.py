@@ -19,7 +19,7 @@ _MIN_EXPLAINED_SHARE = 1 / 3  # of the mean colour's variance. The class explain
 
 _K_MEANS_VALUES = 2**22  # of one class that k-means is given: 1,365 CIFAR images
 _MIN_AVERAGED, _COARSE_SIDE = 16, 3  # images, below which a mean shows them; and the pixels of a smaller class's start
-_SMALL_SIDE = 32  # pixels. A larger image has detail, such as a fence, that outlasts both a mean and the learning.
+SMALL_SIDE = 32  # pixels. A larger image has detail, such as a fence, that outlasts both a mean and the learning.
 _JITTER = 0.01  # equal images would get equal gradients, and stay equal
 
 _CONTRAST_SAMPLE = 64  # real images of each class
@@ -125,7 +125,7 @@ def centres(images: Tensor, count: int) -> Tensor:
             members = images[(rows - members.mean(0).flatten()).norm(dim=1).argsort()[:_MIN_AVERAGED]]
         means.append(members.mean(0))
     found = torch.stack(means)[torch.arange(count) % len(means)]
-    return found if max(images.shape[2:]) <= _SMALL_SIDE else coarsened(found, _SMALL_SIDE // 2)
+    return found if max(images.shape[2:]) <= SMALL_SIDE else coarsened(found, SMALL_SIDE // 2)
 
 
 def coarsened(images: Tensor, side: int) -> Tensor:

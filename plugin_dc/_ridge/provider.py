@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from plugin_dc._head import LOGIT_SCALE, head_loss
 from plugin_dc._loop import Recipe, check_classes, cosine_decay
 from plugin_dc._options import FastOptions, PlusOptions
-from plugin_dc._ridge.images import Inputs, first_images, rms, with_class_contrast
+from plugin_dc._ridge.images import SMALL_SIDE, Inputs, first_images, rms, with_class_contrast
 from plugin_dc._ridge.networks import Networks
 from plugin_dc._ridge.presets import fast_settings, plus_settings, training_for
 from shiftplug import ClassImages, CondensedSet, Run, ShiftplugError
@@ -19,6 +19,7 @@ from shiftplug.toolkit import check_options, network_factory, seeded
 
 _LOGIT_SCALE_LR = 0.01
 _LABEL_LR = 0.005
+_FAINT = 0.1  # the RMS of a blurred start. At full strength its blotches outlast the run, and drown what is learned.
 
 
 class RidgeRecipe(Recipe):
@@ -110,8 +111,11 @@ def _condense(data: ClassImages, ipc: int, options: FastOptions | PlusOptions, r
         inputs = Inputs(data, whiten=settings.whiten, packed=options.pack, as_slots=not settings.own_training)
         first = first_images(inputs, each, settings.init).to(run.device)
         networks = Networks(inputs, fresh, settings, run)
+    with seeded(run.seed, 0):
+        is_blind = _is_blind_to_scale(fresh(), torch.randn(2, *data.shape))
     if settings.own_training:  # so that the learning rate means the same for every image
-        first = first / rms(first)
+        is_blurred = settings.init == "centres" and max(data.shape[1:]) > SMALL_SIDE
+        first = first / rms(first) * (_FAINT if is_blurred and is_blind else 1)
     synthetic = run.total(first if 0 in run.share(1) else torch.zeros_like(first))  # k-means may vary by machine
 
     recipe = RidgeRecipe(networks, synthetic)
@@ -119,11 +123,10 @@ def _condense(data: ClassImages, ipc: int, options: FastOptions | PlusOptions, r
 
     # If the network cannot see the images' scale, nothing has held it. Networks without norm layers would hardly train.
     with seeded(run.seed, 0):
-        if _is_blind_to_scale(fresh(), torch.randn(2, *data.shape)):
-            if settings.own_training:
-                synthetic = inputs.with_real_scale(synthetic)
-            elif settings.iterations:
-                synthetic = with_class_contrast(synthetic, data)
+        if is_blind and settings.own_training:
+            synthetic = inputs.with_real_scale(synthetic)
+        elif is_blind and settings.iterations:
+            synthetic = with_class_contrast(synthetic, data)
 
     chosen = {name: value for name, value in asdict(settings).items() if hasattr(options, name)}
     record: dict[str, Any] = {"options": chosen}

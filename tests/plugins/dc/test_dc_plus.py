@@ -144,6 +144,17 @@ def test_large_images_get_less_effort(side, each, expected):
     assert (settings.iterations, settings.real_batch) == expected
 
 
+@pytest.mark.parametrize(
+    ("side", "options", "strength"),
+    [(64, {}, 0.1), (32, {}, 1), (64, {"init": "real"}, 1), (64, {"arch": "mlp"}, 1)],
+)
+def test_a_blurred_start_is_faint_if_the_network_cannot_tell(side, options, strength, monkeypatch):
+    starts = []
+    monkeypatch.setattr(RidgeRecipe, "learn", lambda _, synthetic, *args, **state: starts.append(synthetic))
+    plus(toy_data(2, (3, side, side)), **options)
+    assert starts[0].square().mean().sqrt().item() == pytest.approx(strength, rel=1e-3)
+
+
 @pytest.mark.parametrize(("few", "offsets"), [(19, {-1, 0, 1}), (18, {0})])
 def test_real_batches_are_shifted_by_up_to_a_tenth_only_where_there_are_few_images(few, offsets, monkeypatch):
     monkeypatch.setattr("plugin_dc._ridge.presets._FEW_REAL_IMAGES", few)
