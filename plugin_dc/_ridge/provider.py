@@ -19,7 +19,7 @@ from shiftplug.toolkit import check_options, network_factory, seeded
 
 _LOGIT_SCALE_LR = 0.01
 _LABEL_LR = 0.005
-_FAINT = 0.1  # the RMS of a blurred start. At full strength its blotches outlast the run, and drown what is learned.
+_FAINT = 0.1  # the RMS of a blurred start. At full strength it outlasts the run, and the set is nearly a look-alike.
 
 
 class RidgeRecipe(Recipe):
